@@ -1,0 +1,1 @@
+//! Places ranges of offsets.

@@ -1,0 +1,1 @@
+//! The drivers and transports that Moorage runs on.

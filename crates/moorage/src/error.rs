@@ -1,0 +1,239 @@
+//! The library's one error type.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::memory::{Address, MemoryType};
+use crate::size::ByteSize;
+
+/// The result of a Moorage call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Live buffers and their registrations are as they were before it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A pool found no room, even after reclaiming all that it could.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+
+    /// A driver ran out of memory, keys or address space. Giving some back may cure it.
+    #[error("{call} could not supply {}: {detail}", ByteSize(*requested))]
+    Exhausted {
+        /// The driver's function.
+        call: &'static str,
+        /// The bytes asked for.
+        requested: usize,
+        /// What ran out.
+        detail: String,
+    },
+
+    /// Pinning would pass the process's limit on locked memory.
+    #[error(
+        "cannot pin {} ({requested} bytes): RLIMIT_MEMLOCK is {} ({limit} bytes); \
+         raise it with `ulimit -l`",
+        ByteSize(*requested),
+        ByteSize(*limit)
+    )]
+    LockedMemoryLimit {
+        /// The bytes to pin.
+        requested: usize,
+        /// The soft limit.
+        limit: usize,
+    },
+
+    /// A driver or system call failed for a reason other than exhaustion.
+    #[error("{call} failed: {detail} (code {code})")]
+    Driver {
+        /// The driver's function.
+        call: &'static str,
+        /// Its status, or `errno`.
+        code: i64,
+        /// What the status means.
+        detail: String,
+    },
+
+    /// A device, domain or library is absent from this machine.
+    #[error("{name} is not available: {reason}")]
+    Unavailable {
+        /// What was asked for.
+        name: String,
+        /// What was tried, and what it answered.
+        reason: String,
+    },
+
+    /// The backend is present, but cannot do this.
+    #[error("unsupported: {0}")]
+    Unsupported(String),
+
+    /// An argument or setting makes no sense.
+    #[error("invalid {what}: {reason}")]
+    Invalid {
+        /// The argument or setting.
+        what: &'static str,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// An alignment is not a power of two.
+    #[error("alignment {0} is not a power of two")]
+    Alignment(usize),
+
+    /// A size does not fit in the address space.
+    #[error("{count} items of {item_size} bytes overflow the address space")]
+    Overflow {
+        /// How many items.
+        count: usize,
+        /// The bytes in each.
+        item_size: usize,
+    },
+
+    /// A range runs past the end of what holds it.
+    #[error("{len} at offset {offset} is out of bounds for a length of {bound}")]
+    OutOfBounds {
+        /// Where the range starts.
+        offset: usize,
+        /// Its length.
+        len: usize,
+        /// The length of what holds it.
+        bound: usize,
+    },
+
+    /// No live object starts at this address.
+    #[error("no live object at {0}: it was freed, or never came from here")]
+    UnknownAddress(Address),
+
+    /// The CPU was asked to touch memory that it cannot reach.
+    #[error("the CPU cannot reach {0} memory; use a stream to copy or fill it")]
+    NotCpuAccessible(MemoryType),
+
+    /// A stream was given memory of another device.
+    #[error("a stream of {stream} cannot reach {memory} memory")]
+    WrongDevice {
+        /// The stream's device.
+        stream: String,
+        /// The buffer's memory.
+        memory: MemoryType,
+    },
+
+    /// A per-thread stream was used on a thread other than its own.
+    #[error("this stream belongs to another thread")]
+    WrongThread,
+
+    /// The call would have to wait for a stream, a transfer or a graph.
+    #[error("still in use by {0}")]
+    Busy(&'static str),
+
+    /// A ticket was dropped uncompleted, so nobody knows when its transfer ends.
+    #[error("a ticket was dropped uncompleted; its memory is in quarantine")]
+    Abandoned,
+
+    /// A wait ran out of time.
+    #[error("{what} timed out after {after:?}")]
+    Timeout {
+        /// What was awaited.
+        what: &'static str,
+        /// How long.
+        after: Duration,
+    },
+
+    /// The driver has shut down, as it does while a process exits.
+    #[error("the driver has shut down")]
+    ShutDown,
+
+    /// The object was inherited through `fork`.
+    #[error("this object belongs to the parent process and cannot be used after fork")]
+    Forked,
+}
+
+impl Error {
+    /// Whether the same call may succeed once memory or keys have been given back.
+    pub fn is_exhaustion(&self) -> bool {
+        matches!(
+            self,
+            Self::OutOfMemory(_) | Self::Exhausted { .. } | Self::LockedMemoryLimit { .. }
+        )
+    }
+
+    pub(crate) fn invalid(what: &'static str, reason: impl fmt::Display) -> Self {
+        Self::Invalid { what, reason: reason.to_string() }
+    }
+
+    /// A failed system call.
+    pub(crate) fn os(call: &'static str, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let code = cause.raw_os_error().unwrap_or(0).into();
+        let text = cause.to_string();
+        let detail = text.split(" (os error").next().unwrap_or_default().to_owned();
+        Self::Driver { call, code, detail }
+    }
+}
+
+/// Where a pool's memory was when a request failed. All figures are bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The request.
+    pub requested: usize,
+    /// In buffers that have an owner.
+    pub live: usize,
+    /// Dropped, but awaiting a fence.
+    pub pending: usize,
+    /// Dropped behind a fence that will never pass.
+    pub quarantined: usize,
+    /// Held from the source.
+    pub reserved: usize,
+    /// The largest free run of reserved memory.
+    pub largest_gap: usize,
+    /// The pool's limit or its budget's, whichever refused.
+    pub limit: Option<usize>,
+    /// The driver's refusal, if no limit came first.
+    pub cause: Option<Error>,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "out of memory: requested {}; live {}, pending {}, quarantined {}, reserved {}, \
+             largest gap {}",
+            ByteSize(self.requested),
+            ByteSize(self.live),
+            ByteSize(self.pending),
+            ByteSize(self.quarantined),
+            ByteSize(self.reserved),
+            ByteSize(self.largest_gap),
+        )?;
+        if let Some(limit) = self.limit {
+            write!(f, ", limit {}", ByteSize(limit))?;
+        }
+        self.cause.iter().try_for_each(|cause| write!(f, "; {cause}"))
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
+/// Checks that `len` units at `offset` lie within `bound`.
+pub(crate) fn check_bounds(offset: usize, len: usize, bound: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= bound => Ok(()),
+        _ => Err(Error::OutOfBounds { offset, len, bound }),
+    }
+}
+
+pub(crate) fn check_alignment(alignment: usize) -> Result<()> {
+    if alignment.is_power_of_two() { Ok(()) } else { Err(Error::Alignment(alignment)) }
+}
+
+/// The bytes in `count` items, which like any Rust object may not pass `isize::MAX`.
+pub(crate) fn byte_count(count: usize, item_size: usize) -> Result<usize> {
+    count
+        .checked_mul(item_size)
+        .filter(|&bytes| isize::try_from(bytes).is_ok())
+        .ok_or(Error::Overflow { count, item_size })
+}
+
+/// Rounds `size` up to a multiple of `step`.
+pub(crate) fn round_up(size: usize, step: usize) -> Result<usize> {
+    byte_count(size.div_ceil(step), step).or(Err(Error::Overflow { count: size, item_size: 1 }))
+}

@@ -1,0 +1,20 @@
+//! The memory layer for programs that move data between GPUs, CPUs and network cards.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Moorage supports 64-bit Linux only");
+
+mod error;
+mod process;
+mod size;
+mod sync;
+
+pub mod backend;
+pub mod memory;
+pub mod region;
+pub mod stream;
+
+pub use error::{Error, OutOfMemory, Result};
+pub use memory::{Address, Kind, MemoryType};
+pub use region::Access;
+pub use size::ByteSize;
+pub use stream::{Fence, Stream, Ticket};

@@ -1,0 +1,115 @@
+//! What a backend implements to supply memory.
+
+use std::fmt::Debug;
+
+use super::{Address, MemoryType};
+use crate::error::{Error, Result};
+
+/// Gets and releases chunks of one memory type. Any thread may call it, and any call may block.
+///
+/// # Safety
+///
+/// - An allocation is at least as large and as aligned as asked, overlaps nothing else, and stays
+///   valid until it is released, even if the driver shuts down first.
+/// - Where [`MemoryType::is_cpu_accessible`], its bytes are initialised, and the CPU may read and
+///   write them.
+/// - `memory_type`, `granularity` and `page_size` always give the same answers.
+pub unsafe trait Source: Send + Sync + Debug {
+    /// What it supplies.
+    fn memory_type(&self) -> MemoryType;
+
+    /// The power of two to which the driver rounds sizes. A pool asks only for multiples of it.
+    fn granularity(&self) -> usize;
+
+    /// The physical memory behind it, if known. A pool sizes its address range by this.
+    fn capacity(&self) -> Option<usize> {
+        None
+    }
+
+    /// Gets `size` bytes, never 0, at a multiple of the power of two `alignment`.
+    ///
+    /// Running out must be an error for which [`Error::is_exhaustion`] holds, or a pool will not
+    /// reclaim and retry.
+    fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation>;
+
+    /// Gives an allocation back. On failure the memory counts as lost.
+    ///
+    /// # Safety
+    ///
+    /// It came from this source's `allocate`, is released once, and nothing uses it any more.
+    unsafe fn release(&self, allocation: Allocation) -> Result<()>;
+
+    /// The smallest step, a power of two, in which it can commit a reserved range, if it can.
+    fn page_size(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether a pool should grow by pages unless told otherwise.
+    fn prefers_pages(&self) -> bool {
+        self.page_size().is_some()
+    }
+
+    /// Reserves `size` bytes of address space, to be committed in steps of `page`.
+    ///
+    /// `page` is a power of two, at least [`page_size`](Self::page_size), and divides `size`.
+    fn reserve(&self, size: usize, page: usize) -> Result<Box<dyn Reservation>> {
+        let _ = (size, page);
+        Err(Error::Unsupported(format!("{} memory cannot grow by pages", self.memory_type())))
+    }
+
+    /// Whether the driver still runs. Once it does not, Moorage leaks rather than call it.
+    fn is_alive(&self) -> bool {
+        true
+    }
+}
+
+/// Memory that a [`Source`] handed out.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// The first usable byte.
+    pub address: Address,
+    /// The usable bytes.
+    pub len: usize,
+    /// A word for the source's own use, such as the address before alignment.
+    pub token: usize,
+    /// The registration that came with the memory, if a transport allocated it.
+    pub registration: Option<crate::region::Adopted>,
+}
+
+impl Allocation {
+    /// An allocation with no registration.
+    pub fn new(address: Address, len: usize, token: usize) -> Self {
+        Self { address, len, token, registration: None }
+    }
+}
+
+/// A range of address space that is backed page by page. Dropping it frees the range, with any
+/// pages that are still committed.
+///
+/// Offsets and lengths are multiples of the page given to [`Source::reserve`]. Calls for
+/// different pages may overlap in time, and any run of committed pages may be decommitted,
+/// however it was committed.
+///
+/// # Safety
+///
+/// The range starts at a multiple of the page. Committed pages keep the promises that [`Source`]
+/// makes of an allocation.
+pub unsafe trait Reservation: Send + Sync + Debug {
+    /// The start of the range.
+    fn address(&self) -> Address;
+
+    /// Backs a run of pages: all of them, or on failure none.
+    ///
+    /// # Safety
+    ///
+    /// The pages are in the range and not committed.
+    unsafe fn commit(&self, offset: usize, len: usize) -> Result<()>;
+
+    /// Gives back a run of pages. On failure they count as lost, and are never used again.
+    ///
+    /// # Safety
+    ///
+    /// The pages are committed, and nothing uses them any more.
+    unsafe fn decommit(&self, offset: usize, len: usize) -> Result<()>;
+}

@@ -1,0 +1,33 @@
+//! What peers may do to registered memory.
+
+use std::ops::BitOr;
+
+/// A set of remote rights. Local reading and writing is always allowed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Access(u8);
+
+impl Access {
+    /// No remote rights.
+    pub const LOCAL: Self = Self(0);
+    /// Peers may read.
+    pub const REMOTE_READ: Self = Self(1);
+    /// Peers may write.
+    pub const REMOTE_WRITE: Self = Self(2);
+    /// Peers may use atomic operations.
+    pub const REMOTE_ATOMIC: Self = Self(4);
+    /// All remote rights.
+    pub const REMOTE_ALL: Self = Self(7);
+
+    /// Whether it has every right of `other`.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}

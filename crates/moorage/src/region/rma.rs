@@ -1,0 +1,89 @@
+//! What a transport implements to reach a peer's registered memory.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::memory::{Address, RemoteAddress, Span};
+
+/// A one-sided connection to one peer, which may be this process.
+///
+/// # Safety
+///
+/// Its windows keep the promises of [`Window`].
+pub unsafe trait Rma: Send + Sync + Debug {
+    /// The name of the [`Domain`](super::Domain) whose keys it takes.
+    fn domain_name(&self) -> &str;
+
+    /// Unpacks a key, to reach `len` bytes at `address`.
+    ///
+    /// # Safety
+    ///
+    /// The key is one that the peer's domain made for a span that holds those bytes.
+    unsafe fn open(
+        &self,
+        key: &[u8],
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>>;
+
+    /// Lets the transport work without blocking. Some serve peers only inside this call.
+    fn progress(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A range of a peer's memory, with its key unpacked. Dropping it does not talk to the peer.
+///
+/// Offsets count from the start of the range. Going out of bounds is an error, and so is an
+/// atomic operation at an address that is not a multiple of 8.
+///
+/// # Safety
+///
+/// It touches only the local spans that it is given, and none after a successful
+/// [`flush`](Self::flush) that began later.
+pub unsafe trait Window: Send + Sync + Debug {
+    /// Starts writing `local` to the peer.
+    ///
+    /// # Safety
+    ///
+    /// `local` stays valid and unwritten, and the peer allows the write, until a flush succeeds.
+    unsafe fn put(&self, local: Span, offset: usize) -> Result<()>;
+
+    /// Starts reading from the peer into `local`.
+    ///
+    /// # Safety
+    ///
+    /// `local` stays valid and untouched, and the peer allows the read, until a flush succeeds.
+    unsafe fn get(&self, local: Span, offset: usize) -> Result<()>;
+
+    /// Adds to a word, and returns what it held. After a timeout it may still happen.
+    ///
+    /// # Safety
+    ///
+    /// The peer allows it.
+    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64>;
+
+    /// Replaces a word if it holds `expected`, and returns what it held. After a timeout it may
+    /// still happen.
+    ///
+    /// # Safety
+    ///
+    /// The peer allows it.
+    unsafe fn compare_swap(
+        &self,
+        offset: usize,
+        expected: u64,
+        new: u64,
+        timeout: Duration,
+    ) -> Result<u64>;
+
+    /// Waits until all that was started is complete on both sides. After a timeout it is still
+    /// in flight.
+    fn flush(&self, timeout: Duration) -> Result<()>;
+
+    /// Where loads and stores reach the range from this process, if they do.
+    fn mapped(&self) -> Option<Address> {
+        None
+    }
+}

@@ -1,0 +1,12 @@
+//! Ordered work on a device, and the fences that say when it is over.
+
+mod fence;
+mod handle;
+mod queue;
+mod ticket;
+mod timeline;
+
+pub use fence::Fence;
+pub use handle::{CaptureScope, Stream};
+pub use queue::{Event, Ownership, Queue};
+pub use ticket::Ticket;

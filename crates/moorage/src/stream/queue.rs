@@ -1,0 +1,103 @@
+//! What a backend implements to run ordered work.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Fence;
+use crate::error::Result;
+use crate::memory::{MemoryType, Span};
+use crate::sync::Deadline;
+
+/// Whose a queue is, which decides when its events are recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ownership {
+    /// Its work is over when the call that starts it returns, so it needs no events.
+    Synchronous,
+    /// Moorage made it. Events are recorded only when someone asks, on any thread.
+    Owned,
+    /// The caller made it. Each use records an event at once, on the calling thread.
+    Foreign,
+    /// As `Foreign`, but its handle means another stream on every other thread, where it is refused.
+    PerThread,
+}
+
+/// A driver's stream. Wrap it in a [`Stream`](super::Stream) to use it.
+///
+/// Dropping it must not cancel work that was enqueued, and its events stay usable afterwards.
+///
+/// # Safety
+///
+/// Work runs in the order of the calls that enqueued it, and touches only the spans given. An
+/// event completes only after all earlier work, whose writes are then visible to the CPU.
+/// `ownership` is true and constant.
+pub unsafe trait Queue: Any + Send + Sync + Debug {
+    /// Its device, as in `cuda:0`.
+    fn device_name(&self) -> String;
+
+    /// Whose it is.
+    fn ownership(&self) -> Ownership;
+
+    /// The driver's handle, for launching kernels. It is never used as an identity.
+    fn raw(&self) -> usize;
+
+    /// Whether it can fill and copy memory of this type, [`MemoryType::HOST`] always among them.
+    /// The answer is constant, and takes no driver call.
+    fn reaches(&self, memory: MemoryType) -> bool;
+
+    /// Enqueues setting every byte of `target` to `value`.
+    ///
+    /// # Safety
+    ///
+    /// The span is reachable and not empty. It stays valid, and the CPU leaves it alone, until
+    /// the work is over.
+    unsafe fn fill(&self, target: Span, value: u8) -> Result<()>;
+
+    /// Enqueues a copy.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fill`](Self::fill), though the CPU may read `source`. The spans have one length
+    /// and do not overlap.
+    unsafe fn copy(&self, target: Span, source: Span) -> Result<()>;
+
+    /// Records an event after all work so far. Never called while the queue is capturing.
+    fn record(&self) -> Result<Arc<dyn Event>>;
+
+    /// Makes later work wait for `event`, without blocking. Returns `false` if the event is not
+    /// one that this driver can wait for; the caller then waits on the CPU.
+    fn wait_event(&self, event: &dyn Event) -> Result<bool>;
+
+    /// If the queue is capturing a graph, a fence that passes when that graph is released. Make
+    /// it with [`Ticket::new`](super::Ticket::new), once for each capture.
+    fn capture(&self) -> Result<Option<Fence>> {
+        Ok(None)
+    }
+
+    /// Whether the driver still runs. Once it does not, Moorage leaks rather than call it.
+    fn is_alive(&self) -> bool {
+        true
+    }
+}
+
+/// A point on a [`Queue`]. Dropping it does not block, even before it completes.
+///
+/// # Safety
+///
+/// It reports completion only once all work before it is over.
+pub unsafe trait Event: Any + Send + Sync + Debug {
+    /// Whether it has completed, without blocking. An error never means that it has.
+    fn query(&self) -> Result<bool>;
+
+    /// Blocks until it completes, or returns `false` after `timeout`.
+    fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+        timeout.map_or(Deadline::NEVER, Deadline::after).poll(|| self.query())
+    }
+
+    /// Whether the driver still runs. Once it does not, Moorage leaks rather than call it.
+    fn is_alive(&self) -> bool {
+        true
+    }
+}

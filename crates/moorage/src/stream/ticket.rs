@@ -1,0 +1,81 @@
+//! A transport's promise to say when it has finished with some memory.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::Waker;
+
+use super::fence::{Fence, State};
+use crate::sync::{Deadline, lock};
+
+/// The completing half of a [`Fence`] that no stream controls.
+///
+/// Dropping it uncompleted abandons the fence. It will never pass, and the memory behind it stays
+/// in quarantine: counted, mapped and never reused.
+#[derive(Debug)]
+#[must_use = "dropping a ticket uncompleted quarantines its memory"]
+pub struct Ticket(Arc<Signal>);
+
+impl Ticket {
+    /// A ticket, and the fence that passes when it completes.
+    pub fn new() -> (Self, Fence) {
+        let signal = Arc::<Signal>::default();
+        (Self(Arc::clone(&signal)), Fence::of_ticket(signal))
+    }
+
+    /// Passes the fence, and wakes whoever waits for it.
+    ///
+    /// # Safety
+    ///
+    /// Nothing that the ticket stands for will touch the memory again. A timeout is no proof of
+    /// that: a late write can still land.
+    pub unsafe fn complete(self) {
+        self.0.settle(COMPLETED);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if self.0.state() == State::Pending {
+            self.0.settle(ABANDONED);
+        }
+    }
+}
+
+const PENDING: u8 = 0;
+const COMPLETED: u8 = 1;
+const ABANDONED: u8 = 2;
+
+#[derive(Debug, Default)]
+pub(super) struct Signal {
+    /// Leaves `PENDING` once, before `wakers` is locked, so that no waiter misses it.
+    state: AtomicU8,
+    wakers: Mutex<Vec<Waker>>,
+    settled: Condvar,
+}
+
+impl Signal {
+    pub(super) fn state(&self) -> State {
+        match self.state.load(Ordering::Acquire) {
+            PENDING => State::Pending,
+            COMPLETED => State::Passed,
+            _ => State::Failed,
+        }
+    }
+
+    fn settle(&self, state: u8) {
+        self.state.store(state, Ordering::Release);
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        self.settled.notify_all();
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn wait(&self, deadline: Deadline) -> State {
+        let guard = lock(&self.wakers);
+        let pending = |_: &mut Vec<Waker>| self.state() == State::Pending;
+        match deadline.remaining() {
+            Some(timeout) => drop(self.settled.wait_timeout_while(guard, timeout, pending)),
+            None => drop(self.settled.wait_while(guard, pending).map_err(PoisonError::into_inner)),
+        }
+        self.state()
+    }
+}
