@@ -137,6 +137,15 @@ pub enum Error {
         after: Duration,
     },
 
+    /// Another rank of the job died, or did not arrive in time.
+    #[error("rank {rank} {reason}")]
+    Peer {
+        /// The rank.
+        rank: usize,
+        /// What became of it.
+        reason: String,
+    },
+
     /// The driver has shut down, as it does while a process exits.
     #[error("the driver has shut down")]
     ShutDown,

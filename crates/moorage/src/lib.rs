@@ -12,6 +12,7 @@ pub mod backend;
 pub mod memory;
 pub mod region;
 pub mod stream;
+pub mod symmetric;
 
 pub use error::{Error, OutOfMemory, Result};
 pub use memory::{Address, Kind, MemoryType};

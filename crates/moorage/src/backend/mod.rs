@@ -1,1 +1,23 @@
-//! The drivers and transports that Moorage runs on.
+//! The drivers and transports behind the core's traits. Vendor libraries load at run time.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+#[cfg(any(feature = "cuda", feature = "hip", feature = "opencl", feature = "ucx"))]
+mod ffi;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub mod gpu;
+#[cfg(feature = "hip")]
+pub mod hip;
+pub mod host;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+#[cfg(feature = "opencl")]
+pub mod opencl;
+pub mod shm;
+pub mod sim;
+#[cfg(feature = "ucx")]
+pub mod ucx;
+#[cfg(feature = "uring")]
+pub mod uring;
+#[cfg(feature = "verbs")]
+pub mod verbs;

@@ -2,10 +2,14 @@
 
 mod address;
 mod chunk;
+mod inspect;
 mod kind;
+mod sharing;
 mod source;
 
 pub use address::{Address, RemoteAddress, Span};
 pub use chunk::Chunk;
+pub use inspect::{Inspected, Inspector};
 pub use kind::{Kind, MemoryType, Vendor};
+pub use sharing::{Export, SharedMemory, Sharing};
 pub use source::{Allocation, Reservation, Source};

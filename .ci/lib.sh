@@ -1,0 +1,34 @@
+# Shared by the steps in .ci/steps. Sourcing it moves to the top of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Downloads that outlive one run.
+CI_CACHE=${MOORAGE_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moorage-ci}
+mkdir -p "$CI_CACHE"
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
+apt_update() { as_root flock "$CI_CACHE/apt.lock" apt-get update -qq; }
+
+# apt_install PACKAGE...: installs the Debian packages that are missing.
+apt_install() {
+  local package missing=()
+  for package in "$@"; do
+    dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  [ ${#missing[@]} = 0 ] && return
+  apt_update
+  as_root flock "$CI_CACHE/apt.lock" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# conda_prefix NAME SPEC...: prints the folder of a conda-forge environment, made on first use.
+conda_prefix() {
+  local prefix=$CI_CACHE/conda/$1
+  shift
+  if [ ! -e "$prefix/.complete" ]; then
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" >&2 &&
+      touch "$prefix/.complete" || return
+  fi
+  echo "$prefix"
+}

@@ -1,0 +1,37 @@
+//! Asking a driver about memory that Moorage may not have allocated.
+
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+
+use super::{Address, Span};
+use crate::error::{Error, Result};
+
+/// A driver's knowledge of its own allocations. Every call reaches the driver.
+pub trait Inspector: Send + Sync + Debug {
+    /// The allocation that holds `address`, or `None` if this driver does not know it.
+    ///
+    /// `None` never means host memory: another driver may own the address.
+    fn inspect(&self, address: Address) -> Result<Option<Inspected>>;
+
+    /// A dma-buf that starts at the page-aligned `span`, through which a network card reaches it.
+    fn dma_buf(&self, span: Span) -> Result<OwnedFd> {
+        Err(Error::Unsupported(format!("{} memory has no dma-buf", span.memory)))
+    }
+}
+
+/// What an [`Inspector`] knows of an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Inspected {
+    /// All of it, with its memory type.
+    pub span: Span,
+    /// The driver's buffer id, which differs when an address is handed out again.
+    pub id: u64,
+}
+
+impl Inspected {
+    /// Describes an allocation.
+    pub fn new(span: Span, id: u64) -> Self {
+        Self { span, id }
+    }
+}
