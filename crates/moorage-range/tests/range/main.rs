@@ -1,0 +1,6 @@
+//! The allocator against a model, against bad input, and against its own past placements.
+
+mod golden;
+mod model;
+mod refusals;
+mod shapes;
