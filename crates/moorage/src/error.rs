@@ -62,6 +62,10 @@ pub enum Error {
         reason: String,
     },
 
+    /// A required domain would not register some memory.
+    #[error(transparent)]
+    Refused(Box<Refusal>),
+
     /// The backend is present, but cannot do this.
     #[error("unsupported: {0}")]
     Unsupported(String),
@@ -158,10 +162,11 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed once memory or keys have been given back.
     pub fn is_exhaustion(&self) -> bool {
-        matches!(
-            self,
-            Self::OutOfMemory(_) | Self::Exhausted { .. } | Self::LockedMemoryLimit { .. }
-        )
+        match self {
+            Self::OutOfMemory(_) | Self::Exhausted { .. } | Self::LockedMemoryLimit { .. } => true,
+            Self::Refused(refusal) => refusal.cause.is_exhaustion(),
+            _ => false,
+        }
     }
 
     pub(crate) fn invalid(what: &'static str, reason: impl fmt::Display) -> Self {
@@ -176,6 +181,17 @@ impl Error {
         let detail = text.split(" (os error").next().unwrap_or_default().to_owned();
         Self::Driver { call, code, detail }
     }
+}
+
+/// Why a domain did not register some memory.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("domain {domain} refused to register: {cause}")]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The domain's name.
+    pub domain: String,
+    /// Its reason.
+    pub cause: Error,
 }
 
 /// Where a pool's memory was when a request failed. All figures are bytes.
@@ -221,6 +237,23 @@ impl fmt::Display for OutOfMemory {
 }
 
 impl std::error::Error for OutOfMemory {}
+
+/// The failure of a call that took `value`, which comes back unharmed.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Rejected<T> {
+    /// What the call was given.
+    pub value: T,
+    /// Why it failed.
+    pub cause: Error,
+}
+
+/// Drops the value.
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.cause
+    }
+}
 
 /// Checks that `len` units at `offset` lie within `bound`.
 pub(crate) fn check_bounds(offset: usize, len: usize, bound: usize) -> Result<()> {

@@ -14,8 +14,8 @@ pub mod region;
 pub mod stream;
 pub mod symmetric;
 
-pub use error::{Error, OutOfMemory, Result};
+pub use error::{Error, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
-pub use region::Access;
+pub use region::{Access, Descriptor};
 pub use size::ByteSize;
 pub use stream::{Fence, Stream, Ticket};

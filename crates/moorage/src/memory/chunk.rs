@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Allocation, Source, Span};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::process::Origin;
+use crate::region::Adopted;
 
 /// One allocation from a [`Source`]. Dropping it releases the memory, which may block.
 #[derive(Debug)]
@@ -34,6 +35,11 @@ impl Chunk {
     /// Its bytes.
     pub fn span(&self) -> Span {
         self.span
+    }
+
+    /// The registration that came with the memory, if a transport allocated it.
+    pub(crate) fn adopted(&self) -> Option<&Adopted> {
+        self.held.as_ref()?.1.registration.as_ref()
     }
 
     /// Releases the memory as dropping would, but reports a failure.

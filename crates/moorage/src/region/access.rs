@@ -1,5 +1,6 @@
 //! What peers may do to registered memory.
 
+use std::fmt;
 use std::ops::BitOr;
 
 /// A set of remote rights. Local reading and writing is always allowed.
@@ -22,6 +23,14 @@ impl Access {
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
+
+    pub(super) const fn bits(self) -> u8 {
+        self.0
+    }
+
+    pub(super) fn from_bits(bits: u8) -> Option<Self> {
+        Self::REMOTE_ALL.contains(Self(bits)).then_some(Self(bits))
+    }
 }
 
 impl BitOr for Access {
@@ -29,5 +38,17 @@ impl BitOr for Access {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rights = [
+            (Self::REMOTE_READ, "remote read"),
+            (Self::REMOTE_WRITE, "remote write"),
+            (Self::REMOTE_ATOMIC, "remote atomics"),
+        ];
+        let held: Vec<_> = rights.iter().filter(|r| self.contains(r.0)).map(|r| r.1).collect();
+        if held.is_empty() { f.pad("local access") } else { f.pad(&held.join(" and ")) }
     }
 }

@@ -1,6 +1,7 @@
 //! The end of some work on a stream or a transport.
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::ticket::Signal;
@@ -31,6 +32,16 @@ pub(crate) enum State {
 }
 
 impl Fence {
+    /// A fence that has failed, for work whose end nobody can tell.
+    pub(super) fn abandoned() -> Self {
+        super::Ticket::new().1
+    }
+
+    /// Whether both wait for one ticket.
+    pub(super) fn shares_ticket(&self, other: &Self) -> bool {
+        matches!((&self.0, &other.0), (Target::Ticket(a), Target::Ticket(b)) if Arc::ptr_eq(a, b))
+    }
+
     pub(super) fn of_ticket(signal: Arc<Signal>) -> Self {
         Self(Target::Ticket(signal))
     }
@@ -59,6 +70,22 @@ impl Fence {
             Target::Passed => Ok(true),
             Target::Stream(point) => point.wait(deadline),
             Target::Ticket(signal) => ticket_outcome(signal.wait(deadline)),
+        }
+    }
+
+    /// Has `waker` woken once it is worth asking again. No thread watches a stream, so for a
+    /// stream that is at once.
+    pub(crate) fn wake_on_change(&self, waker: &Waker) {
+        match &self.0 {
+            Target::Ticket(signal) if signal.wake_when_settled(waker) == State::Pending => {}
+            _ => waker.wake_by_ref(),
+        }
+    }
+
+    pub(crate) fn point(&self) -> Option<&Point> {
+        match &self.0 {
+            Target::Stream(point) => Some(point),
+            _ => None,
         }
     }
 

@@ -147,7 +147,7 @@ impl Stream {
     }
 
     pub(super) fn order_after(&self, point: &Point) -> Result<()> {
-        if Arc::ptr_eq(&point.timeline, &self.timeline) {
+        if point.is_on(&self.timeline) {
             return Ok(());
         }
         match point.event()? {

@@ -69,6 +69,16 @@ impl Signal {
         wakers.into_iter().for_each(Waker::wake);
     }
 
+    /// Has `waker` woken when the ticket settles, unless the state returned says that it has.
+    pub(super) fn wake_when_settled(&self, waker: &Waker) -> State {
+        let mut wakers = lock(&self.wakers);
+        let state = self.state();
+        if state == State::Pending && !wakers.iter().any(|known| known.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+        state
+    }
+
     pub(super) fn wait(&self, deadline: Deadline) -> State {
         let guard = lock(&self.wakers);
         let pending = |_: &mut Vec<Waker>| self.state() == State::Pending;

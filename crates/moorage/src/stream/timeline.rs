@@ -178,6 +178,11 @@ pub(crate) struct Point {
 
 impl Point {
     #[inline]
+    pub(crate) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
+        Arc::ptr_eq(&self.timeline, timeline)
+    }
+
+    #[inline]
     pub(crate) fn has_passed(&self) -> bool {
         self.timeline.has_passed(self.epoch)
     }

@@ -1,0 +1,125 @@
+//! What a peer needs to reach a range of memory.
+
+use std::sync::Arc;
+
+use super::{Access, Rma, Window, wire};
+use crate::error::{Error, Result, check_bounds};
+use crate::memory::{MemoryType, RemoteAddress, Span};
+
+/// A range of some process's memory, with a key for each domain through which it can be reached.
+///
+/// It owns nothing and keeps nothing registered. A key opens the whole chunk around the range, so
+/// the bounds here guard against mistakes, not against a hostile peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    pub(super) memory: MemoryType,
+    pub(super) address: RemoteAddress,
+    /// The range does not pass the end of the address space.
+    pub(super) len: usize,
+    pub(super) access: Access,
+    pub(super) generation: u64,
+    /// Within the limits of the wire form.
+    pub(super) keys: Arc<[Key]>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Key {
+    pub(super) domain: Arc<str>,
+    pub(super) bytes: Box<[u8]>,
+}
+
+impl Descriptor {
+    pub(super) fn new(span: Span, access: Access, generation: u64, keys: Vec<Key>) -> Result<Self> {
+        if keys.is_empty() && access != Access::LOCAL {
+            return Err(Self::unexposed(access));
+        }
+        if let Some(key) = keys.iter().find(|key| key.bytes.len() > wire::MAX_KEY) {
+            let reason = format!("{}'s has {} bytes", key.domain, key.bytes.len());
+            return Err(Error::invalid("key", format!("{reason}; the most is {}", wire::MAX_KEY)));
+        }
+        Ok(Self { generation, keys: keys.into(), ..Self::keyless(span, access) })
+    }
+
+    /// Describes memory that needs no key, because it is empty or stays in this process.
+    pub(crate) fn keyless(span: Span, access: Access) -> Self {
+        let (memory, address) = (span.memory, RemoteAddress(span.address.0 as u64));
+        Self { memory, address, len: span.len, access, generation: 0, keys: Arc::default() }
+    }
+
+    pub(crate) fn unexposed(access: Access) -> Error {
+        Error::invalid("access", format_args!("no domain exposes this memory for {access}"))
+    }
+
+    /// What the memory is, in the process that has it.
+    pub fn memory_type(&self) -> MemoryType {
+        self.memory
+    }
+
+    /// Where the range starts, in the process that has it.
+    pub fn address(&self) -> RemoteAddress {
+        self.address
+    }
+
+    /// The bytes in the range.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the range has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// What the peer may do.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Names the registration behind the keys. Within the process that made them, it differs
+    /// whenever they may, so a peer can keep unpacked keys under it.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// The names of the domains for which it has a key.
+    pub fn domains(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.keys.iter().map(|key| &*key.domain)
+    }
+
+    /// One domain's key, still packed.
+    pub fn key(&self, domain: &str) -> Option<&[u8]> {
+        self.keys.iter().find(|key| *key.domain == *domain).map(|key| &*key.bytes)
+    }
+
+    /// The descriptor of the `len` bytes at `offset`, if they lie inside this one.
+    pub fn part(&self, offset: usize, len: usize) -> Result<Self> {
+        check_bounds(offset, len, self.len)?;
+        Ok(Self { address: RemoteAddress(self.address.0 + offset as u64), len, ..self.clone() })
+    }
+
+    /// Its wire form, which every later release reads.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        wire::encode(self)
+    }
+
+    /// Reads the wire form, and checks its checksum. Unpacks no key.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        wire::decode(bytes).map_err(|reason| Error::invalid("descriptor", reason))
+    }
+
+    /// Unpacks the key that `rma` takes, to reach the range.
+    ///
+    /// # Safety
+    ///
+    /// The peer at the other end of `rma` made this descriptor. A transport trusts its keys, and
+    /// the checksum only catches accidents.
+    pub unsafe fn open(&self, rma: &dyn Rma) -> Result<Box<dyn Window>> {
+        let name = rma.domain_name();
+        let key = self.key(name).ok_or_else(|| {
+            let known: Vec<_> = self.domains().collect();
+            Error::invalid("descriptor", format!("it has no key for {name:?}, only for {known:?}"))
+        })?;
+        // SAFETY: the caller's promise.
+        unsafe { rma.open(key, self.address, self.len) }
+    }
+}

@@ -1,0 +1,198 @@
+//! A range of memory together with its registrations.
+
+use std::any::Any;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::descriptor::Key;
+use super::handles::Handles;
+use super::{Access, Descriptor, DomainId, Domains, Registration};
+use crate::error::{Error, Refusal, Rejected, Result};
+use crate::memory::{Chunk, Span};
+use crate::process::Origin;
+use crate::stream::{Fence, State, Ticket};
+use crate::sync::{lock, unshared};
+
+/// Memory that is registered with a set of [`Domains`].
+///
+/// Dropping it deregisters, and only then releases the memory; that may block. While a loan is
+/// out, both are put off until [`collect`](crate::collect) finds its ticket completed.
+#[derive(Debug)]
+pub struct Region {
+    span: Span,
+    generation: u64,
+    held: Held,
+}
+
+/// What a region must give back.
+#[derive(Debug)]
+struct Held {
+    handles: Handles,
+    /// `None` for borrowed memory.
+    chunk: Option<Chunk>,
+    loans: Mutex<Vec<Fence>>,
+    origin: Origin,
+}
+
+/// Regions that were dropped while on loan.
+static ON_LOAN: Mutex<Vec<Held>> = Mutex::new(Vec::new());
+
+impl Region {
+    /// Registers a chunk, and owns it from now on. Calls each domain.
+    #[expect(clippy::result_large_err, reason = "the chunk comes back")]
+    pub fn new(chunk: Chunk, domains: &Domains) -> Result<Self, Rejected<Option<Chunk>>> {
+        let mut region = Self::unregistered(chunk.span(), Some(chunk));
+        match region.set_domains(domains) {
+            Ok(()) => Ok(region),
+            Err(cause) => {
+                let stuck = region.held.handles.stuck;
+                Err(Rejected { value: region.held.chunk.take_if(|_| !stuck), cause })
+            }
+        }
+    }
+
+    /// Registers memory that belongs to someone else. Calls each domain.
+    ///
+    /// # Safety
+    ///
+    /// The span has the memory type that it states. It stays mapped until the region is dropped
+    /// and the tickets of its loans have completed.
+    pub unsafe fn borrow(span: Span, domains: &Domains) -> Result<Self> {
+        if span.len == 0 || span.address.0.checked_add(span.len).is_none() {
+            let reason = format!("{} bytes at {} are no range of memory", span.len, span.address);
+            return Err(Error::invalid("span", reason));
+        }
+        let mut region = Self::unregistered(span, None);
+        region.set_domains(domains).map(|()| region)
+    }
+
+    fn unregistered(span: Span, chunk: Option<Chunk>) -> Self {
+        Self { span, generation: 0, held: Held::new(chunk) }
+    }
+
+    /// Its bytes.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// The set that it was last given.
+    pub fn domains(&self) -> &Domains {
+        &self.held.handles.domains
+    }
+
+    /// The preferred domains that would not register it, each with its cause.
+    pub fn refusals(&self) -> &[Refusal] {
+        &self.held.handles.refusals
+    }
+
+    /// Its handle in one domain. Constant time.
+    #[inline]
+    pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
+        self.held.handles.get(id, self.held.chunk.as_ref().and_then(Chunk::adopted))
+    }
+
+    /// Its first handle of a backend's type, which has the transport's own values.
+    pub fn handle<R: Registration>(&self) -> Option<&R> {
+        self.registrations().find_map(|registration| (registration as &dyn Any).downcast_ref())
+    }
+
+    pub(crate) fn registrations(&self) -> impl Iterator<Item = &dyn Registration> {
+        (0..self.domains().0.len()).filter_map(|place| self.registration(DomainId(place)))
+    }
+
+    /// Moves to another set of domains, and keeps the handles that both sets want.
+    ///
+    /// New domains come first, so a refusal leaves the region as it was. If an old domain then
+    /// fails to let go, the new set stands, that is the error, and the memory is never released.
+    /// Refused while a loan is out.
+    pub fn set_domains(&mut self, domains: &Domains) -> Result<()> {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(1);
+        self.held.origin.check()?;
+        if self.held.is_on_loan() {
+            return Err(Error::Busy("a loan"));
+        }
+        let adopted = self.held.chunk.as_ref().and_then(Chunk::adopted);
+        // SAFETY: the span never changes, and is mapped by the chunk or by `borrow`'s contract.
+        let ended = unsafe { self.held.handles.change(self.span, adopted, domains) }?;
+        self.generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
+        ended
+    }
+
+    /// What a peer needs for `access`, and the ticket to complete when it has finished. Until
+    /// then the registrations stay, whatever becomes of the region.
+    pub fn lend(&self, access: Access) -> Result<(Descriptor, Ticket)> {
+        let descriptor = self.describe(self.span, access)?;
+        let (ticket, fence) = Ticket::new();
+        let mut loans = lock(&self.held.loans);
+        // Swept only when full, so that many loans at once cost constant time each.
+        if loans.len() == loans.capacity() {
+            loans.retain(|loan| loan.state() != State::Passed);
+            let unfinished = loans.len();
+            loans.reserve(unfinished);
+        }
+        loans.push(fence);
+        Ok((descriptor, ticket))
+    }
+
+    /// Describes a part of the region, with the keys that give `access`.
+    pub(crate) fn describe(&self, part: Span, access: Access) -> Result<Descriptor> {
+        let exposing = self.held.handles.exposing(access);
+        let keys = exposing.filter_map(|(id, wanted)| {
+            Some(Key { domain: wanted.name.clone(), bytes: self.registration(id)?.key().into() })
+        });
+        Descriptor::new(part, access, self.generation, keys.collect())
+    }
+
+    /// Deregisters and releases as dropping would, but reports a failure.
+    pub fn release(mut self) -> Result<()> {
+        self.held.origin.check()?;
+        if self.held.is_on_loan() { Err(Error::Busy("a loan")) } else { self.held.release() }
+    }
+
+    /// Whether peers or transports may still use it under a loan.
+    pub(super) fn is_on_loan(&self) -> bool {
+        lock(&self.held.loans).iter().any(|loan| loan.state() != State::Passed)
+    }
+}
+
+impl Held {
+    fn new(chunk: Option<Chunk>) -> Self {
+        Self { handles: Handles::default(), chunk, loans: Mutex::default(), origin: Origin::here() }
+    }
+
+    fn is_on_loan(&mut self) -> bool {
+        let loans = unshared(&mut self.loans);
+        loans.retain(|loan| loan.state() != State::Passed);
+        !loans.is_empty()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        // Left as it is if deregistering fails or panics.
+        let chunk = std::mem::ManuallyDrop::new(self.chunk.take());
+        self.handles.clear()?;
+        std::mem::ManuallyDrop::into_inner(chunk).map_or(Ok(()), Chunk::release)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let mut held = std::mem::replace(&mut self.held, Held::new(None));
+        if !held.origin.is_here() {
+            std::mem::forget(held);
+        } else if held.is_on_loan() {
+            lock(&ON_LOAN).push(held);
+        } else {
+            let _ = held.release();
+        }
+    }
+}
+
+/// Releases the dropped regions whose loans have since ended.
+pub(crate) fn release_returned_regions() {
+    let returned = |held: &mut Held| held.origin.is_here() && !held.is_on_loan();
+    let returned: Vec<_> = lock(&ON_LOAN).extract_if(.., returned).collect();
+    for mut held in returned {
+        let _ = held.release();
+    }
+}
