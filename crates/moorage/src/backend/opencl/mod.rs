@@ -43,6 +43,10 @@
 //! anyone waiting for it. A stream waits for another of the same device inside the driver; waiting
 //! for any other stream blocks the caller.
 //!
+//! A fence whose event fails is an error for good. OpenCL leaves it to the driver whether a failed
+//! command also fails events recorded after it ended, so a fence that passes says that the work is
+//! over, and not that every kernel succeeded.
+//!
 //! # Kernels
 //!
 //! A kernel that follows pointers into allocations other than its arguments must declare them,
