@@ -1,1 +1,63 @@
-//! The host backend.
+//! The machine's own memory, and a stream that runs on the calling thread.
+//!
+//! | Memory | A pool grows by | Sizes round to |
+//! |---|---|---|
+//! | ordinary | pages | the system's page |
+//! | [`HugePages::Transparent`] | huge pages | the system's page |
+//! | [`HugePages::Reserved`] | segments | a huge page |
+//! | [pinned](HostSource::pinned) | segments | as it would unpinned |
+//!
+//! Every chunk is a mapping of its own, so it starts zeroed and shares no page with anything else.
+//!
+//! Linux promises more memory than it has, and kills a process when the promise falls due. So a
+//! source refuses to hold more than memory and swap together, or than its control group allows.
+//! One that pins or prefaults also refuses a large request that the machine cannot back now.
+//!
+//! ```
+//! use moorage::backend::host::{self, HostSource};
+//! use moorage::memory::Chunk;
+//!
+//! let source = HostSource::new().prefault().build()?;
+//! let chunk = Chunk::new(source, 1, 1 << 20)?;
+//! assert_eq!(chunk.span().len, host::limits().page_size);
+//! assert_eq!(chunk.span().address.0 % (1 << 20), 0);
+//! # Ok::<(), moorage::Error>(())
+//! ```
+
+mod limits;
+mod mapping;
+mod queue;
+mod settings;
+mod source;
+
+use std::sync::Arc;
+
+pub use limits::{Limits, limits};
+pub(crate) use mapping::{Mapping, refusal};
+pub use settings::{HostSource, HugePages};
+
+use crate::error::{Error, Result};
+use crate::memory::{Kind, Source};
+use crate::stream::Stream;
+
+/// The CPU and its memory, as a device.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Host;
+
+impl Host {
+    /// A source of [`Kind::Host`] or [`Kind::Pinned`] memory. [`HostSource`] has more settings.
+    pub fn source(kind: Kind) -> Result<Arc<dyn Source>> {
+        match kind {
+            Kind::Host => HostSource::new().build(),
+            Kind::Pinned => HostSource::new().pinned().build(),
+            _ => Err(Error::Unsupported(format!("the host has no {kind} memory"))),
+        }
+    }
+
+    /// A stream whose work is over when the call that starts it returns. It reaches all memory
+    /// that the CPU can.
+    pub fn stream() -> Stream {
+        Stream::new(queue::HostQueue)
+    }
+}

@@ -1,0 +1,180 @@
+//! The settings of a source of host memory, and how they apply to a mapping.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice};
+
+use super::limits::{self, Limits, limits};
+use super::mapping::{Mapping, refusal};
+use super::source::SystemMemory;
+use crate::error::{Error, Result};
+use crate::memory::{Address, Source};
+use crate::size::ByteSize;
+
+/// Below this, asking the kernel what is available costs too much beside backing the pages.
+const LARGE_REQUEST: usize = 4 << 20;
+
+/// Which huge pages back a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HugePages {
+    /// Those that the kernel finds when it can; it falls back on small pages when it cannot.
+    Transparent,
+    /// Those set aside with `vm.nr_hugepages`. Running out of them is an error.
+    Reserved,
+}
+
+/// Builds a [`Source`] of host memory.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct HostSource {
+    pub(super) pinned: bool,
+    pub(super) huge_pages: Option<HugePages>,
+    numa_node: Option<u32>,
+    prefault: bool,
+}
+
+impl HostSource {
+    /// Ordinary memory, backed when first touched.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps the memory resident with `mlock`, within `RLIMIT_MEMLOCK`.
+    ///
+    /// A GPU's driver does not know such memory as pinned: take that from the GPU's own source.
+    pub fn pinned(self) -> Self {
+        Self { pinned: true, ..self }
+    }
+
+    /// Backs the memory with huge pages.
+    pub fn huge_pages(self, huge_pages: HugePages) -> Self {
+        Self { huge_pages: Some(huge_pages), ..self }
+    }
+
+    /// Takes all pages from one NUMA node.
+    pub fn numa_node(self, node: u32) -> Self {
+        Self { numa_node: Some(node), ..self }
+    }
+
+    /// Backs pages when they are allocated or committed, so that the first touch does not fault.
+    pub fn prefault(self) -> Self {
+        Self { prefault: true, ..self }
+    }
+
+    /// Makes the source, or says which setting this machine cannot honour. Reads `/proc`.
+    pub fn build(self) -> Result<Arc<dyn Source>> {
+        let limits = limits();
+        if let Some(node) = self.numa_node.filter(|node| !limits.numa_nodes.contains(node)) {
+            let nodes = &limits.numa_nodes;
+            let reason = format!("{node} is not among the nodes that have memory, {nodes:?}");
+            return Err(Error::invalid("NUMA node", reason));
+        }
+        let page = self.backing_page(&limits)?;
+        Ok(Arc::new(SystemMemory::new(self, page, &limits)))
+    }
+
+    fn backing_page(&self, limits: &Limits) -> Result<usize> {
+        let absent = |name: &str, reason: &str| Error::Unavailable {
+            name: format!("memory in {name} huge pages"),
+            reason: reason.into(),
+        };
+        match self.huge_pages {
+            None => Ok(limits.page_size),
+            Some(HugePages::Transparent) => limits::transparent_page_size()
+                .filter(|_| limits.transparent_huge_pages.as_deref() != Some("never"))
+                .ok_or_else(|| {
+                    absent("transparent", "they are off in /sys/kernel/mm/transparent_hugepage")
+                }),
+            Some(HugePages::Reserved) => (limits.huge_page_size)
+                .filter(|_| limits.free_huge_pages > 0)
+                .ok_or_else(|| absent("reserved", "none is free; raise vm.nr_hugepages")),
+        }
+    }
+
+    /// Says which pages are to back a mapping that nothing has touched.
+    pub(super) fn place(&self, mapping: &Mapping) -> Result<()> {
+        if self.huge_pages == Some(HugePages::Transparent) {
+            // SAFETY: this advice leaves the contents as they are.
+            unsafe {
+                mm::madvise(mapping.address().as_ptr(), mapping.len(), Advice::LinuxHugepage)
+            }
+            .map_err(|errno| refusal("madvise", mapping.len(), errno))?;
+        }
+        self.numa_node.map_or(Ok(()), |node| bind(mapping, node))
+    }
+
+    /// Backs a range now, if the settings ask for that.
+    ///
+    /// # Safety
+    ///
+    /// The range is whole writable pages that nothing else uses.
+    pub(super) unsafe fn back(&self, address: Address, len: usize) -> Result<()> {
+        let reserved = self.huge_pages == Some(HugePages::Reserved);
+        // The kernel promises huge pages from all nodes together, so a touch could find none.
+        let may_run_out = reserved && self.numa_node.is_some();
+        if !(self.pinned || self.prefault || may_run_out) {
+            return Ok(());
+        }
+        if len >= LARGE_REQUEST
+            && !reserved
+            && let Some(available) = limits::available_memory().filter(|&bytes| bytes < len)
+        {
+            let detail = format!("the machine has {} available", ByteSize(available));
+            return Err(Error::Exhausted { call: "mmap", requested: len, detail });
+        }
+        // SAFETY: the caller's promise.
+        unsafe { if self.pinned { pin(address, len) } else { populate(address, len) } }
+    }
+}
+
+fn bind(mapping: &Mapping, node: u32) -> Result<()> {
+    let node = node as usize;
+    let mut mask = vec![0u64; node / 64 + 1];
+    mask[node / 64] = 1 << (node % 64);
+    // The kernel reads one bit fewer than it is told.
+    let bits = mask.len() * 64 + 1;
+    let (address, mode) = (mapping.address().0, libc::MPOL_BIND as usize);
+    // SAFETY: the kernel only reads the mask, within its length, and changes no contents.
+    let status = unsafe {
+        libc::syscall(libc::SYS_mbind, address, mapping.len(), mode, mask.as_ptr(), bits, 0usize)
+    };
+    if status == 0 { Ok(()) } else { Err(Error::os("mbind", std::io::Error::last_os_error())) }
+}
+
+/// # Safety
+///
+/// As for [`HostSource::back`].
+unsafe fn pin(address: Address, len: usize) -> Result<()> {
+    // SAFETY: the range is mapped, and locking leaves its contents as they are.
+    unsafe { mm::mlock(address.as_ptr(), len) }.map_err(|errno| {
+        match (errno, limits::locked_memory_limit()) {
+            // A limit of 0 gives EPERM. A lack of memory gives EAGAIN, not ENOMEM.
+            (Errno::NOMEM | Errno::PERM, Some(limit)) => {
+                Error::LockedMemoryLimit { requested: len, limit }
+            }
+            _ => refusal("mlock", len, errno),
+        }
+    })
+}
+
+/// # Safety
+///
+/// As for [`HostSource::back`].
+unsafe fn populate(address: Address, len: usize) -> Result<()> {
+    // SAFETY: this advice leaves the contents as they are.
+    match unsafe { mm::madvise(address.as_ptr(), len, Advice::LinuxPopulateWrite) } {
+        // Linux knows the advice from 5.14 on.
+        Err(Errno::INVAL) => {
+            for offset in (0..len).step_by(rustix::param::page_size()) {
+                // SAFETY: the byte is writable, and nothing else uses it.
+                unsafe { address.offset(offset).as_ptr::<u8>().write_volatile(0) };
+            }
+            Ok(())
+        }
+        // A touch would have raised SIGBUS, as when the chosen node has no huge page.
+        Err(Errno::FAULT) => Err(refusal("madvise", len, Errno::NOMEM)),
+        result => result.map_err(|errno| refusal("madvise", len, errno)),
+    }
+}

@@ -1,0 +1,204 @@
+//! Chunks and reserved ranges of host memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::mm::{self, Advice, MapFlags};
+
+use super::limits::{self, Limits};
+use super::mapping::{Mapping, unmap};
+use super::settings::{HostSource, HugePages};
+use crate::error::{Error, Result, check_alignment, round_up};
+use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Vendor};
+use crate::size::ByteSize;
+
+/// The bytes that a source has promised, in chunks and in committed pages.
+#[derive(Debug)]
+struct Ledger {
+    promised: AtomicUsize,
+    ceiling: usize,
+}
+
+impl Ledger {
+    /// Counts `len` bytes, unless they cannot be backed or `supply` fails.
+    fn promise<T>(&self, len: usize, supply: impl FnOnce() -> Result<T>) -> Result<T> {
+        let add = |held: usize| held.checked_add(len).filter(|&total| total <= self.ceiling);
+        self.promised.fetch_update(Relaxed, Relaxed, add).map_err(|held| {
+            let (held, ceiling) = (ByteSize(held), ByteSize(self.ceiling));
+            let detail = format!("{held} is in use of the {ceiling} that memory and swap can back");
+            Error::Exhausted { call: "mmap", requested: len, detail }
+        })?;
+        supply().inspect_err(|_| self.settle(len))
+    }
+
+    fn settle(&self, len: usize) {
+        self.promised.fetch_sub(len, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SystemMemory {
+    settings: HostSource,
+    /// The pages that should back it.
+    page: usize,
+    /// The pages in which the kernel maps it, which are small for transparent huge pages.
+    granularity: usize,
+    capacity: usize,
+    ledger: Arc<Ledger>,
+}
+
+impl SystemMemory {
+    pub(super) fn new(settings: HostSource, page: usize, limits: &Limits) -> Self {
+        // The kernel itself refuses to promise reserved huge pages that it lacks.
+        let (granularity, ceiling) = match settings.huge_pages {
+            Some(HugePages::Reserved) => (page, usize::MAX),
+            _ => (limits.page_size, limits::backable_memory()),
+        };
+        let ledger = Arc::new(Ledger { promised: AtomicUsize::new(0), ceiling });
+        Self { settings, page, granularity, capacity: limits.physical_memory, ledger }
+    }
+
+    fn has_reserved_pages(&self) -> bool {
+        self.settings.huge_pages == Some(HugePages::Reserved)
+    }
+
+    fn map(&self, len: usize, alignment: usize) -> Result<Mapping> {
+        let alignment = if len >= self.page { alignment.max(self.page) } else { alignment };
+        if !self.has_reserved_pages() {
+            return Mapping::private(len, alignment, self.granularity, MapFlags::empty());
+        }
+        Mapping::private(len, alignment, self.page, MapFlags::HUGETLB).map_err(|cause| {
+            if !cause.is_exhaustion() {
+                return cause;
+            }
+            let free = limits::limits().free_huge_pages;
+            let detail = format!("{free} reserved huge pages are free; raise vm.nr_hugepages");
+            Error::Exhausted { call: "mmap", requested: len, detail }
+        })
+    }
+}
+
+// SAFETY: each allocation is a new zeroed, writable mapping, which only `release` unmaps. The
+// answers come from fields that never change.
+unsafe impl Source for SystemMemory {
+    fn memory_type(&self) -> MemoryType {
+        let kind = if self.settings.pinned { Kind::Pinned } else { Kind::Host };
+        MemoryType::new(kind, Vendor::System, 0)
+    }
+
+    fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    fn capacity(&self) -> Option<usize> {
+        Some(self.capacity)
+    }
+
+    fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation> {
+        check_alignment(alignment)?;
+        if size == 0 {
+            return Err(Error::invalid("size", "an allocation cannot be empty"));
+        }
+        let len = round_up(size, self.granularity)?;
+        self.ledger.promise(len, || {
+            let mapping = self.map(len, alignment)?;
+            self.settings.place(&mapping)?;
+            // SAFETY: the mapping is new and writable.
+            unsafe { self.settings.back(mapping.address(), len)? };
+            Ok(Allocation::new(mapping.leak(), len, 0))
+        })
+    }
+
+    unsafe fn release(&self, allocation: Allocation) -> Result<()> {
+        // SAFETY: it is a mapping that `allocate` leaked, and nothing uses it any more.
+        unsafe { unmap(allocation.address, allocation.len)? };
+        self.ledger.settle(allocation.len);
+        Ok(())
+    }
+
+    fn page_size(&self) -> Option<usize> {
+        // Locking runs of pages would split the mapping, and huge pages cannot be promised late.
+        (!self.settings.pinned && !self.has_reserved_pages()).then_some(self.page)
+    }
+
+    fn reserve(&self, size: usize, page: usize) -> Result<Box<dyn Reservation>> {
+        let Some(smallest) = self.page_size() else {
+            let reason = "pinned memory and reserved huge pages cannot grow by pages";
+            return Err(Error::Unsupported(reason.into()));
+        };
+        if !page.is_power_of_two() || page < smallest {
+            let reason = format!("{page} is not a power of two of at least {smallest}");
+            return Err(Error::invalid("page size", reason));
+        }
+        if size == 0 || !size.is_multiple_of(page) {
+            let reason = format!("{size} is not a positive multiple of the page size, {page}");
+            return Err(Error::invalid("size", reason));
+        }
+        let mapping = Mapping::private(size, page, self.granularity, MapFlags::NORESERVE)?;
+        self.settings.place(&mapping)?;
+        if limits::transparent_page_size().is_some_and(|huge| page < huge) {
+            // Huge pages would back neighbours that are not committed. A refusal only costs memory.
+            // SAFETY: this advice leaves the contents as they are.
+            let _ =
+                unsafe { mm::madvise(mapping.address().as_ptr(), size, Advice::LinuxNoHugepage) };
+        }
+        Ok(Box::new(Range {
+            mapping,
+            settings: self.settings.clone(),
+            ledger: Arc::clone(&self.ledger),
+            committed: AtomicUsize::new(0),
+        }))
+    }
+}
+
+/// Writable from the start: changing protections page by page would exhaust `vm.max_map_count`.
+#[derive(Debug)]
+struct Range {
+    mapping: Mapping,
+    settings: HostSource,
+    ledger: Arc<Ledger>,
+    committed: AtomicUsize,
+}
+
+impl Range {
+    /// # Safety
+    ///
+    /// The pages are in the range, and nothing uses them.
+    unsafe fn discard(&self, offset: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise. The pages stay mapped, and read as zeros.
+        unsafe { mm::madvise(self.address().offset(offset).as_ptr(), len, Advice::LinuxDontNeed) }
+            .map_err(|errno| Error::os("madvise", errno))
+    }
+}
+
+// SAFETY: the range is a writable mapping at a multiple of the page, and pages that are not
+// backed read as zeros.
+unsafe impl Reservation for Range {
+    fn address(&self) -> Address {
+        self.mapping.address()
+    }
+
+    unsafe fn commit(&self, offset: usize, len: usize) -> Result<()> {
+        // SAFETY: the pages are in the range and not committed, so nothing uses them.
+        self.ledger.promise(len, || unsafe {
+            let backed = self.settings.back(self.address().offset(offset), len);
+            backed.inspect_err(|_| drop(self.discard(offset, len)))
+        })?;
+        self.committed.fetch_add(len, Relaxed);
+        Ok(())
+    }
+
+    unsafe fn decommit(&self, offset: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.discard(offset, len)? };
+        self.committed.fetch_sub(len, Relaxed);
+        self.ledger.settle(len);
+        Ok(())
+    }
+}
+
+impl Drop for Range {
+    fn drop(&mut self) {
+        self.ledger.settle(*self.committed.get_mut());
+    }
+}

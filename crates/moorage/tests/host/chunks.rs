@@ -1,0 +1,89 @@
+use moorage::backend::host::{Host, HostSource, HugePages, limits};
+use moorage::memory::Chunk;
+use moorage::{Error, Kind};
+
+use crate::kernel::{has_flag, page, resident};
+
+fn chunk(size: usize, alignment: usize) -> moorage::Result<Chunk> {
+    Chunk::new(Host::source(Kind::Host)?, size, alignment)
+}
+
+#[test]
+fn chunks_are_zeroed_and_writable_at_every_alignment() {
+    for alignment in (0..=36).map(|shift| 1 << shift) {
+        let chunk = chunk(3 * page(), alignment).unwrap();
+        let span = chunk.span();
+        assert_eq!(span.address.0 % alignment.max(page()), 0);
+        // SAFETY: the chunk is live, and ours alone.
+        let bytes =
+            unsafe { std::slice::from_raw_parts_mut(span.address.as_ptr::<u8>(), span.len) };
+        assert!(bytes.iter().all(|&byte| byte == 0));
+        bytes.fill(7);
+        chunk.release().unwrap();
+    }
+}
+
+#[test]
+fn sizes_round_to_pages_and_never_to_powers_of_two() {
+    let sizes = (0..=32).map(|shift| (1 << shift) + 1);
+    for size in sizes.filter(|&size| size < limits().physical_memory / 2) {
+        assert_eq!(chunk(size, 1).unwrap().span().len, size.next_multiple_of(page()));
+    }
+}
+
+#[test]
+fn impossible_requests_are_errors_and_leave_the_source_usable() {
+    let source = Host::source(Kind::Host).unwrap();
+    assert_eq!(source.allocate(page(), 24).unwrap_err(), Error::Alignment(24));
+    assert!(matches!(source.allocate(0, 1), Err(Error::Invalid { .. })));
+    assert!(matches!(source.allocate(usize::MAX, 1), Err(Error::Overflow { .. })));
+    assert!(source.allocate(1 << 62, 1).unwrap_err().is_exhaustion());
+    assert!(source.allocate(page(), 1 << 63).unwrap_err().is_exhaustion());
+    assert!(matches!(Host::source(Kind::Device), Err(Error::Unsupported(_))));
+    assert_eq!(source.capacity(), Some(limits().physical_memory));
+    Chunk::new(source, 1, 1).unwrap();
+}
+
+#[test]
+fn only_prefaulted_chunks_start_backed() {
+    let eager = Chunk::new(HostSource::new().prefault().build().unwrap(), 8 << 20, 1).unwrap();
+    let lazy = chunk(8 << 20, 8 << 20).unwrap();
+    assert_eq!(resident(eager.span().address, 8 << 20), 8 << 20);
+    assert_eq!(resident(lazy.span().address, 8 << 20), 0);
+}
+
+#[test]
+fn huge_pages_are_used_or_their_absence_is_explained() {
+    let limits = limits();
+    let transparent = limits.transparent_huge_pages.is_some_and(|mode| mode != "never");
+    for (kind, present, flag, remedy) in [
+        (HugePages::Transparent, transparent, "hg", "transparent_hugepage"),
+        (HugePages::Reserved, limits.free_huge_pages > 0, "ht", "vm.nr_hugepages"),
+    ] {
+        let source = HostSource::new().huge_pages(kind).build();
+        if present {
+            let source = source.unwrap();
+            let huge = source.page_size().unwrap_or(source.granularity());
+            let chunk = Chunk::new(source, huge, 1).unwrap();
+            assert!(huge > page() && chunk.span().address.0 % huge == 0);
+            assert!(has_flag(chunk.span().address, flag));
+        } else {
+            assert!(source.unwrap_err().to_string().contains(remedy));
+        }
+    }
+}
+
+#[test]
+fn chunks_are_bound_to_a_numa_node_that_exists() {
+    let refusal = HostSource::new().numa_node(u32::MAX).build().unwrap_err();
+    assert!(refusal.to_string().starts_with("invalid NUMA node: 4294967295 is not among"));
+    for node in limits().numa_nodes {
+        let chunk = match Chunk::new(HostSource::new().numa_node(node).build().unwrap(), 1, 1) {
+            // Containers often forbid the call.
+            Err(Error::Driver { call: "mbind", code: 1, .. }) => continue,
+            chunk => chunk.unwrap(),
+        };
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+        assert!(maps.contains(&format!("{:x} bind:{node}", chunk.span().address.0)), "{maps}");
+    }
+}
