@@ -44,6 +44,16 @@ pub unsafe trait SharedMemory: Send + Sync + Debug {
     ///
     /// `export` is that rank's, from a part of the same size, and each rank is attached once.
     unsafe fn attach(&mut self, rank: usize, export: Export) -> Result<Address>;
+
+    /// Unmaps the other ranks' parts, where a driver forbids freeing a part that a peer still
+    /// maps. Every rank calls it, and passes a barrier, before any drops its part.
+    ///
+    /// # Safety
+    ///
+    /// No address that `attach` gave is used again.
+    unsafe fn detach(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A handle to memory, on its way to another process.
