@@ -1,0 +1,224 @@
+//! Streams and events as the core sees them.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use super::calls::{Call, refusal};
+use super::device::Device;
+use super::memory::unique_id;
+use super::schedule::{Entry, LineId, Mark, Work};
+use crate::error::{Error, Result};
+use crate::memory::{MemoryType, Span};
+use crate::stream::{Event, Fence, Ownership, Queue};
+use crate::sync::{Deadline, lock};
+
+/// What CUDA and HIP call the per-thread default stream.
+const PER_THREAD_HANDLE: usize = 2;
+
+/// The [`Queue`] of a simulated stream. Get it with [`Stream::downcast`](crate::Stream::downcast)
+/// to call the driver without the core in between.
+#[derive(Debug)]
+pub struct SimQueue {
+    pub(super) device: Arc<Device>,
+    pub(super) line: LineId,
+    ownership: Ownership,
+    raw: usize,
+    thread: ThreadId,
+    /// Tells the worker thread, if there is one, that more work may come.
+    open: Arc<AtomicBool>,
+}
+
+impl SimQueue {
+    pub(super) fn new(device: &Arc<Device>, ownership: Ownership) -> Result<Self> {
+        device.enter(Call::CreateStream, 0)?;
+        let thread = thread::current().id();
+        let mut schedule = lock(&device.schedule);
+        let (line, raw) = if ownership == Ownership::PerThread {
+            (*schedule.per_thread.entry(thread).or_insert_with(unique_id), PER_THREAD_HANDLE)
+        } else if let Some(recycled) = schedule.spare_handles.pop() {
+            (unique_id(), recycled)
+        } else {
+            schedule.handles += 1;
+            (unique_id(), ((device.ordinal as usize) << 32) + (schedule.handles << 8))
+        };
+        drop(schedule);
+        let open = Arc::new(AtomicBool::new(true));
+        let queue = Self { device: Arc::clone(device), line, ownership, raw, thread, open };
+        if device.settings.worker_thread {
+            let (device, open) = (Arc::clone(device), Arc::clone(&queue.open));
+            thread::Builder::new()
+                .name("moorage-sim".into())
+                .spawn(move || device.serve(line, || open.load(Ordering::Relaxed)))
+                .map_err(|cause| Error::os("pthread_create", cause))?;
+        }
+        Ok(queue)
+    }
+
+    /// Adds work to the stream, or to the graph that it is capturing.
+    pub(super) fn submit(&self, work: impl IntoIterator<Item = Work>) {
+        let mut schedule = lock(&self.device.schedule);
+        if let Some(graph) = schedule.captures.get_mut(&self.line) {
+            return graph.work.extend(work);
+        }
+        for work in work {
+            schedule.push(self.line, Entry::Work(work));
+        }
+        if self.device.settings.worker_thread {
+            self.device.changed.notify_all();
+        }
+    }
+
+    fn enter(&self, call: Call, spans: &[Span]) -> Result<()> {
+        self.device.enter(call, spans.first().map_or(0, |span| span.len))?;
+        if self.ownership == Ownership::PerThread && thread::current().id() != self.thread {
+            self.device.violation(call.name(), "a per-thread stream was used on another thread");
+            return Err(Error::WrongThread);
+        }
+        match spans.iter().find(|span| !self.reaches(span.memory)) {
+            Some(span) => {
+                Err(Error::WrongDevice { stream: self.device_name(), memory: span.memory })
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+// SAFETY: a line runs one entry at a time, in order, and a mark passes only once those before it
+// are over. Both happen under the schedule's lock, which makes their writes visible.
+unsafe impl Queue for SimQueue {
+    fn device_name(&self) -> String {
+        self.device.to_string()
+    }
+
+    fn ownership(&self) -> Ownership {
+        self.ownership
+    }
+
+    fn raw(&self) -> usize {
+        self.raw
+    }
+
+    fn reaches(&self, memory: MemoryType) -> bool {
+        self.device.reaches(memory)
+    }
+
+    unsafe fn fill(&self, target: Span, value: u8) -> Result<()> {
+        self.enter(Call::Fill, &[target])?;
+        self.submit([Work::Fill(target, value)]);
+        Ok(())
+    }
+
+    unsafe fn copy(&self, target: Span, source: Span) -> Result<()> {
+        self.enter(Call::Copy, &[target, source])?;
+        if target.len != source.len {
+            let reason = format_args!("{} bytes cannot fill {}", source.len, target.len);
+            return Err(Error::invalid("copy", reason));
+        }
+        self.submit([Work::Copy { target, source }]);
+        Ok(())
+    }
+
+    fn record(&self) -> Result<Arc<dyn Event>> {
+        self.enter(Call::Record, &[])?;
+        let schedule = lock(&self.device.schedule);
+        let mark = (!schedule.captures.contains_key(&self.line)).then(|| schedule.mark(self.line));
+        Ok(Arc::new(SimEvent { device: Arc::clone(&self.device), mark }))
+    }
+
+    fn wait_event(&self, event: &dyn Event) -> Result<bool> {
+        self.enter(Call::WaitEvent, &[])?;
+        let event = (event as &dyn Any).downcast_ref::<SimEvent>();
+        let Some(event) = event.filter(|event| Arc::ptr_eq(&event.device, &self.device)) else {
+            return Ok(false);
+        };
+        let mark = event.mark(Call::WaitEvent)?;
+        let mut schedule = lock(&self.device.schedule);
+        if schedule.captures.contains_key(&self.line) {
+            let detail = "a capture cannot wait for work outside its graph";
+            return Err(refusal(Call::WaitEvent.name(), libc::EINVAL, detail));
+        }
+        if !schedule.has_passed(mark) {
+            schedule.push(self.line, Entry::Wait(mark));
+        }
+        Ok(true)
+    }
+
+    fn capture(&self) -> Result<Option<Fence>> {
+        self.enter(Call::Capture, &[])?;
+        Ok(lock(&self.device.schedule).captures.get(&self.line).map(|graph| graph.fence.clone()))
+    }
+
+    fn is_alive(&self) -> bool {
+        self.device.is_alive()
+    }
+}
+
+impl Drop for SimQueue {
+    fn drop(&mut self) {
+        if !self.device.may_destroy("a stream") {
+            return;
+        }
+        let mut schedule = lock(&self.device.schedule);
+        self.open.store(false, Ordering::Relaxed);
+        self.device.changed.notify_all();
+        if self.ownership != Ownership::PerThread {
+            schedule.spare_handles.push(self.raw);
+            let unfinished = schedule.captures.remove(&self.line);
+            // Its kernels may own anything, so they are dropped outside the lock.
+            drop(schedule);
+            drop(unfinished);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct SimEvent {
+    device: Arc<Device>,
+    /// `None` if it was recorded during a capture.
+    mark: Option<Mark>,
+}
+
+impl SimEvent {
+    fn mark(&self, call: Call) -> Result<Mark> {
+        self.mark.ok_or_else(|| self.device.violation(call.name(), "the event is a captured one"))
+    }
+}
+
+// SAFETY: both methods say yes only when the schedule has passed the mark.
+unsafe impl Event for SimEvent {
+    fn query(&self) -> Result<bool> {
+        self.device.enter(Call::Query, 0)?;
+        let mark = self.mark(Call::Query)?;
+        let schedule = lock(&self.device.schedule);
+        if !schedule.has_passed(mark) {
+            return Ok(false);
+        }
+        // A shutdown since `enter` may have skipped the last of the work.
+        if !self.device.is_alive() {
+            return Err(Error::ShutDown);
+        }
+        schedule.check_crash(mark).map(|()| true)
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+        self.device.enter(Call::Wait, 0)?;
+        let mark = self.mark(Call::Wait)?;
+        if !self.device.drive(mark, Some(timeout.map_or(Deadline::NEVER, Deadline::after)))? {
+            return Ok(false);
+        }
+        lock(&self.device.schedule).check_crash(mark).map(|()| true)
+    }
+
+    fn is_alive(&self) -> bool {
+        self.device.is_alive()
+    }
+}
+
+impl Drop for SimEvent {
+    fn drop(&mut self) {
+        self.device.may_destroy("an event");
+    }
+}

@@ -1,0 +1,182 @@
+//! One-sided transfers from a domain to itself.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::calls::{Call, refusal};
+use super::device::Device;
+use super::keys::{Card, Grant, unpack};
+use super::memory::Checked;
+use crate::error::{Error, Result};
+use crate::memory::{MemoryType, RemoteAddress, Span};
+use crate::region::{Access, Domain, Rma, Window};
+use crate::sync::lock;
+
+/// The step of a copy from one device to another, which goes through the host.
+const STAGING: usize = 1 << 20;
+
+#[derive(Debug)]
+pub(super) struct LoopBack(pub(super) Arc<Card>);
+
+// SAFETY: see `SimWindow`.
+unsafe impl Rma for LoopBack {
+    fn domain_name(&self) -> &str {
+        self.0.name()
+    }
+
+    unsafe fn open(
+        &self,
+        key: &[u8],
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>> {
+        self.0.device().enter(Call::Open, 0)?;
+        let key = unpack(key)?;
+        let keys = lock(&self.0.keys);
+        let Grant { span, keeper, .. } = authorise(&keys, key, Call::Open, Access::LOCAL)?;
+        check_reaches(keeper, span.memory)?;
+        let remote = span.part((address.0 as usize).wrapping_sub(span.address.0), len)?;
+        Ok(Box::new(SimWindow {
+            card: Arc::clone(&self.0),
+            key,
+            remote,
+            started: Mutex::default(),
+        }))
+    }
+}
+
+#[derive(Debug)]
+struct Transfer {
+    call: Call,
+    target: Span,
+    source: Span,
+}
+
+#[derive(Debug)]
+struct SimWindow {
+    card: Arc<Card>,
+    key: u64,
+    remote: Span,
+    /// Held throughout a flush, so that a second flush waits for the first.
+    started: Mutex<Vec<Transfer>>,
+}
+
+impl SimWindow {
+    fn start(&self, call: Call, local: Span, offset: usize) -> Result<()> {
+        let device = self.card.device();
+        device.enter(call, local.len)?;
+        let remote = self.remote.part(offset, local.len)?;
+        check_reaches(&device.keeper(local.memory), local.memory)?;
+        let (right, target, source) = match call {
+            Call::Put => (Access::REMOTE_WRITE, remote, local),
+            _ => (Access::REMOTE_READ, local, remote),
+        };
+        authorise(&lock(&self.card.keys), self.key, call, right)?;
+        lock(&self.started).push(Transfer { call, target, source });
+        Ok(())
+    }
+
+    fn land(&self, Transfer { call, target, source }: Transfer) -> Result<()> {
+        let (device, keys) = (self.card.device(), lock(&self.card.keys));
+        authorise(&keys, self.key, call, Access::LOCAL)?;
+        // SAFETY: the key is live and stays so, and whoever started the transfer vouches for
+        // both ends until a flush succeeds.
+        unsafe { copy(device, target, source) }.map_err(|why| device.violation(call.name(), why))
+    }
+
+    /// # Safety
+    ///
+    /// The peer allows it.
+    unsafe fn atomic(&self, offset: usize, change: impl FnOnce(&AtomicU64) -> u64) -> Result<u64> {
+        let (device, call) = (self.card.device(), Call::Atomic);
+        device.enter(call, 0)?;
+        let word = self.remote.part(offset, size_of::<u64>())?;
+        if !word.address.0.is_multiple_of(word.len) {
+            let reason = format_args!("{} is not a multiple of 8", word.address);
+            return Err(Error::invalid("atomic address", reason));
+        }
+        let keys = lock(&self.card.keys);
+        let grant = authorise(&keys, self.key, call, Access::REMOTE_ATOMIC)?;
+        // SAFETY: the word is aligned and registered, and the caller vouches for its other users.
+        let outcome = unsafe { lock(&grant.keeper.memory).update(word, change) };
+        outcome.map_err(|misuse| device.violation(call.name(), misuse))
+    }
+}
+
+// SAFETY: local spans are touched only inside a flush, which forgets them.
+unsafe impl Window for SimWindow {
+    unsafe fn put(&self, local: Span, offset: usize) -> Result<()> {
+        self.start(Call::Put, local, offset)
+    }
+
+    unsafe fn get(&self, local: Span, offset: usize) -> Result<()> {
+        self.start(Call::Get, local, offset)
+    }
+
+    unsafe fn fetch_add(&self, offset: usize, value: u64, _: Duration) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe { self.atomic(offset, |word| word.fetch_add(value, Ordering::SeqCst)) }
+    }
+
+    unsafe fn compare_swap(
+        &self,
+        offset: usize,
+        expected: u64,
+        new: u64,
+        _: Duration,
+    ) -> Result<u64> {
+        let swap = |word: &AtomicU64| {
+            let outcome = word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
+            outcome.unwrap_or_else(|held| held)
+        };
+        // SAFETY: the contract is the same.
+        unsafe { self.atomic(offset, swap) }
+    }
+
+    fn flush(&self, _: Duration) -> Result<()> {
+        self.card.device().enter(Call::Flush, 0)?;
+        // As on a network card, the first failure discards the transfers behind it.
+        lock(&self.started).drain(..).try_for_each(|transfer| self.land(transfer))
+    }
+}
+
+fn authorise(keys: &BTreeMap<u64, Grant>, key: u64, call: Call, right: Access) -> Result<&Grant> {
+    let detail = match keys.get(&key) {
+        Some(grant) if grant.access.contains(right) => return Ok(grant),
+        Some(_) => "the key does not give that right",
+        None => "the key is stale, or belongs to another domain",
+    };
+    Err(refusal(call.name(), libc::EACCES, detail))
+}
+
+fn check_reaches(keeper: &Device, memory: MemoryType) -> Result<()> {
+    if keeper.reaches(memory) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!("a simulated transfer cannot reach {memory} memory")))
+}
+
+/// # Safety
+///
+/// As for [`Memory::copy`](super::memory::Memory::copy).
+unsafe fn copy(device: &Arc<Device>, target: Span, source: Span) -> Checked<()> {
+    let (to, from) = (device.keeper(target.memory), device.keeper(source.memory));
+    if Arc::ptr_eq(&to, &from) {
+        // SAFETY: the contract is the same.
+        return unsafe { lock(&to.memory).copy(target, source) };
+    }
+    let mut staging = vec![0_u8; STAGING.min(source.len)];
+    for offset in (0..source.len).step_by(STAGING) {
+        let stage = Span::host(&raw mut staging[..STAGING.min(source.len - offset)]);
+        let piece =
+            |span: Span| Span { address: span.address.offset(offset), len: stage.len, ..span };
+        // SAFETY: the staging bytes are ours alone, and the pieces lie in the caller's spans.
+        unsafe {
+            lock(&from.memory).copy(stage, piece(source))?;
+            lock(&to.memory).copy(piece(target), stage)?;
+        }
+    }
+    Ok(())
+}
