@@ -64,6 +64,8 @@ calls! {
     Export => "export",
     /// `SharedMemory::attach`.
     Attach => "attach",
+    /// `SharedMemory::detach`.
+    Detach => "detach",
     /// `Rma::open`.
     Open => "open",
     /// `Window::put`.

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use super::Sim;
 use super::device::Device;
 use super::queue::SimQueue;
-use super::schedule::{Entry, Work};
+use super::schedule::Mark;
+use super::work::Work;
 use crate::error::{Error, Result};
 use crate::stream::{Ownership, Stream};
 use crate::sync::lock;
@@ -74,13 +75,9 @@ impl Sim {
     /// Earlier work can still run. Later work cannot, and later events do not complete, so waits
     /// for them block or time out.
     pub fn stall(&self, stream: &Stream) -> Stall {
-        let serial = self.device.queue("stall", stream).ok().map(|queue| {
-            let mut schedule = lock(&self.device.schedule);
-            let serial = schedule.push(queue.line, Entry::Stall);
-            schedule.stalls.insert(serial);
-            serial
-        });
-        Stall { device: Arc::clone(&self.device), serial }
+        let queue = self.device.queue("stall", stream).ok();
+        let mark = queue.map(|queue| lock(&self.device.schedule).push_stall(queue.line));
+        Stall { device: Arc::clone(&self.device), mark }
     }
 }
 
@@ -106,15 +103,13 @@ impl Device {
 #[must_use = "the stall ends when it is dropped"]
 pub struct Stall {
     device: Arc<Device>,
-    serial: Option<u64>,
+    mark: Option<Mark>,
 }
 
 impl Drop for Stall {
     fn drop(&mut self) {
-        if let Some(serial) = self.serial.filter(|_| self.device.origin.is_here()) {
-            let mut schedule = lock(&self.device.schedule);
-            schedule.stalls.remove(&serial);
-            schedule.settle();
+        if let Some(mark) = self.mark.filter(|_| self.device.origin.is_here()) {
+            lock(&self.device.schedule).lift_stall(mark);
             self.device.changed.notify_all();
         }
     }

@@ -9,6 +9,7 @@ use super::SimBuilder;
 use super::calls::{Call, Ledger, refusal};
 use super::memory::Memory;
 use super::schedule::Schedule;
+use super::violations::Violations;
 use crate::error::{Error, Result};
 use crate::memory::{Address, Inspected, Inspector, Kind, MemoryType, Span, Vendor};
 use crate::process::Origin;
@@ -26,7 +27,7 @@ pub(super) struct Device {
     /// Cleared under `memory`, so that no fill or copy is under way once it reads false.
     alive: AtomicBool,
     pub(super) ledger: Mutex<Ledger>,
-    pub(super) violations: Mutex<Vec<String>>,
+    pub(super) violations: Mutex<Violations>,
     pub(super) memory: Mutex<Memory>,
     pub(super) schedule: Mutex<Schedule>,
     /// Signalled when `schedule` or `alive` changes.
@@ -116,15 +117,15 @@ impl Device {
 
     /// Records a misuse, and gives the error for a caller that can return one.
     pub(super) fn violation(&self, what: &'static str, misuse: impl fmt::Display) -> Error {
-        lock(&self.violations).push(format!("{what}: {misuse}"));
+        lock(&self.violations).add(what, &misuse);
         refusal(what, libc::EFAULT, misuse)
     }
 
     /// Records a violation if `span`, which is about to be given back, is still in use.
     pub(super) fn check_unused(&self, what: &'static str, span: Span) {
         let Span { address, len, .. } = span;
-        let registered = lock(&self.memory).is_registered(span);
-        let named = lock(&self.schedule).names(span);
+        let registered = lock(&self.memory).registered.meets(span);
+        let named = lock(&self.schedule).named.meets(span);
         for (used, by) in [(registered, "registered"), (named, "named by queued work")] {
             if used {
                 self.violation(what, format_args!("{len} bytes at {address} are still {by}"));

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::cover::Cover;
 use super::device::Device;
 use super::keys::{Card, Grant, SimRegistration};
 use super::rma::LoopBack;
@@ -22,7 +23,7 @@ pub struct SimDomainBuilder {
     pub(super) max_registration: usize,
     pub(super) kinds: Option<Vec<Kind>>,
     pub(super) on_deregister: Option<Box<dyn Fn(Span) + Send + Sync>>,
-    refused: Vec<Span>,
+    refused: Cover,
 }
 
 impl SimDomainBuilder {
@@ -34,7 +35,7 @@ impl SimDomainBuilder {
             max_registration: usize::MAX,
             kinds: None,
             on_deregister: None,
-            refused: Vec::new(),
+            refused: Cover::default(),
         }
     }
 
@@ -64,7 +65,7 @@ impl SimDomainBuilder {
 
     /// Does [`SimDomain::refuse`] from the start.
     pub fn refuse(mut self, span: Span) -> Self {
-        self.refused.push(span);
+        self.refused.add(span);
         self
     }
 
@@ -127,7 +128,7 @@ impl SimDomain {
 
     /// Fails every later registration that overlaps `span`, as if it were unmapped.
     pub fn refuse(&self, span: Span) {
-        lock(&self.0.refused).push(span);
+        lock(&self.0.refused).add(span);
     }
 
     /// How many keys are live.

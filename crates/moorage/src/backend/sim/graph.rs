@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Sim;
 use super::device::Device;
-use super::schedule::Work;
+use super::work::Work;
 use crate::error::{Error, Result};
 use crate::stream::{Fence, Stream, Ticket};
 use crate::sync::lock;

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::calls::{Call, exhausted, refusal};
+use super::cover::Cover;
 use super::device::Device;
 use super::domain::SimDomainBuilder;
 use super::memory::unique_id;
-use super::runs::overlap;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::region::{Access, Domain, Registration};
@@ -37,7 +37,7 @@ pub(super) struct State {
     settings: SimDomainBuilder,
     /// Held during every transfer, so that none outlasts its key. Taken before a device's locks.
     pub(super) keys: Mutex<BTreeMap<u64, Grant>>,
-    pub(super) refused: Mutex<Vec<Span>>,
+    pub(super) refused: Mutex<Cover>,
 }
 
 impl Deref for Card {
@@ -49,7 +49,7 @@ impl Deref for Card {
 }
 
 impl Card {
-    pub(super) fn new(settings: SimDomainBuilder, refused: Vec<Span>) -> Self {
+    pub(super) fn new(settings: SimDomainBuilder, refused: Cover) -> Self {
         Self(Arc::new(State { settings, keys: Mutex::default(), refused: Mutex::new(refused) }))
     }
 
@@ -72,7 +72,7 @@ impl Card {
             let reason = format_args!("it has {len} bytes, not 1 to {max_registration}");
             return Err(Error::invalid("registration", reason));
         }
-        if lock(&self.refused).iter().any(|&refused| overlap(span, refused)) {
+        if lock(&self.refused).meets(span) {
             let detail = format_args!("{len} bytes at {address} overlap a refused range");
             return Err(refusal(call.name(), libc::EFAULT, detail));
         }
@@ -85,7 +85,7 @@ impl Card {
         if keys.len() >= max_keys {
             return Err(exhausted(call, len, format_args!("all {max_keys} keys are in use")));
         }
-        lock(&keeper.memory).registered.insert(key, span);
+        lock(&keeper.memory).registered.add(span);
         keys.insert(key, Grant { span, access, keeper });
         self.device().live_keys.fetch_add(1, Ordering::Relaxed);
         Ok(())
@@ -93,7 +93,7 @@ impl Card {
 
     pub(super) fn revoke(&self, key: u64) -> Option<Span> {
         let Grant { span, keeper, .. } = lock(&self.keys).remove(&key)?;
-        lock(&keeper.memory).registered.remove(&key);
+        lock(&keeper.memory).registered.remove(span);
         self.device().live_keys.fetch_sub(1, Ordering::Relaxed);
         Some(span)
     }

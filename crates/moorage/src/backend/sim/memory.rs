@@ -1,12 +1,13 @@
 //! The books on a device's memory, and every access to its bytes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::calls::{Call, exhausted};
-use super::runs::{Runs, overlap, range_of};
+use super::cover::Cover;
+use super::runs::{Runs, range_of};
 use super::space::{Backing, Mapping, Space};
 use super::{Sim, SimBuilder};
 use crate::error::Result;
@@ -47,8 +48,11 @@ pub(super) struct Memory {
     untouched: Runs,
     /// The files that stand in for `device`'s own backing, by the address of their shared part.
     files: BTreeMap<usize, (usize, Mapping)>,
-    device_bytes: usize,
-    pub(super) registered: HashMap<u64, Span>,
+    /// The sum of what all blocks are charged, and the part of it that is device memory.
+    pub(super) allocated_bytes: usize,
+    pub(super) device_bytes: usize,
+    /// The span of each live key, in any domain.
+    pub(super) registered: Cover,
 }
 
 impl Memory {
@@ -63,8 +67,9 @@ impl Memory {
             committed: Runs::default(),
             untouched: Runs::default(),
             files: BTreeMap::new(),
+            allocated_bytes: 0,
             device_bytes: 0,
-            registered: HashMap::new(),
+            registered: Cover::default(),
         }
     }
 
@@ -93,6 +98,7 @@ impl Memory {
             }
             self.device_bytes += span.len;
         }
+        self.allocated_bytes += span.len;
         if let Some(block) = self.block_mut(span.address) {
             block.charged += span.len;
         }
@@ -103,7 +109,9 @@ impl Memory {
                 self.attach(span, file);
                 return Ok(());
             }
-            None if span.memory.is_gpu() => self.untouched.insert(range_of(span), 0),
+            None if span.memory.is_gpu() => {
+                self.untouched.insert(range_of(span), 0);
+            }
             // SAFETY: the span is in a writable arena, and was not committed, so nobody uses it.
             None => unsafe { soil(span.address, span.len) },
         }
@@ -117,10 +125,17 @@ impl Memory {
         self.committed.insert(range_of(span), unique_id());
     }
 
+    /// Undoes [`attach`](Self::attach).
+    pub(super) fn detach(&mut self, span: Span) {
+        self.files.remove(&span.address.0);
+        self.committed.remove(range_of(span));
+    }
+
     /// Gives back whole committed pages of device memory.
     pub(super) fn decommit(&mut self, span: Span) {
         self.committed.remove(range_of(span));
         self.untouched.remove(range_of(span));
+        self.allocated_bytes -= span.len;
         self.device_bytes -= span.len;
         if let Some(block) = self.block_mut(span.address) {
             block.charged -= span.len;
@@ -143,7 +158,10 @@ impl Memory {
         };
         self.committed.remove(pages.clone());
         self.untouched.remove(pages.clone());
-        self.files.retain(|start, _| !pages.contains(start));
+        while let Some((&start, _)) = self.files.range(pages.clone()).next() {
+            self.files.remove(&start);
+        }
+        self.allocated_bytes -= charged;
         if memory.is_gpu() {
             self.device_bytes -= charged;
         }
@@ -156,20 +174,12 @@ impl Memory {
         self.blocks.get(&address.0).is_some_and(|block| block.id == id)
     }
 
-    pub(super) fn is_registered(&self, span: Span) -> bool {
-        self.registered.values().any(|&other| overlap(span, other))
-    }
-
     pub(super) fn committed_in(&self, span: Span) -> usize {
         self.committed.count(range_of(span))
     }
 
     pub(super) fn blocks(&self) -> usize {
         self.blocks.len()
-    }
-
-    pub(super) fn bytes(&self, of: impl Fn(MemoryType) -> bool) -> usize {
-        self.blocks.values().filter(|block| of(block.memory)).map(|block| block.charged).sum()
     }
 
     pub(super) fn inspect(&self, address: Address) -> Option<Inspected> {

@@ -35,7 +35,7 @@
 //! Device memory faults when the CPU touches it: use a stream, [`Sim::read`] or [`Sim::write`].
 //! New memory holds [`Sim::DIRTY`]. In pinned, managed and shared memory above 4 MiB, that goes
 //! only for the first 4 MiB, the last 4 KiB, and the first 4 KiB of each MiB. An allocation takes
-//! the lowest free address that fits, so a freed address comes back at once. No two allocations
+//! the smallest free range that fits, so a freed address comes back at once. No two allocations
 //! share a page.
 //!
 //! # Streams
@@ -43,6 +43,8 @@
 //! Fills, copies and kernels run on the thread that advances the stream or waits for it, unless
 //! the device has [worker threads](SimBuilder::worker_thread). Polling never runs them. The handle
 //! of a destroyed stream goes to the next new one, while its work stays queued.
+//!
+//! Work stays queued until it has run, so a long test that enqueues work must also run it.
 //!
 //! # Calls and failures
 //!
@@ -57,27 +59,35 @@
 //!
 //! - work, a transfer or a registration that touches released or uncommitted memory;
 //! - releasing memory twice, or while it is registered, or while queued work names it;
+//! - a copy whose ends overlap;
 //! - committing pages twice, or decommitting pages that are not committed;
 //! - polling or waiting for an event that was recorded during a graph capture;
 //! - using a per-thread stream on another thread, or a control on another device's stream;
 //! - a kernel that panics;
 //! - after [`Sim::shut_down`], any call, and destroying a stream, an event or a mapping.
+//!
+//! A stream checks only its own device's memory: it takes another's pinned memory on trust.
 
 mod builder;
 mod calls;
 mod control;
+mod cover;
 mod device;
 mod domain;
 mod graph;
+mod holes;
 mod keys;
 mod memory;
 mod queue;
 mod rma;
+mod runner;
 mod runs;
 mod schedule;
 mod sharing;
 mod source;
 mod space;
+mod violations;
+mod work;
 
 use std::sync::Arc;
 
@@ -92,7 +102,7 @@ use self::device::Device;
 use self::sharing::SimSharing;
 use self::source::SimSource;
 use crate::error::{Error, Result};
-use crate::memory::{Address, Inspector, Kind, MemoryType, Sharing, Source, Span};
+use crate::memory::{Address, Inspector, Kind, Sharing, Source, Span};
 use crate::sync::lock;
 
 /// A simulated device. Clones are the same device.
@@ -202,19 +212,19 @@ impl Sim {
         lock(&self.device.ledger).inject(Some(call), n)
     }
 
-    /// Every [misuse](self#violations) so far, oldest first.
+    /// Every [misuse](self#violations) so far, oldest first. After 1,000, a last line counts the rest.
     pub fn violations(&self) -> Vec<String> {
-        lock(&self.device.violations).clone()
+        lock(&self.device.violations).lines()
     }
 
     /// The bytes of every kind that are allocated or committed now.
     pub fn allocated_bytes(&self) -> usize {
-        lock(&self.device.memory).bytes(|_| true)
+        lock(&self.device.memory).allocated_bytes
     }
 
     /// The part of [`allocated_bytes`](Self::allocated_bytes) that counts against the capacity.
     pub fn device_bytes(&self) -> usize {
-        lock(&self.device.memory).bytes(MemoryType::is_gpu)
+        lock(&self.device.memory).device_bytes
     }
 
     /// How many allocations, reserved ranges and shared parts are live.

@@ -9,7 +9,9 @@ use std::time::Duration;
 use super::calls::{Call, refusal};
 use super::device::Device;
 use super::memory::unique_id;
-use super::schedule::{Entry, LineId, Mark, Work};
+use super::runs::overlap;
+use super::schedule::{LineId, Mark};
+use super::work::Work;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::stream::{Event, Fence, Ownership, Queue};
@@ -17,6 +19,11 @@ use crate::sync::{Deadline, lock};
 
 /// What CUDA and HIP call the per-thread default stream.
 const PER_THREAD_HANDLE: usize = 2;
+
+thread_local! {
+    /// The line of this thread's default stream, on every device.
+    static THREAD_LINE: LineId = unique_id();
+}
 
 /// The [`Queue`] of a simulated stream. Get it with [`Stream::downcast`](crate::Stream::downcast)
 /// to call the driver without the core in between.
@@ -37,7 +44,7 @@ impl SimQueue {
         let thread = thread::current().id();
         let mut schedule = lock(&device.schedule);
         let (line, raw) = if ownership == Ownership::PerThread {
-            (*schedule.per_thread.entry(thread).or_insert_with(unique_id), PER_THREAD_HANDLE)
+            (THREAD_LINE.with(|&line| line), PER_THREAD_HANDLE)
         } else if let Some(recycled) = schedule.spare_handles.pop() {
             (unique_id(), recycled)
         } else {
@@ -64,7 +71,7 @@ impl SimQueue {
             return graph.work.extend(work);
         }
         for work in work {
-            schedule.push(self.line, Entry::Work(work));
+            schedule.push_work(self.line, work);
         }
         if self.device.settings.worker_thread {
             self.device.changed.notify_all();
@@ -117,6 +124,11 @@ unsafe impl Queue for SimQueue {
             let reason = format_args!("{} bytes cannot fill {}", source.len, target.len);
             return Err(Error::invalid("copy", reason));
         }
+        if overlap(target, source) {
+            let (len, to, from) = (target.len, target.address, source.address);
+            let misuse = format_args!("{len} bytes at {to} overlap their source at {from}");
+            self.device.violation(Call::Copy.name(), misuse);
+        }
         self.submit([Work::Copy { target, source }]);
         Ok(())
     }
@@ -140,9 +152,7 @@ unsafe impl Queue for SimQueue {
             let detail = "a capture cannot wait for work outside its graph";
             return Err(refusal(Call::WaitEvent.name(), libc::EINVAL, detail));
         }
-        if !schedule.has_passed(mark) {
-            schedule.push(self.line, Entry::Wait(mark));
-        }
+        schedule.push_wait(self.line, mark);
         Ok(true)
     }
 

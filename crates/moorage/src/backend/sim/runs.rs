@@ -13,8 +13,8 @@ pub(super) struct Runs {
 }
 
 impl Runs {
-    /// Adds a range that is not empty, and none of which is in the set.
-    pub(super) fn insert(&mut self, mut range: Range<usize>, tag: u64) {
+    /// Adds a range that is not empty, and none of which is in the set. Returns its run.
+    pub(super) fn insert(&mut self, mut range: Range<usize>, tag: u64) -> Range<usize> {
         let like = |(run, other): (Range<usize>, u64)| (other == tag).then_some(run);
         if let Some(before) = range.start.checked_sub(1).and_then(|at| self.at(at)).and_then(like) {
             range.start = before.start;
@@ -24,6 +24,7 @@ impl Runs {
             range.end = after.end;
         }
         self.runs.insert(range.start, (range.end, tag));
+        range
     }
 
     /// Takes out whatever lies in `range`, and returns the pieces.
@@ -51,11 +52,6 @@ impl Runs {
     pub(super) fn at(&self, address: usize) -> Option<(Range<usize>, u64)> {
         let (&start, &(end, tag)) = self.runs.range(..=address).next_back()?;
         (address < end).then_some((start..end, tag))
-    }
-
-    /// Every run, lowest first.
-    pub(super) fn iter(&self) -> impl Iterator<Item = Range<usize>> {
-        self.runs.iter().map(|(&start, &(end, _))| start..end)
     }
 
     fn meeting(&self, range: Range<usize>) -> impl Iterator<Item = (Range<usize>, u64)> {
@@ -105,7 +101,7 @@ mod tests {
                     prop_assert_eq!(runs.at(address).map(|(_, tag)| tag), tag);
                 }
                 let merged = model.chunk_by(|a, b| a == b).filter(|run| run[0].is_some()).count();
-                prop_assert_eq!(runs.iter().count(), merged);
+                prop_assert_eq!(runs.runs.len(), merged);
             }
         }
     }

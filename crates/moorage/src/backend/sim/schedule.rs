@@ -1,69 +1,24 @@
-//! The unfinished work of a device's streams, and who runs it when.
+//! The unfinished work of a device's streams, and what holds it up.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::thread::{self, ThreadId};
 
-use super::device::Device;
+use super::cover::Cover;
 use super::graph::Recording;
-use super::runs::overlap;
+use super::work::Work;
 use crate::error::{Error, Result};
-use crate::memory::Span;
-use crate::sync::{Deadline, lock};
 
 /// The identity of a stream, which unlike its handle is never used again.
 pub(super) type LineId = u64;
 
-pub(super) enum Work {
-    Fill(Span, u8),
-    Copy {
-        target: Span,
-        source: Span,
-    },
-    Kernel(Mutex<Box<dyn FnMut() + Send>>),
-    /// One step of a launch, which keeps its graph from being released.
-    Node(Arc<Recording>, usize),
-}
-
-impl Work {
-    fn names(&self, span: Span) -> bool {
-        match self {
-            Self::Fill(target, _) => overlap(*target, span),
-            Self::Copy { target, source } => overlap(*target, span) || overlap(*source, span),
-            Self::Kernel(_) => false,
-            Self::Node(graph, index) => graph.work[*index].names(span),
-        }
-    }
-
-    fn run(&self, device: &Device) {
-        let memory = || Some(lock(&device.memory)).filter(|_| device.is_alive());
-        let (what, outcome) = match *self {
-            Self::Fill(target, value) => {
-                // SAFETY: whoever enqueued or launched it keeps the span valid until it has run.
-                ("a fill", memory().map(|mut memory| unsafe { memory.fill(target, value) }))
-            }
-            Self::Copy { target, source } => {
-                // SAFETY: as for a fill, and the lengths were compared when it was enqueued.
-                ("a copy", memory().map(|mut memory| unsafe { memory.copy(target, source) }))
-            }
-            Self::Kernel(ref kernel) => return lock(kernel)(),
-            Self::Node(ref graph, index) => return graph.work[index].run(device),
-        };
-        if let Some(Err(misuse)) = outcome {
-            device.violation(what, misuse);
-        }
-    }
-}
-
-pub(super) enum Entry {
+enum Entry {
     Work(Work),
     Wait(Mark),
     Stall,
 }
 
 /// The end of the entries of one line up to a serial number.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Mark {
     pub(super) line: LineId,
     pub(super) serial: u64,
@@ -75,11 +30,13 @@ struct Line {
     entries: VecDeque<(u64, Entry)>,
     /// The work that has left `entries` but is not over.
     running: Option<(u64, ThreadId)>,
+    /// How much work is in `entries` or `running`.
+    unfinished: usize,
 }
 
 /// What stands between now and a mark.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Obstacle {
+pub(super) enum Obstacle {
     Runnable(LineId),
     Running(ThreadId),
     Stall,
@@ -92,20 +49,46 @@ pub(super) struct Schedule {
     lines: BTreeMap<LineId, Line>,
     serial: u64,
     /// The serial numbers of the stalls whose guards are alive.
-    pub(super) stalls: HashSet<u64>,
+    stalls: HashSet<u64>,
+    /// Each line whose first entry is a wait, after the mark that it waits for.
+    waiting: BTreeSet<(Mark, LineId)>,
+    /// The spans of the work that has not started.
+    pub(super) named: Cover,
     /// The serial number and the error of the first kernel that panicked on a line.
     crashes: HashMap<LineId, (u64, Error)>,
     pub(super) captures: HashMap<LineId, Recording>,
-    pub(super) per_thread: HashMap<ThreadId, LineId>,
     pub(super) handles: usize,
     pub(super) spare_handles: Vec<usize>,
 }
 
 impl Schedule {
-    pub(super) fn push(&mut self, line: LineId, entry: Entry) -> u64 {
+    pub(super) fn push_work(&mut self, id: LineId, work: Work) {
+        work.spans().into_iter().flatten().for_each(|span| self.named.add(span));
+        self.push(id, Entry::Work(work)).unfinished += 1;
+    }
+
+    pub(super) fn push_wait(&mut self, id: LineId, mark: Mark) {
+        if !self.has_passed(mark) && self.push(id, Entry::Wait(mark)).entries.len() == 1 {
+            self.waiting.insert((mark, id));
+        }
+    }
+
+    pub(super) fn push_stall(&mut self, id: LineId) -> Mark {
+        self.push(id, Entry::Stall);
+        self.stalls.insert(self.serial);
+        self.mark(id)
+    }
+
+    pub(super) fn lift_stall(&mut self, stall: Mark) {
+        self.stalls.remove(&stall.serial);
+        self.settle(stall.line);
+    }
+
+    fn push(&mut self, id: LineId, entry: Entry) -> &mut Line {
         self.serial += 1;
-        self.lines.entry(line).or_default().entries.push_back((self.serial, entry));
-        self.serial
+        let line = self.lines.entry(id).or_default();
+        line.entries.push_back((self.serial, entry));
+        line
     }
 
     pub(super) fn mark(&self, line: LineId) -> Mark {
@@ -131,32 +114,23 @@ impl Schedule {
         }
     }
 
-    pub(super) fn queued(&self, line: LineId) -> usize {
-        self.lines.get(&line).map_or(0, |line| line.work().count() + line.running.iter().len())
+    pub(super) fn queued(&self, id: LineId) -> usize {
+        self.lines.get(&id).map_or(0, |line| line.unfinished)
     }
 
-    pub(super) fn names(&self, span: Span) -> bool {
-        self.lines.values().flat_map(Line::work).any(|work| work.names(span))
+    pub(super) fn is_idle(&self) -> bool {
+        self.lines.is_empty()
     }
 
-    /// Removes the waits and stalls that hold nothing up any more, and the lines that are done.
-    pub(super) fn settle(&mut self) {
-        while let Some(id) = self.lines.keys().copied().find(|&id| self.starts_open(id)) {
-            self.lines.get_mut(&id).and_then(|line| line.entries.pop_front());
-        }
-        self.lines.retain(|_, line| line.running.is_some() || !line.entries.is_empty());
-    }
-
-    fn starts_open(&self, id: LineId) -> bool {
-        match self.lines.get(&id).and_then(|line| line.entries.front()) {
-            Some((_, Entry::Wait(mark))) => self.has_passed(*mark),
-            Some((serial, Entry::Stall)) => !self.stalls.contains(serial),
-            _ => false,
-        }
-    }
-
-    fn obstacle(&self, mut mark: Mark) -> Option<Obstacle> {
-        while !self.has_passed(mark) {
+    /// What holds up the first mark of `path`. Each later mark is one that the last waits for:
+    /// a caller keeps them between calls, so that a long chain of waits is walked only once.
+    pub(super) fn obstacle(&self, path: &mut Vec<Mark>) -> Option<Obstacle> {
+        loop {
+            let mark = *path.last()?;
+            if self.has_passed(mark) {
+                path.pop();
+                continue;
+            }
             let line = self.lines.get(&mark.line)?;
             if let Some((_, thread)) = line.running {
                 return Some(Obstacle::Running(thread));
@@ -164,116 +138,67 @@ impl Schedule {
             match line.entries.front()?.1 {
                 Entry::Work(_) => return Some(Obstacle::Runnable(mark.line)),
                 Entry::Stall => return Some(Obstacle::Stall),
-                Entry::Wait(other) => mark = other,
-            }
-        }
-        None
-    }
-
-    fn start(&mut self, id: LineId) -> Option<(u64, Work)> {
-        let line = self.lines.get_mut(&id).filter(|line| line.running.is_none())?;
-        match line.entries.pop_front()? {
-            (serial, Entry::Work(work)) => {
-                line.running = Some((serial, thread::current().id()));
-                Some((serial, work))
-            }
-            barrier => {
-                line.entries.push_front(barrier);
-                None
+                Entry::Wait(other) => path.push(other),
             }
         }
     }
-}
 
-impl Line {
-    fn work(&self) -> impl Iterator<Item = &Work> {
-        self.entries.iter().filter_map(|(_, entry)| match entry {
-            Entry::Work(work) => Some(work),
-            _ => None,
-        })
+    pub(super) fn can_start(&self, id: LineId) -> bool {
+        let line = self.lines.get(&id).filter(|line| line.running.is_none());
+        matches!(line.and_then(|line| line.entries.front()), Some((_, Entry::Work(_))))
     }
-}
 
-type Guard<'a> = MutexGuard<'a, Schedule>;
+    /// Hands the next work of a line to this thread, which must then [`end`](Self::end) it.
+    pub(super) fn start(&mut self, id: LineId) -> Option<(u64, Work)> {
+        let line = self.can_start(id).then(|| self.lines.get_mut(&id))??;
+        let (serial, Entry::Work(work)) = line.entries.pop_front()? else { return None };
+        line.running = Some((serial, thread::current().id()));
+        work.spans().into_iter().flatten().for_each(|span| self.named.remove(span));
+        Some((serial, work))
+    }
 
-impl Device {
-    /// Runs the next work of a line on this thread, if nothing holds it up.
-    pub(super) fn step(&self, id: LineId) -> bool {
-        let started = lock(&self.schedule).start(id);
-        let Some((serial, work)) = started else { return false };
-        // The work is dropped in here too: with no lock held, and before it counts as over.
-        let crash = catch_unwind(AssertUnwindSafe(move || work.run(self))).err().map(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            self.violation("a kernel", format_args!("panicked: {text}"))
-        });
-        let mut schedule = lock(&self.schedule);
+    pub(super) fn end(&mut self, work: Mark, crash: Option<Error>) {
         if let Some(cause) = crash {
-            schedule.crashes.entry(id).or_insert((serial, cause));
+            self.crashes.entry(work.line).or_insert((work.serial, cause));
         }
-        if let Some(line) = schedule.lines.get_mut(&id) {
+        if let Some(line) = self.lines.get_mut(&work.line) {
             line.running = None;
+            line.unfinished -= 1;
         }
-        schedule.settle();
-        self.changed.notify_all();
-        true
+        self.settle(work.line);
     }
 
-    /// Runs or awaits all that `mark` depends on. Returns `false` at the deadline, or at a stall
-    /// if there is no deadline to wait for it until.
-    pub(super) fn drive(&self, mark: Mark, patience: Option<Deadline>) -> Result<bool> {
-        let deadline = patience.unwrap_or(Deadline::NEVER);
-        loop {
-            let schedule = lock(&self.schedule);
-            if !self.is_alive() {
-                return Err(Error::ShutDown);
+    /// Follows up the progress of one line, through all that wait for it.
+    fn settle(&mut self, first: LineId) {
+        let (mut next, mut woken) = (Some(first), Vec::new());
+        while let Some(id) = next {
+            self.open_barriers(id);
+            let earliest = (Mark { line: id, serial: 0 }, 0);
+            while let Some(&(mark, waiter)) = self.waiting.range(earliest..).next()
+                && mark.line == id
+                && self.has_passed(mark)
+            {
+                self.waiting.remove(&(mark, waiter));
+                woken.push(waiter);
             }
-            match schedule.obstacle(mark) {
-                None => return Ok(true),
-                Some(Obstacle::Runnable(line)) if !self.settings.worker_thread => {
-                    drop(schedule);
-                    self.step(line);
+            next = woken.pop();
+        }
+    }
+
+    /// Removes a line's leading waits and stalls that hold nothing up, and the line if it is done.
+    fn open_barriers(&mut self, id: LineId) {
+        while let Some(line) = self.lines.get(&id) {
+            match line.entries.front() {
+                Some(&(_, Entry::Wait(mark))) if !self.has_passed(mark) => {
+                    self.waiting.insert((mark, id));
+                    return;
                 }
-                Some(Obstacle::Running(thread)) if thread == thread::current().id() => {
-                    return Err(Error::Busy("the kernel that is waiting for it"));
-                }
-                Some(Obstacle::Stall) if patience.is_none() => return Ok(false),
-                Some(_) if deadline.has_passed() => return Ok(false),
-                Some(_) => self.sleep(schedule, deadline),
+                Some((serial, Entry::Stall)) if self.stalls.contains(serial) => return,
+                Some((_, Entry::Work(_))) => return,
+                Some(_) => drop(self.lines.get_mut(&id).and_then(|line| line.entries.pop_front())),
+                None if line.running.is_some() => return,
+                None => drop(self.lines.remove(&id)),
             }
-        }
-    }
-
-    /// The life of a worker thread, which ends once its line is done and `is_open` says no.
-    pub(super) fn serve(&self, line: LineId, is_open: impl Fn() -> bool) {
-        loop {
-            let schedule = lock(&self.schedule);
-            match schedule.obstacle(schedule.mark(line)) {
-                _ if !self.is_alive() => return,
-                None if !is_open() => return,
-                Some(Obstacle::Runnable(next)) if next == line => {
-                    drop(schedule);
-                    self.step(line);
-                }
-                _ => self.sleep(schedule, Deadline::NEVER),
-            }
-        }
-    }
-
-    /// Waits for every stream to be done, if this device's frees do.
-    pub(super) fn block_free(&self) -> Result<()> {
-        if !self.settings.blocking_free {
-            return Ok(());
-        }
-        let busy = |schedule: &mut Schedule| self.is_alive() && !schedule.lines.is_empty();
-        drop(self.changed.wait_while(lock(&self.schedule), busy).map_err(PoisonError::into_inner));
-        self.check_alive()
-    }
-
-    fn sleep(&self, schedule: Guard<'_>, deadline: Deadline) {
-        match deadline.remaining() {
-            Some(timeout) => drop(self.changed.wait_timeout(schedule, timeout)),
-            None => drop(self.changed.wait(schedule)),
         }
     }
 }

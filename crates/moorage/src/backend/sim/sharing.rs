@@ -41,7 +41,7 @@ unsafe impl Sharing for SimSharing {
         let file = sealed_file(size)?;
         let mapping = map(Call::Allocate, &file, size)?;
         lock(&device.memory).commit(Call::Allocate, own, Some(mapping))?;
-        Ok(Box::new(Parts { range, own, file }))
+        Ok(Box::new(Parts { range, own, file, attached: Vec::new() }))
     }
 }
 
@@ -50,9 +50,11 @@ struct Parts {
     range: DeviceRange,
     own: Span,
     file: OwnedFd,
+    attached: Vec<Span>,
 }
 
-// SAFETY: each part is backed by a whole file that cannot shrink, until `range` is dropped.
+// SAFETY: each part is backed by a whole file that cannot shrink, until it is detached or `range`
+// is dropped.
 unsafe impl SharedMemory for Parts {
     fn address(&self) -> Address {
         self.own.address
@@ -81,7 +83,18 @@ unsafe impl SharedMemory for Parts {
             return Err(Error::invalid("rank", format_args!("{rank} is already mapped")));
         }
         memory.attach(part, mapping);
+        self.attached.push(part);
         Ok(part.address)
+    }
+
+    unsafe fn detach(&mut self) -> Result<()> {
+        let device = &self.range.device;
+        device.enter(Call::Detach, 0)?;
+        for part in self.attached.drain(..) {
+            device.check_unused(Call::Detach.name(), part);
+            lock(&device.memory).detach(part);
+        }
+        Ok(())
     }
 }
 

@@ -7,13 +7,16 @@ use std::ptr::null_mut;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::runs::Runs;
+use super::holes::Holes;
 use crate::memory::Address;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Small allocations share an arena, so that they do not use up `vm.max_map_count`.
 const LEAST_ARENA: usize = 256 << 20;
+
+/// A new arena adds at least this share of the others, which keeps their number logarithmic.
+const GROWTH_DIVISOR: usize = 8;
 
 /// Numbered spaces lie above every address that Linux gives a process.
 const FIRST_NUMBER: usize = 1 << 57;
@@ -32,6 +35,9 @@ impl Mapping {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap_anonymous(null_mut(), len, protection, flags) }?;
+        // With huge pages, touching each end of a buffer would cost megabytes.
+        // SAFETY: the mapping is new, and the advice changes no contents.
+        let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxNoHugepage) };
         Ok(Self { address: Address::of(start), len })
     }
 
@@ -67,18 +73,17 @@ struct Arena {
     mappings: Vec<Mapping>,
 }
 
-/// Hands out whole pages, lowest address first. Freed pages stay in its arenas.
+/// Hands out whole pages. Freed pages stay in its arenas.
 #[derive(Debug)]
 pub(super) struct Space {
     backing: Backing,
     arenas: Vec<Arena>,
-    /// Tagged with the start of their arena, so that none spans two.
-    holes: Runs,
+    holes: Holes,
 }
 
 impl Space {
     pub(super) fn new(backing: Backing, ordinal: u32) -> Self {
-        let mut space = Self { backing, arenas: Vec::new(), holes: Runs::default() };
+        let mut space = Self { backing, arenas: Vec::new(), holes: Holes::default() };
         if backing == Backing::Nothing {
             let start = FIRST_NUMBER + ordinal as usize % NUMBERED_SPACES * NUMBERED_LEN;
             space.add(Arena { range: start..start + NUMBERED_LEN, mappings: Vec::new() });
@@ -90,18 +95,16 @@ impl Space {
     pub(super) fn take(&mut self, len: usize, alignment: usize) -> Option<Range<usize>> {
         let page = rustix::param::page_size();
         let len = len.checked_next_multiple_of(page)?;
-        let range = self.find(len, alignment).or_else(|| {
-            self.grow(len.checked_add(alignment.max(page))?.max(LEAST_ARENA))?;
-            self.find(len, alignment)
-        })?;
-        self.holes.remove(range.clone());
-        Some(range)
+        self.holes.take(len, alignment).or_else(|| {
+            self.grow(len.checked_add(alignment.max(page))?)?;
+            self.holes.take(len, alignment)
+        })
     }
 
     /// Frees a range that [`take`](Self::take) gave.
     pub(super) fn give_back(&mut self, range: Range<usize>) {
         if let Some(start) = self.arena(range.start).map(|arena| arena.range.start) {
-            self.holes.insert(range, start as u64);
+            self.holes.add(range, start as u64);
         }
     }
 
@@ -131,23 +134,16 @@ impl Space {
         self.arenas.iter().find(|arena| arena.range.contains(&address))
     }
 
-    fn find(&self, len: usize, alignment: usize) -> Option<Range<usize>> {
-        self.holes.iter().find_map(|hole| {
-            let start = hole.start.checked_next_multiple_of(alignment)?;
-            Some(start..start.checked_add(len).filter(|&end| end <= hole.end)?)
-        })
-    }
-
-    fn grow(&mut self, len: usize) -> Option<()> {
+    fn grow(&mut self, least: usize) -> Option<()> {
         let protections: &[_] = match self.backing {
             Backing::Direct => &[READ_WRITE],
             Backing::Hidden => &[ProtFlags::empty(), READ_WRITE],
             Backing::Nothing => return None,
         };
         // An idle arena has just proved too small, and would only hoard address space.
-        for idle in self.extract_idle() {
-            self.holes.remove(idle.range);
-        }
+        self.unmap_idle();
+        let held: usize = self.arenas.iter().map(|arena| arena.range.len()).sum();
+        let len = least.max((held / GROWTH_DIVISOR).max(1).next_multiple_of(LEAST_ARENA));
         let mappings = protections.iter().map(|&protection| Mapping::anonymous(len, protection));
         let mappings = mappings.collect::<io::Result<Vec<_>>>().ok()?;
         let start = mappings.first()?.address.0;
@@ -156,13 +152,12 @@ impl Space {
     }
 
     fn add(&mut self, arena: Arena) {
-        self.holes.insert(arena.range.clone(), arena.range.start as u64);
+        self.holes.add(arena.range.clone(), arena.range.start as u64);
         self.arenas.push(arena);
     }
 
-    fn extract_idle(&mut self) -> Vec<Arena> {
-        let idle = |arena: &mut Arena| self.holes.count(arena.range.clone()) == arena.range.len();
-        self.arenas.extract_if(.., idle).collect()
+    fn unmap_idle(&mut self) {
+        self.arenas.retain(|arena| !self.holes.take_whole(arena.range.clone()));
     }
 }
 
@@ -170,7 +165,7 @@ impl Drop for Space {
     fn drop(&mut self) {
         // The CPU may use an allocation until it is released, even when its source is gone.
         if self.backing == Backing::Direct {
-            drop(self.extract_idle());
+            self.unmap_idle();
             self.arenas.drain(..).for_each(std::mem::forget);
         }
     }
