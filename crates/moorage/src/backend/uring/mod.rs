@@ -1,1 +1,156 @@
-//! The uring backend.
+//! io_uring's fixed buffers, as the domain `"uring"`.
+//!
+//! The kernel pins a fixed buffer's pages once, and not for every read and write. [`Uring`] puts an
+//! empty table of such buffers on your ring, and fills one slot for each registration. You submit
+//! the operations, with any ring library, and name the slot by [`FixedBuffer::index`].
+//!
+//! ```no_run
+//! use std::any::Any;
+//! use std::os::fd::{AsRawFd, BorrowedFd};
+//! use moorage::backend::uring::{FixedBuffer, Uring};
+//! use moorage::{Access, memory::Span};
+//!
+//! let ring = io_uring::IoUring::new(64)?;
+//! // SAFETY: `ring` keeps the descriptor open.
+//! let fd = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
+//! let domain = Uring::on_ring(fd, 1024)?.domain();
+//!
+//! let mut bytes = vec![0_u8; 1 << 16];
+//! // SAFETY: `bytes` outlives the registration.
+//! let registration = unsafe { domain.register(Span::host(&raw mut *bytes), Access::LOCAL) }?;
+//! let buffer = (&*registration as &dyn Any).downcast_ref::<FixedBuffer>().unwrap();
+//! println!("read_fixed and write_fixed take index {}", buffer.index());
+//! registration.deregister()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Limits
+//!
+//! - It needs Linux 5.19. It takes writable host memory, at most 1 GiB a registration, and gives no
+//!   remote rights.
+//! - Deregistering neither cancels nor awaits an operation. Keep the memory until its completion
+//!   arrives.
+//! - Pinned pages count against `RLIMIT_MEMLOCK`, summed over all the user's processes, unless the
+//!   ring's maker had `CAP_IPC_LOCK`. Older kernels, such as 6.1, give the count back about a second
+//!   after a deregistration.
+//! - A ring made with `IORING_SETUP_SINGLE_ISSUER` refuses other threads, so memory must be
+//!   registered and deregistered on the thread that submits.
+
+mod table;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::io_uring::{io_uring_params, io_uring_setup};
+
+use self::table::Table;
+use crate::error::{Error, Result};
+use crate::memory::{MemoryType, Span};
+use crate::region::{Access, Domain, Registration};
+
+const NAME: &str = "uring";
+
+/// The table of fixed buffers on one ring. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Uring(Arc<FixedBuffers>);
+
+impl Uring {
+    /// The most slots that the kernel allows in a table.
+    pub const MAX_SLOTS: usize = 1 << 14;
+
+    /// Installs a table of `slots` empty buffers on your ring. Calls the kernel.
+    ///
+    /// The descriptor is duplicated, so you may close yours at any time. The ring must have no
+    /// table yet, and from now on you leave this one alone. It stays until the ring closes,
+    /// because on older kernels removing it waits for unrelated operations.
+    pub fn on_ring(ring: impl AsFd, slots: usize) -> Result<Self> {
+        let ring = ring.as_fd().try_clone_to_owned().map_err(|cause| Error::os("dup", cause))?;
+        Table::install(ring, slots).map(Self::new)
+    }
+
+    /// Makes a private ring with a table of the largest size. Calls the kernel.
+    ///
+    /// Nothing can be submitted to it. It serves to check and measure registration.
+    pub fn open() -> Result<Self> {
+        // SAFETY: the default parameters have no flags, so they name no descriptor or memory.
+        let ring = unsafe { io_uring_setup(1, &mut io_uring_params::default()) };
+        let ring = ring.map_err(|errno| {
+            let hint = match errno {
+                Errno::NOSYS => "; the kernel lacks io_uring, or a sandbox hides it",
+                Errno::PERM | Errno::ACCESS => {
+                    "; a sandbox or the kernel.io_uring_disabled setting forbids io_uring"
+                }
+                Errno::NOMEM => "; a ring counts against RLIMIT_MEMLOCK",
+                _ => "",
+            };
+            unavailable(format!("{}{hint}", Error::os("io_uring_setup", errno)))
+        })?;
+        Table::install(ring, Self::MAX_SLOTS).map(Self::new)
+    }
+
+    /// The domain, whose registrations are [`FixedBuffer`]s. Every call gives the same one.
+    pub fn domain(&self) -> Arc<dyn Domain> {
+        self.0.clone()
+    }
+
+    fn new(table: Table) -> Self {
+        Self(Arc::new(FixedBuffers(Arc::new(table))))
+    }
+}
+
+#[derive(Debug)]
+struct FixedBuffers(Arc<Table>);
+
+// SAFETY: pinning changes no byte. Once a slot is cleared, the kernel refuses operations that name
+// it; whoever submitted an earlier one promised to keep its memory until it completes.
+unsafe impl Domain for FixedBuffers {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn supports(&self, memory: MemoryType) -> bool {
+        memory.is_host()
+    }
+
+    fn max_registration(&self) -> usize {
+        1 << 30
+    }
+
+    unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
+        if access != Access::LOCAL {
+            return Err(Error::Unsupported("io_uring has no peers to give remote rights".into()));
+        }
+        let index = self.0.fill(span)?;
+        Ok(Box::new(FixedBuffer { table: self.0.clone(), index }))
+    }
+}
+
+/// A registration with [`Uring`]: one slot of the ring's table.
+#[derive(Debug)]
+pub struct FixedBuffer {
+    table: Arc<Table>,
+    index: u16,
+}
+
+impl FixedBuffer {
+    /// The `buf_index` for a fixed read or write of any part of the registered span.
+    #[inline]
+    pub fn index(&self) -> u16 {
+        self.index
+    }
+}
+
+impl Registration for FixedBuffer {
+    fn key(&self) -> &[u8] {
+        &[]
+    }
+
+    fn deregister(self: Box<Self>) -> Result<()> {
+        self.table.clear(self.index)
+    }
+}
+
+fn unavailable(reason: String) -> Error {
+    Error::Unavailable { name: NAME.into(), reason }
+}

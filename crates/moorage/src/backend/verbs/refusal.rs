@@ -1,0 +1,67 @@
+//! Naming the cause of a failure, which libibverbs gives only as an `errno`.
+
+use std::ffi::c_int;
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::dma_buf::whole_pages;
+use crate::error::{Error, Result};
+use crate::memory::Span;
+
+/// Checks the status of a call that returns its `errno`. Some providers return -1 and set it.
+pub(super) fn check(call: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        1.. => Err(Error::os(call, io::Error::from_raw_os_error(status))),
+        _ => Err(Error::os(call, io::Error::last_os_error())),
+    }
+}
+
+/// Why a registering call failed.
+pub(super) fn of(call: &'static str, cause: io::Error, span: Span) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::ENOMEM | libc::ENOSPC | libc::EAGAIN) => Error::Exhausted {
+            call,
+            requested: span.len,
+            detail: format!("the card or its driver is out of memory keys or mappings: {cause}"),
+        },
+        _ => Error::os(call, cause),
+    }
+}
+
+/// Why `ibv_reg_mr` failed, which unlike a dma-buf pins pages in the process's name.
+pub(super) fn by_address(cause: io::Error, span: Span) -> Error {
+    // A limit of 0 gives EPERM.
+    if matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM))
+        && let Some(limit) = limit_passed_by(whole_pages(span).len)
+    {
+        return Error::LockedMemoryLimit { requested: span.len, limit };
+    }
+    of("ibv_reg_mr", cause, span)
+}
+
+/// `RLIMIT_MEMLOCK`, if pinning `bytes` more passes it. Running out of keys gives the same `errno`,
+/// so this repeats the kernel's sum to tell the two apart.
+fn limit_passed_by(bytes: usize) -> Option<usize> {
+    let limit = getrlimit(Resource::Memlock).current? as usize;
+    let total = pinned_bytes().unwrap_or(0).saturating_add(bytes);
+    (total > limit && !is_exempt()).then_some(limit)
+}
+
+fn pinned_bytes() -> Option<usize> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// `CAP_IPC_LOCK` lifts the limit, but not when a rootless container grants it.
+fn is_exempt() -> bool {
+    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+    let contained =
+        fs::metadata("/proc/self/ns/user").is_ok_and(|file| file.ino() != INITIAL_USER_NAMESPACE);
+    !contained
+        && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+}
