@@ -35,6 +35,11 @@ pub(crate) fn alone_with(prepare: impl FnOnce(&mut Command), body: impl FnOnce()
 pub(crate) fn limit_locked_memory(bytes: usize) {
     let limit = Some(bytes as u64);
     setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+    give_up_root();
+}
+
+/// Becomes an ordinary user, if need be. Call it only when [`alone`].
+pub(crate) fn give_up_root() {
     if getuid().is_root() {
         // io_uring counts for each user, so take an id that no other test has.
         let user = 40_000 + std::process::id() % 20_000;

@@ -7,17 +7,39 @@ use std::time::{Duration, Instant};
 
 use io_uring::IoUring;
 use moorage::backend::uring::Uring;
-use moorage::memory::Vendor;
+use moorage::memory::{Span, Vendor};
+use moorage::region::{Domain, Registration};
 use moorage::{Access, Error, Kind, MemoryType};
 
 use crate::fixed_read::ring_fd;
 use crate::pages::Pages;
-use crate::process::{alone, limit_locked_memory};
+use crate::process::{alone, give_up_root, limit_locked_memory};
 use crate::{PAGE, index, register, ring_with};
 
 #[track_caller]
 fn assert_says(error: &Error, words: &str) {
     assert!(error.to_string().contains(words), "{error}");
+}
+
+/// A ring whose buffers may lock `bytes`. Call it only when [`alone`].
+fn limited_ring(slots: usize, bytes: usize) -> (IoUring, Arc<dyn Domain>) {
+    // Root's rings are never counted, and a ring may itself count against the limit.
+    give_up_root();
+    let ring = ring_with(slots);
+    limit_locked_memory(bytes);
+    ring
+}
+
+/// Waits for room under the locked-memory limit, which all the user's processes share.
+fn register_in_the_end(domain: &Arc<dyn Domain>, span: Span) -> Box<dyn Registration> {
+    let start = Instant::now();
+    loop {
+        match register(domain, span) {
+            Ok(registration) => return registration,
+            Err(error) => assert!(start.elapsed() < Duration::from_secs(30), "{error}"),
+        }
+        thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// Makes `io_uring_setup` fail on this thread, as a container's filter does.
@@ -89,14 +111,13 @@ fn read_only_memory_is_refused_and_costs_no_slot() {
 fn the_locked_memory_limit_is_named_and_nothing_leaks() {
     alone(|| {
         let (limit, requested) = (256 << 10, 1 << 20);
-        limit_locked_memory(limit);
-        let (_ring, domain) = ring_with(1);
+        let (_ring, domain) = limited_ring(1, limit);
         let pages = Pages::new(requested);
         for _ in 0..3 {
             let error = register(&domain, pages.0).unwrap_err();
             assert_eq!(error, Error::LockedMemoryLimit { requested, limit });
         }
-        register(&domain, pages.0.part(0, limit / 4).unwrap()).unwrap().deregister().unwrap();
+        register_in_the_end(&domain, pages.0.part(0, limit / 4).unwrap()).deregister().unwrap();
     });
 }
 
@@ -155,17 +176,12 @@ fn a_sandbox_without_io_uring_makes_it_unavailable() {
 #[ignore = "needs io_uring"]
 fn deregistering_gives_locked_memory_back_in_the_end() {
     alone(|| {
-        limit_locked_memory(256 << 10);
-        let (_ring, domain) = ring_with(2);
+        let (_ring, domain) = limited_ring(2, 256 << 10);
         let pages = Pages::new(160 << 10);
-        let first = register(&domain, pages.0).unwrap();
+        let first = register_in_the_end(&domain, pages.0);
         assert!(register(&domain, pages.0).unwrap_err().is_exhaustion());
 
         first.deregister().unwrap();
-        let start = Instant::now();
-        while let Err(error) = register(&domain, pages.0) {
-            assert!(start.elapsed() < Duration::from_secs(30), "{error}");
-            thread::sleep(Duration::from_millis(20));
-        }
+        register_in_the_end(&domain, pages.0).deregister().unwrap();
     });
 }
