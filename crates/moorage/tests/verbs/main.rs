@@ -10,6 +10,7 @@ mod pages;
 #[path = "../uring/process.rs"]
 mod process;
 mod queue_pair;
+mod regions;
 mod transfers;
 
 use std::any::Any;
@@ -17,7 +18,7 @@ use std::any::Any;
 use moorage::backend::verbs::{MemoryRegion, Verbs};
 use moorage::memory::Span;
 use moorage::region::Registration;
-use moorage::{Access, Error, Result};
+use moorage::{Access, Descriptor, Error, Result};
 
 use crate::queue_pair::QueuePair;
 
@@ -35,6 +36,13 @@ fn region(registration: &dyn Registration) -> &MemoryRegion {
 /// The rkey, as a peer finds it.
 fn rkey(registration: &dyn Registration) -> u32 {
     u32::from_le_bytes(registration.key().try_into().unwrap())
+}
+
+/// The address and rkey that a peer reads from the descriptor's wire form.
+fn target(descriptor: &Descriptor) -> (u64, u32) {
+    let received = Descriptor::from_bytes(&descriptor.to_bytes()).unwrap();
+    let key = received.key("verbs").unwrap().try_into().unwrap();
+    (received.address().0, u32::from_le_bytes(key))
 }
 
 fn remote(span: Span, offset: usize) -> u64 {

@@ -5,22 +5,21 @@
 //! the operations, with any ring library, and name the slot by [`FixedBuffer::index`].
 //!
 //! ```no_run
-//! use std::any::Any;
 //! use std::os::fd::{AsRawFd, BorrowedFd};
+//! use moorage::backend::host::Host;
 //! use moorage::backend::uring::{FixedBuffer, Uring};
-//! use moorage::{Access, memory::Span};
+//! use moorage::region::{Domains, Region};
+//! use moorage::{Kind, memory::Chunk};
 //!
 //! let ring = io_uring::IoUring::new(64)?;
 //! // SAFETY: `ring` keeps the descriptor open.
 //! let fd = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
-//! let domain = Uring::on_ring(fd, 1024)?.domain();
+//! let domains = Domains::new().require(Uring::on_ring(fd, 1024)?.domain());
 //!
-//! let mut bytes = vec![0_u8; 1 << 16];
-//! // SAFETY: `bytes` outlives the registration.
-//! let registration = unsafe { domain.register(Span::host(&raw mut *bytes), Access::LOCAL) }?;
-//! let buffer = (&*registration as &dyn Any).downcast_ref::<FixedBuffer>().unwrap();
-//! println!("read_fixed and write_fixed take index {}", buffer.index());
-//! registration.deregister()?;
+//! let chunk = Chunk::new(Host::source(Kind::Host)?, 1 << 16, 1)?;
+//! let region = Region::new(chunk, &domains).map_err(|rejected| rejected.cause)?;
+//! let index = region.handle::<FixedBuffer>().unwrap().index();
+//! println!("read_fixed and write_fixed take index {index}");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
