@@ -5,8 +5,11 @@ use std::os::unix::fs::FileExt;
 use std::{fs, io, thread};
 
 use io_uring::IoUring;
-use moorage::backend::uring::Uring;
-use moorage::{Address, Error};
+use moorage::backend::host::Host;
+use moorage::backend::uring::{FixedBuffer, Uring};
+use moorage::memory::Chunk;
+use moorage::region::{Domains, Region};
+use moorage::{Address, Error, Kind};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -16,7 +19,7 @@ use crate::process::{alone, fork};
 use crate::{PAGE, index, register, ring_with};
 
 fn read(ring: &mut IoUring, index: u16, to: Address, contents: &[u8]) -> io::Result<()> {
-    // SAFETY: these tests register only `Pages`, which gives out no references.
+    // SAFETY: these tests make no references to the memory that they register.
     unsafe { fixed_read(ring, index, to, contents) }
 }
 
@@ -87,6 +90,30 @@ fn a_stale_registration_reads_into_the_old_pages() {
         let fresh = register(&domain, pages.0).unwrap();
         read(&mut ring, index(&*fresh), pages.0.address, b"seen").unwrap();
         assert_eq!(pages.read(0, 4), b"seen");
+    });
+}
+
+#[test]
+#[ignore = "needs io_uring"]
+fn a_region_at_a_recycled_address_reads_into_the_new_pages() {
+    // Alone, or another thread could take the address while it is unmapped.
+    alone(|| {
+        let (mut ring, domain) = ring_with(2);
+        let (source, domains) = (Host::source(Kind::Host).unwrap(), Domains::new().require(domain));
+        let mut addresses = HashSet::new();
+        for round in 1..=8 {
+            let chunk = Chunk::new(source.clone(), 16 * PAGE, 1).unwrap();
+            let region = Region::new(chunk, &domains).unwrap();
+            let (at, slot) =
+                (region.span().address, region.handle::<FixedBuffer>().unwrap().index());
+            read(&mut ring, slot, at, &[round]).unwrap();
+            // SAFETY: the region keeps the byte mapped, and the read is over.
+            assert_eq!(unsafe { at.as_ptr::<u8>().read_volatile() }, round);
+            drop(region);
+            assert!(is_refused(read(&mut ring, slot, at, b"late")));
+            addresses.insert(at);
+        }
+        assert!(addresses.len() < 8, "no address came back, so nothing could have gone stale");
     });
 }
 
