@@ -1,1 +1,127 @@
-//! The ucx backend.
+//! DOC
+
+mod api;
+mod context;
+mod domain;
+mod fork;
+mod peer;
+mod rma;
+mod signals;
+mod source;
+mod worker;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use self::api::Api;
+use self::context::Context;
+use self::domain::UcxDomain;
+pub use self::domain::UcxRegistration;
+use self::rma::Connection;
+use self::source::UcxSource;
+use self::worker::Worker;
+use crate::error::{Error, Result};
+use crate::memory::Source;
+use crate::region::{Access, Domain, Rma};
+
+const NAME: &str = "ucx";
+
+/// A UCX context with one worker. Clones share both.
+///
+/// What it hands out keeps them alive, so things may drop in any order. No drop waits for a peer.
+#[derive(Clone, Debug)]
+pub struct Ucx {
+    domain: Arc<UcxDomain>,
+    source: Arc<UcxSource>,
+}
+
+impl Ucx {
+    /// The version of the library, such as `1.22.0`, or [`Error::Unavailable`] with what was tried.
+    ///
+    /// It loads the library, but makes no context, opens no device and starts no thread.
+    pub fn version() -> Result<String> {
+        let [major, minor, release] = Api::get()?.version();
+        Ok(format!("{major}.{minor}.{release}"))
+    }
+
+    /// Makes a context and a worker, set up by the `UCX_*` environment variables. It blocks while
+    /// UCX opens its transports.
+    pub fn open() -> Result<Self> {
+        Self::on(Context::new(Api::get()?)?)
+    }
+
+    /// Makes a worker on your `ucp_context_h`, so that registrations serve your own workers too.
+    ///
+    /// `owner` is dropped once Moorage is done with the context, which can be long after this
+    /// value is gone, and is never if a registration leaks. Moorage does not clean the context up.
+    ///
+    /// # Safety
+    ///
+    /// - The context comes from the library that this module loads, and lives as long as `owner`.
+    /// - It has `UCP_FEATURE_RMA`, and `UCP_FEATURE_AMO64` if windows are to do atomics.
+    /// - It was made with `mt_workers_shared`, or nothing else uses it or its workers during a call
+    ///   to, or a drop of, anything that comes from this value.
+    pub unsafe fn from_raw(context: *mut c_void, owner: impl Send + 'static) -> Result<Self> {
+        if context.is_null() {
+            return Err(Error::invalid("UCX context", "it is null"));
+        }
+        // SAFETY: the contract is the caller's.
+        Self::on(unsafe { Context::borrowed(Api::get()?, context.cast(), Box::new(owner)) })
+    }
+
+    fn on(context: Context) -> Result<Self> {
+        let domain = Arc::new(UcxDomain(Arc::new(Worker::new(context)?)));
+        let source = Arc::new(UcxSource { domain: domain.clone(), access: Access::LOCAL });
+        Ok(Self { domain, source })
+    }
+
+    /// The domain `ucx`, always the same `Arc`. Its registrations are [`UcxRegistration`]s.
+    ///
+    /// It supports host memory, and CUDA and ROCm memory if UCX found the driver. Deregistering is
+    /// [`Error::Busy`] while an unflushed put or get uses the bytes as its local side.
+    pub fn domain(&self) -> Arc<dyn Domain> {
+        self.domain.clone()
+    }
+
+    /// Zeroed host memory that UCX allocates, and that comes registered with
+    /// [`domain`](Self::domain) for local access. An alignment above a page costs that much address
+    /// space again.
+    pub fn source(&self) -> Arc<dyn Source> {
+        self.source.clone()
+    }
+
+    /// As [`source`](Self::source), but registered with remote rights. Peers on this machine reach
+    /// such memory without our help.
+    ///
+    /// # Safety
+    ///
+    /// A peer that has a key can reach the whole allocation at any time, often with
+    /// [more rights](self#rights) than `access`. Peers must keep off bytes that this process uses.
+    pub unsafe fn exposed_source(&self, access: Access) -> Arc<dyn Source> {
+        Arc::new(UcxSource { domain: self.domain.clone(), access })
+    }
+
+    /// The worker's address in UCX's own format, for a peer's [`connect`](Self::connect).
+    pub fn address(&self) -> Vec<u8> {
+        self.domain.0.address.to_vec()
+    }
+
+    /// Connects to a worker, which may be this one. It does not wait for the peer's program, but
+    /// over TCP it blocks until the peer's kernel answers.
+    ///
+    /// Connections to one address share an endpoint, which stays open until it fails or the worker
+    /// goes, so a flush covers all windows on that peer.
+    ///
+    /// # Safety
+    ///
+    /// `address` is, byte for byte, the address of a UCX worker. UCX does not check it.
+    pub unsafe fn connect(&self, address: &[u8]) -> Result<Arc<dyn Rma>> {
+        // SAFETY: the contract is the caller's.
+        Ok(Arc::new(unsafe { Connection::new(&self.domain.0, address) }?))
+    }
+
+    /// Serves peers and advances our own transfers, without waiting for either.
+    pub fn progress(&self) -> Result<()> {
+        self.domain.0.progress()
+    }
+}

@@ -1,0 +1,199 @@
+//! Peers that stall or die.
+
+use std::time::{Duration, Instant};
+
+use moorage::Error;
+use moorage::backend::ucx::Ucx;
+use moorage::memory::Span;
+use moorage::region::Window;
+
+use crate::harness::*;
+
+macro_rules! where_the_target_must_help {
+    ($($test:ident),*) => {$(
+        mod $test {
+            crate::harness::on_every_path!(@ $test: shm SHM Registered, tcp TCP Registered);
+        }
+    )*};
+}
+
+where_the_target_must_help!(
+    late_put_lands,
+    late_atomic_lands,
+    dropped_window_finishes_its_transfers,
+    drops_do_not_wait_for_a_stalled_peer,
+    peer_killed_during_transfers,
+    peer_killed_before_the_first_transfer
+);
+on_every_path!(peer_killed_before_connecting, target_outlives_its_initiator);
+
+/// A window that has been used, on a target that now makes no progress.
+fn stalled(ucx: &Ucx, target: &Target) -> Box<dyn Window> {
+    let window = target.window(ucx);
+    target.work();
+    // SAFETY: the target allows everything.
+    assert_eq!(unsafe { window.fetch_add(0, 0, LONG) }, Ok(0));
+    target.rest();
+    window
+}
+
+/// A local span that is never freed, for transfers that no flush will confirm.
+fn leaked(len: usize) -> Span {
+    Span::host(&raw mut *pattern(len).leak())
+}
+
+/// Starts more than the transport can hold, of every kind.
+fn flood(window: &dyn Window) {
+    // SAFETY: the target allows everything, and the local bytes are never freed.
+    unsafe {
+        window.get(leaked(1 << 20), 0).unwrap();
+        assert!(matches!(window.fetch_add(0, 1, SHORT), Err(Error::Timeout { .. })));
+        window.put(leaked(LEN), 0).unwrap();
+        window.put(leaked(8), 0).unwrap();
+        assert!(matches!(window.fetch_add(0, 1, SHORT), Err(Error::Timeout { .. })));
+    }
+    assert!(matches!(window.flush(SHORT), Err(Error::Timeout { .. })));
+}
+
+fn late_put_lands(settings: Settings, backing: Backing) {
+    isolated(settings, || {
+        let (ucx, target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = stalled(&ucx, &target);
+        let data = pattern(LEN);
+        // SAFETY: `data` outlives the flush that succeeds.
+        unsafe { window.put(Span::host(&data[..]), 0) }.unwrap();
+        assert_eq!(window.flush(SHORT), Err(Error::Timeout { what: "a UCX flush", after: SHORT }));
+        assert!((0..1000).all(|_| window.flush(Duration::ZERO).is_err()));
+        assert!(target.bytes() == vec![0; LEN]);
+        target.work();
+        window.flush(LONG).unwrap();
+        assert!(target.bytes() == data);
+    });
+}
+
+fn late_atomic_lands(settings: Settings, backing: Backing) {
+    isolated(settings, || {
+        let (ucx, target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = stalled(&ucx, &target);
+        // SAFETY: the target allows everything.
+        unsafe {
+            assert!(matches!(window.fetch_add(0, 5, SHORT), Err(Error::Timeout { .. })));
+            assert!(matches!(window.compare_swap(0, 5, 9, SHORT), Err(Error::Timeout { .. })));
+        }
+        // These would take the place of the replies' memory, had it been freed.
+        let canaries: Vec<_> = (0..64).map(|_| Box::new([u64::MAX; 4])).collect();
+        target.work();
+        window.flush(LONG).unwrap();
+        assert!(canaries.iter().all(|canary| **canary == [u64::MAX; 4]));
+        assert_eq!(target.bytes()[..8], 9_u64.to_ne_bytes());
+    });
+}
+
+fn dropped_window_finishes_its_transfers(settings: Settings, backing: Backing) {
+    isolated(settings, || {
+        let (ucx, target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = stalled(&ucx, &target);
+        // SAFETY: the local bytes are never freed.
+        unsafe { window.put(leaked(LEN), 0) }.unwrap();
+        drop(window);
+        target.work();
+        target.window(&ucx).flush(LONG).unwrap();
+        assert!(target.bytes() == pattern(LEN));
+    });
+}
+
+fn drops_do_not_wait_for_a_stalled_peer(settings: Settings, backing: Backing) {
+    isolated_with_output(settings, || {
+        let (ucx, target) = (Ucx::open().unwrap(), Target::start(backing));
+        let (used, fresh_target) = (stalled(&ucx, &target), Target::start(backing));
+        let fresh = fresh_target.window(&ucx);
+        flood(&*used);
+        flood(&*fresh);
+        let start = Instant::now();
+        drop((ucx, used, fresh));
+        assert!(start.elapsed() < Duration::from_secs(5));
+    }).inspect(|o| println!("{o}"));
+}
+
+/// Checks that nothing succeeds on a dead peer, and that the worker still serves a live one.
+fn assert_dead(settings: Settings, ucx: &Ucx, window: Box<dyn Window>) {
+    if settings == TCP {
+        let error = window.flush(LONG).unwrap_err();
+        assert!(matches!(error, Error::Driver { .. }), "{error}");
+    }
+    assert!(window.flush(SHORT).is_err());
+    // SAFETY: the target allowed everything.
+    assert!(unsafe { window.fetch_add(0, 1, SHORT) }.is_err());
+    drop(window);
+    ucx.progress().unwrap();
+    let target = Target::start(Backing::Registered);
+    stalled(ucx, &target);
+}
+
+fn peer_killed_during_transfers(settings: Settings, backing: Backing) {
+    isolated_with_output(settings, || {
+        let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = stalled(&ucx, &target);
+        flood(&*window);
+        target.kill();
+        assert_dead(settings, &ucx, window);
+    }).inspect(|o| println!("{o}"));
+}
+
+fn peer_killed_before_the_first_transfer(settings: Settings, backing: Backing) {
+    isolated_with_output(settings, || {
+        let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = target.window(&ucx);
+        target.kill();
+        // SAFETY: the local bytes are never freed.
+        let _ = unsafe { window.put(leaked(8), 0) };
+        assert_dead(settings, &ucx, window);
+    }).inspect(|o| println!("{o}"));
+}
+
+fn peer_killed_before_connecting(settings: Settings, backing: Backing) {
+    isolated_with_output(settings, || {
+        let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(backing));
+        target.kill();
+        // SAFETY: the address and key are as the target's UCX made them.
+        let outcome = unsafe {
+            (ucx.connect(&target.address))
+                .and_then(|rma| rma.open(&target.key, target.start, LEN))
+                .and_then(|window| window.fetch_add(0, 1, SHORT))
+        };
+        assert!(matches!(outcome, Err(Error::Driver { .. } | Error::Timeout { .. })));
+    }).inspect(|o| println!("{o}"));
+}
+
+fn target_outlives_its_initiator(settings: Settings, backing: Backing) {
+    isolated_with_output(settings, || {
+        let (ucx, target) = (Ucx::open().unwrap(), Target::start(backing));
+        let window = stalled(&ucx, &target);
+        // SAFETY: the target allows everything, and the local bytes are never freed.
+        unsafe {
+            window.get(leaked(LEN), 0).unwrap();
+            let _ = window.fetch_add(8, 1, SHORT);
+        }
+        drop((ucx, window));
+        // It now answers a worker that is gone, and then a new one.
+        stalled(&Ucx::open().unwrap(), &target);
+    }).inspect(|o| println!("{o}"));
+}
+fn exp(warm: u8, op: u8, queued: bool) {
+    isolated_with_output(TCP, || {
+        let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(Backing::Registered));
+        let window = if warm == 1 { stalled(&ucx, &target) } else {target.window(&ucx)};
+        unsafe {
+        if warm == 2 { target.work(); window.flush(LONG).unwrap(); target.rest(); }
+        if warm == 3 { target.work(); window.get(leaked(8),0).unwrap(); window.flush(LONG).unwrap(); target.rest(); }
+        if queued { target.kill(); std::thread::sleep(SHORT); }
+        match op { 0 => println!("R {:?}", window.fetch_add(0,1,SHORT)), 1 => println!("R {:?}", window.get(leaked(LEN),0)),
+          2 => println!("R {:?}", window.put(leaked(LEN),0)),
+          _ => for _ in 0..5000 { let _ = window.put(leaked(8),0);  let _ = window.get(leaked(8),0);} } }
+        if !queued { let _ = window.flush(SHORT); target.kill(); }
+        println!("R flush {:?}", window.flush(SHORT*20));
+    }).inspect(|o| println!("{o}"));
+}
+macro_rules! e { ($($n:ident $a:literal $b:literal $c:literal),*) => {$(#[test] fn $n() { exp($a,$b,$c) })*} }
+e!(exp_cold_amo 0 0 false, exp_warm_amo 1 0 false, exp_flushed_amo 2 0 false, exp_got_amo 3 0 false, exp_warm_amo_dead 1 0 true, exp_cold_amo_dead 0 0 true,
+ exp_cold_get 0 1 false, exp_warm_get 1 1 false, exp_warm_get_dead 1 1 true, exp_cold_put 0 2 false, exp_warm_put 1 2 false, exp_warm_put_dead 1 2 true, exp_warm_many 1 3 false, exp_warm_many_dead 1 3 true, exp_cold_many 0 3 false);

@@ -1,0 +1,12 @@
+//! The UCX backend, against the real library.
+//!
+//! UCX reads its settings from the environment, so each test runs again in a process of its own.
+
+#![cfg(feature = "ucx")]
+
+mod failure;
+mod harness;
+mod lifetime;
+mod loading;
+mod memory;
+mod transfer;
