@@ -12,7 +12,7 @@ use crate::harness::*;
 macro_rules! where_the_target_must_help {
     ($($test:ident),*) => {$(
         mod $test {
-            crate::harness::on_every_path!(@ $test: shm SHM Registered, tcp TCP Registered);
+            crate::harness::on_every_path!(@ $test: shm SHM_WITHOUT_CMA Registered, tcp TCP Registered);
         }
     )*};
 }
@@ -42,15 +42,13 @@ fn leaked(len: usize) -> Span {
     Span::host(&raw mut *pattern(len).leak())
 }
 
-/// Starts more than the transport can hold, of every kind.
+/// Starts more than the transport can hold.
 fn flood(window: &dyn Window) {
     // SAFETY: the target allows everything, and the local bytes are never freed.
     unsafe {
         window.get(leaked(1 << 20), 0).unwrap();
-        assert!(matches!(window.fetch_add(0, 1, SHORT), Err(Error::Timeout { .. })));
         window.put(leaked(LEN), 0).unwrap();
         window.put(leaked(8), 0).unwrap();
-        assert!(matches!(window.fetch_add(0, 1, SHORT), Err(Error::Timeout { .. })));
     }
     assert!(matches!(window.flush(SHORT), Err(Error::Timeout { .. })));
 }
@@ -109,10 +107,12 @@ fn drops_do_not_wait_for_a_stalled_peer(settings: Settings, backing: Backing) {
         let fresh = fresh_target.window(&ucx);
         flood(&*used);
         flood(&*fresh);
+        // SAFETY: the target allows everything.
+        assert!(matches!(unsafe { used.fetch_add(0, 1, SHORT) }, Err(Error::Timeout { .. })));
         let start = Instant::now();
         drop((ucx, used, fresh));
         assert!(start.elapsed() < Duration::from_secs(5));
-    }).inspect(|o| println!("{o}"));
+    });
 }
 
 /// Checks that nothing succeeds on a dead peer, and that the worker still serves a live one.
@@ -137,7 +137,7 @@ fn peer_killed_during_transfers(settings: Settings, backing: Backing) {
         flood(&*window);
         target.kill();
         assert_dead(settings, &ucx, window);
-    }).inspect(|o| println!("{o}"));
+    });
 }
 
 fn peer_killed_before_the_first_transfer(settings: Settings, backing: Backing) {
@@ -148,21 +148,25 @@ fn peer_killed_before_the_first_transfer(settings: Settings, backing: Backing) {
         // SAFETY: the local bytes are never freed.
         let _ = unsafe { window.put(leaked(8), 0) };
         assert_dead(settings, &ucx, window);
-    }).inspect(|o| println!("{o}"));
+    });
 }
 
 fn peer_killed_before_connecting(settings: Settings, backing: Backing) {
     isolated_with_output(settings, || {
         let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(backing));
         target.kill();
-        // SAFETY: the address and key are as the target's UCX made them.
+        // SAFETY: the address and key are as the target's UCX made them, and the local bytes are
+        // never freed.
         let outcome = unsafe {
             (ucx.connect(&target.address))
                 .and_then(|rma| rma.open(&target.key, target.start, LEN))
-                .and_then(|window| window.fetch_add(0, 1, SHORT))
+                .and_then(|window| window.put(leaked(8), 0).and_then(|()| window.flush(SHORT)))
         };
-        assert!(matches!(outcome, Err(Error::Driver { .. } | Error::Timeout { .. })));
-    }).inspect(|o| println!("{o}"));
+        assert!(
+            matches!(outcome, Err(Error::Driver { .. } | Error::Timeout { .. })),
+            "{outcome:?}"
+        );
+    });
 }
 
 fn target_outlives_its_initiator(settings: Settings, backing: Backing) {
@@ -177,23 +181,5 @@ fn target_outlives_its_initiator(settings: Settings, backing: Backing) {
         drop((ucx, window));
         // It now answers a worker that is gone, and then a new one.
         stalled(&Ucx::open().unwrap(), &target);
-    }).inspect(|o| println!("{o}"));
+    });
 }
-fn exp(warm: u8, op: u8, queued: bool) {
-    isolated_with_output(TCP, || {
-        let (ucx, mut target) = (Ucx::open().unwrap(), Target::start(Backing::Registered));
-        let window = if warm == 1 { stalled(&ucx, &target) } else {target.window(&ucx)};
-        unsafe {
-        if warm == 2 { target.work(); window.flush(LONG).unwrap(); target.rest(); }
-        if warm == 3 { target.work(); window.get(leaked(8),0).unwrap(); window.flush(LONG).unwrap(); target.rest(); }
-        if queued { target.kill(); std::thread::sleep(SHORT); }
-        match op { 0 => println!("R {:?}", window.fetch_add(0,1,SHORT)), 1 => println!("R {:?}", window.get(leaked(LEN),0)),
-          2 => println!("R {:?}", window.put(leaked(LEN),0)),
-          _ => for _ in 0..5000 { let _ = window.put(leaked(8),0);  let _ = window.get(leaked(8),0);} } }
-        if !queued { let _ = window.flush(SHORT); target.kill(); }
-        println!("R flush {:?}", window.flush(SHORT*20));
-    }).inspect(|o| println!("{o}"));
-}
-macro_rules! e { ($($n:ident $a:literal $b:literal $c:literal),*) => {$(#[test] fn $n() { exp($a,$b,$c) })*} }
-e!(exp_cold_amo 0 0 false, exp_warm_amo 1 0 false, exp_flushed_amo 2 0 false, exp_got_amo 3 0 false, exp_warm_amo_dead 1 0 true, exp_cold_amo_dead 0 0 true,
- exp_cold_get 0 1 false, exp_warm_get 1 1 false, exp_warm_get_dead 1 1 true, exp_cold_put 0 2 false, exp_warm_put 1 2 false, exp_warm_put_dead 1 2 true, exp_warm_many 1 3 false, exp_warm_many_dead 1 3 true, exp_cold_many 0 3 false);

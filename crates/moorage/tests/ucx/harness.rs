@@ -23,6 +23,8 @@ pub(crate) const LEN: usize = 16 << 20;
 
 pub(crate) type Settings = &'static [(&'static str, &'static str)];
 pub(crate) const SHM: Settings = &[("UCX_TLS", "self,sm")];
+/// Since UCX 1.22 can copy between processes through the kernel, only this needs the target's help.
+pub(crate) const SHM_WITHOUT_CMA: Settings = &[("UCX_TLS", "self,mm")];
 pub(crate) const TCP: Settings = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
 
 const ROLE: &str = "MOORAGE_TEST_ROLE";
@@ -47,8 +49,13 @@ pub(crate) fn isolated_with_output(settings: Settings, body: impl FnOnce()) -> O
     match env::var(ROLE).as_deref() {
         Err(_) => {
             let output = this_test("body").envs(settings.iter().copied()).output().unwrap();
-            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
+            let text =
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            assert!(
+                output.status.success() && text.contains("1 passed"),
+                "{}\n{text}",
+                output.status
+            );
             return Some(text);
         }
         Ok(role) => {
@@ -216,7 +223,6 @@ impl Drop for Target {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
         let status = self.process.wait().unwrap();
-        println!("target: {status}");
         assert!(status.success() || self.is_killed || thread::panicking(), "target: {status}");
     }
 }

@@ -17,7 +17,8 @@ fn put_and_get(settings: Settings, backing: Backing) {
         let registered = Exposed::new(&ucx, backing, LEN);
         let data = pattern(LEN);
         let mut expected = vec![0; LEN];
-        for (offset, len) in [(0, 0), (3, 1), (100, 4000), (LEN - 70_001, 70_001), (8192, 5 << 20)] {
+        for (offset, len) in [(0, 0), (3, 1), (100, 4000), (LEN - 70_001, 70_001), (8192, 5 << 20)]
+        {
             target.work();
             let mut back = vec![0_u8; len];
             let local = registered.span.part(1, len).unwrap();
@@ -106,7 +107,8 @@ fn allocated_memory_is_one_sided_and_mapped_over_shared_memory() {
         // is read while the window is open and idle.
         unsafe {
             let rma = ucx.connect(&target.address).unwrap();
-            let window = rma.open(&target.key, RemoteAddress(target.start.0 + 64), 2 << 20).unwrap();
+            let window =
+                rma.open(&target.key, RemoteAddress(target.start.0 + 64), 2 << 20).unwrap();
             window.put(Span::host(&data[..]), 8).unwrap();
             assert_eq!(window.fetch_add(0, 1, LONG), Ok(0));
             window.flush(LONG).unwrap();

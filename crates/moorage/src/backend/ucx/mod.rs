@@ -109,8 +109,8 @@ impl Ucx {
     /// Connects to a worker, which may be this one. It does not wait for the peer's program, but
     /// over TCP it blocks until the peer's kernel answers.
     ///
-    /// Connections to one address share an endpoint, which stays open until it fails or the worker
-    /// goes, so a flush covers all windows on that peer.
+    /// Connections to one address share an endpoint, which lasts as long as the worker, so a
+    /// flush covers all windows on that peer. One that has failed is not used again.
     ///
     /// # Safety
     ///

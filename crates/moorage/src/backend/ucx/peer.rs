@@ -25,14 +25,12 @@ pub(super) struct Uses {
     pub(super) _operands: Option<Arc<[AtomicU64; 2]>>,
 }
 
-/// A `ucp_ep_h`. The worker's lock guards it, and the worker outlives it.
+/// A `ucp_ep_h`. The worker's lock guards it, and destroying the worker closes it.
 #[derive(Debug)]
 pub(super) struct Peer {
     api: &'static Api,
     pub(super) endpoint: *mut Endpoint,
     pub(super) address: Box<[u8]>,
-    /// How many connections and windows refer to it.
-    pub(super) users: usize,
     /// The first failure of the endpoint or of a request. UCX's error callback points here.
     failure: Arc<AtomicI8>,
     /// Oldest first.
@@ -65,30 +63,22 @@ impl Peer {
     ) -> Result<Self> {
         let failure = Arc::new(AtomicI8::new(UCS_OK));
         let mut endpoint = ptr::null_mut();
-        let mut create = |err_mode| {
-            let params = EndpointParams {
-                field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                    | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-                    | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                address: address.as_ptr().cast(),
-                err_mode,
-                on_error: Some(on_error),
-                on_error_argument: Arc::as_ptr(&failure).cast_mut().cast(),
-            };
-            // SAFETY: the caller vouches for the worker and the address.
-            unsafe { (api.ucp_ep_create)(worker, &params, &mut endpoint) }
+        // UCX's mode for peer failures would rule out shared memory, and in 1.22 atomics over TCP.
+        // A broken connection reaches the callback without it.
+        let params = EndpointParams {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr().cast(),
+            on_error: Some(on_error),
+            on_error_argument: Arc::as_ptr(&failure).cast_mut().cast(),
+            ..Default::default()
         };
-        let status = match create(if std::env::var_os("XNONE").is_some() {0} else {UCP_ERR_HANDLING_MODE_PEER}) {
-            // No transport to this peer can report its death, so that shows as a timeout.
-            UCS_ERR_UNREACHABLE => create(UCP_ERR_HANDLING_MODE_NONE),
-            status => status,
-        };
+        // SAFETY: the caller vouches for the worker and the address.
+        let status = unsafe { (api.ucp_ep_create)(worker, &params, &mut endpoint) };
         api.check("ucp_ep_create", status)?;
         Ok(Self {
             api,
             endpoint,
             address: address.into(),
-            users: 0,
             failure,
             requests: VecDeque::new(),
             finished: 0,
@@ -217,34 +207,8 @@ impl Peer {
         self.failure.load(Relaxed) != UCS_OK
     }
 
-    /// Whether it has failed and nothing refers to it.
-    pub(super) fn is_spent(&self) -> bool {
-        self.users == 0 && self.requests.is_empty() && self.has_failed()
-    }
-
-    /// Closes the endpoint without waiting, and lets go of its requests and keys.
-    ///
-    /// # Safety
-    ///
-    /// Only dropping follows. If there are requests, the worker makes no more progress, and is
-    /// destroyed before that drop.
-    pub(super) unsafe fn close(&mut self) {
-        let params = RequestParams {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
-            flags: UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
-        // SAFETY: each handle is live, and is given up once. UCX frees a request that is still in
-        // progress when it ends.
-        unsafe {
-            let outcome = (self.api.ucp_ep_close_nbx)(self.endpoint, &params);
-            let closing = self.started("ucp_ep_close_nbx", outcome).ok().flatten();
-            for request in self.requests.iter().map(|request| request.handle).chain(closing) {
-                (self.api.ucp_request_free)(request.as_ptr());
-            }
-            for key in self.retired_keys.drain(..) {
-                (self.api.ucp_rkey_destroy)(key.as_ptr());
-            }
-        }
+    /// Whether UCX holds no request of ours, as of the last [`reap`](Self::reap).
+    pub(super) fn is_idle(&self) -> bool {
+        self.requests.is_empty()
     }
 }

@@ -18,8 +18,8 @@ use crate::sync::Deadline;
 /// A packed key starts with 8 bytes of domain map and 1 of memory type.
 const SHORTEST_KEY: usize = 9;
 
-/// One user of a peer.
-#[derive(Debug)]
+/// One of a worker's peers.
+#[derive(Clone, Debug)]
 pub(super) struct Connection {
     worker: Arc<Worker>,
     peer: usize,
@@ -54,14 +54,6 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if let Ok(mut state) = self.worker.lock() {
-            state.peer(self.peer).users -= 1;
-        }
-    }
-}
-
 // SAFETY: see `UcxWindow`.
 unsafe impl Rma for Connection {
     fn domain_name(&self) -> &str {
@@ -90,9 +82,8 @@ unsafe impl Rma for Connection {
             api.check("ucp_ep_rkey_unpack", status)?;
             (api.ucp_rkey_ptr)(unpacked, address.0, &mut local) == UCS_OK
         };
-        peer.users += 1;
         Ok(Box::new(UcxWindow {
-            connection: Self { worker: self.worker.clone(), peer: self.peer },
+            connection: self.clone(),
             key: Address::of(unpacked),
             start: address,
             len,
@@ -193,10 +184,19 @@ impl UcxWindow {
         // a request keeps the operands until it ends.
         let outcome = unsafe {
             let (operand, key) = (operand.as_ptr().cast(), self.key.as_ptr());
-            (worker.api.ucp_atomic_op_nbx)(peer.endpoint, operation, operand, 1, remote, key, &params)
+            (worker.api.ucp_atomic_op_nbx)(
+                peer.endpoint,
+                operation,
+                operand,
+                1,
+                remote,
+                key,
+                &params,
+            )
         };
         if let Some(handle) = peer.started(CALL, outcome)? {
-            let uses = Uses { key: Some(self.key), mapping: None, _operands: Some(operands.clone()) };
+            let uses =
+                Uses { key: Some(self.key), mapping: None, _operands: Some(operands.clone()) };
             let mark = peer.track(Request { handle, uses });
             if !peer.has_ended(mark, CALL)? {
                 drop(state);

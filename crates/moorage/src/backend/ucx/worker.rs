@@ -11,7 +11,7 @@ use super::fork::ForkMark;
 use super::peer::Peer;
 use crate::error::{Error, Result};
 use crate::memory::MemoryType;
-use crate::sync::lock;
+use crate::sync::{lock, unshared};
 
 /// What every object of one [`Ucx`](super::Ucx) shares, so that they can drop in any order.
 pub(super) struct Worker {
@@ -19,7 +19,8 @@ pub(super) struct Worker {
     pub(super) address: Box<[u8]>,
     memory_types: u64,
     fork_mark: ForkMark,
-    /// Leaked in a forked child, where another thread may have left it half changed.
+    /// Leaked in a forked child, where another thread may have left it half changed, and while
+    /// requests are in progress, which UCX cannot cancel.
     state: ManuallyDrop<Mutex<State>>,
 }
 
@@ -27,9 +28,9 @@ pub(super) struct Worker {
 pub(super) struct State {
     pub(super) context: Context,
     handle: *mut api::Worker,
-    /// A slot keeps its index while it has users. Healthy peers stay after their last user has
-    /// gone: UCX pairs our endpoint with the peer's, so closing one would break the other.
-    peers: Vec<Option<Peer>>,
+    /// None is ever removed: UCX pairs our endpoint with the peer's, so closing one would break the
+    /// other, and a graceful close waits for the peer.
+    peers: Vec<Peer>,
 }
 
 // SAFETY: the worker is in serialised mode, so any thread may use these handles while it has the
@@ -94,7 +95,7 @@ impl fmt::Debug for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.fork_mark.check().is_ok() {
+        if self.fork_mark.check().is_ok() && unshared(&mut self.state).is_idle() {
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.state) };
         }
@@ -114,18 +115,15 @@ impl State {
     }
 
     fn reap(&mut self) {
-        for slot in &mut self.peers {
-            let Some(peer) = slot else { continue };
-            peer.reap();
-            if peer.is_spent() {
-                // SAFETY: it has no requests, and is dropped next.
-                unsafe { peer.close() };
-                *slot = None;
-            }
-        }
+        self.peers.iter_mut().for_each(Peer::reap);
     }
 
-    /// Adds a user to the healthy peer at `address`, connecting if there is none. Gives its index.
+    fn is_idle(&mut self) -> bool {
+        self.reap();
+        self.peers.iter().all(Peer::is_idle)
+    }
+
+    /// The index of the healthy peer at `address`, which is connected now if there is none.
     ///
     /// # Safety
     ///
@@ -133,27 +131,17 @@ impl State {
     pub(super) unsafe fn connect(&mut self, address: &[u8]) -> Result<usize> {
         self.reap();
         let is_match = |peer: &Peer| *peer.address == *address && !peer.has_failed();
-        let index = match self.peers.iter().position(|slot| slot.as_ref().is_some_and(is_match)) {
-            Some(index) => index,
-            None => {
-                // SAFETY: we have the live worker to ourselves. The caller vouches for the rest.
-                let peer = unsafe { Peer::connect(self.context.api, self.handle, address) }?;
-                let index = self.peers.iter().position(Option::is_none).unwrap_or_else(|| {
-                    self.peers.push(None);
-                    self.peers.len() - 1
-                });
-                self.peers[index] = Some(peer);
-                index
-            }
-        };
-        self.peer(index).users += 1;
-        Ok(index)
+        if let Some(index) = self.peers.iter().position(is_match) {
+            return Ok(index);
+        }
+        // SAFETY: we have the live worker to ourselves. The caller vouches for the rest.
+        self.peers.push(unsafe { Peer::connect(self.context.api, self.handle, address) }?);
+        Ok(self.peers.len() - 1)
     }
 
-    /// The peer of which the caller is a user.
     #[inline]
     pub(super) fn peer(&mut self, index: usize) -> &mut Peer {
-        self.peers[index].as_mut().expect("a peer with users keeps its slot")
+        &mut self.peers[index]
     }
 
     /// Ends a mapping, unless a transfer still uses its handle.
@@ -163,7 +151,7 @@ impl State {
     /// It is live on this context, and if UCX allocated the bytes their owner is done with them.
     pub(super) unsafe fn unmap(&mut self, mapping: Mapping) -> Result<()> {
         self.reap();
-        if self.peers.iter().flatten().any(|peer| peer.uses_mapping(mapping.handle)) {
+        if self.peers.iter().any(|peer| peer.uses_mapping(mapping.handle)) {
             return Err(Error::Busy("a UCX transfer"));
         }
         // SAFETY: no request uses it, and the caller vouches for the rest.
@@ -173,11 +161,7 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        // SAFETY: every user is gone. The worker makes no more progress, and the peers and the
-        // context drop after it is destroyed.
-        unsafe {
-            if std::env::var_os("XNOCLOSE").is_none() { self.peers.iter_mut().flatten().for_each(|peer| peer.close()); }
-            (self.context.api.ucp_worker_destroy)(self.handle);
-        }
+        // SAFETY: no window or request is left, and the peers and the context drop afterwards.
+        unsafe { (self.context.api.ucp_worker_destroy)(self.handle) };
     }
 }
