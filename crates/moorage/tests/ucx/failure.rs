@@ -37,11 +37,6 @@ fn stalled(ucx: &Ucx, target: &Target) -> Box<dyn Window> {
     window
 }
 
-/// A local span that is never freed, for transfers that no flush will confirm.
-fn leaked(len: usize) -> Span {
-    Span::host(&raw mut *pattern(len).leak())
-}
-
 /// Starts more than the transport can hold.
 fn flood(window: &dyn Window) {
     // SAFETY: the target allows everything, and the local bytes are never freed.
@@ -181,5 +176,32 @@ fn target_outlives_its_initiator(settings: Settings, backing: Backing) {
         drop((ucx, window));
         // It now answers a worker that is gone, and then a new one.
         stalled(&Ucx::open().unwrap(), &target);
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn target_outlives_a_killed_writer_over_shm() {
+    target_outlives_a_killed_writer(SHM);
+}
+
+#[test]
+#[ignore = "needs UCX 1.22, since 1.13 aborts when it cannot acknowledge a put"]
+fn target_outlives_a_killed_writer_over_tcp() {
+    target_outlives_a_killed_writer(TCP);
+}
+
+fn target_outlives_a_killed_writer(settings: Settings) {
+    isolated_with_output(settings, || {
+        let (ucx, mut writer) = (Ucx::open().unwrap(), Target::start(Backing::Registered));
+        let memory = Exposed::new(&ucx, Backing::Registered, LEN);
+        writer.write_to(&ucx, &memory);
+        writer.kill();
+        let start = Instant::now();
+        while start.elapsed() < 4 * SHORT {
+            ucx.progress().unwrap();
+        }
+        assert!(memory.bytes()[..8] == pattern(8));
+        stalled(&ucx, &Target::start(Backing::Registered));
     });
 }

@@ -155,11 +155,30 @@ fn serve(backing: Backing) {
     send(&socket, &memory.key);
     send(&socket, &memory.span.address.0.to_ne_bytes());
     while let Ok(order) = receive(&socket) {
+        if order == b"write" {
+            start_writing(&ucx, &socket);
+        }
         send(&socket, if order == b"dump" { memory.bytes() } else { b"" });
         while order == b"work" && !has_input(&socket) {
             ucx.progress().unwrap();
             thread::yield_now();
         }
+    }
+}
+
+/// Completes one put to the memory that arrives on the socket, and leaves more in flight.
+fn start_writing(ucx: &Ucx, socket: &UnixStream) {
+    let [address, key, start] = [(); 3].map(|()| receive(socket).unwrap());
+    let start = RemoteAddress(u64::from_ne_bytes(start.try_into().unwrap()));
+    // SAFETY: the address and key are as the test's UCX made them, and the bytes are never freed.
+    unsafe {
+        let window = ucx.connect(&address).unwrap().open(&key, start, LEN).unwrap();
+        window.put(leaked(8), 0).unwrap();
+        window.flush(LONG).unwrap();
+        send(socket, b"");
+        receive(socket).unwrap();
+        (0..100).for_each(|_| window.put(leaked(8), 0).unwrap());
+        window.put(leaked(LEN), 0).unwrap();
     }
 }
 
@@ -212,6 +231,20 @@ impl Target {
         self.order(b"dump")
     }
 
+    /// Has it write to `memory`, and returns with puts in flight that we have not served.
+    pub(crate) fn write_to(&self, ucx: &Ucx, memory: &Exposed) {
+        let start = memory.span.address.0.to_ne_bytes();
+        for message in [&b"write"[..], &ucx.address(), &memory.key, &start] {
+            send(&self.socket, message);
+        }
+        while !has_input(&self.socket) {
+            ucx.progress().unwrap();
+            thread::yield_now();
+        }
+        receive(&self.socket).unwrap();
+        self.order(b"continue");
+    }
+
     pub(crate) fn kill(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
@@ -234,6 +267,28 @@ pub(crate) fn pattern(len: usize) -> Vec<u8> {
     bytes.truncate(len);
     bytes
 }
+
+/// A local span of [`pattern`] that is never freed, for transfers that no flush will confirm.
+pub(crate) fn leaked(len: usize) -> Span {
+    Span::host(&raw mut *pattern(len).leak())
+}
+
+/// Declares a module of tests for each function, which takes [`Settings`].
+macro_rules! on_both_transports {
+    ($($test:ident),*) => {$(
+        mod $test {
+            $crate::harness::on_both_transports!(@ $test: shm SHM, tcp TCP);
+        }
+    )*};
+    (@ $test:ident: $($name:ident $settings:ident),*) => {$(
+        #[test]
+        #[ignore = "needs UCX"]
+        fn $name() {
+            super::$test($crate::harness::$settings);
+        }
+    )*};
+}
+pub(crate) use on_both_transports;
 
 /// Declares a module of tests for each function, which takes a [`Backing`], on both transports.
 macro_rules! on_every_path {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_uint};
+use std::ffi::c_uint;
 use std::{env, mem, ptr, slice};
 
 use super::NAME;
@@ -10,12 +10,6 @@ use super::api::{self, *};
 use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::Access;
-
-/// Our changes to UCX's defaults, as name, value and the environment variable that overrides it.
-const SETTINGS: [(&CStr, &CStr, &str); 1] = [
-    // The cache patches `munmap` and its kin, and keeps keys alive after deregistration.
-    (c"RCACHE_ENABLE", c"n", "UCX_RCACHE_ENABLE"),
-];
 
 /// A `ucp_context_h`. If any mapping is left when it drops, it leaks, so that the mapping lasts.
 #[derive(Debug)]
@@ -46,11 +40,10 @@ impl Context {
         let status = unsafe {
             let status = (api.ucp_config_read)(ptr::null(), ptr::null(), &mut config);
             api.check("ucp_config_read", status)?;
-            for (name, value, variable) in SETTINGS {
-                if env::var_os(variable).is_none() {
-                    // A release that refuses a setting still works without it.
-                    (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
-                }
+            // UCX's cache would keep keys alive after deregistration. Older releases have none here,
+            // so a refusal does no harm.
+            if env::var_os("UCX_RCACHE_ENABLE").is_none() {
+                (api.ucp_config_modify)(config, c"RCACHE_ENABLE".as_ptr(), c"n".as_ptr());
             }
             let status = (api.ucp_init_version)(OLDEST[0], OLDEST[1], &params, config, &mut handle);
             (api.ucp_config_release)(config);

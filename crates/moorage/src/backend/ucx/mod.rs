@@ -1,4 +1,65 @@
-//! DOC
+//! UCX 1.13 or later, loaded at run time: a [`Domain`], a [`Source`] and an [`Rma`].
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! use moorage::Descriptor;
+//! use moorage::backend::ucx::Ucx;
+//! use moorage::memory::Span;
+//!
+//! # fn from_peer() -> Vec<u8> { Vec::new() }
+//! let ucx = Ucx::open()?;
+//! let (address, descriptor) = (from_peer(), Descriptor::from_bytes(&from_peer())?);
+//! // SAFETY: the peer sent its own address and the descriptor of a loan, and the bytes are static.
+//! unsafe {
+//!     let window = descriptor.open(&*ucx.connect(&address)?)?;
+//!     window.put(Span::host(&b"hello"[..]), 0)?;
+//!     window.flush(Duration::from_secs(1))?;
+//! }
+//! # Ok::<(), moorage::Error>(())
+//! ```
+//!
+//! # Loading
+//!
+//! The library is `MOORAGE_UCX_LIBRARY` if that is set, else `libucp.so.0` or `libucp.so`.
+//!
+//! - Loading makes UCX patch `mmap` and its kin, so do it before starting threads. Moorage does not
+//!   need those hooks, and `UCX_MEM_EVENTS=n` turns them off.
+//! - UCX's signal handlers are taken down again, unless `UCX_HANDLE_ERRORS`, `UCX_ERROR_SIGNALS`,
+//!   `UCX_DEBUG_SIGNO` or `UCX_PROFILE_MODE` is set.
+//! - An open context has one thread of UCX's own. Its registration cache is off, unless
+//!   `UCX_RCACHE_ENABLE` is set.
+//! - In a forked child, what the parent opened gives [`Error::Forked`].
+//!
+//! # Progress
+//!
+//! Over shared memory, peers reach [memory that UCX allocated](Ucx::exposed_source) without our
+//! help, and can [map](crate::region::Window::mapped) it. Otherwise, without an RDMA card, assume
+//! that a peer's operation stalls until this process calls [`Ucx::progress`]. Waiting in a flush or
+//! an atomic operation makes progress too, but waiting for a loan or a fence does not.
+//!
+//! One lock serialises all calls on a [`Ucx`]. Waits let go of it between rounds.
+//!
+//! # Rights
+//!
+//! Only an RDMA card enforces keys. Over shared memory and TCP, UCX checks neither rights nor
+//! bounds, nor that the memory is still registered. What keeps a late write harmless there is its
+//! loan's ticket, so complete that only once the writer's flush has succeeded.
+//!
+//! # When a peer dies
+//!
+//! Over TCP its windows give [`Error::Driver`] from then on. Over shared memory nothing says so:
+//! operations that need the peer time out, and the others succeed.
+//!
+//! UCX itself aborts the process if a TCP connection breaks at one of these moments:
+//!
+//! | Release | While |
+//! |---|---|
+//! | 1.13 | it answers that peer's operation |
+//! | 1.22 | an atomic operation of ours waits for its reply, or it first answers that peer |
+//!
+//! UCX cannot cancel a transfer. If any is still in progress when the last user of a worker drops,
+//! the worker and its context leak.
 
 mod api;
 mod context;
