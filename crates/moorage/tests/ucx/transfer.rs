@@ -1,5 +1,6 @@
 //! Moving data between two processes, and within one.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{slice, thread};
 
 use moorage::backend::ucx::Ucx;
@@ -9,6 +10,37 @@ use moorage::{Error, MemoryType};
 use crate::harness::*;
 
 on_every_path!(put_and_get, atomics, threads_share_a_window, connects_to_itself);
+
+on_both_transports!(workers_reach_each_other_and_leave_in_turn);
+
+fn workers_reach_each_other_and_leave_in_turn(settings: Settings) {
+    const RANKS: usize = 3;
+    isolated(settings, || {
+        let workers = [(); RANKS].map(|()| Ucx::open().unwrap());
+        let memories = workers.each_ref().map(|ucx| Exposed::new(ucx, Backing::Allocated, 4096));
+        let finished = AtomicUsize::new(0);
+        let run = |ucx: &Ucx| {
+            for (peer, memory) in workers.iter().zip(&memories) {
+                // SAFETY: the address is a worker's, whose memory allows everything.
+                unsafe {
+                    let window = memory.open(&*ucx.connect(&peer.address()).unwrap());
+                    window.fetch_add(0, 1, LONG).unwrap();
+                    window.flush(LONG).unwrap();
+                }
+            }
+            finished.fetch_add(1, SeqCst);
+            while finished.load(SeqCst) < RANKS {
+                ucx.progress().unwrap();
+                thread::yield_now();
+            }
+        };
+        thread::scope(|scope| workers.iter().for_each(|ucx| drop(scope.spawn(|| run(ucx)))));
+        for (ucx, memory) in workers.into_iter().zip(memories) {
+            ucx.progress().unwrap();
+            assert_eq!(memory.bytes()[..8], RANKS.to_ne_bytes());
+        }
+    });
+}
 
 fn put_and_get(settings: Settings, backing: Backing) {
     isolated(settings, || {
@@ -99,8 +131,8 @@ fn connects_to_itself(settings: Settings, backing: Backing) {
 
 #[test]
 #[ignore = "needs UCX"]
-fn allocated_memory_is_one_sided_and_mapped_over_shared_memory() {
-    isolated(SHM, || {
+fn allocated_memory_is_one_sided_and_mapped_even_with_tcp_on_offer() {
+    isolated(&[("UCX_TLS", "self,sm,tcp"), ("UCX_NET_DEVICES", "lo")], || {
         let (ucx, target) = (Ucx::open().unwrap(), Target::start(Backing::Allocated));
         let data = pattern(1 << 20);
         // SAFETY: the address and key are the target's, `data` outlives the flush, and the mapping

@@ -56,7 +56,7 @@
 //! | Release | While |
 //! |---|---|
 //! | 1.13 | it answers that peer's operation |
-//! | 1.22 | an atomic operation of ours waits for its reply, or it first answers that peer |
+//! | 1.22 | an atomic operation of ours waits for its reply, or it connects back to answer a new peer |
 //!
 //! UCX cannot cancel a transfer. If any is still in progress when the last user of a worker drops,
 //! the worker and its context leak.
