@@ -55,7 +55,7 @@ pub(super) fn memory_and_swap() -> (usize, usize) {
 }
 
 /// The most that this process could ever have backed at once.
-pub(super) fn backable_memory() -> usize {
+pub(crate) fn backable_memory() -> usize {
     let (memory, swap) = memory_and_swap();
     let within = |total: usize, file| cgroup_limit(file).map_or(total, |limit| limit.min(total));
     within(memory, "memory.max").saturating_add(within(swap, "memory.swap.max"))

@@ -32,6 +32,7 @@ mod source;
 
 use std::sync::Arc;
 
+pub(crate) use limits::backable_memory;
 pub use limits::{Limits, limits};
 pub(crate) use mapping::{Mapping, refusal};
 pub use settings::{HostSource, HugePages};
