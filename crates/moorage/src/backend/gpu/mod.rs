@@ -1,1 +1,215 @@
-//! The gpu backend.
+//! What CUDA and HIP share: one [`Gpu`] handle, with its memory, streams and sharing.
+//!
+//! ```no_run
+//! # fn on(gpu: moorage::backend::gpu::Gpu) -> moorage::Result<()> {
+//! use moorage::Kind;
+//! use moorage::backend::gpu::Variant;
+//! use moorage::memory::Chunk;
+//!
+//! let weights = Chunk::new(gpu.source(Kind::Device)?, 64 << 20, 256)?;
+//! let staging = Chunk::new(gpu.variant(Variant::WriteCombined)?, 1 << 20, 4096)?;
+//! let stream = gpu.stream()?;
+//! # Ok(()) }
+//! ```
+//!
+//! # Threads, exit and `fork`
+//!
+//! Any thread may use or drop anything here. Each call makes its GPU current, switches to the
+//! relaxed capture mode so that it cannot spoil a graph capture elsewhere, and then restores both.
+//!
+//! Once the driver says that it has shut down, calls give [`Error::ShutDown`] and drops leak. In
+//! the child of a `fork`, calls give [`Error::Forked`] and drops leak. Neither reaches the driver.
+//!
+//! # Streams
+//!
+//! A stream reaches its own GPU's device memory, and all memory that the CPU can reach. Work on
+//! the driver's own memory is asynchronous. A copy that involves any other memory may block, and
+//! a fill of it does.
+//!
+//! A buffer that is used during a graph capture is held until the graph and all its executables
+//! are destroyed. Before ROCm 6.3, HIP cannot be relied on to say when that is, so the buffer is
+//! held for ever.
+//!
+//! # Growth by pages
+//!
+//! Device memory can grow by pages of 2 MiB where the driver has virtual memory management. CUDA
+//! pools do so by default, and HIP pools on request, from ROCm 6. Only their own GPU can reach
+//! such pages, whatever peer access is enabled.
+
+mod capture;
+pub(super) mod context;
+mod domain;
+pub(super) mod driver;
+mod inspect;
+mod pages;
+mod queue;
+mod sharing;
+mod source;
+
+use std::fmt;
+use std::sync::Arc;
+
+use self::context::Context;
+use self::driver::Heap;
+use self::queue::GpuQueue;
+use self::source::GpuSource;
+use crate::error::{Error, Result};
+use crate::memory::{Inspector, Kind, Sharing, Source, Vendor};
+use crate::region::Domain;
+use crate::stream::Stream;
+
+/// One CUDA or HIP device. It prints as `cuda:0` does.
+///
+/// The device stays open until the process ends, so handles, streams and memory may be dropped in
+/// any order. No method calls the driver unless it says so.
+#[derive(Clone, Debug)]
+pub struct Gpu(&'static Context);
+
+/// Memory with a property that its [`Kind`] does not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Variant {
+    /// Pinned memory that bypasses the CPU's caches: quick to upload from, and slow to read.
+    WriteCombined,
+    /// Device memory from the driver's stream-ordered pool, which other libraries draw on too.
+    /// That pool's release threshold decides when freed memory goes back to the system.
+    DriverPool,
+    /// Device memory that stays coherent while kernels run. HIP only.
+    FineGrained,
+    /// Device memory that bypasses the GPU's caches. HIP only, from ROCm 6.
+    Uncached,
+}
+
+/// How device memory reaches another process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Share {
+    /// By file descriptor, with the parts at a fixed stride. It needs virtual memory management,
+    /// and for HIP, ROCm 6.3.
+    File,
+    /// By the classic IPC handle. The driver places each part where it likes, and no two ranks
+    /// may be in one process.
+    Handle,
+}
+
+impl Gpu {
+    /// The product's name, as in `NVIDIA H100 80GB HBM3`.
+    pub fn name(&self) -> &str {
+        &self.0.facts.name
+    }
+
+    /// Its driver.
+    pub fn vendor(&self) -> Vendor {
+        self.0.vendor
+    }
+
+    /// Its number within that driver.
+    pub fn ordinal(&self) -> u32 {
+        self.0.ordinal
+    }
+
+    /// The bytes of device memory that it has, free or not.
+    pub fn total_memory(&self) -> usize {
+        self.0.facts.total_memory
+    }
+
+    /// The `CUdevice` or `hipDevice_t`.
+    pub fn raw_device(&self) -> i32 {
+        self.0.facts.raw_device
+    }
+
+    /// The primary `CUcontext`, which the runtime API uses too. HIP has none.
+    pub fn raw_context(&self) -> Option<usize> {
+        self.0.facts.raw_context
+    }
+
+    /// Its device, pinned or managed memory. Pinned and managed memory start as zeros.
+    ///
+    /// Pinned memory is portable and mapped. Managed memory is offered only where the CPU may
+    /// touch it while kernels run.
+    pub fn source(&self, kind: Kind) -> Result<Arc<dyn Source>> {
+        let heap = match kind {
+            Kind::Device => Heap::Device,
+            Kind::Pinned => Heap::Pinned,
+            Kind::Managed if self.0.facts.concurrent_managed => Heap::Managed,
+            Kind::Managed => {
+                return Err(self
+                    .0
+                    .lacks("managed memory that the CPU may touch while kernels run"));
+            }
+            Kind::Host => return Err(self.0.lacks("pageable memory; use the host backend")),
+        };
+        Ok(Arc::new(GpuSource::new(self.0, heap)))
+    }
+
+    /// A special sort of its memory, which grows by segments. May call the driver.
+    pub fn variant(&self, variant: Variant) -> Result<Arc<dyn Source>> {
+        let facts = &self.0.facts;
+        let plain = |heap| GpuSource::new(self.0, heap);
+        Ok(Arc::new(match variant {
+            Variant::WriteCombined => plain(Heap::WriteCombined),
+            Variant::DriverPool if facts.driver_pool => GpuSource::driver_pool(self.0)?,
+            Variant::DriverPool => return Err(self.0.lacks("stream-ordered pool")),
+            Variant::FineGrained if facts.fine_grained => plain(Heap::FineGrained),
+            Variant::FineGrained => return Err(self.0.lacks("fine-grained memory")),
+            Variant::Uncached if facts.uncached => plain(Heap::Uncached),
+            Variant::Uncached => return Err(self.0.lacks("uncached memory")),
+        }))
+    }
+
+    /// A new stream, which does not synchronise with the legacy default stream. Calls the driver.
+    ///
+    /// HIP waits for a stream's work when it destroys it, so there the last drop may block.
+    pub fn stream(&self) -> Result<Stream> {
+        GpuQueue::create(self.0).map(Stream::new)
+    }
+
+    /// Wraps a `CUstream`, `cudaStream_t` or `hipStream_t` of this GPU. Calls the driver.
+    ///
+    /// Handles 0 and 1 are the legacy default stream. Handle 2 is the calling thread's default
+    /// stream, and other threads get [`Error::WrongThread`] from it. A stream of another GPU or
+    /// context is an error.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is one of those handles, or a stream of this driver that is not destroyed while the
+    /// result or a clone of it lives. Its fences may outlive it.
+    pub unsafe fn foreign_stream(&self, raw: usize) -> Result<Stream> {
+        // SAFETY: the caller keeps the stream alive.
+        unsafe { GpuQueue::borrow(self.0, raw) }.map(Stream::new)
+    }
+
+    /// What the driver knows of an address, on any of its GPUs and whoever allocated it.
+    ///
+    /// In a range that is mapped piece by piece, each mapping is an allocation of its own.
+    pub fn inspector(&self) -> Arc<dyn Inspector> {
+        Arc::new(inspect::GpuInspector(self.0))
+    }
+
+    /// The domain `cuda` or `hip`, which pins host memory so that copies of it are asynchronous.
+    ///
+    /// A registration serves all GPUs of the driver. Two may not overlap.
+    pub fn domain(&self) -> Arc<dyn Domain> {
+        Arc::new(domain::HostDomain::new(self.0))
+    }
+
+    /// Device memory that other processes on this machine can map.
+    pub fn sharing(&self, how: Share) -> Result<Arc<dyn Sharing>> {
+        match (how, self.0.facts.page.filter(|_| self.0.facts.shares_files)) {
+            (Share::File, Some(page)) => Ok(Arc::new(sharing::ByFile { context: self.0, page })),
+            (Share::File, None) => Err(self.0.lacks("sharing by file descriptor")),
+            (Share::Handle, _) => Ok(Arc::new(sharing::ByHandle(self.0))),
+        }
+    }
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Turns a driver's failure to start into the reason why `vendor` is absent.
+pub(super) fn unavailable(vendor: Vendor, reason: impl fmt::Display) -> Error {
+    Error::Unavailable { name: vendor.to_string(), reason: reason.to_string() }
+}

@@ -1,1 +1,45 @@
-//! The hip backend.
+//! AMD GPUs, through the HIP runtime. [`gpu`](super::gpu) describes what they offer.
+//!
+//! ```no_run
+//! use moorage::backend::gpu::Variant;
+//! use moorage::backend::hip::Hip;
+//!
+//! let gpu = Hip::open(0)?;
+//! let flags = gpu.variant(Variant::FineGrained)?;
+//! # Ok::<(), moorage::Error>(())
+//! ```
+//!
+//! The runtime, of ROCm 5, 6 or 7, is loaded at run time. Moorage takes the `libamdhip64` that the
+//! process has loaded already, else the newest on the library path, else the one under
+//! `$ROCM_PATH` or `/opt/rocm`.
+//!
+//! An error that Moorage receives from HIP is cleared, so `hipGetLastError` does not show it later.
+
+mod api;
+mod device;
+mod driver;
+mod sys;
+
+use self::api::Api;
+use self::device::Device;
+use super::gpu::{Gpu, context};
+use crate::error::Result;
+use crate::memory::Vendor;
+
+/// The HIP runtime. Its first use loads and starts it, which may block for seconds.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Hip;
+
+impl Hip {
+    /// How many GPUs it has. Without any, the error says why.
+    pub fn count() -> Result<u32> {
+        Ok(Api::get()?.devices)
+    }
+
+    /// Opens a GPU. Calls the driver.
+    pub fn open(ordinal: u32) -> Result<Gpu> {
+        let api = Api::get()?;
+        context::open(Vendor::Hip, &api.life, (ordinal, api.devices), |it| Device::open(api, it))
+    }
+}

@@ -1,0 +1,107 @@
+//! An open device, and the one door through which its driver is called.
+
+use std::fmt;
+use std::sync::Mutex;
+
+use super::Gpu;
+use super::driver::{Driver, Facts, Life, RELAXED, status};
+use crate::error::{Error, Result};
+use crate::memory::{Kind, MemoryType, Vendor};
+use crate::sync::lock;
+
+/// A device that is open until the process ends.
+///
+/// Closing a CUDA device would reset it under whatever was leaked or is still running, and would
+/// need a driver call during exit.
+pub(crate) struct Context {
+    pub(super) vendor: Vendor,
+    pub(super) ordinal: u32,
+    pub(super) facts: Facts,
+    life: &'static Life,
+    driver: Box<dyn Driver>,
+}
+
+/// Device `ordinal` of a driver that has `count`. Only its first use runs `start`.
+pub(crate) fn open<D: Driver + 'static>(
+    vendor: Vendor,
+    life: &'static Life,
+    (ordinal, count): (u32, u32),
+    start: impl FnOnce(i32) -> Result<(D, Facts)>,
+) -> Result<Gpu> {
+    static OPEN: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
+
+    life.check()?;
+    let Some(number) = i32::try_from(ordinal).ok().filter(|_| ordinal < count) else {
+        return Err(Error::Unavailable {
+            name: format!("{vendor}:{ordinal}"),
+            reason: format!("the last device is {vendor}:{}", count.saturating_sub(1)),
+        });
+    };
+    let mut open = lock(&OPEN);
+    if let Some(found) = open.iter().find(|it| (it.vendor, it.ordinal) == (vendor, ordinal)) {
+        return Ok(Gpu(found));
+    }
+    let (driver, facts) = start(number)?;
+    let context = Context { vendor, ordinal, facts, life, driver: Box::new(driver) };
+    let context = &*Box::leak(Box::new(context));
+    open.push(context);
+    Ok(Gpu(context))
+}
+
+impl Context {
+    /// Runs `work` with this device current and in the relaxed capture mode, then restores both.
+    ///
+    /// A failure to restore is not reported: the result of `work` may own something by then.
+    pub(super) fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
+        self.life.check()?;
+        let driver = &*self.driver;
+        let previous = driver.enter()?;
+        let result = driver.exchange_capture_mode(RELAXED).and_then(|mode| {
+            let result = work(driver);
+            if mode != RELAXED {
+                let _ = driver.exchange_capture_mode(mode);
+            }
+            result
+        });
+        let _ = driver.leave(previous);
+        result
+    }
+
+    /// [`call`](Self::call) for work that takes `requested` bytes, and may find none.
+    pub(super) fn acquire<T>(
+        &self,
+        requested: usize,
+        work: impl FnOnce(&dyn Driver) -> Result<T>,
+    ) -> Result<T> {
+        self.call(work).map_err(|error| match error {
+            Error::Driver { call, code, .. } if code == status::OUT_OF_MEMORY.into() => {
+                Error::Exhausted { call, requested, detail: format!("{self} is out of memory") }
+            }
+            other => other,
+        })
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.life.is_alive()
+    }
+
+    pub(super) fn memory(&self, kind: Kind) -> MemoryType {
+        MemoryType::new(kind, self.vendor, self.ordinal)
+    }
+
+    pub(super) fn lacks(&self, what: &str) -> Error {
+        Error::Unsupported(format!("{self} has no {what}"))
+    }
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.vendor, self.ordinal)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({})", self.facts.name)
+    }
+}

@@ -1,0 +1,151 @@
+//! Chunks from the driver's allocators.
+
+use super::context::Context;
+use super::driver::{DEVICE_PAGE, Driver, Heap};
+use super::pages::Pages;
+use crate::error::{Error, Result, byte_count, check_alignment};
+use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source};
+
+/// The alignment, and so the least step, of the stream-ordered pool.
+const POOL_STEP: usize = 256;
+
+#[derive(Debug)]
+pub(super) struct GpuSource {
+    context: &'static Context,
+    /// Owns the stream of a [`Heap::Pool`].
+    heap: Heap,
+}
+
+impl GpuSource {
+    pub(super) fn new(context: &'static Context, heap: Heap) -> Self {
+        Self { context, heap }
+    }
+
+    pub(super) fn driver_pool(context: &'static Context) -> Result<Self> {
+        Ok(Self::new(context, Heap::Pool(context.call(|driver| driver.create_stream())?)))
+    }
+
+    /// Gets memory that every stream may use at once.
+    fn take(&self, driver: &dyn Driver, size: usize) -> Result<Address> {
+        // SAFETY: a pool's stream lives as long as this source, and on failure nobody has seen
+        // the address that is freed.
+        unsafe {
+            let base = driver.allocate(self.heap, size)?;
+            if let Heap::Pool(stream) = self.heap {
+                driver.synchronize_stream(stream).inspect_err(|_| {
+                    let _ = driver.free(self.heap, base);
+                })?;
+            }
+            Ok(base)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `base` came from `take`, and nothing uses it any more.
+    unsafe fn give_back(&self, driver: &dyn Driver, base: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the address, and a pool's stream lives as long as we do.
+        unsafe {
+            driver.free(self.heap, base)?;
+            // A pool hands memory to other streams, or to the system, when it synchronises.
+            if let Heap::Pool(stream) = self.heap {
+                driver.synchronize_stream(stream)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The base of memory that holds `size` aligned bytes.
+    ///
+    /// Drivers promise little alignment but usually give much, so padding is the second try.
+    fn take_aligned(&self, driver: &dyn Driver, size: usize, alignment: usize) -> Result<Address> {
+        let base = self.take(driver, size)?;
+        if base.0.is_multiple_of(alignment) {
+            return Ok(base);
+        }
+        // SAFETY: it was just taken.
+        unsafe { self.give_back(driver, base) }?;
+        self.take(driver, size + alignment)
+    }
+}
+
+// SAFETY: an allocation is a driver's own, padded until it holds the aligned bytes, in a context
+// that is never released. What the CPU can reach is zeroed, and managed memory is offered only
+// where the CPU may touch it at any time. All answers come from fields that never change.
+unsafe impl Source for GpuSource {
+    fn memory_type(&self) -> MemoryType {
+        self.context.memory(self.heap.kind())
+    }
+
+    fn granularity(&self) -> usize {
+        match self.heap {
+            Heap::Pool(_) => POOL_STEP,
+            heap if heap.kind() == Kind::Device => DEVICE_PAGE,
+            _ => rustix::param::page_size(),
+        }
+    }
+
+    fn capacity(&self) -> Option<usize> {
+        self.memory_type().is_gpu().then_some(self.context.facts.total_memory)
+    }
+
+    fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation> {
+        check_alignment(alignment)?;
+        if size == 0 {
+            return Err(Error::invalid("size", "an allocation cannot be empty"));
+        }
+        byte_count(size.saturating_add(alignment), 1)?;
+        let base = self.context.acquire(size, |driver| {
+            let base = self.take_aligned(driver, size, alignment)?;
+            // Segments are what pools register with network cards, and a card's driver has no
+            // way to ask for this. A GPU that refuses it serves no card.
+            if matches!(self.heap, Heap::Device | Heap::FineGrained | Heap::Uncached) {
+                let _ = driver.sync_memops(base);
+            }
+            Ok(base)
+        })?;
+        let address = Address(base.0.next_multiple_of(alignment));
+        if self.memory_type().is_cpu_accessible() {
+            // SAFETY: these bytes are new, lie within the allocation, and the CPU can reach them.
+            unsafe { address.as_ptr::<u8>().write_bytes(0, size) };
+        }
+        Ok(Allocation::new(address, size, base.0))
+    }
+
+    unsafe fn release(&self, allocation: Allocation) -> Result<()> {
+        // SAFETY: the token is the base from `take`, and the caller is done with the memory.
+        self.context.call(|driver| unsafe { self.give_back(driver, Address(allocation.token)) })
+    }
+
+    fn page_size(&self) -> Option<usize> {
+        self.context.facts.page.filter(|_| self.heap == Heap::Device)
+    }
+
+    fn prefers_pages(&self) -> bool {
+        self.page_size().is_some() && self.context.facts.prefers_pages
+    }
+
+    fn reserve(&self, size: usize, page: usize) -> Result<Box<dyn Reservation>> {
+        let least = self.page_size().ok_or_else(|| {
+            Error::Unsupported(format!("this {} memory cannot grow by pages", self.memory_type()))
+        })?;
+        if !page.is_power_of_two() || page < least {
+            let reason = format_args!("{page} is not a power of two of at least {least}");
+            return Err(Error::invalid("page size", reason));
+        }
+        Ok(Box::new(Pages::reserve(self.context, size, page)?))
+    }
+
+    fn is_alive(&self) -> bool {
+        self.context.is_alive()
+    }
+}
+
+impl Drop for GpuSource {
+    fn drop(&mut self) {
+        if let Heap::Pool(stream) = self.heap {
+            // SAFETY: the stream is this source's alone.
+            let _ = self.context.call(|driver| unsafe { driver.destroy_stream(stream) });
+        }
+    }
+}

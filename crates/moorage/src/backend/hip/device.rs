@@ -1,0 +1,84 @@
+//! Opening one device, and asking what it and its runtime's version can do.
+
+use std::ffi::c_int;
+
+use super::api::{Api, call};
+use super::sys;
+use crate::backend::gpu::driver::{Facts, output, page_for, text_of};
+use crate::error::Result;
+
+#[derive(Debug)]
+pub(super) struct Device {
+    pub(super) api: &'static Api,
+    pub(super) ordinal: c_int,
+}
+
+impl Device {
+    pub(super) fn open(api: &'static Api, ordinal: c_int) -> Result<(Self, Facts)> {
+        let device = Self { api, ordinal };
+        let (mut name, mut total_memory) = ([0u8; 256], 0);
+        // SAFETY: each pointer is to a local of the size that the call fills.
+        unsafe {
+            call!(api, hipDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, ordinal))?;
+            call!(api, hipDeviceTotalMem(&raw mut total_memory, ordinal))?;
+        }
+        let functions = &api.functions;
+        let maps = api.version >= (6, 0) && device.has(sys::VIRTUAL_MEMORY);
+        let facts = Facts {
+            name: text_of(&name),
+            total_memory,
+            raw_device: ordinal,
+            raw_context: None,
+            concurrent_managed: device.has(sys::CONCURRENT_MANAGED),
+            driver_pool: functions.hipMallocAsync.is_some()
+                && functions.hipFreeAsync.is_some()
+                && device.has(sys::POOLS),
+            fine_grained: true,
+            uncached: api.version >= (6, 0),
+            page: if maps { device.page() } else { None },
+            prefers_pages: false,
+            shares_files: api.version >= (6, 3),
+            dma_buf: functions.hipMemGetHandleForAddressRange.is_some(),
+            // Before 6.3, nothing promises that an object outlives a launch that is under way.
+            user_objects: api.version >= (6, 3),
+        };
+        Ok((device, facts))
+    }
+
+    /// A runtime refuses an attribute that is newer than itself.
+    fn has(&self, attribute: u32) -> bool {
+        // SAFETY: the pointer is to a local.
+        output(0, |out| unsafe {
+            call!(self.api, hipDeviceGetAttribute(out, attribute, self.ordinal))
+        })
+        .is_ok_and(|value| value != 0)
+    }
+
+    fn page(&self) -> Option<usize> {
+        let (properties, least) = (self.physical(false), sys::LEAST_GRANULARITY);
+        // SAFETY: both pointers are to locals.
+        let size = output(0, |out| unsafe {
+            call!(self.api, hipMemGetAllocationGranularity(out, &raw const properties, least))
+        });
+        page_for(size.ok()?)
+    }
+
+    /// ROCm 6 renumbered the memory types and the flag for opening an IPC handle.
+    pub(super) fn is_rocm_5(&self) -> bool {
+        self.api.version.0 == 5
+    }
+
+    pub(super) fn location(&self) -> sys::Location {
+        sys::Location { sort: sys::LOCATION_DEVICE, id: self.ordinal }
+    }
+
+    /// The properties of physical memory on this device.
+    pub(super) fn physical(&self, exportable: bool) -> sys::Properties {
+        sys::Properties {
+            sort: sys::ALLOCATION_PINNED,
+            handle: if exportable { sys::FILE } else { sys::NO_HANDLE },
+            location: self.location(),
+            ..Default::default()
+        }
+    }
+}

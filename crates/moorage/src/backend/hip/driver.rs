@@ -1,0 +1,351 @@
+//! Each [`Driver`] call, in HIP's terms.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::{self, null_mut};
+
+use super::api::call;
+use super::device::Device;
+use super::sys;
+use crate::backend::gpu::driver::{
+    Capturing, Destructor, Driver, Handle, Heap, IpcHandle, Located, has_status, output, status,
+};
+use crate::error::{Error, Result};
+use crate::memory::{Address, Kind};
+
+const PINNED: u32 = sys::PORTABLE | sys::MAPPED;
+
+fn address(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<Address> {
+    output(null_mut(), call).map(|pointer| Address::of(pointer))
+}
+
+fn handle(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<Handle> {
+    output(null_mut(), call).map(Handle::of)
+}
+
+impl Driver for Device {
+    fn enter(&self) -> Result<i32> {
+        // SAFETY: the pointer is to a local, and the ordinal is in range.
+        unsafe {
+            let previous = output(0, |out| call!(self.api, hipGetDevice(out)))?;
+            if previous != self.ordinal {
+                call!(self.api, hipSetDevice(self.ordinal))?;
+            }
+            Ok(previous)
+        }
+    }
+
+    fn leave(&self, previous: i32) -> Result<()> {
+        if previous == self.ordinal {
+            return Ok(());
+        }
+        // SAFETY: the runtime checks the number.
+        unsafe { call!(self.api, hipSetDevice(previous)) }
+    }
+
+    fn exchange_capture_mode(&self, mode: u32) -> Result<u32> {
+        // SAFETY: the pointer is to a local.
+        output(mode, |out| unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode(out)) })
+    }
+
+    unsafe fn allocate(&self, heap: Heap, size: usize) -> Result<Address> {
+        let (api, combined) = (self.api, PINNED | sys::WRITE_COMBINED);
+        // SAFETY: the pointer is to a local, and a pool's stream is live.
+        let base = address(|out| unsafe {
+            match heap {
+                Heap::Device => call!(api, hipMalloc(out, size)),
+                Heap::FineGrained => {
+                    call!(api, hipExtMallocWithFlags(out, size, sys::FINE_GRAINED))
+                }
+                Heap::Uncached => call!(api, hipExtMallocWithFlags(out, size, sys::UNCACHED)),
+                Heap::Pool(stream) => call!(api, hipMallocAsync(out, size, stream.as_ptr())),
+                Heap::Managed => call!(api, hipMallocManaged(out, size, sys::ATTACH_GLOBAL)),
+                Heap::Pinned => call!(api, hipHostMalloc(out, size, PINNED)),
+                Heap::WriteCombined => call!(api, hipHostMalloc(out, size, combined)),
+            }
+        })?;
+        if base.0 == 0 {
+            let detail = "it reported success, but gave a null pointer".to_owned();
+            return Err(Error::Exhausted { call: "HIP's allocator", requested: size, detail });
+        }
+        Ok(base)
+    }
+
+    unsafe fn free(&self, heap: Heap, base: Address) -> Result<()> {
+        let base = base.as_ptr();
+        // SAFETY: the caller vouches that the memory came from this heap.
+        unsafe {
+            match heap {
+                Heap::Pool(stream) => call!(self.api, hipFreeAsync(base, stream.as_ptr())),
+                Heap::Pinned | Heap::WriteCombined => call!(self.api, hipHostFree(base)),
+                _ => call!(self.api, hipFree(base)),
+            }
+        }
+    }
+
+    unsafe fn register_host(&self, start: Address, len: usize) -> Result<()> {
+        // Some versions register a range twice, and then lose track of one registration.
+        if self.locate(start)?.is_some() || self.locate(start.offset(len - 1))?.is_some() {
+            return self.api.check("hipHostRegister", sys::ALREADY_REGISTERED);
+        }
+        let flags = sys::REGISTER_PORTABLE | sys::REGISTER_MAPPED;
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(self.api, hipHostRegister(start.as_ptr(), len, flags)) }
+    }
+
+    unsafe fn unregister_host(&self, start: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(self.api, hipHostUnregister(start.as_ptr())) }
+    }
+
+    fn device_address(&self, pinned: Address) -> Result<Address> {
+        // SAFETY: the runtime only looks the address up.
+        address(|out| unsafe { call!(self.api, hipHostGetDevicePointer(out, pinned.as_ptr(), 0)) })
+    }
+
+    fn locate(&self, asked: Address) -> Result<Option<Located>> {
+        let (api, at) = (self.api, asked.as_ptr::<c_void>());
+        // SAFETY: the pointer is to a local, and the address is only looked up.
+        let found = match output(sys::PointerAttributes::default(), |out| unsafe {
+            call!(api, hipPointerGetAttributes(out, at))
+        }) {
+            Err(error) if has_status(&error, sys::INVALID_VALUE) => return Ok(None),
+            found => found?,
+        };
+        let kind = match (self.is_rocm_5(), found.place) {
+            (false, sys::TYPE_UNREGISTERED) => return Ok(None),
+            _ if found.is_managed != 0 => Kind::Managed,
+            (true, sys::TYPE_HOST_5) | (false, sys::TYPE_HOST) => Kind::Pinned,
+            _ => Kind::Device,
+        };
+        // The id and the size attribute have only 32 bits. The range query has the whole size, but
+        // no base for registered memory.
+        let (mut id, mut start, mut base, mut len) = (0u64, 0usize, null_mut(), 0);
+        // SAFETY: each pointer is to a zeroed local of at least the size that the call fills.
+        unsafe {
+            call!(api, hipPointerGetAttribute((&raw mut id).cast(), sys::BUFFER_ID, at))?;
+            call!(api, hipPointerGetAttribute((&raw mut start).cast(), sys::RANGE_START, at))?;
+            call!(api, hipMemGetAddressRange(&raw mut base, &raw mut len, at))?;
+        }
+        let (device, device_address) = (found.device, Address::of(found.device_pointer));
+        Ok(Some(Located { kind, device, device_address, start: Address(start), len, id }))
+    }
+
+    fn sync_memops(&self, at: Address) -> Result<()> {
+        let on = 1u32;
+        // SAFETY: the pointer is to a local, and the address is only looked up.
+        unsafe {
+            call!(
+                self.api,
+                hipPointerSetAttribute((&raw const on).cast(), sys::SYNC_MEMOPS, at.as_ptr())
+            )
+        }
+    }
+
+    fn dma_buf(&self, start: Address, len: usize) -> Result<OwnedFd> {
+        let (api, start) = (self.api, start.as_ptr());
+        // SAFETY: the runtime checks the range, and on success leaves a new descriptor.
+        unsafe {
+            let file = output(-1, |out: *mut c_int| {
+                call!(api, hipMemGetHandleForAddressRange(out.cast(), start, len, sys::DMA_BUF, 0))
+            })?;
+            Ok(OwnedFd::from_raw_fd(file))
+        }
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        // SAFETY: the pointer is to a local.
+        handle(|out| unsafe { call!(self.api, hipStreamCreateWithFlags(out, sys::NON_BLOCKING)) })
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { call!(self.api, hipStreamDestroy(stream.as_ptr())) }
+    }
+
+    unsafe fn owns_stream(&self, stream: Handle) -> Result<bool> {
+        let ask = self.api.functions.hipGetStreamDeviceId;
+        // SAFETY: the caller vouches for the stream.
+        Ok(ask.is_none_or(|device_of| unsafe { device_of(stream.as_ptr()) } == self.ordinal))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { call!(self.api, hipStreamSynchronize(stream.as_ptr())) }
+    }
+
+    unsafe fn fill(&self, stream: Handle, target: Address, len: usize, value: u8) -> Result<()> {
+        let (target, stream) = (target.as_ptr(), stream.as_ptr());
+        // SAFETY: the caller vouches for the stream and the range.
+        unsafe { call!(self.api, hipMemsetAsync(target, value.into(), len, stream)) }
+    }
+
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, len: usize) -> Result<()> {
+        let (to, from, stream) = (to.as_ptr(), from.as_ptr(), stream.as_ptr());
+        // SAFETY: the caller vouches for the stream and the ranges.
+        unsafe { call!(self.api, hipMemcpyAsync(to, from, len, sys::COPY_DEFAULT, stream)) }
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        // Without the second flag, writes to host memory need not be visible when it completes.
+        let flags = sys::NO_TIMING | sys::RELEASE_TO_SYSTEM;
+        // SAFETY: the pointer is to a local.
+        handle(|out| unsafe { call!(self.api, hipEventCreateWithFlags(out, flags)) })
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { call!(self.api, hipEventDestroy(event.as_ptr())) }
+    }
+
+    unsafe fn record_event(&self, event: Handle, stream: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for both.
+        unsafe { call!(self.api, hipEventRecord(event.as_ptr(), stream.as_ptr())) }
+    }
+
+    unsafe fn query_event(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        match unsafe { call!(@status self.api, hipEventQuery(event.as_ptr())) }? {
+            status::NOT_READY => {
+                self.api.clear(status::NOT_READY);
+                Ok(false)
+            }
+            status => self.api.check("hipEventQuery", status).map(|()| true),
+        }
+    }
+
+    unsafe fn synchronize_event(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { call!(self.api, hipEventSynchronize(event.as_ptr())) }
+    }
+
+    unsafe fn wait_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for both.
+        unsafe { call!(self.api, hipStreamWaitEvent(stream.as_ptr(), event.as_ptr(), 0)) }
+    }
+
+    unsafe fn capturing(&self, stream: Handle) -> Result<Capturing> {
+        // SAFETY: the caller vouches for the stream.
+        output(0, |out| unsafe { call!(self.api, hipStreamIsCapturing(stream.as_ptr(), out)) })
+            .map(Capturing::from_raw)
+    }
+
+    unsafe fn capture_graph(&self, stream: Handle) -> Result<(u64, Handle)> {
+        let (mut state, mut id, mut graph) = (0, 0, null_mut());
+        // SAFETY: the caller vouches for the stream. The outputs are locals, or optional and null.
+        unsafe {
+            call!(
+                self.api,
+                hipStreamGetCaptureInfo_v2(
+                    stream.as_ptr(),
+                    &raw mut state,
+                    &raw mut id,
+                    &raw mut graph,
+                    null_mut(),
+                    null_mut(),
+                )
+            )
+        }?;
+        Ok((id, Handle::of(graph)))
+    }
+
+    unsafe fn on_release(&self, graph: Handle, destroy: Destructor, data: Address) -> Result<()> {
+        let (api, data) = (self.api, data.as_ptr());
+        // SAFETY: the caller vouches for the graph and the destructor. The object's one reference
+        // goes to the graph, or else is released.
+        unsafe {
+            let object = output(null_mut(), |out| {
+                call!(
+                    api,
+                    hipUserObjectCreate(out, data, Some(destroy), 1, sys::NO_DESTRUCTOR_SYNC)
+                )
+            })?;
+            call!(api, hipGraphRetainUserObject(graph.as_ptr(), object, 1, sys::MOVE_TO_GRAPH))
+                .inspect_err(|_| drop(call!(api, hipUserObjectRelease(object, 1))))
+        }
+    }
+
+    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address> {
+        // SAFETY: the pointer is to a local.
+        address(|out| unsafe {
+            call!(self.api, hipMemAddressReserve(out, size, alignment, null_mut(), 0))
+        })
+    }
+
+    unsafe fn free_addresses(&self, start: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(self.api, hipMemAddressFree(start.as_ptr(), size)) }
+    }
+
+    fn create_physical(&self, size: usize, exportable: bool) -> Result<Handle> {
+        let properties = self.physical(exportable);
+        // SAFETY: both pointers are to locals.
+        handle(|out| unsafe { call!(self.api, hipMemCreate(out, size, &raw const properties, 0)) })
+    }
+
+    unsafe fn release_physical(&self, physical: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { call!(self.api, hipMemRelease(physical.as_ptr())) }
+    }
+
+    unsafe fn map(&self, start: Address, size: usize, physical: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the range and the handle.
+        unsafe { call!(self.api, hipMemMap(start.as_ptr(), size, 0, physical.as_ptr(), 0)) }
+    }
+
+    unsafe fn unmap(&self, start: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(self.api, hipMemUnmap(start.as_ptr(), size)) }
+    }
+
+    unsafe fn grant_access(&self, start: Address, size: usize) -> Result<()> {
+        let access = sys::AccessDescription { location: self.location(), flags: sys::READ_WRITE };
+        // SAFETY: the caller vouches for the range, and the list is one local.
+        unsafe { call!(self.api, hipMemSetAccess(start.as_ptr(), size, &raw const access, 1)) }
+    }
+
+    unsafe fn export_physical(&self, physical: Handle) -> Result<OwnedFd> {
+        let physical = physical.as_ptr();
+        // SAFETY: the caller vouches for the handle. On success HIP leaves a new descriptor.
+        unsafe {
+            let file = output(-1, |out: *mut c_int| {
+                call!(self.api, hipMemExportToShareableHandle(out.cast(), physical, sys::FILE, 0))
+            })?;
+            Ok(OwnedFd::from_raw_fd(file))
+        }
+    }
+
+    unsafe fn import_physical(&self, file: BorrowedFd<'_>) -> Result<Handle> {
+        let mut number = file.as_raw_fd();
+        // From ROCm 7.1 the argument is the descriptor itself, and before that a pointer to it.
+        let file = match self.api.version >= (7, 1) {
+            true => ptr::without_provenance_mut(number as usize),
+            false => (&raw mut number).cast(),
+        };
+        // SAFETY: the descriptor is open, and is passed as this version expects.
+        handle(|out| unsafe {
+            call!(self.api, hipMemImportFromShareableHandle(out, file, sys::FILE))
+        })
+    }
+
+    unsafe fn export_ipc(&self, base: Address) -> Result<IpcHandle> {
+        // SAFETY: the caller vouches for the allocation.
+        output(sys::IpcMemory::default(), |out| unsafe {
+            call!(self.api, hipIpcGetMemHandle(out, base.as_ptr()))
+        })
+        .map(|handle| handle.reserved)
+    }
+
+    unsafe fn open_ipc(&self, reserved: IpcHandle) -> Result<Address> {
+        let flags = if self.is_rocm_5() { sys::LAZY_PEER_ACCESS_5 } else { sys::LAZY_PEER_ACCESS };
+        // SAFETY: the caller vouches for the handle.
+        address(|out| unsafe {
+            call!(self.api, hipIpcOpenMemHandle(out, sys::IpcMemory { reserved }, flags))
+        })
+    }
+
+    unsafe fn close_ipc(&self, base: Address) -> Result<()> {
+        // SAFETY: the caller vouches that we opened it.
+        unsafe { call!(self.api, hipIpcCloseMemHandle(base.as_ptr())) }
+    }
+}
