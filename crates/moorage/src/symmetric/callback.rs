@@ -84,6 +84,9 @@ impl Group for CallbackGroup {
 impl Debug for CallbackGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, size, .. } = self;
-        f.debug_struct("CallbackGroup").field("rank", rank).field("size", size).finish_non_exhaustive()
+        f.debug_struct("CallbackGroup")
+            .field("rank", rank)
+            .field("size", size)
+            .finish_non_exhaustive()
     }
 }

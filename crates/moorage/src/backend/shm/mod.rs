@@ -31,6 +31,7 @@
 
 mod domain;
 mod file;
+mod group;
 mod locator;
 mod segment;
 mod sharing;
@@ -40,9 +41,9 @@ mod words;
 
 use std::sync::{Arc, LazyLock};
 
+pub use group::{Job, LocalGroup, launch};
 use sharing::{Parts, Passing};
 
-use crate::error::{Error, Result};
 use crate::memory::{Sharing, Source};
 use crate::region::{Domain, Rma};
 
@@ -89,11 +90,4 @@ impl Shm {
     pub fn rma() -> Arc<dyn Rma> {
         Arc::new(window::Mapper)
     }
-}
-
-fn check_rank(rank: usize, size: usize) -> Result<()> {
-    if rank < size {
-        return Ok(());
-    }
-    Err(Error::invalid("rank", format!("{rank} is not below the number of ranks, {size}")))
 }

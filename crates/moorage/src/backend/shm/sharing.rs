@@ -12,6 +12,7 @@ use super::words::{self, Tag};
 use crate::backend::host::backable_memory;
 use crate::error::{Error, Result, byte_count};
 use crate::memory::{Address, Export, MemoryType, SharedMemory, Sharing};
+use crate::symmetric::gate::check_rank;
 
 const EXPORT: Tag = *b"MOORprt1";
 
@@ -52,7 +53,7 @@ unsafe impl Sharing for Parts {
     }
 
     fn create(&self, size: usize, rank: usize, ranks: usize) -> Result<Box<dyn SharedMemory>> {
-        super::check_rank(rank, ranks)?;
+        check_rank(rank, ranks)?;
         if size == 0 || !size.is_multiple_of(page_size()) {
             let reason = format!("{size} is not a positive multiple of {}", page_size());
             return Err(Error::invalid("size", reason));
@@ -93,7 +94,7 @@ unsafe impl SharedMemory for Part {
     }
 
     unsafe fn attach(&mut self, rank: usize, export: Export) -> Result<Address> {
-        super::check_rank(rank, self.ranks)?;
+        check_rank(rank, self.ranks)?;
         if rank == self.rank {
             return Err(Error::invalid("rank", format!("{rank} cannot attach its own part")));
         }
