@@ -51,3 +51,37 @@ pub(crate) fn check_lengths(mine: &[u8], all: &[u8], size: usize) -> Result<()> 
     }
     Err(Error::invalid("buffer", format!("it has {found} bytes, not {size} times {each}")))
 }
+
+/// The call that a rank is in, as one word for its peers to compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Intent(pub(crate) u64);
+
+impl Intent {
+    pub(crate) const BARRIER: Self = Self::all_gather(0);
+    pub(crate) const FILES: Self = Self(u64::MAX);
+    pub(crate) const CLOSE: Self = Self(u64::MAX - 1);
+
+    /// No slice is long enough to be taken for one of the other calls.
+    pub(crate) const fn all_gather(len: usize) -> Self {
+        Self(len as u64)
+    }
+
+    /// Takes the intent of each rank in turn, so that all ranks come to the same error.
+    #[inline]
+    pub(crate) fn check_all(mut intents: impl Iterator<Item = Self>) -> Result<()> {
+        let Some(first) = intents.next() else { return Ok(()) };
+        let odd = (1..).zip(intents).find(|&(_, theirs)| theirs != first);
+        odd.map_or(Ok(()), |(rank, theirs)| Err(theirs.disagreement(rank, first)))
+    }
+
+    #[cold]
+    fn disagreement(self, rank: usize, first: Self) -> Error {
+        let [theirs, first] = [self, first].map(|intent| match intent {
+            Self::BARRIER => "at a barrier".into(),
+            Self::FILES => "exchanging files".into(),
+            Self::CLOSE => "closing the group".into(),
+            Self(len) => format!("gathering {len} bytes"),
+        });
+        Error::Peer { rank, reason: format!("is {theirs}, but rank 0 is {first}") }
+    }
+}

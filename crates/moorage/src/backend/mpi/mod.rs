@@ -1,1 +1,242 @@
-//! The mpi backend.
+//! The ranks of an MPI job, on any number of machines.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use moorage::backend::mpi::MpiGroup;
+//! use moorage::symmetric::Group;
+//!
+//! let timeout = Duration::from_secs(60);
+//! let group = MpiGroup::world(timeout)?;
+//! let mut all = vec![0; group.size()];
+//! group.all_gather(&[group.rank() as u8], &mut all, timeout.into())?;
+//! group.close(timeout)?;
+//! # Ok::<(), moorage::Error>(())
+//! ```
+
+mod request;
+
+use std::ffi::c_int;
+use std::fmt::{self, Debug};
+use std::mem::ManuallyDrop;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::time::Duration;
+
+/// The version of the `mpi` crate whose communicators [`MpiGroup::new`] takes.
+pub use mpi as rsmpi;
+use mpi::environment::{self, Universe};
+use mpi::raw::AsRaw;
+use mpi::topology::{Communicator, SimpleCommunicator};
+use mpi::{Threading, ffi};
+use request::check;
+
+use crate::error::{Error, Result};
+use crate::process::Origin;
+use crate::symmetric::gate::{Gate, Intent, check_lengths};
+use crate::symmetric::{Group, Patience};
+use crate::sync::{Deadline, lock};
+
+/// Every all-gather starts with frames of one length, since MPI's own may corrupt memory or hang
+/// if ranks differ. A frame is an [`Intent`], then the bytes if they fit.
+const FRAME: usize = 64;
+const HEADER: usize = size_of::<u64>();
+
+/// A [`Group`] over its own copy of an MPI communicator.
+///
+/// An all-gather of up to 56 bytes is one `MPI_Iallgather`, and a larger one is two. MPI does not
+/// say who is missing, so a late rank gives [`Error::Timeout`]; if a rank dies, mpirun ends the
+/// job. After a failure, exit without finalizing, which would wait for the missing rank.
+///
+/// Below `MPI_THREAD_MULTIPLE`, only MPI's main thread can use it. It cannot pass file
+/// descriptors. Dropping it makes no MPI call: [`close`](Self::close) it first.
+pub struct MpiGroup {
+    communicator: Handle,
+    rank: usize,
+    size: usize,
+    gate: Gate,
+    is_closed: AtomicBool,
+    /// Present if this group started MPI. Dropping the inner value finalizes.
+    universe: Mutex<Option<ManuallyDrop<Universe>>>,
+    origin: Origin,
+}
+
+struct Handle(ffi::MPI_Comm);
+
+// SAFETY: a handle is only a name, and `check_caller` precedes every use.
+unsafe impl Send for Handle {}
+// SAFETY: as above; the gate also keeps calls on one communicator from overlapping.
+unsafe impl Sync for Handle {}
+
+impl MpiGroup {
+    /// All ranks of the job. Collective.
+    ///
+    /// Starts MPI with `MPI_THREAD_MULTIPLE` unless the program already has; the timeout cannot
+    /// cover that step.
+    pub fn world(timeout: Duration) -> Result<Self> {
+        let started = mpi::initialize_with_threading(Threading::Multiple);
+        let universe = started.map(|(universe, _)| ManuallyDrop::new(universe));
+        let group = Self::new(&SimpleCommunicator::world(), timeout)?;
+        *lock(&group.universe) = universe;
+        Ok(group)
+    }
+
+    /// The ranks of `communicator`, whose own messages it never meets. Collective.
+    pub fn new(communicator: &SimpleCommunicator, timeout: Duration) -> Result<Self> {
+        check_caller()?;
+        let original = communicator.as_raw();
+        // SAFETY: this thread may call MPI, and the communicator is live. MPI writes the copy's
+        // name to the box. That copy is ours, and live when its error handler is set.
+        let copy = unsafe {
+            let start = |copy: &mut _, request: &mut _| ffi::MPI_Comm_idup(original, copy, request);
+            let (name, deadline) = (Box::new(ffi::RSMPI_COMM_NULL), Deadline::after(timeout));
+            let copy = *request::run("MPI_Comm_idup", name, start, deadline, timeout.into())?;
+            let code = ffi::MPI_Comm_set_errhandler(copy, ffi::RSMPI_ERRORS_RETURN);
+            check("MPI_Comm_set_errhandler", code).map(|()| copy)?
+        };
+        Ok(Self {
+            communicator: Handle(copy),
+            rank: communicator.rank() as usize,
+            size: communicator.size() as usize,
+            gate: Gate::default(),
+            is_closed: AtomicBool::new(false),
+            universe: Mutex::default(),
+            origin: Origin::here(),
+        })
+    }
+
+    /// Frees the communicator once every rank has called it. Collective.
+    ///
+    /// If [`world`](Self::world) started MPI for this group, it also finalizes MPI: call it on the
+    /// same thread, and when no other thread uses MPI.
+    pub fn close(&self, timeout: Duration) -> Result<()> {
+        self.check_caller()?;
+        if lock(&self.universe).is_some() && !is_main_thread() {
+            return Err(Error::Unsupported("only the thread that started MPI can end it".into()));
+        }
+        self.collective(|| {
+            self.gather_frames(Intent::CLOSE, &[], Deadline::after(timeout), timeout.into())?;
+            self.is_closed.store(true, Ordering::Relaxed);
+            let mut copy = self.communicator.0;
+            // SAFETY: the communicator is ours and idle, and the flag keeps later calls from it.
+            check("MPI_Comm_free", unsafe { ffi::MPI_Comm_free(&mut copy) })?;
+            drop(lock(&self.universe).take().map(ManuallyDrop::into_inner));
+            Ok(())
+        })
+    }
+
+    fn check_caller(&self) -> Result<()> {
+        self.origin.check()?;
+        check_caller()
+    }
+
+    /// A call from the wrong thread or process leaves the group whole, since it sent nothing.
+    fn collective(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.check_caller()?;
+        self.gate.pass(|| {
+            if self.is_closed.load(Ordering::Relaxed) {
+                return Err(Error::invalid("group", "it was closed"));
+            }
+            fence(Ordering::SeqCst);
+            body().inspect(|()| fence(Ordering::SeqCst))
+        })
+    }
+
+    /// The frames of all ranks, if they have the same `intent`.
+    fn gather_frames(
+        &self,
+        intent: Intent,
+        bytes: &[u8],
+        deadline: Deadline,
+        patience: Patience<'_>,
+    ) -> Result<Vec<u8>> {
+        let mut frame = [&intent.0.to_le_bytes(), bytes].concat();
+        frame.resize(FRAME, 0);
+        let frames = self.gather(frame, deadline, patience)?;
+        let intents = frames.chunks(FRAME).filter_map(|frame| frame.first_chunk().copied());
+        Intent::check_all(intents.map(|word| Intent(u64::from_le_bytes(word))))?;
+        Ok(frames)
+    }
+
+    /// Call it only inside [`collective`](Self::collective), with one length on every rank.
+    fn gather(&self, mine: Vec<u8>, deadline: Deadline, patience: Patience<'_>) -> Result<Vec<u8>> {
+        let len = mine.len();
+        let count = c_int::try_from(len).map_err(|_| {
+            Error::Unsupported(format!("MPI cannot gather {len} bytes from a rank in one call"))
+        })?;
+        let memory = Box::new((mine, vec![0_u8; len * self.size]));
+        // SAFETY: `collective` checked the thread and that the communicator is live. The box owns
+        // both buffers, which hold `count` bytes and `count` for each rank.
+        let memory = unsafe {
+            let (byte, communicator) = (ffi::RSMPI_UINT8_T, self.communicator.0);
+            let start = |(mine, all): &mut (Vec<u8>, Vec<u8>), request: &mut _| {
+                let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+                ffi::MPI_Iallgather(mine, count, byte, all, count, byte, communicator, request)
+            };
+            request::run("MPI_Iallgather", memory, start, deadline, patience)?
+        };
+        Ok(memory.1)
+    }
+}
+
+impl Group for MpiGroup {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, mine: &[u8], all: &mut [u8], patience: Patience<'_>) -> Result<()> {
+        self.collective(|| {
+            check_lengths(mine, all, self.size)?;
+            let (len, deadline) = (mine.len(), Deadline::after(patience.timeout));
+            if len > FRAME - HEADER {
+                self.gather_frames(Intent::all_gather(len), &[], deadline, patience)?;
+                all.copy_from_slice(&self.gather(mine.to_vec(), deadline, patience)?);
+                return Ok(());
+            }
+            let frames = self.gather_frames(Intent::all_gather(len), mine, deadline, patience)?;
+            for (rank, frame) in frames.chunks(FRAME).enumerate() {
+                all[rank * len..][..len].copy_from_slice(&frame[HEADER..][..len]);
+            }
+            Ok(())
+        })
+    }
+
+    fn barrier(&self, patience: Patience<'_>) -> Result<()> {
+        self.all_gather(&[], &mut [], patience)
+    }
+}
+
+impl Debug for MpiGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, size, .. } = self;
+        f.debug_struct("MpiGroup").field("rank", rank).field("size", size).finish_non_exhaustive()
+    }
+}
+
+/// MPI aborts the process on a call that it is not ready for.
+fn check_caller() -> Result<()> {
+    let absent = |reason: &str| Error::Unavailable { name: "MPI".into(), reason: reason.into() };
+    if !environment::is_initialized() {
+        return Err(absent("it has not been initialized"));
+    }
+    if environment::is_finalized() {
+        return Err(absent("it has been finalized"));
+    }
+    if environment::threading_support() == Threading::Multiple || is_main_thread() {
+        return Ok(());
+    }
+    Err(Error::Unsupported(
+        "below MPI_THREAD_MULTIPLE, only MPI's main thread can use a group".into(),
+    ))
+}
+
+/// Call it only while MPI runs.
+fn is_main_thread() -> bool {
+    let mut flag = 0;
+    // SAFETY: any thread may ask this at any level.
+    unsafe { ffi::MPI_Is_thread_main(&mut flag) };
+    flag != 0
+}

@@ -16,6 +16,7 @@ use super::fault::Fault;
 use crate::backend::host::Mapping;
 use crate::backend::shm::file::{self, READ_WRITE};
 use crate::error::Result;
+use crate::symmetric::gate::Intent;
 
 /// The bytes that travel in the cache line which announces them.
 pub(super) const INLINE: usize = 48;
@@ -36,7 +37,7 @@ struct Header {
 struct Slot {
     /// Written last.
     round: AtomicU64,
-    /// What the rank means to do, for the others to compare.
+    /// An [`Intent`].
     intent: AtomicU64,
     inline: [AtomicU64; INLINE / 8],
 }
@@ -111,10 +112,10 @@ impl Board {
 
     /// Publishes up to [`BULK`] bytes, and all that this thread wrote before.
     #[inline]
-    pub(super) fn post(&self, rank: usize, round: u64, intent: u64, bytes: &[u8]) {
+    pub(super) fn post(&self, rank: usize, round: u64, intent: Intent, bytes: &[u8]) {
         let slot = self.slot(rank, round);
         store(if bytes.len() <= INLINE { &slot.inline } else { self.bulk(rank, round) }, bytes);
-        slot.intent.store(intent, Relaxed);
+        slot.intent.store(intent.0, Relaxed);
         slot.round.store(round, Release);
     }
 
@@ -125,8 +126,8 @@ impl Board {
 
     /// Meaningful once the rank has posted, as is [`read`](Self::read).
     #[inline]
-    pub(super) fn intent(&self, rank: usize, round: u64) -> u64 {
-        self.slot(rank, round).intent.load(Relaxed)
+    pub(super) fn intent(&self, rank: usize, round: u64) -> Intent {
+        Intent(self.slot(rank, round).intent.load(Relaxed))
     }
 
     #[inline]

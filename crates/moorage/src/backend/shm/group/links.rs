@@ -5,12 +5,13 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex};
 
+use super::LocalGroup;
 use super::fault::Fault;
 use super::socket::{Line, Received};
-use super::{FILES, LocalGroup};
 use crate::backend::shm::file;
 use crate::error::Result;
 use crate::symmetric::Patience;
+use crate::symmetric::gate::Intent;
 use crate::sync::lock;
 
 /// A rank's descriptor, for as long as that rank is in the exchange.
@@ -46,7 +47,7 @@ impl LocalGroup {
         each: Each<'_>,
         patience: Patience<'_>,
     ) -> Result<()> {
-        let meet = || self.round(FILES, &[], patience).map(drop);
+        let meet = || self.round(Intent::FILES, &[], patience).map(drop);
         let owners = 0..self.board.size();
         match &self.links {
             Links::Hub(lines) => {

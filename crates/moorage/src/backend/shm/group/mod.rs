@@ -22,11 +22,8 @@ use links::Links;
 
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::symmetric::gate::{Gate, check_lengths, check_rank};
+use crate::symmetric::gate::{Gate, Intent, check_lengths, check_rank};
 use crate::symmetric::{Group, Patience};
-
-/// The intent of an all-gather is its length, and that of a barrier is 0. No slice is this long.
-const FILES: u64 = u64::MAX;
 
 /// A [`Group`] of processes or threads on one machine, which talk through shared memory.
 ///
@@ -127,7 +124,7 @@ impl LocalGroup {
     /// The first round, whose timeout has been running since `start`.
     fn await_arrivals(&self, start: Instant, timeout: Duration) -> Result<()> {
         self.round.store(1, Relaxed);
-        self.board.post(self.rank, 1, 0, &[]);
+        self.board.post(self.rank, 1, Intent::BARRIER, &[]);
         self.wait_since(start, 0, 1, timeout.into())
     }
 
@@ -138,7 +135,7 @@ impl LocalGroup {
 
     /// Posts `bytes`, waits for every peer to post with the same intent, and returns the round.
     #[inline]
-    fn round(&self, intent: u64, bytes: &[u8], patience: Patience<'_>) -> Result<u64> {
+    fn round(&self, intent: Intent, bytes: &[u8], patience: Patience<'_>) -> Result<u64> {
         if let Some(fault) = self.board.fault() {
             return Err(fault.into());
         }
@@ -146,11 +143,8 @@ impl LocalGroup {
         self.round.store(round, Relaxed);
         self.board.post(self.rank, round, intent, bytes);
         self.wait(round, patience)?;
-        let first = self.board.intent(0, round);
-        match (1..self.board.size()).find(|&rank| self.board.intent(rank, round) != first) {
-            None => Ok(round),
-            Some(rank) => Err(disagreement(rank, self.board.intent(rank, round), first)),
-        }
+        Intent::check_all((0..self.size()).map(|rank| self.board.intent(rank, round)))?;
+        Ok(round)
     }
 }
 
@@ -169,7 +163,7 @@ impl Group for LocalGroup {
             let (len, mut done) = (mine.len(), 0);
             loop {
                 let piece = &mine[done..len.min(done + BULK)];
-                let round = self.round(len as u64, piece, patience)?;
+                let round = self.round(Intent::all_gather(len), piece, patience)?;
                 for rank in 0..self.size() {
                     self.board.read(rank, round, &mut all[rank * len + done..][..piece.len()]);
                 }
@@ -182,7 +176,7 @@ impl Group for LocalGroup {
     }
 
     fn barrier(&self, patience: Patience<'_>) -> Result<()> {
-        self.collective(|| self.round(0, &[], patience).map(drop))
+        self.collective(|| self.round(Intent::BARRIER, &[], patience).map(drop))
     }
 
     fn exchange_files(
@@ -209,14 +203,4 @@ fn check_size(size: usize) -> Result<()> {
     }
     let reason = format!("{size} is not from 1 to {}", LocalGroup::MAX_SIZE);
     Err(Error::invalid("number of ranks", reason))
-}
-
-#[cold]
-fn disagreement(rank: usize, theirs: u64, first: u64) -> Error {
-    let [theirs, first] = [theirs, first].map(|intent| match intent {
-        0 => "a barrier".into(),
-        FILES => "an exchange of files".into(),
-        len => format!("an all-gather of {len} bytes"),
-    });
-    Error::Peer { rank, reason: format!("is in {theirs}, but rank 0 is in {first}") }
 }
