@@ -1,0 +1,12 @@
+//! `LocalGroup`, its launcher, and `CallbackGroup`.
+
+mod callback;
+mod contract;
+mod environment;
+mod failures;
+mod joining;
+mod launcher;
+mod local;
+mod ranks;
+mod support;
+mod users;
