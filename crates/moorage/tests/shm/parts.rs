@@ -22,9 +22,10 @@ impl Mapped {
     fn new(sharing: &dyn Sharing, group: &LocalGroup) -> Self {
         let mut part = sharing.create(SIZE, group.rank(), group.size()).unwrap();
         let (mut addresses, export) = (vec![part.address(); group.size()], part.export().unwrap());
-        // SAFETY: the group gives each peer's export once, and all parts have one size.
-        let mut attach =
-            |rank, export| addresses[rank] = unsafe { part.attach(rank, export) }.unwrap();
+        let mut attach = |rank, export| {
+            // SAFETY: the group gives each peer's export once, and all parts have one size.
+            addresses[rank] = unsafe { part.attach(rank, export) }.unwrap();
+        };
         match export {
             Export::File(file) => {
                 let each = &mut |rank, file| attach(rank, Export::File(file));

@@ -19,13 +19,17 @@ const ANSWER: Tag = *b"MOORans1";
 /// How often a sleeping rank looks at the clock and the board.
 const NAP: Duration = Duration::from_millis(5);
 
+/// How long rank 0 waits for a name that is in use.
+const NAME_GRACE: Duration = Duration::from_secs(1);
+
 /// Admits all other ranks, and returns the lines to them in order.
 pub(super) fn host(name: &str, size: usize, timeout: Duration) -> Result<(Board, Vec<Line>)> {
     let deadline = Deadline::after(timeout);
     let address = socket::address(name)?;
     let (board, file) = Board::create(size)?;
+    let name_deadline = Deadline::after(timeout.min(NAME_GRACE));
     let mut lobby = Lobby {
-        listener: (size > 1).then(|| Listener::new(&address, size)).transpose()?,
+        listener: (size > 1).then(|| Listener::new(&address, size, name_deadline)).transpose()?,
         callers: Vec::new(),
         admitted: (1..size).map(|_| None).collect(),
         board: &board,

@@ -15,6 +15,7 @@ use rustix::process::geteuid;
 
 use crate::backend::host::refusal;
 use crate::error::{Error, Result};
+use crate::sync::Deadline;
 
 /// What an address has room for, after the prefix.
 const LONGEST_NAME: usize = 80;
@@ -39,12 +40,21 @@ fn open() -> Result<OwnedFd> {
 pub(super) struct Listener(OwnedFd);
 
 impl Listener {
-    pub(super) fn new(address: &SocketAddrUnix, backlog: usize) -> Result<Self> {
+    /// A child that another thread forked holds the last listener's name until it execs, so a name
+    /// in use gets until `deadline` to come free.
+    pub(super) fn new(
+        address: &SocketAddrUnix,
+        backlog: usize,
+        deadline: Deadline,
+    ) -> Result<Self> {
         let socket = open()?;
-        net::bind(&socket, address).map_err(|errno| match errno {
-            Errno::ADDRINUSE => Error::invalid("group name", "another rank 0 is waiting under it"),
-            _ => Error::os("bind", errno),
-        })?;
+        let bind = || match net::bind(&socket, address) {
+            Err(Errno::ADDRINUSE) => Ok(false),
+            outcome => outcome.map(|()| true).map_err(|errno| Error::os("bind", errno)),
+        };
+        if !deadline.poll(bind)? {
+            return Err(Error::invalid("group name", "another rank 0 is waiting under it"));
+        }
         net::listen(&socket, backlog as i32).map_err(|errno| Error::os("listen", errno))?;
         Ok(Self(socket))
     }
