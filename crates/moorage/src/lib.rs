@@ -10,12 +10,14 @@ mod sync;
 
 pub mod backend;
 pub mod memory;
+pub mod pool;
 pub mod region;
 pub mod stream;
 pub mod symmetric;
 
 pub use error::{Error, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
+pub use pool::{Buffer, Pool, collect};
 pub use region::{Access, Descriptor};
 pub use size::ByteSize;
 pub use stream::{Fence, Stream, Ticket};

@@ -1,0 +1,124 @@
+//! The thread caches of one pool. The pool owns them, so any thread can flush them all.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use super::cache::Cache;
+use super::gate::{Barrier, Gate};
+use super::record::{Record, Records};
+use super::thread_index::{self, THREADS};
+use crate::sync::lock;
+
+/// Aligned so that two threads' caches never share a line.
+#[repr(align(128))]
+struct Slot(Gate<Cache>);
+
+pub(super) struct Caches {
+    /// The bytes that each may hold now: 0 while suspended.
+    capacity: AtomicUsize,
+    slots: [OnceLock<Box<Slot>>; THREADS],
+    barrier: Barrier,
+    /// Held to visit or to add a cache.
+    control: Mutex<Control>,
+}
+
+struct Control {
+    full_capacity: usize,
+    suspensions: usize,
+}
+
+impl Caches {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self {
+            capacity: capacity.into(),
+            slots: [const { OnceLock::new() }; THREADS],
+            barrier: Barrier::best(),
+            control: Mutex::new(Control { full_capacity: capacity, suspensions: 0 }),
+        }
+    }
+
+    /// Runs `work` on this thread's cache, or gives `input` back if it has none to use now.
+    #[inline(always)]
+    fn with_own<I, R>(&self, input: I, work: impl FnOnce(&mut Cache, I) -> R) -> Result<R, I> {
+        match self.slots.get(thread_index::current()).and_then(OnceLock::get) {
+            // SAFETY: no other running thread has this index, and the closures in this file
+            // neither unwind nor come back here.
+            Some(slot) => unsafe { slot.0.enter(input, work) },
+            None => Err(input),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn take(
+        &self,
+        class: usize,
+        usable: impl Fn(&Record) -> bool,
+    ) -> Option<Box<Record>> {
+        self.with_own((), |cache, ()| cache.take(class, usable)).ok()?
+    }
+
+    /// Keeps `record`, or gives it back. If it is kept, `self` is not touched afterwards.
+    #[inline(always)]
+    pub(super) fn put(&self, record: Box<Record>) -> Option<Box<Record>> {
+        // Read inside the gate, so that no record slips in behind the flush of a suspension.
+        let put = |cache: &mut Cache, record| cache.put(record, self.capacity());
+        self.with_own(record, put).unwrap_or_else(Some)
+    }
+
+    #[inline(always)]
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity.load(Ordering::Relaxed)
+    }
+
+    /// Gives this thread a cache, or evicts from the one it has, so that `size` more bytes fit.
+    /// Never waits.
+    pub(super) fn make_room(&self, size: usize) -> Records {
+        let mut evicted = Records::EMPTY;
+        let keep = (self.capacity() / 2).min(self.capacity().saturating_sub(size));
+        if self.with_own((), |cache, ()| cache.evict(keep, &mut evicted)).is_err()
+            && let Some(slot) = self.slots.get(thread_index::claim())
+            && let Ok(_no_visit) = self.control.try_lock()
+        {
+            slot.get_or_init(|| Box::new(Slot(Gate::new(Cache::new(), self.barrier))));
+        }
+        evicted
+    }
+
+    /// Empties this thread's cache, which needs no barrier.
+    pub(super) fn flush_own(&self) -> Records {
+        let mut flushed = Records::EMPTY;
+        let _ = self.with_own((), |cache, ()| cache.evict(0, &mut flushed));
+        flushed
+    }
+
+    pub(super) fn flush_all(&self) -> Records {
+        let mut flushed = Records::EMPTY;
+        self.visit(|cache| cache.evict(0, &mut flushed));
+        flushed
+    }
+
+    /// Makes the caches refuse records until [`resume`](Self::resume). Flush them next.
+    pub(super) fn suspend(&self) {
+        let mut control = lock(&self.control);
+        control.suspensions += 1;
+        self.capacity.store(0, Ordering::Relaxed);
+    }
+
+    pub(super) fn resume(&self) {
+        let mut control = lock(&self.control);
+        control.suspensions -= 1;
+        if control.suspensions == 0 {
+            self.capacity.store(control.full_capacity, Ordering::Relaxed);
+        }
+    }
+
+    /// Runs `work` on every thread's cache. Not for a forked child.
+    pub(super) fn visit(&self, work: impl FnMut(&mut Cache)) {
+        let _only_visitor = lock(&self.control);
+        let gates: Vec<_> = self.slots.iter().filter_map(|slot| Some(&slot.get()?.0)).collect();
+        if !gates.is_empty() {
+            // SAFETY: the lock keeps visits apart, and each gate was made with this barrier.
+            unsafe { Gate::visit(&gates, self.barrier, work) };
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The count of what a pool holds from its driver, against its limits.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use super::budget::Budget;
+use crate::error::Error;
+
+/// Why a pool could not grow.
+pub(super) enum Shortage {
+    /// Its own limit.
+    Limit,
+    Budget,
+    /// The driver or a domain ran out.
+    Driver(Error),
+    /// Something that reclaiming cannot cure.
+    Fatal(Error),
+}
+
+impl From<Error> for Shortage {
+    fn from(error: Error) -> Self {
+        if error.is_exhaustion() { Self::Driver(error) } else { Self::Fatal(error) }
+    }
+}
+
+/// Changed only under the pool's growth lock. Atomic so that reading never waits for a driver.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pub(super) limit: Option<usize>,
+    pub(super) budget: Option<Budget>,
+    pub(super) reserved: AtomicUsize,
+    pub(super) peak_reserved: AtomicUsize,
+    /// Reserved bytes that the driver would not take back.
+    pub(super) lost: AtomicUsize,
+    pub(super) driver_calls: AtomicU64,
+    pub(super) registrations: AtomicU64,
+}
+
+/// Room under the limits. What is not spent goes back on drop, so a panicking driver costs none.
+pub(super) struct Charge<'a> {
+    ledger: &'a Ledger,
+    bytes: usize,
+}
+
+impl Ledger {
+    pub(super) fn reserved(&self) -> usize {
+        self.reserved.load(Relaxed)
+    }
+
+    /// The lower of the limit and the budget's cap.
+    pub(super) fn ceiling(&self) -> Option<usize> {
+        self.limit.into_iter().chain(self.budget.as_ref().map(Budget::limit)).min()
+    }
+
+    /// The bytes that the limits leave.
+    pub(super) fn room(&self) -> usize {
+        let own = self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.reserved()));
+        self.budget.as_ref().map_or(own, |budget| own.min(budget.limit() - budget.used()))
+    }
+
+    pub(super) fn charge(&self, bytes: usize) -> Result<Charge<'_>, Shortage> {
+        if self.limit.is_some_and(|limit| self.reserved().saturating_add(bytes) > limit) {
+            return Err(Shortage::Limit);
+        }
+        if self.budget.as_ref().is_some_and(|budget| !budget.charge(bytes)) {
+            return Err(Shortage::Budget);
+        }
+        Ok(Charge { ledger: self, bytes })
+    }
+
+    pub(super) fn count_call(&self) {
+        self.driver_calls.fetch_add(1, Relaxed);
+    }
+
+    /// Notes the outcome of giving `bytes` back, and returns how many of them are gone.
+    pub(super) fn release(&self, bytes: usize, succeeded: bool) -> usize {
+        self.count_call();
+        if !succeeded {
+            self.lost.fetch_add(bytes, Relaxed);
+            return 0;
+        }
+        self.reserved.fetch_sub(bytes, Relaxed);
+        self.budget.iter().for_each(|budget| budget.refund(bytes));
+        bytes
+    }
+}
+
+impl Charge<'_> {
+    /// Notes that the pool now holds `bytes` of it.
+    pub(super) fn spend(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        let reserved = self.ledger.reserved.fetch_add(bytes, Relaxed) + bytes;
+        self.ledger.peak_reserved.fetch_max(reserved, Relaxed);
+    }
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.ledger.budget.iter().for_each(|budget| budget.refund(self.bytes));
+    }
+}

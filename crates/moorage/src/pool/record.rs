@@ -1,0 +1,102 @@
+//! What a pool knows about one block, and the list that strings such records together.
+
+use std::sync::Arc;
+
+use moorage_range::Block;
+
+use super::class::UNCACHED;
+use super::shared::Shared;
+use crate::memory::Address;
+use crate::region::Region;
+use crate::stream::Uses;
+
+/// It moves between a buffer and a cache by pointer, so a hit counts no references.
+#[repr(C, align(64))]
+pub(super) struct Record {
+    next: Option<Box<Record>>,
+    pub(super) home: Arc<Shared>,
+    pub(super) class: usize,
+    /// The bytes of the block.
+    pub(super) size: usize,
+    /// The bytes that its owner asked for.
+    pub(super) len: usize,
+    pub(super) address: Address,
+    pub(super) uses: Uses,
+    /// `None` for an empty buffer and for a spare record.
+    pub(super) block: Option<Block>,
+    /// Its segment, if the pool has domains.
+    pub(super) region: Option<Arc<Region>>,
+}
+
+impl Record {
+    /// A record of no bytes.
+    pub(super) fn empty(home: &Arc<Shared>) -> Box<Self> {
+        Box::new(Self {
+            next: None,
+            home: Arc::clone(home),
+            class: UNCACHED,
+            size: 0,
+            len: 0,
+            address: Address(home.alignment),
+            uses: Uses::default(),
+            block: None,
+            region: None,
+        })
+    }
+}
+
+/// A stack of records.
+#[derive(Default)]
+pub(super) struct Records(Option<Box<Record>>);
+
+impl Records {
+    pub(super) const EMPTY: Self = Self(None);
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, mut record: Box<Record>) {
+        // The old link is always `None`; forgetting it keeps a destructor out of the fast path.
+        std::mem::forget(std::mem::replace(&mut record.next, self.0.take()));
+        std::mem::forget(self.0.replace(record));
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<Box<Record>> {
+        Self::unlink(&mut self.0)
+    }
+
+    /// Takes the first that is `wanted` among the top `depth`.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        depth: usize,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Option<Box<Record>> {
+        let mut link = &mut self.0;
+        for _ in 0..depth {
+            if wanted(link.as_ref()?) {
+                return Self::unlink(link);
+            }
+            link = &mut link.as_mut()?.next;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn unlink(link: &mut Option<Box<Record>>) -> Option<Box<Record>> {
+        let mut record = link.take()?;
+        std::mem::forget(std::mem::replace(link, record.next.take()));
+        Some(record)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Record> {
+        std::iter::successors(self.0.as_deref(), |record| record.next.as_deref())
+    }
+}
+
+impl Drop for Records {
+    /// One at a time, since the default would recurse down the list.
+    #[inline]
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
+    }
+}

@@ -1,0 +1,36 @@
+//! An allocation with options.
+
+use crate::stream::Stream;
+
+/// What [`Pool::alloc_with`](super::Pool::alloc_with) is to allocate.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    pub(super) len: usize,
+    pub(super) alignment: usize,
+    pub(super) stream: Option<&'a Stream>,
+    pub(super) zeroed: bool,
+}
+
+impl<'a> Request<'a> {
+    /// `len` bytes with unspecified contents, at the pool's alignment.
+    pub fn new(len: usize) -> Self {
+        Self { len, alignment: 1, stream: None, zeroed: false }
+    }
+
+    /// At a multiple of this power of two, and never less aligned than the pool's buffers.
+    pub fn aligned(self, alignment: usize) -> Self {
+        Self { alignment, ..self }
+    }
+
+    /// For use on `stream`, as in [`Pool::alloc_on`](super::Pool::alloc_on).
+    pub fn on(self, stream: &'a Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// Filled with zeros: by the stream if there is one, or else by the CPU, which must then be
+    /// able to reach the memory.
+    pub fn zeroed(self) -> Self {
+        Self { zeroed: true, ..self }
+    }
+}

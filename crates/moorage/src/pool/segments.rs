@@ -1,0 +1,119 @@
+//! Growth by segments: separate chunks, each registered once. No buffer spans two.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::heap::{Heap, Need};
+use super::ledger::Shortage;
+use super::record::Record;
+use super::shared::Shared;
+use crate::error::{Error, Result, round_up};
+use crate::memory::{Chunk, Source, Span};
+use crate::region::{Domains, Region};
+
+const SMALLEST_SEGMENT: usize = 2 << 20;
+
+pub(super) struct Segments {
+    pub(super) source: Arc<dyn Source>,
+    pub(super) domains: Domains,
+    pub(super) sizing: Sizing,
+}
+
+/// How large the next segment is.
+pub(super) enum Sizing {
+    /// In proportion to what the pool has.
+    Adaptive,
+    AtLeast(usize),
+    /// One buffer each.
+    Exact,
+}
+
+impl Segments {
+    /// Adds a segment, and takes `need` from its start.
+    pub(super) fn grow(&mut self, pool: &Arc<Shared>, need: &Need) -> Result<Box<Record>, Shortage> {
+        self.domains.check_size(pool.memory, need.size)?;
+        let granularity = self.source.granularity();
+        let least = round_up(need.size, granularity)?;
+        let most = pool.ledger.room().min(self.domains.max_registration(pool.memory));
+        let preferred = round_up(self.preferred_size(pool, need.size), granularity)?;
+        let preferred = preferred.min(most & !(granularity - 1)).max(least);
+        let alignment = need.alignment.max(pool.alignment);
+        let region = match self.obtain(pool, preferred, alignment) {
+            Err(Shortage::Budget | Shortage::Driver(_)) if least < preferred => {
+                self.obtain(pool, least, alignment)
+            }
+            outcome => outcome,
+        }?;
+        let span = region.span();
+        let usable = if pool.reuses { span.len } else { need.size };
+        let (start, mut heap) = (span.address.0 as u64, pool.heap.lock()?);
+        heap.segments.insert(start, Arc::new(region));
+        let block = (heap.ranges.add_span(start, usable as u64))
+            .and_then(|hole| heap.ranges.alloc_in(hole, start, need.size as u64))
+            .map_err(super::bookkeeping)?;
+        Ok(pool.issue(&mut heap, block, need))
+    }
+
+    fn preferred_size(&self, pool: &Shared, size: usize) -> usize {
+        match self.sizing {
+            Sizing::Exact => size,
+            Sizing::AtLeast(least) => size.max(least),
+            Sizing::Adaptive => {
+                let wanted = size.max(pool.ledger.reserved() / 16);
+                wanted.checked_next_multiple_of(SMALLEST_SEGMENT).unwrap_or(size)
+            }
+        }
+    }
+
+    /// Allocates and registers `size` bytes, a multiple of the granularity.
+    fn obtain(&self, pool: &Shared, size: usize, alignment: usize) -> Result<Region, Shortage> {
+        let mut charge = pool.ledger.charge(size)?;
+        pool.ledger.count_call();
+        let chunk = Chunk::new(Arc::clone(&self.source), size, alignment)?;
+        match Region::new(chunk, &self.domains) {
+            Ok(region) => {
+                charge.spend(size);
+                pool.ledger.registrations.fetch_add(region.registrations().count() as u64, Relaxed);
+                Ok(region)
+            }
+            Err(refused) => {
+                pool.ledger.count_call();
+                if refused.value.is_none_or(|chunk| chunk.release().is_err()) {
+                    charge.spend(size);
+                    pool.ledger.lost.fetch_add(size, Relaxed);
+                }
+                Err(refused.cause.into())
+            }
+        }
+    }
+
+    /// Releases idle segments, the smallest first, until `wanted` bytes are gone.
+    pub(super) fn give_back(&mut self, pool: &Shared, wanted: usize) -> Result<usize> {
+        let idle = take_idle(&mut *pool.heap.lock()?, wanted);
+        let (mut released, mut outcome) = (0, Ok(()));
+        for region in idle {
+            let Span { len, .. } = region.span();
+            let gone = Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release);
+            released += pool.ledger.release(len, gone.is_ok());
+            outcome = outcome.and(gone);
+        }
+        outcome.map(|()| released)
+    }
+}
+
+fn take_idle(heap: &mut Heap, mut wanted: usize) -> Vec<Arc<Region>> {
+    let starts_segment = |offset| heap.segments.contains_key(&offset);
+    let mut holes: Vec<_> = heap.ranges.holes().filter(|hole| starts_segment(hole.offset)).collect();
+    holes.sort_unstable_by_key(|hole| hole.size);
+    let mut idle = Vec::new();
+    for hole in holes {
+        if wanted > 0
+            && heap.tainted(hole.offset..hole.offset + hole.size).next().is_none()
+            && heap.ranges.remove_span(hole).is_ok()
+        {
+            wanted = wanted.saturating_sub(hole.size as usize);
+            idle.extend(heap.segments.remove(&hole.offset));
+        }
+    }
+    idle
+}

@@ -1,0 +1,160 @@
+//! The state that a pool's handles and buffers share, and the fast paths through it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Duration;
+
+use moorage_range::Block;
+
+use super::caches::Caches;
+use super::class::UNCACHED;
+use super::heap::{Heap, Need};
+use super::ledger::Ledger;
+use super::pages::Pages;
+use super::record::{Record, Records};
+use super::segments::Segments;
+use super::spin::{SpinGuard, SpinLock};
+use crate::error::Result;
+use crate::memory::MemoryType;
+use crate::process::Origin;
+use crate::stream::{Point, Stream};
+
+/// Where a pool's memory comes from.
+pub(super) enum Backing {
+    Pages(Pages),
+    Segments(Segments),
+}
+
+/// The registry holds a reference until all others are gone, so no buffer's drop frees this.
+#[repr(C)]
+pub(super) struct Shared {
+    pub(super) alignment: usize,
+    pub(super) memory: MemoryType,
+    /// False in pass-through mode.
+    pub(super) reuses: bool,
+    pub(super) caches: Caches,
+    pub(super) heap: SpinLock<Heap>,
+    /// The growth lock: held across driver calls, so never taken by a drop or a warm request.
+    pub(super) backing: Mutex<Backing>,
+    pub(super) ledger: Ledger,
+    /// How long to wait for streams before giving up.
+    pub(super) patience: Duration,
+    pub(super) origin: Origin,
+    /// Whether its last handle is gone.
+    pub(super) closed: AtomicBool,
+}
+
+impl Shared {
+    /// A block from this thread's cache that `stream`, or with `None` anyone, may use at once.
+    #[inline(always)]
+    pub(super) fn take_cached(
+        &self,
+        class: usize,
+        alignment: usize,
+        stream: Option<&Stream>,
+    ) -> Option<Box<Record>> {
+        self.caches.take(class, |record| {
+            let in_order = |last: &Point| {
+                stream.is_some_and(|stream| last.is_on(&stream.timeline)) || last.has_passed()
+            };
+            record.address.0 & (alignment - 1) == 0 && record.uses.last().is_none_or(in_order)
+        })
+    }
+
+    /// A block from the memory that the pool has free.
+    #[inline]
+    pub(super) fn take_free(self: &Arc<Self>, need: &Need) -> Result<Option<Box<Record>>> {
+        Ok(self.take_from(&mut *self.heap.lock()?, need))
+    }
+
+    #[inline]
+    pub(super) fn take_from(self: &Arc<Self>, heap: &mut Heap, need: &Need) -> Option<Box<Record>> {
+        if !self.reuses {
+            return None;
+        }
+        let (block, inherited) = heap.place(need)?;
+        let mut record = self.issue(heap, block, need);
+        if inherited.is_some() {
+            record.uses.replace_last(inherited);
+        }
+        Some(record)
+    }
+
+    #[inline]
+    pub(super) fn issue(self: &Arc<Self>, heap: &mut Heap, block: Block, need: &Need) -> Box<Record> {
+        let mut record = heap.spare().unwrap_or_else(|| Record::empty(self));
+        heap.issue(&mut record, block, need);
+        record
+    }
+
+    /// Returns records to the heap. The caller keeps `self` alive by other means than these.
+    pub(super) fn take_back_all(&self, mut records: Records) -> Result<()> {
+        let Some(first) = records.pop() else { return Ok(()) };
+        records.push(first);
+        let (mut heap, mut surplus) = (self.heap.lock()?, Records::EMPTY);
+        while let Some(record) = records.pop() {
+            heap.take_back(record).into_iter().for_each(|record| surplus.push(record));
+        }
+        unlock_and_wake(heap);
+        Ok(())
+    }
+}
+
+#[inline]
+pub(super) fn unlock_and_wake(mut heap: SpinGuard<Heap>) {
+    if !heap.waiters.is_empty() {
+        let waiters = std::mem::take(&mut heap.waiters);
+        drop(heap);
+        waiters.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The pool of a record, for use while the record is moved into that pool.
+///
+/// # Safety
+///
+/// The reference is not used once the record is dropped, or once the cache or the heap that took
+/// it is unlocked: from then on another thread may free the pool.
+#[inline(always)]
+unsafe fn home_of<'a>(record: &Record) -> &'a Shared {
+    // SAFETY: the record's reference keeps the pool alive for as long as the caller promises.
+    unsafe { &*Arc::as_ptr(&record.home) }
+}
+
+/// Gives a dropped buffer's record back to its pool.
+#[inline(always)]
+pub(super) fn recycle(mut record: Box<Record>) {
+    if record.class == UNCACHED || !record.uses.is_simple() {
+        return recycle_in_heap(record);
+    }
+    // SAFETY: `put` touches the pool last when it leaves the cache.
+    if let Some(record) = unsafe { home_of(&record) }.caches.put(record) {
+        recycle_after_eviction(record);
+    }
+}
+
+#[inline(never)]
+fn recycle_after_eviction(record: Box<Record>) {
+    // SAFETY: the record is held until `put`, which touches the pool last when it leaves the cache.
+    let home = unsafe { home_of(&record) };
+    if record.size > home.caches.capacity() {
+        return recycle_in_heap(record);
+    }
+    // It fails only in a forked child, where the blocks do not matter.
+    let _ = home.take_back_all(home.caches.make_room(record.size));
+    if let Some(record) = home.caches.put(record) {
+        recycle_in_heap(record);
+    }
+}
+
+#[inline(never)]
+fn recycle_in_heap(record: Box<Record>) {
+    // SAFETY: unlocking is the last use, and a record that the heap does not keep outlives it.
+    let Ok(mut heap) = unsafe { home_of(&record) }.heap.lock() else {
+        return std::mem::forget(record);
+    };
+    let surplus = heap.take_back(record);
+    unlock_and_wake(heap);
+    drop(surplus);
+}
