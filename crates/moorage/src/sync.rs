@@ -1,9 +1,11 @@
 //! Locking and waiting helpers.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must
 /// not panic in turn.
@@ -65,5 +67,55 @@ impl Backoff {
 
     pub(crate) fn is_spinning(&self) -> bool {
         self.0 < 6
+    }
+}
+
+/// A lock that is held across calls into a backend. If the backend calls back, that is an error
+/// rather than a deadlock.
+#[derive(Debug)]
+pub(crate) struct CallLock<T> {
+    holder: AtomicUsize,
+    value: Mutex<T>,
+}
+
+pub(crate) struct CallGuard<'a, T> {
+    holder: &'a AtomicUsize,
+    value: MutexGuard<'a, T>,
+}
+
+impl<T> CallLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { holder: AtomicUsize::new(0), value: Mutex::new(value) }
+    }
+
+    pub(crate) fn lock(&self) -> Result<CallGuard<'_, T>> {
+        thread_local!(static MARK: u8 = const { 0 });
+        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+        if self.holder.load(Ordering::Relaxed) == thread {
+            return Err(Error::Busy("the call into a backend from which this call came"));
+        }
+        let value = lock(&self.value);
+        self.holder.store(thread, Ordering::Relaxed);
+        Ok(CallGuard { holder: &self.holder, value })
+    }
+}
+
+impl<T> Deref for CallGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for CallGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for CallGuard<'_, T> {
+    fn drop(&mut self) {
+        self.holder.store(0, Ordering::Relaxed);
     }
 }

@@ -1,6 +1,6 @@
 //! A pool's options, and the checks on them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::Budget;
@@ -17,6 +17,7 @@ use crate::memory::Source;
 use crate::process::Origin;
 use crate::region::{Access, Domain, Domains};
 use crate::size::ByteSize;
+use crate::sync::CallLock;
 
 const DEFAULT_PAGE: usize = 2 << 20;
 /// Addresses reserved for each byte that a pool may commit. Holes cost only these.
@@ -166,7 +167,9 @@ impl PoolBuilder {
         let page = match self.step {
             Some(step) if step.is_power_of_two() => step,
             Some(step) => return Err(Error::invalid("step", format!("{step} is no power of two"))),
-            None => ceiling.map_or(DEFAULT_PAGE, |most| DEFAULT_PAGE.min(1 << (most / 512 + 1).ilog2())),
+            None => {
+                ceiling.map_or(DEFAULT_PAGE, |most| DEFAULT_PAGE.min(1 << (most / 512 + 1).ilog2()))
+            }
         };
         let page = page.max(smallest);
         let capacity = self.source.capacity().unwrap_or(UNKNOWN_CAPACITY);
@@ -175,7 +178,9 @@ impl PoolBuilder {
         // A process may have a limit on its addresses, as under `ulimit -v` or valgrind.
         loop {
             match self.source.reserve(size, page) {
-                Err(cause) if cause.is_exhaustion() && size > page => size = round_up(size / 2, page)?,
+                Err(cause) if cause.is_exhaustion() && size > page => {
+                    size = round_up(size / 2, page)?
+                }
                 reserved => return reserved.map(|range| Pages::new(range, size, page)),
             }
         }
@@ -189,7 +194,7 @@ impl PoolBuilder {
             reuses: self.growth != Some(Growth::PassThrough),
             caches: Caches::new(self.thread_cache),
             heap: SpinLock::new(Heap::new(base, !self.domains.is_empty())),
-            backing: Mutex::new(backing),
+            backing: CallLock::new(backing),
             ledger: Ledger { limit: self.limit, budget: self.budget, ..Ledger::default() },
             patience: self.patience,
             origin: Origin::here(),

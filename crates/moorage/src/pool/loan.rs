@@ -57,8 +57,10 @@ impl Buffer {
     pub(crate) fn describe(&self, access: Access) -> Result<Descriptor> {
         match &self.record.region {
             Some(region) => region.describe(self.span(), access),
-            None if self.is_empty() => Ok(Descriptor::keyless(self.span(), access)),
-            None => Descriptor::new(self.span(), access, 0, Vec::new()),
+            None if self.is_empty() || access == Access::LOCAL => {
+                Ok(Descriptor::keyless(self.span(), access))
+            }
+            None => Err(Descriptor::unexposed(access)),
         }
     }
 }

@@ -146,7 +146,8 @@ impl Pages {
         let (mut released, mut outcome) = (0, Ok(()));
         for (block, run) in claimed {
             // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
-            let gone = unsafe { self.reservation.decommit(self.offset_of(&run), size_of_run(&run)) };
+            let gone =
+                unsafe { self.reservation.decommit(self.offset_of(&run), size_of_run(&run)) };
             released += pool.ledger.release(size_of_run(&run), gone.is_ok());
             if gone.is_ok() {
                 self.absent.insert(run.start, (block, run.end));

@@ -9,7 +9,7 @@ use super::registry;
 use super::shared::{Backing, Shared};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::stream::{Stream, destroy_stray_events};
-use crate::sync::{Deadline, lock};
+use crate::sync::Deadline;
 
 /// The steps after a failure to grow. The request is tried again after each.
 #[derive(Clone, Copy)]
@@ -34,9 +34,15 @@ impl Shared {
             self.give_back(usize::MAX)?;
         }
         let deadline = Deadline::after(self.patience);
-        let mut steps =
-            [FlushCaches, AwaitStreams, GiveBackEnough, GiveBackAll, AskOtherPools, AwaitOtherPools]
-                .into_iter();
+        let mut steps = [
+            FlushCaches,
+            AwaitStreams,
+            GiveBackEnough,
+            GiveBackAll,
+            AskOtherPools,
+            AwaitOtherPools,
+        ]
+        .into_iter();
         loop {
             let shortage = match self.take_or_grow(need) {
                 Ok(record) => return Ok(record),
@@ -69,7 +75,7 @@ impl Shared {
             return Ok(record);
         }
         self.collect(need.stream)?;
-        let mut backing = lock(&self.backing);
+        let mut backing = self.backing.lock()?;
         // Other threads can take new pages first, but each round makes the pool larger.
         loop {
             if let Some(record) = self.take_free(need)? {
@@ -132,7 +138,7 @@ impl Shared {
 
     /// Returns idle memory to the driver until `wanted` bytes are gone, and says how many are.
     pub(super) fn give_back(&self, wanted: usize) -> Result<usize> {
-        match &mut *lock(&self.backing) {
+        match &mut *self.backing.lock()? {
             Backing::Pages(pages) => pages.give_back(self, wanted),
             Backing::Segments(segments) => segments.give_back(self, wanted),
         }
@@ -154,7 +160,9 @@ impl Shared {
         let (limit, cause) = match shortage {
             Shortage::Limit => (self.ledger.limit, None),
             Shortage::Budget => (self.ledger.budget.as_ref().map(|budget| budget.limit()), None),
-            Shortage::Driver(cause) | Shortage::Fatal(cause) => (self.ledger.ceiling(), Some(cause)),
+            Shortage::Driver(cause) | Shortage::Fatal(cause) => {
+                (self.ledger.ceiling(), Some(cause))
+            }
         };
         Error::OutOfMemory(Box::new(OutOfMemory {
             requested: need.len,

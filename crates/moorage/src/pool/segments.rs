@@ -30,7 +30,11 @@ pub(super) enum Sizing {
 
 impl Segments {
     /// Adds a segment, and takes `need` from its start.
-    pub(super) fn grow(&mut self, pool: &Arc<Shared>, need: &Need) -> Result<Box<Record>, Shortage> {
+    pub(super) fn grow(
+        &mut self,
+        pool: &Arc<Shared>,
+        need: &Need,
+    ) -> Result<Box<Record>, Shortage> {
         self.domains.check_size(pool.memory, need.size)?;
         let granularity = self.source.granularity();
         let least = round_up(need.size, granularity)?;
@@ -93,7 +97,8 @@ impl Segments {
         let (mut released, mut outcome) = (0, Ok(()));
         for region in idle {
             let Span { len, .. } = region.span();
-            let gone = Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release);
+            let gone =
+                Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release);
             released += pool.ledger.release(len, gone.is_ok());
             outcome = outcome.and(gone);
         }
@@ -103,7 +108,8 @@ impl Segments {
 
 fn take_idle(heap: &mut Heap, mut wanted: usize) -> Vec<Arc<Region>> {
     let starts_segment = |offset| heap.segments.contains_key(&offset);
-    let mut holes: Vec<_> = heap.ranges.holes().filter(|hole| starts_segment(hole.offset)).collect();
+    let mut holes: Vec<_> =
+        heap.ranges.holes().filter(|hole| starts_segment(hole.offset)).collect();
     holes.sort_unstable_by_key(|hole| hole.size);
     let mut idle = Vec::new();
     for hole in holes {

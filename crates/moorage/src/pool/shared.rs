@@ -1,7 +1,7 @@
 //! The state that a pool's handles and buffers share, and the fast paths through it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use crate::error::Result;
 use crate::memory::MemoryType;
 use crate::process::Origin;
 use crate::stream::{Point, Stream};
+use crate::sync::CallLock;
 
 /// Where a pool's memory comes from.
 pub(super) enum Backing {
@@ -36,7 +37,7 @@ pub(super) struct Shared {
     pub(super) caches: Caches,
     pub(super) heap: SpinLock<Heap>,
     /// The growth lock: held across driver calls, so never taken by a drop or a warm request.
-    pub(super) backing: Mutex<Backing>,
+    pub(super) backing: CallLock<Backing>,
     pub(super) ledger: Ledger,
     /// How long to wait for streams before giving up.
     pub(super) patience: Duration,
@@ -82,7 +83,12 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn issue(self: &Arc<Self>, heap: &mut Heap, block: Block, need: &Need) -> Box<Record> {
+    pub(super) fn issue(
+        self: &Arc<Self>,
+        heap: &mut Heap,
+        block: Block,
+        need: &Need,
+    ) -> Box<Record> {
         let mut record = heap.spare().unwrap_or_else(|| Record::empty(self));
         heap.issue(&mut record, block, need);
         record
