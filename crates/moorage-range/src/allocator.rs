@@ -2,6 +2,7 @@
 
 use alloc::collections::BTreeMap;
 use core::fmt;
+use core::num::NonZeroU32;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -27,7 +28,7 @@ pub struct RangeAllocator {
     pub(crate) spans: BTreeMap<u64, u64>,
     pub(crate) base: u64,
     stamp: u32,
-    identity: u32,
+    identity: NonZeroU32,
 }
 
 /// The handle of an allocated block.
@@ -39,7 +40,7 @@ pub struct Block {
     offset: u64,
     node: Id,
     stamp: u32,
-    owner: u32,
+    owner: NonZeroU32,
 }
 
 impl Block {
@@ -73,7 +74,7 @@ impl RangeAllocator {
             spans: BTreeMap::new(),
             base: range.start,
             stamp: 0,
-            identity: IDENTITIES.fetch_add(1, Ordering::Relaxed),
+            identity: NonZeroU32::MIN.saturating_add(IDENTITIES.fetch_add(1, Ordering::Relaxed)),
         }
     }
 

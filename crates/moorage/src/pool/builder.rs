@@ -1,6 +1,7 @@
 //! A pool's options, and the checks on them.
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::budget::Budget;
@@ -9,6 +10,7 @@ use super::handle::Pool;
 use super::heap::Heap;
 use super::ledger::Ledger;
 use super::pages::Pages;
+use super::recorder::Recorder;
 use super::segments::{Segments, Sizing};
 use super::shared::{Backing, Shared};
 use super::spin::SpinLock;
@@ -49,8 +51,9 @@ pub struct PoolBuilder {
     step: Option<usize>,
     limit: Option<usize>,
     budget: Option<Budget>,
-    pub(super) thread_cache: usize,
+    thread_cache: usize,
     patience: Duration,
+    trace: Option<PathBuf>,
 }
 
 impl PoolBuilder {
@@ -65,6 +68,7 @@ impl PoolBuilder {
             budget: None,
             thread_cache: 4 << 20,
             patience: Duration::from_secs(2),
+            trace: None,
         }
     }
 
@@ -105,6 +109,15 @@ impl PoolBuilder {
         Self { patience, ..self }
     }
 
+    /// Records every allocation and free to a CSV file that `moorage replay` reads. That turns the
+    /// thread caches off, and costs each allocation a write.
+    ///
+    /// The variable `MOORAGE_TRACE` does this for all pools. In its value `%p` stands for the process
+    /// id, and pools after the first get their number before the extension, as in `run.1.csv`.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
+    }
+
     /// Registers every segment with `domain`, for local access. A refusal fails the allocation.
     pub fn require(self, domain: Arc<dyn Domain>) -> Self {
         Self { domains: self.domains.require(domain), ..self }
@@ -142,7 +155,7 @@ impl PoolBuilder {
             Some(Growth::PassThrough) => self.segments(Sizing::Exact),
             _ => self.segments(self.step.map_or(Sizing::Adaptive, Sizing::AtLeast)),
         };
-        Ok(Pool::open(self.assemble(backing)))
+        Ok(Pool::open(self.assemble(backing)?))
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -186,19 +199,24 @@ impl PoolBuilder {
         }
     }
 
-    pub(super) fn assemble(self, backing: Backing) -> Arc<Shared> {
+    pub(super) fn assemble(self, backing: Backing) -> Result<Arc<Shared>> {
         let base = if let Backing::Pages(pages) = &backing { pages.base() } else { 0 };
-        Arc::new(Shared {
+        let trace = self.trace.or_else(Recorder::path_from_environment);
+        let recorder = trace.as_deref().map(Recorder::create).transpose()?;
+        let mut heap = Heap::new(base, !self.domains.is_empty());
+        heap.journal = recorder.as_ref().map(|_| Vec::new());
+        Ok(Arc::new(Shared {
             alignment: self.alignment,
             memory: self.source.memory_type(),
             reuses: self.growth != Some(Growth::PassThrough),
-            caches: Caches::new(self.thread_cache),
-            heap: SpinLock::new(Heap::new(base, !self.domains.is_empty())),
+            caches: Caches::new(if recorder.is_some() { 0 } else { self.thread_cache }),
+            heap: SpinLock::new(heap),
+            recorder: recorder.map(Mutex::new),
             backing: CallLock::new(backing),
             ledger: Ledger { limit: self.limit, budget: self.budget, ..Ledger::default() },
             patience: self.patience,
             origin: Origin::here(),
             closed: false.into(),
-        })
+        }))
     }
 }

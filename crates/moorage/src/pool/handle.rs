@@ -111,15 +111,18 @@ impl Pool {
             _ => (UNCACHED, round_up(len, shared.alignment)?),
         };
         let need = Need { len, size, class, alignment: alignment.max(shared.alignment), stream };
-        shared.take_free(&need)?.map_or_else(|| shared.take_slowly(&need), Ok)
+        shared.take(&need)
     }
 
     /// Makes sure that a run of `size` bytes is free, so that requests up to that total need no
     /// driver call. Fails as an allocation of that size would.
     pub fn warm_up(&self, size: ByteSize) -> Result<()> {
-        let mut record = self.take_from_heap(size.0, 1, None)?;
-        record.class = UNCACHED;
-        drop(Buffer::new(record));
+        let alignment = self.shared.alignment;
+        let size = round_up(size.0, alignment)?;
+        if size > 0 {
+            let need = Need { len: 0, size, class: UNCACHED, alignment, stream: None };
+            drop(Buffer::new(self.shared.take(&need)?));
+        }
         Ok(())
     }
 
@@ -137,6 +140,12 @@ impl Pool {
     /// Its figures. Linear in its free blocks, and calls no driver.
     pub fn stats(&self) -> Stats {
         self.shared.stats()
+    }
+
+    /// Writes the latest frees to its [trace](PoolBuilder::trace), and reports any write that has
+    /// failed. Each allocation writes too, and so does dropping the pool.
+    pub fn flush_trace(&self) -> Result<()> {
+        self.shared.flush_trace()
     }
 
     /// The memory that it hands out.

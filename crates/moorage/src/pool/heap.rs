@@ -1,6 +1,6 @@
 //! The free and waiting blocks of a pool: everything behind its lock. It calls no driver.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
@@ -8,6 +8,7 @@ use std::task::Waker;
 use moorage_range::{Block, RangeAllocator};
 
 use super::record::{Record, Records};
+use super::recorder::Entry;
 use super::taints::Taints;
 use crate::memory::Address;
 use crate::region::Region;
@@ -19,7 +20,7 @@ const SPARE_RECORDS: usize = 4096;
 /// What a request needs from the heap.
 #[derive(Clone, Copy)]
 pub(super) struct Need<'a> {
-    /// The bytes that the caller asked for.
+    /// The bytes that the caller asked for, or 0 for a warm-up, which is no allocation.
     pub(super) len: usize,
     /// The bytes of the block.
     pub(super) size: usize,
@@ -49,6 +50,10 @@ pub(super) struct Heap {
     pub(super) placements: u64,
     /// Tasks and threads that wait for a block.
     pub(super) waiters: Vec<Waker>,
+    /// The blocks that a block pool's initialiser has yet to prepare.
+    pub(super) fresh: Option<BTreeSet<u64>>,
+    /// What the recorder has yet to write.
+    pub(super) journal: Option<Vec<Entry>>,
     spares: Records,
     spare_room: usize,
 }
@@ -68,6 +73,8 @@ impl Heap {
             issued: 0,
             placements: 0,
             waiters: Vec::new(),
+            fresh: None,
+            journal: None,
             spares: Records::EMPTY,
             spare_room: SPARE_RECORDS,
         }
@@ -129,7 +136,11 @@ impl Heap {
             record.region = segment.map(|(_, region)| Arc::clone(region));
         }
         self.issued += need.size;
-        self.placements += 1;
+        self.placements += u64::from(need.len != 0);
+        if let Some(journal) = self.journal.as_mut().filter(|_| need.len != 0) {
+            let stream = need.stream.map(|stream| &stream.timeline);
+            journal.push(Entry::new(false, record.address.0, need.len, stream));
+        }
     }
 
     /// Takes back a block with its fences. Returns the record if it is not kept as a spare.
@@ -138,6 +149,10 @@ impl Heap {
         if let Some(block) = record.block.take() {
             record.region = None;
             self.issued -= record.size;
+            if let Some(journal) = self.journal.as_mut().filter(|_| record.len != 0) {
+                let stream = record.uses.last().map(|last| &last.timeline);
+                journal.push(Entry::new(true, record.address.0, record.len, stream));
+            }
             if record.uses.is_simple() {
                 self.free(block, record.size as u64, record.uses.replace_last(None));
             } else {
@@ -221,6 +236,12 @@ impl Heap {
             }
         }
         latest
+    }
+
+    /// Takes one entry of `waker` off the waiters.
+    pub(super) fn delist(&mut self, waker: &Waker) -> Option<Waker> {
+        let place = self.waiters.iter().position(|waiter| waiter.will_wake(waker))?;
+        Some(self.waiters.swap_remove(place))
     }
 
     /// Stops keeping spare records, each of which keeps the pool alive.

@@ -4,6 +4,8 @@
 //! driver. A dropped [`Buffer`] takes its fences along, and its bytes get a new owner only when
 //! those have passed, or when the new owner is on the same stream.
 
+mod block;
+mod block_builder;
 mod budget;
 mod buffer;
 mod builder;
@@ -11,6 +13,7 @@ mod cache;
 mod caches;
 mod class;
 mod gate;
+mod grid;
 mod handle;
 mod heap;
 mod in_use;
@@ -19,16 +22,21 @@ mod loan;
 mod pages;
 mod reclaim;
 mod record;
+mod recorder;
 mod registry;
 mod request;
 mod segments;
 mod shared;
 mod spin;
+mod staging;
 mod stats;
 mod taints;
 mod thread_index;
 mod transfer;
+mod waiting;
 
+pub use block::BlockPool;
+pub use block_builder::BlockPoolBuilder;
 pub use budget::Budget;
 pub use buffer::Buffer;
 pub use builder::{Growth, PoolBuilder};
@@ -38,6 +46,7 @@ pub use loan::{Loan, LoanFuture};
 pub use registry::collect;
 pub use request::Request;
 pub use stats::Stats;
+pub use waiting::Acquire;
 
 /// The range allocator refuses a pool's calls only when its own records run out.
 fn bookkeeping(cause: moorage_range::Error) -> crate::Error {

@@ -8,7 +8,7 @@ use super::record::Record;
 use super::registry;
 use super::shared::{Backing, Shared};
 use crate::error::{Error, OutOfMemory, Result};
-use crate::stream::{Stream, destroy_stray_events};
+use crate::stream::Stream;
 use crate::sync::Deadline;
 
 /// The steps after a failure to grow. The request is tried again after each.
@@ -27,8 +27,6 @@ impl Shared {
     pub(super) fn take_slowly(self: &Arc<Self>, need: &Need) -> Result<Box<Record>> {
         use Step::*;
         self.origin.check()?;
-        destroy_stray_events();
-        registry::release_orphans();
         if !self.reuses {
             self.collect(None)?;
             self.give_back(usize::MAX)?;
@@ -69,12 +67,14 @@ impl Shared {
 
     /// Uses whatever has come free, and grows if that is not enough. Waits for no stream.
     pub(super) fn take_or_grow(self: &Arc<Self>, need: &Need) -> Result<Box<Record>, Shortage> {
+        self.origin.check()?;
         self.take_back_all(self.caches.flush_own())?;
         self.heap.lock()?.unpark(need.stream);
         if let Some(record) = self.take_free(need)? {
             return Ok(record);
         }
         self.collect(need.stream)?;
+        registry::collect();
         let mut backing = self.backing.lock()?;
         // Other threads can take new pages first, but each round makes the pool larger.
         loop {
@@ -165,7 +165,7 @@ impl Shared {
             }
         };
         Error::OutOfMemory(Box::new(OutOfMemory {
-            requested: need.len,
+            requested: if need.len == 0 { need.size } else { need.len },
             live: stats.live,
             pending: stats.pending,
             quarantined: stats.quarantined,

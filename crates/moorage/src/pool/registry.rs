@@ -33,6 +33,7 @@ impl Drop for Owner {
         pool.caches.suspend();
         drop(pool.heap.lock().map(|mut heap| heap.close()));
         let _ = pool.trim(0, Some(Deadline::after(pool.patience)));
+        let _ = pool.flush_trace();
         ORPHANS.fetch_add(1, Ordering::Relaxed);
         pool.closed.store(true, Ordering::Release);
         forget_if_finished(pool);
@@ -58,12 +59,13 @@ fn pools_that(wanted: impl Fn(&Shared) -> bool) -> Vec<Arc<Shared>> {
     lock(&POOLS).iter().filter(|pool| wanted(pool) && pool.origin.is_here()).cloned().collect()
 }
 
-pub(super) fn release_orphans() -> usize {
+fn release_orphans() -> usize {
     if ORPHANS.load(Ordering::Relaxed) == 0 {
         return 0;
     }
     let release = |pool: Arc<Shared>| {
         let released = pool.collect(None).and_then(|()| pool.give_back(usize::MAX));
+        let _ = pool.flush_trace();
         forget_if_finished(&pool);
         released.unwrap_or(0)
     };
@@ -86,7 +88,7 @@ pub(super) fn squeeze_rivals(pool: &Shared, shortage: &Shortage, deadline: Optio
 /// Releases memory that outlived its pool or region and is now idle, and returns the bytes that
 /// came from pools. It calls drivers, but waits for no stream or transfer.
 ///
-/// Any pool that grows does the same for dropped pools, so most programs never need to call it.
+/// Any pool that grows does the same, so most programs never need to call it.
 pub fn collect() -> usize {
     release_returned_regions();
     let released = release_orphans();

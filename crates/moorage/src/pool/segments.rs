@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::grid::Grid;
 use super::heap::{Heap, Need};
 use super::ledger::Shortage;
 use super::record::Record;
@@ -26,6 +27,7 @@ pub(super) enum Sizing {
     AtLeast(usize),
     /// One buffer each.
     Exact,
+    Grid(Grid),
 }
 
 impl Segments {
@@ -35,12 +37,13 @@ impl Segments {
         pool: &Arc<Shared>,
         need: &Need,
     ) -> Result<Box<Record>, Shortage> {
-        self.domains.check_size(pool.memory, need.size)?;
+        let lead = if let Sizing::Grid(grid) = &self.sizing { grid.lead } else { 0 };
         let granularity = self.source.granularity();
-        let least = round_up(need.size, granularity)?;
+        let least = round_up(need.size.saturating_add(lead), granularity)?;
+        self.domains.check_size(pool.memory, least)?;
         let most = pool.ledger.room().min(self.domains.max_registration(pool.memory));
-        let preferred = round_up(self.preferred_size(pool, need.size), granularity)?;
-        let preferred = preferred.min(most & !(granularity - 1)).max(least);
+        let preferred = self.preferred_size(pool, need.size)?.min(most & !(granularity - 1));
+        let preferred = round_up(preferred, granularity)?.max(least);
         let alignment = need.alignment.max(pool.alignment);
         let region = match self.obtain(pool, preferred, alignment) {
             Err(Shortage::Budget | Shortage::Driver(_)) if least < preferred => {
@@ -49,24 +52,32 @@ impl Segments {
             outcome => outcome,
         }?;
         let span = region.span();
-        let usable = if pool.reuses { span.len } else { need.size };
-        let (start, mut heap) = (span.address.0 as u64, pool.heap.lock()?);
+        let usable = match &mut self.sizing {
+            Sizing::Exact => need.size,
+            Sizing::Grid(grid) => grid.add_segment(span.len),
+            _ => span.len,
+        };
+        let (start, mut heap) = ((span.address.0 + lead) as u64, pool.heap.lock()?);
         heap.segments.insert(start, Arc::new(region));
+        if let Some(fresh) = &mut heap.fresh {
+            fresh.extend((start..start + usable as u64).step_by(need.size));
+        }
         let block = (heap.ranges.add_span(start, usable as u64))
             .and_then(|hole| heap.ranges.alloc_in(hole, start, need.size as u64))
             .map_err(super::bookkeeping)?;
         Ok(pool.issue(&mut heap, block, need))
     }
 
-    fn preferred_size(&self, pool: &Shared, size: usize) -> usize {
-        match self.sizing {
+    fn preferred_size(&self, pool: &Shared, size: usize) -> Result<usize, Shortage> {
+        Ok(match &self.sizing {
             Sizing::Exact => size,
-            Sizing::AtLeast(least) => size.max(least),
+            Sizing::AtLeast(least) => size.max(*least),
+            Sizing::Grid(grid) => grid.next_size()?,
             Sizing::Adaptive => {
                 let wanted = size.max(pool.ledger.reserved() / 16);
                 wanted.checked_next_multiple_of(SMALLEST_SEGMENT).unwrap_or(size)
             }
-        }
+        })
     }
 
     /// Allocates and registers `size` bytes, a multiple of the granularity.
@@ -95,7 +106,10 @@ impl Segments {
     pub(super) fn give_back(&mut self, pool: &Shared, wanted: usize) -> Result<usize> {
         let idle = take_idle(&mut *pool.heap.lock()?, wanted);
         let (mut released, mut outcome) = (0, Ok(()));
-        for region in idle {
+        for (region, usable) in idle {
+            if let Sizing::Grid(grid) = &mut self.sizing {
+                grid.blocks -= usable / grid.stride;
+            }
             let Span { len, .. } = region.span();
             let gone =
                 Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release);
@@ -106,7 +120,8 @@ impl Segments {
     }
 }
 
-fn take_idle(heap: &mut Heap, mut wanted: usize) -> Vec<Arc<Region>> {
+/// Each comes with the bytes of it that the pool gave out.
+fn take_idle(heap: &mut Heap, mut wanted: usize) -> Vec<(Arc<Region>, usize)> {
     let starts_segment = |offset| heap.segments.contains_key(&offset);
     let mut holes: Vec<_> =
         heap.ranges.holes().filter(|hole| starts_segment(hole.offset)).collect();
@@ -118,7 +133,10 @@ fn take_idle(heap: &mut Heap, mut wanted: usize) -> Vec<Arc<Region>> {
             && heap.ranges.remove_span(hole).is_ok()
         {
             wanted = wanted.saturating_sub(hole.size as usize);
-            idle.extend(heap.segments.remove(&hole.offset));
+            idle.extend(heap.segments.remove(&hole.offset).map(|it| (it, hole.size as usize)));
+            if let Some(fresh) = &mut heap.fresh {
+                fresh.retain(|block| !(hole.offset..hole.offset + hole.size).contains(block));
+            }
         }
     }
     idle

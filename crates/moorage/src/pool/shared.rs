@@ -1,7 +1,7 @@
 //! The state that a pool's handles and buffers share, and the fast paths through it.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use super::heap::{Heap, Need};
 use super::ledger::Ledger;
 use super::pages::Pages;
 use super::record::{Record, Records};
+use super::recorder::Recorder;
 use super::segments::Segments;
 use super::spin::{SpinGuard, SpinLock};
 use crate::error::Result;
@@ -41,6 +42,7 @@ pub(super) struct Shared {
     pub(super) ledger: Ledger,
     /// How long to wait for streams before giving up.
     pub(super) patience: Duration,
+    pub(super) recorder: Option<Mutex<Recorder>>,
     pub(super) origin: Origin,
     /// Whether its last handle is gone.
     pub(super) closed: AtomicBool,
@@ -61,6 +63,17 @@ impl Shared {
             };
             record.address.0 & (alignment - 1) == 0 && record.uses.last().is_none_or(in_order)
         })
+    }
+
+    /// A block from anywhere but a thread cache.
+    #[inline]
+    pub(super) fn take(self: &Arc<Self>, need: &Need) -> Result<Box<Record>> {
+        let record = self.take_free(need)?.map_or_else(|| self.take_slowly(need), Ok)?;
+        if self.recorder.is_some() {
+            // The recorder keeps its failure for `flush_trace`, and the allocation stands.
+            let _ = self.flush_trace();
+        }
+        Ok(record)
     }
 
     /// A block from the memory that the pool has free.

@@ -13,5 +13,5 @@ pub use queue::{Event, Ownership, Queue};
 pub use ticket::Ticket;
 
 pub(crate) use fence::State;
-pub(crate) use timeline::{Point, destroy_stray_events};
+pub(crate) use timeline::{Point, Timeline, destroy_stray_events};
 pub(crate) use uses::{Reading, Uses, Writing};
