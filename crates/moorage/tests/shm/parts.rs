@@ -45,7 +45,7 @@ impl Mapped {
 
     /// Counts from the end, so that a short mapping would fault.
     fn word(&self, rank: usize, place: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned, within a part that `self` keeps mapped, and only ever atomic.
+        // SAFETY: the word is aligned, in a part that `self` keeps mapped, and only ever atomic.
         unsafe { AtomicU64::from_ptr(self.1[rank].offset(SIZE - 8 - place * 8).as_ptr()) }
     }
 
