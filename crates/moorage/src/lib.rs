@@ -9,12 +9,16 @@ mod size;
 mod sync;
 
 pub mod backend;
+pub mod conformance;
+pub mod device;
 pub mod memory;
 pub mod pool;
 pub mod region;
 pub mod stream;
 pub mod symmetric;
+pub mod typed;
 
+pub use device::Device;
 pub use error::{Error, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Buffer, Pool, collect};

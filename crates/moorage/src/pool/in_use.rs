@@ -1,5 +1,7 @@
 //! Guards under which a buffer's address goes to kernels and other work on a stream.
 
+use std::ops::Range;
+
 use super::buffer::Buffer;
 use crate::error::Result;
 use crate::memory::Span;
@@ -42,6 +44,10 @@ impl Buffer {
 }
 
 impl UseGuard<'_> {
+    pub(crate) fn narrow(self, bytes: Range<usize>) -> Result<Self> {
+        Ok(Self { span: self.span.part(bytes.start, bytes.len())?, ..self })
+    }
+
     /// The address, for a kernel's arguments.
     #[inline]
     pub fn as_mut_ptr<T>(&self) -> *mut T {
@@ -55,6 +61,10 @@ impl UseGuard<'_> {
 }
 
 impl ReadGuard<'_> {
+    pub(crate) fn narrow(self, bytes: Range<usize>) -> Result<Self> {
+        Ok(Self { span: self.span.part(bytes.start, bytes.len())?, ..self })
+    }
+
     /// The address, for a kernel's arguments.
     #[inline]
     pub fn as_ptr<T>(&self) -> *const T {

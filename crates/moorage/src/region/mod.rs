@@ -1,6 +1,7 @@
 //! Memory that transports can reach.
 
 mod access;
+mod cache;
 mod descriptor;
 mod domain;
 mod domains;
@@ -11,6 +12,7 @@ mod rma;
 mod wire;
 
 pub use access::Access;
+pub use cache::{CacheStats, Cached, RegistrationCache, RegistrationCacheBuilder};
 pub use descriptor::Descriptor;
 pub use domain::{Adopted, Domain, Registration};
 pub use domains::{DomainId, Domains};

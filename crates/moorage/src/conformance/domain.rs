@@ -1,0 +1,132 @@
+//! What every domain must do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::probe::{Stop, Verdict, ensure, ensure_holds, pattern};
+use crate::device::Transport;
+use crate::error::Result;
+use crate::memory::{Chunk, Source, Span};
+use crate::pool::{Pool, PoolBuilder};
+use crate::region::{Access, Descriptor, Domains, Region, Window};
+use crate::size::ByteSize;
+use crate::stream::Stream;
+
+type Check = fn(&Transport, &Arc<dyn Source>, &Stream) -> Verdict;
+
+pub(super) const CHECKS: [(&str, Check); 4] = [
+    ("a region registers, and registers again", a_region_registers_again),
+    ("a pool registers each segment once", segments_are_registered_once),
+    ("puts and gets reach a lent buffer", transfers_reach_a_loan),
+    ("atomics reach a lent buffer", atomics_reach_a_loan),
+];
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const LEN: usize = 40_000;
+
+/// Small, because locked memory may be scarce.
+fn small_pool(source: &Arc<dyn Source>) -> PoolBuilder {
+    Pool::builder(Arc::clone(source)).step(ByteSize::kib(256))
+}
+
+fn a_region_registers_again(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    _: &Stream,
+) -> Verdict {
+    let domains = Domains::new().require(Arc::clone(&transport.domain));
+    let id =
+        domains.id_of(&transport.domain).ok_or(Stop::Fail("it has no id in its set".into()))?;
+    for _ in 0..20 {
+        let mut region = Region::new(Chunk::new(Arc::clone(source), LEN, 256)?, &domains)?;
+        ensure(region.registration(id).is_some(), "a region has no handle")?;
+        region.set_domains(&Domains::new())?;
+        region.set_domains(&domains)?;
+        region.release()?;
+    }
+    Ok(())
+}
+
+fn segments_are_registered_once(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    stream: &Stream,
+) -> Verdict {
+    let pool = small_pool(source).require(Arc::clone(&transport.domain)).build()?;
+    for round in 0..20 {
+        let (mut buffer, data) = (pool.alloc(LEN + round)?, pattern(LEN + round, round));
+        buffer.upload(0, &data, stream)?;
+        ensure_holds(&buffer, &data, stream)?;
+    }
+    ensure(pool.stats().registrations == 1, "one segment was not registered exactly once")?;
+    pool.trim()?;
+    ensure(pool.stats().reserved == 0, "an idle pool kept memory after a trim")
+}
+
+/// Lends a buffer that holds `before` to `work`, through the wire form, and compares it afterwards.
+fn with_loan(
+    (transport, source, stream): (&Transport, &Arc<dyn Source>, &Stream),
+    (before, after): (&[u8], &[u8]),
+    work: impl FnOnce(&dyn Window) -> Verdict,
+) -> Verdict {
+    let rma =
+        transport.loopback.as_ref().ok_or(Stop::Skip("it makes no transfers itself".into()))?;
+    // SAFETY: the only peer is this function, which stays within its loan.
+    let pool =
+        unsafe { small_pool(source).expose(Arc::clone(&transport.domain), Access::REMOTE_ALL) };
+    let pool = pool.build()?;
+    let (_neighbour, mut buffer) = (pool.alloc(1000)?, pool.alloc(before.len())?);
+    buffer.upload(0, before, stream)?;
+    let (loan, ticket) = buffer.lend(Access::REMOTE_ALL)?;
+    let descriptor = Descriptor::from_bytes(&loan.descriptor().to_bytes())?;
+    // SAFETY: the descriptor is of the loan above, which lasts longer than the window.
+    work(&*unsafe { descriptor.open(&**rma) }?)?;
+    // SAFETY: `work` succeeded, so it has flushed, and the window is closed.
+    unsafe { ticket.complete() };
+    ensure_holds(&loan.wait()?, after, stream)
+}
+
+/// Runs a transfer on `bytes` and flushes. After a failure it may still run, so they are leaked.
+fn transfer(
+    window: &dyn Window,
+    bytes: Vec<u8>,
+    start: impl FnOnce(Span) -> Result<()>,
+) -> Result<Vec<u8>> {
+    let mut bytes = std::mem::ManuallyDrop::new(bytes);
+    start(Span::host(std::ptr::from_mut(bytes.as_mut_slice())))?;
+    window.flush(PATIENCE)?;
+    Ok(std::mem::ManuallyDrop::into_inner(bytes))
+}
+
+fn transfers_reach_a_loan(transport: &Transport, source: &Arc<dyn Source>, on: &Stream) -> Verdict {
+    let (before, sent) = (pattern(LEN, 1), pattern(LEN / 2, 2));
+    let mut after = before.clone();
+    after[13..][..sent.len()].copy_from_slice(&sent);
+    with_loan((transport, source, on), (&before, &after), |window| {
+        // SAFETY: `transfer` keeps the local bytes until the flush, and the loan allows the access.
+        let read = transfer(window, vec![0; LEN], |local| unsafe { window.get(local, 0) })?;
+        ensure(read == before, "a get returned other bytes")?;
+        // SAFETY: as above.
+        transfer(window, sent, |local| unsafe { window.put(local, 13) })?;
+        // SAFETY: as above.
+        let beyond = transfer(window, vec![0; 2], |local| unsafe { window.put(local, LEN - 1) });
+        ensure(beyond.is_err(), "a put beyond the end was accepted")
+    })
+}
+
+fn atomics_reach_a_loan(transport: &Transport, source: &Arc<dyn Source>, on: &Stream) -> Verdict {
+    let (before, after) = ([5u64, 7], [5u64, 99]);
+    let bytes = (bytemuck::bytes_of(&before), bytemuck::bytes_of(&after));
+    with_loan((transport, source, on), bytes, |window| {
+        // SAFETY: the loan allows atomics.
+        let seen = unsafe {
+            [
+                window.fetch_add(8, 3, PATIENCE)?,
+                window.compare_swap(8, 7, 1, PATIENCE)?,
+                window.compare_swap(8, 10, 99, PATIENCE)?,
+            ]
+        };
+        window.flush(PATIENCE)?;
+        ensure(seen == [7, 10, 10], "an atomic operation returned the wrong value")
+    })
+}

@@ -1,0 +1,65 @@
+//! A registration cache's options.
+
+use std::sync::Arc;
+
+use super::handle::RegistrationCache;
+use crate::error::{Error, Result};
+use crate::memory::Inspector;
+use crate::region::Domains;
+use crate::size::ByteSize;
+
+const MOST_ENTRIES: usize = 1 << 22;
+
+/// The options of a [`RegistrationCache`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RegistrationCacheBuilder {
+    pub(super) domains: Domains,
+    pub(super) max_entries: usize,
+    pub(super) max_bytes: usize,
+    pub(super) inspector: Option<Arc<dyn Inspector>>,
+    pub(super) watch: bool,
+}
+
+impl RegistrationCacheBuilder {
+    pub(super) fn new(domains: Domains) -> Self {
+        Self { domains, max_entries: 4096, max_bytes: 16 << 30, inspector: None, watch: false }
+    }
+
+    /// The most registrations at once, held ones included: 4096 by default, and at most
+    /// 2<sup>22</sup>. Each costs up to 200 bytes from the start.
+    pub fn max_entries(self, entries: usize) -> Self {
+        Self { max_entries: entries, ..self }
+    }
+
+    /// The most bytes registered at once, held ones included: 16 GiB by default.
+    pub fn max_bytes(self, size: ByteSize) -> Self {
+        Self { max_bytes: size.0, ..self }
+    }
+
+    /// Asks the driver for the allocation's id at each look-up of memory that is not the host's,
+    /// so that a freed and reissued address misses. It then registers whole allocations.
+    pub fn inspector(self, inspector: Arc<dyn Inspector>) -> Self {
+        Self { inspector: Some(inspector), ..self }
+    }
+
+    /// Has the kernel report when host memory is unmapped, moved or discarded, so that nobody need
+    /// invalidate it. A look-up never hits once `munmap`, `mremap` or `madvise` has returned.
+    ///
+    /// This starts one thread for the rest of the process, costs each look-up a system call, and
+    /// needs userfaultfd of Linux 5.11. Memory that the kernel cannot watch, such as a mapped file,
+    /// is registered anew each time. The kernel does not report `shmdt`, or a hole that is punched
+    /// into shared memory through its file: invalidate those.
+    pub fn watch(self) -> Self {
+        Self { watch: true, ..self }
+    }
+
+    /// Makes the cache, which is empty.
+    pub fn build(self) -> Result<RegistrationCache> {
+        if !(1..=MOST_ENTRIES).contains(&self.max_entries) {
+            let reason = format!("{} is not from 1 to {MOST_ENTRIES}", self.max_entries);
+            return Err(Error::invalid("number of entries", reason));
+        }
+        RegistrationCache::new(self)
+    }
+}

@@ -1,0 +1,110 @@
+//! One place in the cache, which readers pin without a lock.
+//!
+//! Entries are never freed, only refilled, so a stale hint can at worst pin the wrong one.
+
+use std::cell::{Cell, UnsafeCell};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::memory::Span;
+use crate::region::Region;
+
+/// In `state`, beside the number of holders: look-ups may pin it.
+const LISTED: u64 = 1 << 63;
+
+pub(super) struct Contents {
+    /// The region's, where a hit reads it without another cache miss.
+    pub(super) span: Span,
+    /// The driver's id of the allocation, or 0.
+    pub(super) buffer_id: u64,
+    pub(super) region: Box<Region>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct Entry {
+    state: AtomicU64,
+    last_used: AtomicU64,
+    /// Changed only while `state` is 0, by the one thread that made or found it so.
+    contents: UnsafeCell<Option<Contents>>,
+}
+
+// SAFETY: `contents` is read under a pin, and changed only while none can be had.
+unsafe impl Sync for Entry {}
+
+/// Advances at each miss. Hits only read it, so they share no cache line.
+static MISSES: AtomicU64 = AtomicU64::new(0);
+
+/// Orders uses exactly within a thread, and between threads from one miss to the next.
+#[inline]
+fn now() -> u64 {
+    thread_local!(static LAST: Cell<u64> = const { Cell::new(0) });
+    let now = LAST.get().wrapping_add(1).max(MISSES.load(Ordering::Relaxed) << 24);
+    LAST.set(now);
+    now
+}
+
+impl Entry {
+    /// Fills a vacant entry, pinned once.
+    ///
+    /// # Safety
+    ///
+    /// The entry is vacant, and no other thread fills it.
+    pub(super) unsafe fn fill(&self, contents: Contents, listed: bool) {
+        // SAFETY: a vacant entry cannot be pinned, and the caller has it to itself.
+        unsafe { *self.contents.get() = Some(contents) };
+        MISSES.fetch_max((now() >> 24) + 1, Ordering::Relaxed);
+        self.touch();
+        self.state.store(if listed { LISTED + 1 } else { 1 }, Ordering::Release);
+    }
+
+    #[inline]
+    pub(super) fn try_pin(&self) -> bool {
+        let pin = |state| (state & LISTED != 0).then_some(state + 1);
+        self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, pin).is_ok()
+    }
+
+    /// # Safety
+    ///
+    /// The entry stays pinned or listed while the reference lives.
+    #[inline]
+    pub(super) unsafe fn contents(&self) -> &Contents {
+        // SAFETY: such an entry is full, and nobody changes it.
+        unsafe { (*self.contents.get()).as_ref().unwrap_unchecked() }
+    }
+
+    /// Gives the contents if this was the last pin of an unlisted entry, which is then vacant.
+    ///
+    /// # Safety
+    ///
+    /// The caller has a pin, and gives it up.
+    #[inline]
+    pub(super) unsafe fn unpin(&self) -> Option<Contents> {
+        self.vacate_if(self.state.fetch_sub(1, Ordering::AcqRel) == 1)
+    }
+
+    /// Stops new pins. Gives the contents if there are none, and the entry is then vacant.
+    pub(super) fn unlist(&self) -> Option<Contents> {
+        self.vacate_if(self.state.fetch_and(!LISTED, Ordering::AcqRel) == LISTED)
+    }
+
+    /// As [`unlist`](Self::unlist), but leaves a pinned entry listed.
+    pub(super) fn unlist_if_idle(&self) -> Option<Contents> {
+        let swapped = self.state.compare_exchange(LISTED, 0, Ordering::AcqRel, Ordering::Relaxed);
+        self.vacate_if(swapped.is_ok())
+    }
+
+    #[inline]
+    fn vacate_if(&self, made_state_zero: bool) -> Option<Contents> {
+        // SAFETY: one thread takes `state` to 0, and it stays there until the entry is refilled.
+        if made_state_zero { unsafe { (*self.contents.get()).take() } } else { None }
+    }
+
+    #[inline]
+    pub(super) fn touch(&self) {
+        self.last_used.store(now(), Ordering::Relaxed);
+    }
+
+    pub(super) fn last_used(&self) -> u64 {
+        self.last_used.load(Ordering::Relaxed)
+    }
+}

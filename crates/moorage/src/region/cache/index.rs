@@ -1,0 +1,125 @@
+//! The cache's entries by address and by age: everything behind its lock. It calls no domain.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::entry::{Contents, Entry};
+
+/// An entry that has just become vacant, with what must now be deregistered.
+pub(super) type Vacated = (u32, Contents);
+
+struct Listed {
+    end: usize,
+    slot: u32,
+    /// Its key in `by_age`. Hits do not take the lock, so the entry may have been used since.
+    age: u64,
+}
+
+/// A registration under way.
+struct Filling {
+    slot: u32,
+    range: Range<usize>,
+    /// Whether a part of it was invalidated meanwhile.
+    spoiled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    /// By start. None contains another, so the ends are in order too. Ranges are never merged,
+    /// since a merged range could take in memory that is gone.
+    listed: BTreeMap<usize, Listed>,
+    by_age: BTreeSet<(u64, usize)>,
+    filling: Vec<Filling>,
+    pub(super) vacant: Vec<u32>,
+    /// Of all entries that are not vacant.
+    pub(super) bytes: usize,
+    pub(super) misses: u64,
+    pub(super) evictions: u64,
+}
+
+impl Index {
+    pub(super) fn new(entries: usize) -> Self {
+        Self { vacant: (0..entries as u32).rev().collect(), ..Self::default() }
+    }
+
+    pub(super) fn containing(&self, range: &Range<usize>) -> Option<u32> {
+        let (_, listed) = self.listed.range(..=range.start).next_back()?;
+        (listed.end >= range.end).then_some(listed.slot)
+    }
+
+    /// Takes a vacant entry for `range`, if the limits allow.
+    pub(super) fn begin(&mut self, range: &Range<usize>, max_bytes: usize) -> Option<u32> {
+        let bytes = self.bytes.checked_add(range.len()).filter(|&bytes| bytes <= max_bytes)?;
+        let slot = self.vacant.pop()?;
+        self.bytes = bytes;
+        self.filling.push(Filling { slot, range: range.clone(), spoiled: false });
+        Some(slot)
+    }
+
+    /// Ends what [`begin`](Self::begin) began, and says whether the entry is worth listing.
+    pub(super) fn end(&mut self, slot: u32) -> bool {
+        let ended = self.filling.extract_if(.., |filling| filling.slot == slot).next();
+        ended.is_some_and(|it| !it.spoiled && self.containing(&it.range).is_none())
+    }
+
+    /// Lists a filled entry in place of those that it contains.
+    pub(super) fn list(
+        &mut self,
+        slot: u32,
+        range: Range<usize>,
+        entries: &[Entry],
+    ) -> Vec<Vacated> {
+        let inside = self.listed.range(range.clone()).take_while(|(_, it)| it.end <= range.end);
+        let vacated = self.unlist(inside.map(|(&start, _)| start).collect(), entries);
+        let age = entries[slot as usize].last_used();
+        self.listed.insert(range.start, Listed { end: range.end, slot, age });
+        self.by_age.insert((age, range.start));
+        vacated
+    }
+
+    pub(super) fn invalidate(&mut self, range: Range<usize>, entries: &[Entry]) -> Vec<Vacated> {
+        for filling in &mut self.filling {
+            filling.spoiled |= filling.range.start < range.end && range.start < filling.range.end;
+        }
+        let below_end = self.listed.range(..range.end).rev();
+        let overlapping = below_end.take_while(|(_, listed)| listed.end > range.start);
+        self.unlist(overlapping.map(|(&start, _)| start).collect(), entries)
+    }
+
+    fn unlist(&mut self, starts: Vec<usize>, entries: &[Entry]) -> Vec<Vacated> {
+        let unlist = |start| {
+            let Listed { slot, age, .. } = self.listed.remove(&start)?;
+            self.by_age.remove(&(age, start));
+            Some((slot, entries[slot as usize].unlist()?))
+        };
+        starts.into_iter().filter_map(unlist).collect()
+    }
+
+    /// Vacates the least recently used entry that is neither held nor on loan.
+    pub(super) fn evict(&mut self, entries: &[Entry]) -> Option<Vacated> {
+        let (mut busy, mut evicted) = (Vec::new(), None);
+        // Bounded, because other threads can keep making entries younger.
+        let mut refreshes = self.listed.len();
+        while evicted.is_none()
+            && let Some((age, start)) = self.by_age.pop_first()
+            && let Some(listed) = self.listed.get_mut(&start)
+        {
+            let (slot, entry) = (listed.slot, &entries[listed.slot as usize]);
+            if entry.last_used() != age && refreshes > 0 {
+                (listed.age, refreshes) = (entry.last_used(), refreshes - 1);
+                self.by_age.insert((listed.age, start));
+            // SAFETY: the entry is listed, and only this lock's holder unlists.
+            } else if !unsafe { entry.contents() }.region.is_on_loan()
+                && let Some(contents) = entry.unlist_if_idle()
+            {
+                self.listed.remove(&start);
+                self.evictions += 1;
+                evicted = Some((slot, contents));
+            } else {
+                busy.push((age, start));
+            }
+        }
+        self.by_age.extend(busy);
+        evicted
+    }
+}

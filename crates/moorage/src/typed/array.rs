@@ -1,0 +1,155 @@
+//! A typed buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+use bytemuck::Pod;
+
+use super::view::{View, ViewMut, resolve};
+use crate::error::{Error, Result, byte_count};
+use crate::pool::{Buffer, Pool, ReadGuard, Request, UseGuard};
+use crate::stream::Stream;
+
+/// Elements of `T` in any pool's memory. It moves and is never copied, and drops as a [`Buffer`].
+///
+/// ```
+/// use moorage::{Device, Kind, Pool, typed::Array};
+///
+/// let gpu = Device::open("sim")?;
+/// let (pool, stream) = (Pool::builder(gpu.source(Kind::Device)?).build()?, gpu.stream()?);
+/// let mut array = Array::<u32>::zeroed(&pool, 4, &stream)?;
+/// array.view_mut(1..3)?.upload(&[7, 8], &stream)?;
+/// assert_eq!(array.to_vec(&stream)?, [0, 7, 8, 0]);
+/// # Ok::<(), moorage::Error>(())
+/// ```
+///
+/// No pointer of its own outlives a move:
+///
+/// ```compile_fail,E0382
+/// fn moved(array: moorage::typed::Array<u32>) {
+///     drop(array);
+///     array.as_ptr();
+/// }
+/// ```
+pub struct Array<T> {
+    buffer: Buffer,
+    pool: Pool,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Array<T> {
+    /// `len` elements, which `stream` zeroes.
+    pub fn zeroed(pool: &Pool, len: usize, stream: &Stream) -> Result<Self> {
+        let mut array = Self::unspecified(pool, len, stream)?;
+        array.buffer.fill(0, stream)?;
+        Ok(array)
+    }
+
+    /// A copy of `elements`. Blocks until they have arrived.
+    pub fn from_slice(pool: &Pool, elements: &[T], stream: &Stream) -> Result<Self> {
+        let mut array = Self::unspecified(pool, elements.len(), stream)?;
+        array.upload(elements, stream)?;
+        Ok(array)
+    }
+
+    fn unspecified(pool: &Pool, len: usize, stream: &Stream) -> Result<Self> {
+        if size_of::<T>() == 0 {
+            return Err(Error::invalid("element type", "it has no size"));
+        }
+        let request = Request::new(byte_count(len, size_of::<T>())?).aligned(align_of::<T>());
+        let buffer = pool.alloc_with(request.on(stream))?;
+        Ok(Self { buffer, pool: pool.clone(), element: PhantomData })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.buffer.len() / size_of::<T>()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    /// The address of the first element, until the next resize. Kernels that get it must be
+    /// launched under [`use_on`](Self::use_on) or [`read_on`](Self::read_on).
+    pub fn as_ptr(&self) -> *mut T {
+        self.buffer.address().as_ptr::<u8>().cast()
+    }
+
+    /// As [`Buffer::use_on`].
+    pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
+        self.buffer.use_on(stream)
+    }
+
+    /// As [`Buffer::read_on`].
+    pub fn read_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
+        self.buffer.read_on(stream)
+    }
+
+    /// As [`Buffer::as_slice`]: an error if the CPU cannot reach the memory.
+    pub fn as_slice(&self) -> Result<&[T]> {
+        self.buffer.as_slice().map(bytemuck::cast_slice)
+    }
+
+    /// As [`Buffer::as_mut_slice`].
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.buffer.as_mut_slice().map(bytemuck::cast_slice_mut)
+    }
+
+    /// Some of the elements, to read. A range outside the array is an error.
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        Ok(View::new(&self.buffer, resolve(range, self.len())?))
+    }
+
+    /// Some of the elements, to write. A range outside the array is an error.
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        let range = resolve(range, self.len())?;
+        Ok(ViewMut::new(&mut self.buffer, range))
+    }
+
+    /// Replaces all elements with as many others. Blocks until they have arrived.
+    pub fn upload(&mut self, elements: &[T], stream: &Stream) -> Result<()> {
+        self.view_mut(..)?.upload(elements, stream)
+    }
+
+    /// Copies all elements to a slice of the same length. Blocks until they have arrived.
+    pub fn download(&self, elements: &mut [T], stream: &Stream) -> Result<()> {
+        self.view(..)?.download(elements, stream)
+    }
+
+    /// A copy of all elements. Blocks until they have arrived.
+    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
+        self.view(..)?.to_vec(stream)
+    }
+
+    /// Moves to a new buffer of `len` elements, asynchronously. It keeps those that fit and zeroes
+    /// the new ones. On failure the array is as it was.
+    pub fn resize(&mut self, len: usize, stream: &Stream) -> Result<()> {
+        if len != self.len() {
+            let mut moved = Self::unspecified(&self.pool, len, stream)?.buffer;
+            let kept = moved.len().min(self.buffer.len());
+            moved.copy_range_from(0, &self.buffer, 0..kept, stream)?;
+            moved.fill_range(kept..moved.len(), 0, stream)?;
+            self.buffer = moved;
+        }
+        Ok(())
+    }
+
+    /// Its bytes.
+    pub fn as_buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Its bytes, as for lending.
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+}
+
+impl<T> fmt::Debug for Array<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Array").field(&std::any::type_name::<T>()).field(&self.buffer).finish()
+    }
+}

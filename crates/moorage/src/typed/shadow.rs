@@ -1,0 +1,312 @@
+//! Device objects, each with a twin on the host.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+
+use super::slabs::Slabs;
+use crate::error::{Error, Result, check_alignment};
+use crate::memory::Address;
+use crate::pool::{Pool, UseGuard};
+use crate::stream::Stream;
+
+/// Names one object of a [`ShadowPool`]: a `T`, or with `[u8]` some bytes.
+///
+/// After the object is freed the handle is refused, even if its address is reused.
+pub struct Shadow<T: ?Sized> {
+    address: Address,
+    serial: u64,
+    object: PhantomData<fn(&T)>,
+}
+
+/// Objects in device memory, each with a twin of the same layout on the host. The CPU edits the
+/// twins and uploads them; kernels follow device addresses from one object to the next.
+///
+/// Objects up to 8 KiB are packed into slabs of 64 KiB, and work is ordered slab by slab. So
+/// writing a twin waits for the transfers of its slab: edit many, and then upload them at once.
+///
+/// ```
+/// use moorage::{Device, Kind, Pool, typed::ShadowPool};
+///
+/// let gpu = Device::open("sim")?;
+/// let pool = |kind| Pool::builder(gpu.source(kind)?).build();
+/// let (mut objects, stream) = (ShadowPool::new(pool(Kind::Device)?, pool(Kind::Pinned)?)?, gpu.stream()?);
+/// let (head, next) = (objects.alloc::<u64>(&stream)?, objects.alloc::<u64>(&stream)?);
+/// *objects.get_mut(head)? = next.address().0 as u64;
+/// objects.upload_changed(&stream)?;
+/// assert_eq!(objects.twin(next.address())?, [0; 8]);
+/// # Ok::<(), moorage::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ShadowPool {
+    slabs: Slabs,
+    objects: HashMap<Address, Object, BuildHasherDefault<AddressHasher>>,
+    /// The objects whose twins were borrowed for writing since their last transfer.
+    changed: BTreeSet<Address>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Object {
+    serial: u64,
+    len: usize,
+    slab: u32,
+    offset: u16,
+}
+
+/// All objects of a [`ShadowPool`], for one stream's kernels. Enqueue them, and then drop it.
+#[derive(Debug)]
+#[must_use = "only work that is enqueued while the guard lives is fenced"]
+pub struct ShadowGuard<'a> {
+    _slabs: Vec<UseGuard<'a>>,
+}
+
+/// One multiplication. The keys are the pool's own addresses, so nobody can choose collisions.
+#[derive(Default)]
+struct AddressHasher(u64);
+
+impl Hasher for AddressHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_usize(byte.into()));
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        let product = u128::from(self.0 ^ word as u64) * 0x9E37_79B9_7F4A_7C15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+impl Object {
+    fn range(&self) -> Range<usize> {
+        self.offset.into()..usize::from(self.offset) + self.len
+    }
+}
+
+impl ShadowPool {
+    /// Takes objects from `device` and twins from `host`, which should be pinned.
+    pub fn new(device: Pool, host: Pool) -> Result<Self> {
+        if !host.memory_type().is_cpu_accessible() {
+            return Err(Error::NotCpuAccessible(host.memory_type()));
+        }
+        let (objects, changed) = Default::default();
+        Ok(Self { slabs: Slabs::new(device, host), objects, changed })
+    }
+
+    /// A `T` with both halves zeroed, the device's by `stream`.
+    pub fn alloc<T: Pod>(&mut self, stream: &Stream) -> Result<Shadow<T>> {
+        self.add(size_of::<T>(), align_of::<T>(), stream)
+    }
+
+    /// As [`alloc`](Self::alloc), for `len` bytes at a multiple of the power of two `alignment`.
+    pub fn alloc_bytes(
+        &mut self,
+        len: usize,
+        alignment: usize,
+        stream: &Stream,
+    ) -> Result<Shadow<[u8]>> {
+        self.add(len, alignment, stream)
+    }
+
+    fn add<T: ?Sized>(&mut self, len: usize, alignment: usize, on: &Stream) -> Result<Shadow<T>> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        check_alignment(alignment)?;
+        if len == 0 {
+            return Err(Error::invalid("size", "a shadow object cannot be empty"));
+        }
+        let (slab, offset) = self.slabs.take(len, alignment, on)?;
+        let object = Object { serial: SERIALS.fetch_add(1, Ordering::Relaxed), len, slab, offset };
+        let zeroed = self.bytes_mut(object).map(|twin| twin.fill(0));
+        zeroed
+            .and_then(|()| self.slabs[slab].device.fill_range(object.range(), 0, on))
+            .inspect_err(|_| self.slabs.put(slab, offset))?;
+        let address = Address(self.slabs[slab].device.address().0 + usize::from(offset));
+        self.objects.insert(address, object);
+        Ok(Shadow { address, serial: object.serial, object: PhantomData })
+    }
+
+    /// Frees an object. Its memory is reused only after the work that `stream` has so far.
+    pub fn free<T: ?Sized>(&mut self, shadow: Shadow<T>, stream: &Stream) -> Result<()> {
+        let object = self.object(shadow)?;
+        drop(self.slabs[object.slab].device.use_on(stream)?);
+        self.objects.remove(&shadow.address);
+        self.changed.remove(&shadow.address);
+        self.slabs.put(object.slab, object.offset);
+        Ok(())
+    }
+
+    /// The handle of the object that starts at a device address. Constant time.
+    #[inline]
+    pub fn find(&self, address: Address) -> Result<Shadow<[u8]>> {
+        Ok(Shadow { address, serial: self.object_at(address)?.serial, object: PhantomData })
+    }
+
+    /// As [`find`](Self::find), for an object that has the size and the alignment of a `T`.
+    pub fn find_as<T: Pod>(&self, address: Address) -> Result<Shadow<T>> {
+        let object = self.object_at(address)?;
+        let twin = self.slabs[object.slab].host.address().0 + usize::from(object.offset);
+        if object.len != size_of::<T>() || !(twin | address.0).is_multiple_of(align_of::<T>()) {
+            let (len, name) = (object.len, std::any::type_name::<T>());
+            return Err(Error::invalid("type", format!("{len} bytes at {address} are no {name}")));
+        }
+        Ok(Shadow { address, serial: object.serial, object: PhantomData })
+    }
+
+    /// The twin of the object that starts at a device address. Constant time, but it waits for
+    /// downloads.
+    #[inline]
+    pub fn twin(&self, address: Address) -> Result<&[u8]> {
+        self.bytes(self.object_at(address)?)
+    }
+
+    /// As [`twin`](Self::twin), for writing. It waits for transfers, and marks the object changed.
+    pub fn twin_mut(&mut self, address: Address) -> Result<&mut [u8]> {
+        let object = self.object_at(address)?;
+        self.slabs[object.slab].host.wait()?;
+        self.changed.insert(address);
+        self.bytes_mut(object)
+    }
+
+    /// An object's twin, as [`twin`](Self::twin) gives it.
+    pub fn get<T: Pod>(&self, shadow: Shadow<T>) -> Result<&T> {
+        self.bytes(self.object(shadow)?).map(bytemuck::from_bytes)
+    }
+
+    /// An object's twin, as [`twin_mut`](Self::twin_mut) gives it.
+    pub fn get_mut<T: Pod>(&mut self, shadow: Shadow<T>) -> Result<&mut T> {
+        self.object(shadow)?;
+        self.twin_mut(shadow.address).map(bytemuck::from_bytes_mut)
+    }
+
+    /// Copies a twin to the device, asynchronously.
+    pub fn upload<T: ?Sized>(&mut self, shadow: Shadow<T>, stream: &Stream) -> Result<()> {
+        let object = self.object(shadow)?;
+        self.upload_range(object.slab, object.range(), stream)?;
+        self.changed.remove(&shadow.address);
+        Ok(())
+    }
+
+    /// Uploads every changed object, neighbours in one copy, and says how many there were. It
+    /// leaves the others as the device has them.
+    pub fn upload_changed(&mut self, stream: &Stream) -> Result<usize> {
+        let changed: Vec<_> = self.changed.iter().map(|address| self.objects[address]).collect();
+        let touch = |low: &Object, high: &Object| {
+            low.slab == high.slab
+                && usize::from(high.offset - low.offset) == self.slabs[low.slab].stride
+        };
+        for run in changed.chunk_by(touch).collect::<Vec<_>>() {
+            let range = run[0].range().start..run[run.len() - 1].range().end;
+            self.upload_range(run[0].slab, range, stream)?;
+        }
+        self.changed.clear();
+        Ok(changed.len())
+    }
+
+    fn upload_range(&mut self, slab: u32, range: Range<usize>, stream: &Stream) -> Result<()> {
+        let slab = &mut self.slabs[slab];
+        slab.device.copy_range_from(range.start, &slab.host, range, stream)
+    }
+
+    /// Copies an object over its twin, asynchronously.
+    pub fn download<T: ?Sized>(&mut self, shadow: Shadow<T>, stream: &Stream) -> Result<()> {
+        let object = self.object(shadow)?;
+        let slab = &mut self.slabs[object.slab];
+        slab.downloading = true;
+        slab.host.copy_range_from(object.offset.into(), &slab.device, object.range(), stream)?;
+        self.changed.remove(&shadow.address);
+        Ok(())
+    }
+
+    /// Copies every object over its twin, one slab at a time, asynchronously. Changes that were
+    /// not uploaded are lost.
+    pub fn download_all(&mut self, stream: &Stream) -> Result<()> {
+        for slab in self.slabs.iter_mut() {
+            slab.downloading = true;
+            slab.host.copy_from(&slab.device, stream)?;
+        }
+        self.changed.clear();
+        Ok(())
+    }
+
+    /// Lets `stream`'s kernels read and write every object. Linear in the slabs.
+    pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<ShadowGuard<'a>> {
+        let slabs = self.slabs.iter_mut().map(|slab| slab.device.use_on(stream));
+        Ok(ShadowGuard { _slabs: slabs.collect::<Result<_>>()? })
+    }
+
+    /// The number of objects.
+    pub fn len(&self) -> usize {
+        self.objects.len()
+    }
+
+    /// Whether it has no objects.
+    pub fn is_empty(&self) -> bool {
+        self.objects.is_empty()
+    }
+
+    #[inline]
+    fn object_at(&self, address: Address) -> Result<Object> {
+        match self.objects.get(&address) {
+            Some(object) => Ok(*object),
+            None => Err(Error::UnknownAddress(address)),
+        }
+    }
+
+    fn object<T: ?Sized>(&self, shadow: Shadow<T>) -> Result<Object> {
+        let object = self.object_at(shadow.address)?;
+        if object.serial == shadow.serial {
+            Ok(object)
+        } else {
+            Err(Error::UnknownAddress(shadow.address))
+        }
+    }
+
+    #[inline]
+    fn bytes(&self, object: Object) -> Result<&[u8]> {
+        let slab = &self.slabs[object.slab];
+        if slab.downloading {
+            return Ok(&slab.host.as_slice()?[object.range()]);
+        }
+        let start = slab.host.address().as_ptr::<u8>().wrapping_add(object.offset.into());
+        // SAFETY: the object lies in the slab's host half, which the CPU can reach. Only downloads
+        // write it, none is under way, and a new one needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(start, object.len) })
+    }
+
+    fn bytes_mut(&mut self, object: Object) -> Result<&mut [u8]> {
+        let slab = &mut self.slabs[object.slab];
+        let bytes = slab.host.as_mut_slice()?;
+        slab.downloading = false;
+        Ok(&mut bytes[object.range()])
+    }
+}
+
+impl<T: ?Sized> Shadow<T> {
+    /// Where the object is on the device.
+    pub fn address(self) -> Address {
+        self.address
+    }
+}
+
+impl<T: ?Sized> Clone for Shadow<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: ?Sized> Copy for Shadow<T> {}
+
+impl<T: ?Sized> fmt::Debug for Shadow<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Shadow").field(&self.address).finish()
+    }
+}

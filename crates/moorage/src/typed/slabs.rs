@@ -1,0 +1,114 @@
+//! Pairs of a device buffer and a host buffer, cut into equal slots for shadow objects.
+
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
+
+use crate::error::{Result, round_up};
+use crate::pool::{Buffer, Pool, Request};
+use crate::stream::Stream;
+
+const SLAB: usize = 64 << 10;
+/// A larger object has a slab to itself.
+const LARGEST_PACKED: usize = SLAB / 8;
+
+#[derive(Debug)]
+pub(super) struct Slab {
+    pub(super) device: Buffer,
+    pub(super) host: Buffer,
+    pub(super) stride: usize,
+    /// Whether a stream may still be writing `host`.
+    pub(super) downloading: bool,
+    vacant: Vec<u16>,
+}
+
+#[derive(Debug)]
+pub(super) struct Slabs {
+    device: Pool,
+    host: Pool,
+    /// An index stays valid for as long as its slab has an object.
+    slabs: Vec<Option<Slab>>,
+    unused_indices: Vec<u32>,
+    /// The stride and index of each slab that has a vacant slot.
+    open: BTreeSet<(usize, u32)>,
+}
+
+/// Small objects get one of four sizes in each octave, which stays a multiple of `alignment`.
+fn stride_of(len: usize, alignment: usize) -> Result<usize> {
+    let stride = round_up(len, alignment.max(8))?;
+    if stride > LARGEST_PACKED { Ok(stride) } else { round_up(stride, 1 << (stride.ilog2() - 2)) }
+}
+
+impl Slabs {
+    pub(super) fn new(device: Pool, host: Pool) -> Self {
+        Self { device, host, slabs: Vec::new(), unused_indices: Vec::new(), open: BTreeSet::new() }
+    }
+
+    /// A slab's index and an offset in it, for `len` bytes, which is not 0.
+    pub(super) fn take(&mut self, len: usize, alignment: usize, on: &Stream) -> Result<(u32, u16)> {
+        let stride = stride_of(len, alignment)?;
+        let index = match self.open.range((stride, 0)..=(stride, u32::MAX)).next() {
+            Some(&(_, index)) => index,
+            None => self.add(stride, alignment, on)?,
+        };
+        let offset = self[index].vacant.pop().unwrap_or_default();
+        if self[index].vacant.is_empty() {
+            self.open.remove(&(stride, index));
+        }
+        Ok((index, offset))
+    }
+
+    /// Lists the slab only once both halves exist, so a failure leaves no trace.
+    fn add(&mut self, stride: usize, alignment: usize, stream: &Stream) -> Result<u32> {
+        let (slots, alignment) = match stride {
+            ..=LARGEST_PACKED => (SLAB / stride, 1 << stride.trailing_zeros()),
+            _ => (1, alignment),
+        };
+        let request = Request::new(slots * stride).aligned(alignment);
+        let device = self.device.alloc_with(request.on(stream))?;
+        let host = self.host.alloc_with(request)?;
+        let vacant = (0..slots).rev().map(|slot| (slot * stride) as u16).collect();
+        let index = self.unused_indices.pop().unwrap_or_else(|| {
+            self.slabs.push(None);
+            self.slabs.len() as u32 - 1
+        });
+        self.slabs[index as usize] =
+            Some(Slab { device, host, stride, downloading: false, vacant });
+        self.open.insert((stride, index));
+        Ok(index)
+    }
+
+    /// Frees a slot. An empty slab goes back to the pools, with its fences.
+    pub(super) fn put(&mut self, index: u32, offset: u16) {
+        let slab = &mut self[index];
+        slab.vacant.push(offset);
+        let (key, empty) =
+            ((slab.stride, index), slab.vacant.len() * slab.stride == slab.host.len());
+        if empty {
+            self.open.remove(&key);
+            self.slabs[index as usize] = None;
+            self.unused_indices.push(index);
+        } else {
+            self.open.insert(key);
+        }
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Slab> {
+        self.slabs.iter_mut().flatten()
+    }
+}
+
+impl Index<u32> for Slabs {
+    type Output = Slab;
+
+    #[inline]
+    fn index(&self, index: u32) -> &Slab {
+        self.slabs[index as usize].as_ref().expect("a slab outlives its objects")
+    }
+}
+
+impl IndexMut<u32> for Slabs {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut Slab {
+        self.slabs[index as usize].as_mut().expect("a slab outlives its objects")
+    }
+}

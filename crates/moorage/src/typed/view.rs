@@ -1,0 +1,124 @@
+//! Bounds-checked parts of an array.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+
+use bytemuck::Pod;
+
+use crate::error::{Error, Result, check_bounds};
+use crate::pool::{Buffer, ReadGuard, UseGuard};
+use crate::stream::Stream;
+
+/// Some elements of an [`Array`](super::Array), to read.
+#[derive(Clone, Debug)]
+pub struct View<'a, T> {
+    buffer: &'a Buffer,
+    bytes: Range<usize>,
+    element: PhantomData<T>,
+}
+
+/// Some elements of an [`Array`](super::Array), to write.
+#[derive(Debug)]
+pub struct ViewMut<'a, T> {
+    buffer: &'a mut Buffer,
+    bytes: Range<usize>,
+    element: PhantomData<T>,
+}
+
+pub(super) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len.max(start),
+    };
+    let reversed = || Error::invalid("range", format!("{start}..{end} ends before it starts"));
+    check_bounds(start, end.checked_sub(start).ok_or_else(reversed)?, len)?;
+    Ok(start..end)
+}
+
+fn bytes_of<T>(elements: Range<usize>) -> Range<usize> {
+    elements.start * size_of::<T>()..elements.end * size_of::<T>()
+}
+
+fn check_same_len(ours: usize, theirs: usize) -> Result<()> {
+    if ours == theirs {
+        return Ok(());
+    }
+    Err(Error::invalid("length", format!("{theirs} elements do not match the array's {ours}")))
+}
+
+impl<'a, T: Pod> View<'a, T> {
+    pub(super) fn new(buffer: &'a Buffer, elements: Range<usize>) -> Self {
+        Self { buffer, bytes: bytes_of::<T>(elements), element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.bytes.len() / size_of::<T>()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// As [`Buffer::read_on`], with the address of its first element.
+    pub fn read_on(&self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
+        self.buffer.read_on(stream)?.narrow(self.bytes.clone())
+    }
+
+    /// Copies its elements to a slice of the same length. Blocks until they have arrived.
+    pub fn download(&self, elements: &mut [T], stream: &Stream) -> Result<()> {
+        check_same_len(self.len(), elements.len())?;
+        self.buffer.download(self.bytes.start, bytemuck::cast_slice_mut(elements), stream)
+    }
+
+    /// A copy of its elements. Blocks until they have arrived.
+    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
+        let mut elements = vec![T::zeroed(); self.len()];
+        self.download(&mut elements, stream).map(|()| elements)
+    }
+}
+
+impl<'a, T: Pod> ViewMut<'a, T> {
+    pub(super) fn new(buffer: &'a mut Buffer, elements: Range<usize>) -> Self {
+        Self { buffer, bytes: bytes_of::<T>(elements), element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.bytes.len() / size_of::<T>()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// As [`Buffer::use_on`], with the address of its first element.
+    pub fn use_on<'b>(&'b mut self, stream: &'b Stream) -> Result<UseGuard<'b>> {
+        self.buffer.use_on(stream)?.narrow(self.bytes.clone())
+    }
+
+    /// Replaces its elements with as many others. Blocks until they have arrived.
+    pub fn upload(&mut self, elements: &[T], stream: &Stream) -> Result<()> {
+        check_same_len(self.len(), elements.len())?;
+        self.buffer.upload(self.bytes.start, bytemuck::cast_slice(elements), stream)
+    }
+
+    /// Copies as many elements from another array, asynchronously.
+    pub fn copy_from(&mut self, source: &View<T>, stream: &Stream) -> Result<()> {
+        check_same_len(self.len(), source.len())?;
+        self.buffer.copy_range_from(self.bytes.start, source.buffer, source.bytes.clone(), stream)
+    }
+
+    /// Zeroes its elements, asynchronously.
+    pub fn zero(&mut self, stream: &Stream) -> Result<()> {
+        self.buffer.fill_range(self.bytes.clone(), 0, stream)
+    }
+}
