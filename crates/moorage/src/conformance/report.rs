@@ -160,9 +160,8 @@ fn sources(device: &Device) -> Vec<(String, Result<Arc<dyn Source>>)> {
     let plain = kinds.iter().map(|&kind| (format!("{kind} memory"), device.source(kind)));
     #[cfg(any(feature = "cuda", feature = "hip"))]
     let plain = plain.chain(device.as_gpu().into_iter().flat_map(|gpu| {
-        crate::backend::gpu::Variant::ALL
-            .iter()
-            .map(|&it| (format!("{it:?} memory"), gpu.variant(it)))
+        use crate::backend::gpu::Variant::*;
+        [WriteCombined, DriverPool, FineGrained, Uncached].map(|it| (format!("{it:?} memory"), gpu.variant(it)))
     }));
     plain.collect()
 }

@@ -137,6 +137,11 @@ impl Pool {
         self.shared.trim(keep.0, None)
     }
 
+    /// The bytes that it holds from the driver. One load.
+    pub fn reserved(&self) -> usize {
+        self.shared.ledger.reserved()
+    }
+
     /// Its figures. Linear in its free blocks, and calls no driver.
     pub fn stats(&self) -> Stats {
         self.shared.stats()
