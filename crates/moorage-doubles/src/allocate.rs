@@ -1,0 +1,157 @@
+//! The driver's allocators, and pinning the application's own memory.
+
+use moorage::memory::Chunk;
+use moorage::{Address, Kind};
+
+use crate::access::Sort;
+use crate::device::{Charge, gpu_numbered};
+use crate::entry::{Out, entries};
+use crate::settings::{SETTINGS, is_cuda, is_hip_5};
+use crate::state::{SIM, State, host_page, state};
+use crate::status::*;
+use crate::stream::synchronize_device;
+
+pub(crate) const DEVICE_PAGE: usize = 2 << 20;
+const LEAST_ALIGNMENT: usize = 256;
+const FIRST_POOL: usize = 0xB000_0000;
+
+impl State {
+    fn allocate(&mut self, sort: Sort, gpu: usize, size: usize) -> Outcome<usize> {
+        if size == 0 {
+            return require(!is_cuda(), INVALID_VALUE).map(|()| 0);
+        }
+        let (kind, alignment, skew) = match sort {
+            Sort::Pinned => (Kind::Pinned, host_page(), 0),
+            Sort::Managed => (Kind::Managed, host_page(), 0),
+            Sort::Device if size >= DEVICE_PAGE && !SETTINGS.misalign => {
+                (Kind::Device, DEVICE_PAGE, 0)
+            }
+            _ => (Kind::Device, host_page(), LEAST_ALIGNMENT),
+        };
+        let charge = Charge::new(gpu, if kind == Kind::Device { size } else { 0 })?;
+        let source = simulated(SIM.source(kind))?;
+        let chunk = simulated(Chunk::new(source, size.saturating_add(skew), alignment))?;
+        let start = chunk.span().address.offset(skew);
+        Ok(self.add_block(sort, gpu, (start.0, size), start, (chunk, charge)))
+    }
+}
+
+fn allocate(sort: Sort, size: usize) -> Outcome<usize> {
+    let mut state = state();
+    let gpu = state.current()?;
+    state.refuse_during_capture()?;
+    state.allocate(sort, gpu, size)
+}
+
+/// HIP waits for the GPU's streams first. CUDA does not promise to, so its double does not.
+fn free(start: usize, sorts: &[Sort]) -> Outcome {
+    let owner = {
+        let mut state = state();
+        state.current()?;
+        state.refuse_during_capture()?;
+        if start == 0 {
+            return Ok(());
+        }
+        state.blocks.get(&start).ok_or(INVALID_VALUE)?.gpu
+    };
+    if !is_cuda() {
+        synchronize_device(owner)?;
+    }
+    state().remove_block(start, sorts)
+}
+
+entries! {
+    fn cuMemAlloc_v2 | hipMalloc(start: Out<usize>, size: usize) {
+        start.set(allocate(Sort::Device, size)?)
+    }
+
+    fn hipExtMallocWithFlags(start: Out<usize>, size: usize, flags: u32) {
+        // Default, fine-grained and uncached.
+        require(flags <= 1 || (flags == 3 && !is_hip_5()), INVALID_VALUE)?;
+        start.set(allocate(Sort::Device, size)?)
+    }
+
+    fn cuMemAllocManaged | hipMallocManaged(start: Out<usize>, size: usize, flags: u32) {
+        require(matches!(flags, 1 | 2), INVALID_VALUE)?;
+        start.set(allocate(Sort::Managed, size)?)
+    }
+
+    fn cuMemFree_v2 | hipFree(start: usize) {
+        free(start, &[Sort::Device, Sort::Managed, Sort::Pool])
+    }
+
+    fn cuMemHostAlloc | hipHostMalloc(start: Out<usize>, size: usize, flags: u32) {
+        // Portable, mapped and write-combined.
+        require(flags <= 7, INVALID_VALUE)?;
+        start.set(allocate(Sort::Pinned, size)?)
+    }
+
+    fn cuMemAllocHost_v2(start: Out<usize>, size: usize) {
+        start.set(allocate(Sort::Pinned, size)?)
+    }
+
+    fn cuMemFreeHost | hipHostFree(start: usize) {
+        free(start, &[Sort::Pinned])
+    }
+
+    fn cuMemAllocAsync | hipMallocAsync(start: Out<usize>, size: usize, stream: usize) {
+        let mut state = state();
+        let line = state.line(stream)?;
+        require(line.capture.is_none(), NOT_SUPPORTED)?;
+        let gpu = line.gpu;
+        start.set(if size == 0 { 0 } else { state.allocate(Sort::Pool, gpu, size)? })
+    }
+
+    fn cuMemFreeAsync | hipFreeAsync(start: usize, stream: usize) {
+        let mut locked = state();
+        require(locked.line(stream)?.capture.is_none(), INVALID_VALUE)?;
+        if start == 0 {
+            return Ok(());
+        }
+        let block = locked.blocks.get_mut(&start);
+        let block = block.filter(|block| matches!(block.sort, Sort::Pool | Sort::Device));
+        block.ok_or(INVALID_VALUE)?.sort = Sort::Freeing;
+        locked.enqueue(stream, move || drop(state().blocks.remove(&start)))
+    }
+
+    fn cuDeviceGetDefaultMemPool | cuDeviceGetMemPool(pool: Out<usize>, device: i32) {
+        pool.set(FIRST_POOL + gpu_numbered(device)?)
+    }
+
+    fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: Option<&u64>) {
+        // The release threshold, which is only a hint. This pool keeps nothing.
+        let known = pool.wrapping_sub(FIRST_POOL) < SETTINGS.gpus;
+        require(known && attribute == 4 && value.is_some(), INVALID_VALUE)
+    }
+
+    fn cuMemHostRegister_v2 | hipHostRegister(start: usize, len: usize, flags: u32) {
+        let mut state = state();
+        let gpu = state.current()?;
+        state.refuse_during_capture()?;
+        require(start != 0 && len != 0 && flags <= 3, INVALID_VALUE)?;
+        // Some versions of HIP accept this, and then lose track of one registration.
+        if !is_cuda() && state.blocks.contains_key(&start) {
+            crash(format!("{start:#x} was registered twice"));
+        }
+        require(!state.meets_block(start, len), ALREADY_REGISTERED)?;
+        state.add_block(Sort::Registered, gpu, (start, len), Address(start), ());
+        Ok(())
+    }
+
+    fn cuMemHostUnregister | hipHostUnregister(start: usize) {
+        free(start, &[Sort::Registered])
+            .map_err(|status| if status == INVALID_VALUE { NOT_REGISTERED } else { status })
+    }
+
+    fn cuMemHostGetDevicePointer_v2 | hipHostGetDevicePointer(
+        seen: Out<usize>,
+        host: usize,
+        flags: u32,
+    ) {
+        let state = state();
+        state.current()?;
+        let pinned = state.block(host).is_some_and(|(_, block)| block.sort.is_host());
+        require(pinned && flags == 0, INVALID_VALUE)?;
+        seen.set(host)
+    }
+}

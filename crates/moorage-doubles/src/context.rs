@@ -1,0 +1,117 @@
+//! The GPU that is current on a thread: CUDA's stack of contexts, and HIP's one number.
+
+use std::cell::Cell;
+
+use crate::device::gpu_numbered;
+use crate::entry::{Out, entries};
+use crate::settings::is_cuda;
+use crate::state::{State, state};
+use crate::status::*;
+
+const FIRST_CONTEXT: usize = 0xC000_0000;
+const DEEPEST: usize = 16;
+const MAP_HOST: u32 = 8;
+
+/// A GPU's primary context.
+#[derive(Default)]
+pub(crate) struct Primary {
+    references: usize,
+    flags: u32,
+}
+
+// These have no destructors, so that another thread-local's destructor may call the driver.
+thread_local! {
+    static STACK: Cell<[usize; DEEPEST]> = const { Cell::new([0; DEEPEST]) };
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static HIP_DEVICE: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) fn context_of(gpu: usize) -> usize {
+    FIRST_CONTEXT + gpu
+}
+
+fn gpu_of(context: usize) -> Outcome<usize> {
+    let number = context.checked_sub(FIRST_CONTEXT).and_then(|it| i32::try_from(it).ok());
+    number.and_then(|it| gpu_numbered(it).ok()).ok_or(INVALID_CONTEXT)
+}
+
+fn top() -> Option<usize> {
+    DEPTH.get().checked_sub(1).map(|top| STACK.get()[top])
+}
+
+fn push(gpu: usize) -> Outcome {
+    let mut stack = STACK.get();
+    let slot = stack.get_mut(DEPTH.get());
+    *slot.unwrap_or_else(|| crash("contexts are pushed and never popped")) = gpu;
+    STACK.set(stack);
+    DEPTH.set(DEPTH.get() + 1);
+    Ok(())
+}
+
+fn pop() -> Option<usize> {
+    top().inspect(|_| DEPTH.set(DEPTH.get() - 1))
+}
+
+impl State {
+    pub(crate) fn current(&self) -> Outcome<usize> {
+        if !is_cuda() {
+            return Ok(HIP_DEVICE.get());
+        }
+        let gpu = top().ok_or(INVALID_CONTEXT)?;
+        require(self.contexts[gpu].references > 0, CONTEXT_DESTROYED).map(|()| gpu)
+    }
+}
+
+entries! {
+    fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
+        let gpu = gpu_numbered(device)?;
+        state().contexts[gpu].references += 1;
+        context.set(context_of(gpu))
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
+        let references = &mut state().contexts[gpu_numbered(device)?].references;
+        *references = references.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+        Ok(())
+    }
+
+    fn cuCtxPushCurrent_v2(context: usize) {
+        push(gpu_of(context)?)
+    }
+
+    fn cuCtxPopCurrent_v2(context: Out<usize>) {
+        context.offer(context_of(pop().ok_or(INVALID_CONTEXT)?));
+        Ok(())
+    }
+
+    fn cuCtxSetCurrent(context: usize) {
+        let gpu = (context != 0).then(|| gpu_of(context)).transpose()?;
+        pop();
+        gpu.map_or(Ok(()), push)
+    }
+
+    fn cuCtxGetCurrent(context: Out<usize>) {
+        context.set(top().map_or(0, context_of))
+    }
+
+    fn cuCtxGetDevice | hipGetDevice(device: Out<i32>) {
+        device.set(state().current()? as i32)
+    }
+
+    fn hipSetDevice(device: i32) {
+        gpu_numbered(device).map(|gpu| HIP_DEVICE.set(gpu))
+    }
+
+    fn cuCtxGetFlags(flags: Out<u32>) {
+        let state = state();
+        flags.set(state.contexts[state.current()?].flags | MAP_HOST)
+    }
+
+    fn cuCtxSetFlags(flags: u32) {
+        let mut state = state();
+        let gpu = state.current()?;
+        require(flags & MAP_HOST == 0, INVALID_VALUE)?;
+        state.contexts[gpu].flags = flags;
+        Ok(())
+    }
+}

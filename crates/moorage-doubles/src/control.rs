@@ -1,0 +1,61 @@
+//! Functions that no driver has, with which a test counts calls and makes them fail.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char};
+use std::sync::Mutex;
+
+use crate::state::{lock, state};
+use crate::status::{Outcome, Status};
+
+struct Ledger {
+    calls: BTreeMap<&'static str, usize>,
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    part: String,
+    skip: usize,
+    status: Status,
+}
+
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { calls: BTreeMap::new(), failure: None });
+
+/// Counts a call, and fails it if a test has asked for that.
+pub(crate) fn count(name: &'static str) -> Outcome {
+    let mut ledger = lock(&LEDGER);
+    *ledger.calls.entry(name).or_default() += 1;
+    let Some(failure) = ledger.failure.as_mut().filter(|it| name.contains(&it.part)) else {
+        return Ok(());
+    };
+    if failure.skip > 0 {
+        failure.skip -= 1;
+        return Ok(());
+    }
+    let status = failure.status;
+    ledger.failure = None;
+    Err(status)
+}
+
+/// How many calls so far had `part` in their names.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn moorage_double_calls(part: *const c_char) -> usize {
+    // SAFETY: the caller passes a C string.
+    let part = unsafe { CStr::from_ptr(part) }.to_string_lossy();
+    lock(&LEDGER).calls.iter().filter(|(name, _)| name.contains(&*part)).map(|(_, n)| n).sum()
+}
+
+/// Lets `skip` calls with `part` in their names pass, then answers one with `status` instead.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn moorage_double_fail(part: *const c_char, skip: usize, status: Status) {
+    // SAFETY: the caller passes a C string.
+    let part = unsafe { CStr::from_ptr(part) }.to_string_lossy().into_owned();
+    lock(&LEDGER).failure = Some(Failure { part, skip, status });
+}
+
+/// How many allocations, registrations, ranges, mappings, handles, streams and events are live.
+#[unsafe(no_mangle)]
+extern "C" fn moorage_double_live() -> usize {
+    let state = state();
+    let memory = state.blocks.len() + state.ranges.len() + state.physicals.len();
+    memory + state.streams.len() - state.default_streams.len() + state.events.len()
+}

@@ -1,0 +1,103 @@
+//! The GPUs, and how much of their memory is in use.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::Double;
+use crate::entry::{Out, entries};
+use crate::settings::{MOST_GPUS, SETTINGS, is_hip_5};
+use crate::state::state;
+use crate::status::*;
+
+static USED: [AtomicUsize; MOST_GPUS] = [const { AtomicUsize::new(0) }; MOST_GPUS];
+
+/// Device memory that counts as used until this is dropped.
+pub(crate) struct Charge {
+    gpu: usize,
+    bytes: usize,
+}
+
+impl Charge {
+    pub(crate) fn new(gpu: usize, bytes: usize) -> Outcome<Self> {
+        let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= SETTINGS.memory);
+        USED[gpu].fetch_update(Relaxed, Relaxed, add).or(Err(OUT_OF_MEMORY))?;
+        Ok(Self { gpu, bytes })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        USED[self.gpu].fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+pub(crate) fn gpu_numbered(device: i32) -> Outcome<usize> {
+    usize::try_from(device).ok().filter(|&gpu| gpu < SETTINGS.gpus).ok_or(INVALID_DEVICE)
+}
+
+entries! {
+    fn cuInit | hipInit(flags: u32) {
+        require(flags == 0, INVALID_VALUE)
+    }
+
+    fn cuDriverGetVersion | hipRuntimeGetVersion(version: Out<i32>) {
+        version.set(match SETTINGS.double {
+            Double::Cuda => 12_090,
+            Double::Hip5 => 50_731_921,
+            Double::Hip6 => 60_342_134,
+            Double::Hip7 => 70_125_424,
+        })
+    }
+
+    fn cuDeviceGetCount | hipGetDeviceCount(count: Out<i32>) {
+        count.set(SETTINGS.gpus as i32)
+    }
+
+    fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
+        device.set(gpu_numbered(ordinal)? as i32)
+    }
+
+    fn cuDeviceGetName | hipDeviceGetName(name: *mut u8, room: i32, device: i32) {
+        let text = format!("{} test double {}\0", SETTINGS.double.name(), gpu_numbered(device)?);
+        require(!name.is_null() && room >= text.len() as i32, INVALID_VALUE)?;
+        // SAFETY: the caller's buffer has room for it.
+        unsafe { name.copy_from(text.as_ptr(), text.len()) };
+        Ok(())
+    }
+
+    fn cuDeviceTotalMem_v2 | hipDeviceTotalMem(bytes: Out<usize>, device: i32) {
+        gpu_numbered(device)?;
+        bytes.set(SETTINGS.memory)
+    }
+
+    fn cuMemGetInfo_v2 | hipMemGetInfo(free: Out<usize>, total: Out<usize>) {
+        free.offer(SETTINGS.memory - USED[state().current()?].load(Relaxed));
+        total.offer(SETTINGS.memory);
+        Ok(())
+    }
+
+    fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
+        gpu_numbered(device)?;
+        value.set(match attribute {
+            // Threads in a block.
+            1 => 1024,
+            // Compute capability, major and minor.
+            75 => 9,
+            76 => 0,
+            // Unified addressing, managed memory and concurrent access to it, mapping, descriptors,
+            // RDMA to mapped memory, pools, RDMA and dma-buf.
+            41 | 83 | 89 | 102 | 103 | 110 | 115 | 116 | 124 => 1,
+            _ => return Err(INVALID_VALUE),
+        })
+    }
+
+    fn hipDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
+        gpu_numbered(device)?;
+        value.set(match attribute {
+            // Concurrent access to managed memory, and pools.
+            9 | 88 => 1,
+            // Mapping.
+            89 => (!is_hip_5()).into(),
+            _ => return Err(INVALID_VALUE),
+        })
+    }
+}

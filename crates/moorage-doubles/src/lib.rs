@@ -1,0 +1,41 @@
+//! Test doubles of `libcuda` and `libamdhip64`, built on [`sim`](moorage::backend::sim).
+//!
+//! One shared library exports both sets of functions. Put it in a driver's place with
+//! `scripts/with-double`, or from a test with [`Double::apply`].
+//!
+//! Each stream runs on a thread of its own. Device memory starts dirty, and faults when the CPU
+//! touches it. A call that breaks a driver's rule gets that driver's status. Where a driver would
+//! crash or corrupt memory instead, the double says why and aborts the process.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `MOORAGE_DOUBLE` | `cuda`, `hip5`, `hip6` or `hip7` | `cuda` |
+//! | `MOORAGE_DOUBLE_GPUS` | how many GPUs, up to 8 | 2 |
+//! | `MOORAGE_DOUBLE_MEMORY` | the device memory of each | 4GiB |
+//! | `MOORAGE_DOUBLE_MISALIGN` | if set, large allocations too are aligned to only 256 bytes | |
+//! | `MOORAGE_DOUBLE_STUB` | the file name under which it acts as a toolkit's stub | |
+//!
+//! It compiles no PTX: the one kernel that it can launch is [`ADD_U32_PTX`]. It has only primary
+//! contexts, and a graph captures only one stream. Its timings say nothing about a driver's.
+
+mod access;
+mod allocate;
+mod context;
+mod control;
+mod device;
+mod entry;
+mod event;
+mod graph;
+mod install;
+mod ipc;
+mod kernel;
+mod mapping;
+mod pointer;
+mod settings;
+mod state;
+mod status;
+mod stream;
+mod transfer;
+
+pub use install::Double;
+pub use kernel::ADD_U32_PTX;
