@@ -57,8 +57,12 @@ impl GpuSource {
 
     /// The base of memory that holds `size` aligned bytes.
     ///
-    /// Drivers promise little alignment but usually give much, so padding is the second try.
+    /// Drivers promise little alignment but usually give their granularity, so up to that, padding
+    /// is the second try. Beyond it a first try would often fail, and freeing waits for the GPU.
     fn take_aligned(&self, driver: &dyn Driver, size: usize, alignment: usize) -> Result<Address> {
+        if alignment > self.granularity() {
+            return self.take(driver, size + alignment);
+        }
         let base = self.take(driver, size)?;
         if base.0.is_multiple_of(alignment) {
             return Ok(base);
