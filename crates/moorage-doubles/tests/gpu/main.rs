@@ -1,0 +1,25 @@
+//! The CUDA and HIP backends, loader included, against the doubles.
+
+mod capture;
+mod child;
+mod context;
+mod domain;
+mod loading;
+mod memory;
+mod pages;
+mod pointers;
+mod rig;
+mod rules;
+mod sharing;
+mod streams;
+mod with_cudarc;
+
+const MIB: usize = 1 << 20;
+/// The step in which device memory is mapped.
+const PAGE: usize = 2 * MIB;
+
+#[track_caller]
+fn assert_says<T>(result: moorage::Result<T>, words: &str) {
+    let text = result.map(drop).expect_err(words).to_string();
+    assert!(text.contains(words), "{text}");
+}
