@@ -122,3 +122,10 @@ fn a_runtime_that_is_loaded_already_wins_over_a_newer_one() {
         assert_eq!(Hip::count(), Ok(2));
     });
 }
+
+#[test]
+#[ignore = "needs scripts/with-double around it"]
+fn the_script_puts_a_double_in_place() {
+    let double = Double::from_env().unwrap();
+    assert_eq!(open(double, 0).unwrap().name(), format!("{} test double 0", double.name()));
+}

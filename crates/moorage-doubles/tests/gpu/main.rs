@@ -4,14 +4,17 @@ mod capture;
 mod child;
 mod context;
 mod domain;
+mod graphs;
 mod loading;
 mod memory;
 mod pages;
 mod pointers;
+mod pools;
 mod rig;
 mod rules;
 mod sharing;
 mod streams;
+mod transfers;
 mod with_cudarc;
 
 const MIB: usize = 1 << 20;

@@ -47,11 +47,16 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub(crate) fn run(double: Double, body: impl FnOnce(&Self)) {
+    pub(crate) fn new(double: Double) -> Self {
         let [gpu, other] = [0, 1].map(|ordinal| open(double, ordinal).unwrap());
         // SAFETY: it is the double, which is loaded by now.
         let library = unsafe { Library::new(double.files()[0]) }.unwrap();
-        let rig = Self { double, gpu, other, library };
+        Self { double, gpu, other, library }
+    }
+
+    /// Checks that `body` leaves nothing behind, unless it shuts the driver down.
+    pub(crate) fn run(double: Double, body: impl FnOnce(&Self)) {
+        let rig = Self::new(double);
         body(&rig);
         // Making a stream destroys the events that earlier ones left.
         if rig.gpu.stream().map(drop).is_ok() {
