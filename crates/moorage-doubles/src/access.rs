@@ -64,7 +64,8 @@ impl State {
             _ => 1 << gpu,
         };
         let (id, owners) = (self.handle(), vec![Box::new(owner) as _]);
-        let block = Block { sort, len, gpu, id, bytes, access, sync_memops: false, file: None, owners };
+        let block =
+            Block { sort, len, gpu, id, bytes, access, sync_memops: false, file: None, owners };
         self.blocks.insert(start, block);
         start
     }

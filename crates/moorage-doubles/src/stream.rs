@@ -105,7 +105,11 @@ impl State {
         self.line(handle)
     }
 
-    pub(crate) fn enqueue(&mut self, handle: usize, work: impl FnMut() + Send + 'static) -> Outcome {
+    pub(crate) fn enqueue(
+        &mut self,
+        handle: usize,
+        work: impl FnMut() + Send + 'static,
+    ) -> Outcome {
         simulated(SIM.enqueue(&self.ordered(handle)?.stream, work))
     }
 

@@ -27,7 +27,11 @@ pub(crate) fn command(test: &str) -> Command {
 #[track_caller]
 pub(crate) fn assert_passed(what: &str, output: &Output) {
     let [out, err] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    assert!(output.status.success() && out.contains(" 1 passed"), "{what}: {}\n{err}", output.status);
+    assert!(
+        output.status.success() && out.contains(" 1 passed"),
+        "{what}: {}\n{err}",
+        output.status
+    );
 }
 
 /// Runs `body` in the child. In the parent, gives the outcome of each child that `prepare` set up.

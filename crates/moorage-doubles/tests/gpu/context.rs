@@ -29,7 +29,11 @@ fn belongings(rig: &Rig) -> Vec<Box<dyn Any + Send>> {
 fn the_callers_gpu_and_capture_mode_are_restored() {
     on_all(|rig| {
         let exchange = |mut mode: u32| {
-            ok!(rig, cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode(&raw mut mode));
+            ok!(
+                rig,
+                cuThreadExchangeStreamCaptureMode
+                    | hipThreadExchangeStreamCaptureMode(&raw mut mode)
+            );
             mode
         };
         let check = || {

@@ -22,7 +22,10 @@ fn registered_memory_is_pinned_until_its_region_ends() {
         assert_eq!(rig.gpu.domain().name(), rig.gpu.vendor().to_string());
         let region = pin(&rig.gpu, span).unwrap();
         let found = inspector.inspect(span.address.offset(9)).unwrap().unwrap().span;
-        assert_eq!((found.address, found.len, found.memory.kind), (span.address, MIB, Kind::Pinned));
+        assert_eq!(
+            (found.address, found.len, found.memory.kind),
+            (span.address, MIB, Kind::Pinned)
+        );
 
         // A copy into pageable memory would block here.
         let (device, stream) = (rig.chunk(Kind::Device, MIB), rig.gpu.stream().unwrap());
@@ -54,7 +57,8 @@ fn an_overlap_is_refused_and_leaves_the_first_registration() {
 #[test]
 fn the_drivers_own_pinned_memory_needs_no_call_and_device_memory_is_refused() {
     on_all(|rig| {
-        let [pinned, device]: [Chunk; 2] = [Kind::Pinned, Kind::Device].map(|it| rig.chunk(it, MIB));
+        let [pinned, device]: [Chunk; 2] =
+            [Kind::Pinned, Kind::Device].map(|it| rig.chunk(it, MIB));
         pin(&rig.gpu, pinned.span()).unwrap().release().unwrap();
         assert_says(pin(&rig.gpu, device.span()), "refused to register");
         assert_eq!(rig.calls(c"egister"), 0);

@@ -70,18 +70,22 @@ fn a_foreign_stream_needs_no_scope() {
 
 #[test]
 fn a_graph_whose_end_cannot_be_known_holds_buffers_for_ever() {
-    before_loading(&[Hip5, Cuda], |_, _| (), |double| {
-        let rig = Rig::new(double);
-        let (pool, stream) = (pool(&rig.gpu, Kind::Device), rig.gpu.stream().unwrap());
-        let _scope = stream.capture_scope().unwrap();
-        rig.fail(c"cuGraphRetainUserObject", 0, OUT_OF_MEMORY);
-        rig.begin_capture(stream.raw());
-        pool.alloc(MIB).unwrap().fill(1, &stream).unwrap();
-        rig.end_capture(stream.raw()).unwrap();
-        pool.trim().unwrap();
-        assert_eq!(pool.stats().pending, MIB);
-        std::mem::forget(pool);
-    });
+    before_loading(
+        &[Hip5, Cuda],
+        |_, _| (),
+        |double| {
+            let rig = Rig::new(double);
+            let (pool, stream) = (pool(&rig.gpu, Kind::Device), rig.gpu.stream().unwrap());
+            let _scope = stream.capture_scope().unwrap();
+            rig.fail(c"cuGraphRetainUserObject", 0, OUT_OF_MEMORY);
+            rig.begin_capture(stream.raw());
+            pool.alloc(MIB).unwrap().fill(1, &stream).unwrap();
+            rig.end_capture(stream.raw()).unwrap();
+            pool.trim().unwrap();
+            assert_eq!(pool.stats().pending, MIB);
+            std::mem::forget(pool);
+        },
+    );
 }
 
 #[test]

@@ -43,7 +43,8 @@ fn devices_are_counted_and_described() {
         let calls = rig.calls(c"");
         assert_eq!(open(rig.double, 2).unwrap().raw_context(), gpu.raw_context());
         for ordinal in [3, 1 << 31, u32::MAX] {
-            let words = format!("{vendor}:{ordinal} is not available: the last device is {vendor}:2");
+            let words =
+                format!("{vendor}:{ordinal} is not available: the last device is {vendor}:2");
             assert_says(open(rig.double, ordinal), &words);
         }
         assert_eq!(rig.calls(c""), calls);

@@ -47,7 +47,10 @@ fn each_driver_offers_what_its_version_has() {
         assert_eq!(has(Variant::WriteCombined), Some(Kind::Pinned));
         assert_eq!(has(Variant::DriverPool), Some(Kind::Device));
         assert_eq!(has(Variant::FineGrained).is_some(), !rig.is_cuda());
-        assert_eq!(has(Variant::Uncached).is_some(), matches!(rig.double, Double::Hip6 | Double::Hip7));
+        assert_eq!(
+            has(Variant::Uncached).is_some(),
+            matches!(rig.double, Double::Hip6 | Double::Hip7)
+        );
         assert_says(rig.gpu.source(Kind::Host), "use the host backend");
 
         let device = rig.gpu.source(Kind::Device).unwrap();

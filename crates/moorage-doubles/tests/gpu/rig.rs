@@ -75,7 +75,9 @@ impl Rig {
 
     /// How many calls so far had `part` in their names.
     pub(crate) fn calls(&self, part: &CStr) -> usize {
-        self.function::<extern "C" fn(*const c_char) -> usize>("moorage_double_calls")(part.as_ptr())
+        self.function::<extern "C" fn(*const c_char) -> usize>("moorage_double_calls")(
+            part.as_ptr(),
+        )
     }
 
     /// Lets `skip` calls with `part` in their names pass, then answers one with `status`.
@@ -116,7 +118,9 @@ impl Rig {
 
     pub(crate) fn used(&self, gpu: &Gpu) -> usize {
         let (mut free, mut total) = (0usize, 0usize);
-        self.with(gpu, || ok!(self, cuMemGetInfo_v2 | hipMemGetInfo(&raw mut free, &raw mut total)));
+        self.with(gpu, || {
+            ok!(self, cuMemGetInfo_v2 | hipMemGetInfo(&raw mut free, &raw mut total))
+        });
         total - free
     }
 
@@ -126,7 +130,9 @@ impl Rig {
 
     pub(crate) fn create_stream(&self, gpu: &Gpu, blocking: bool) -> usize {
         let (mut stream, flags) = (0usize, u32::from(!blocking));
-        self.with(gpu, || ok!(self, cuStreamCreate | hipStreamCreateWithFlags(&raw mut stream, flags)));
+        self.with(gpu, || {
+            ok!(self, cuStreamCreate | hipStreamCreateWithFlags(&raw mut stream, flags))
+        });
         stream
     }
 
@@ -198,7 +204,11 @@ impl Rig {
             0 => {}
             status => return Err(status),
         }
-        ok!(self, cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(&raw mut handle, graph, 0u64));
+        ok!(
+            self,
+            cuGraphInstantiateWithFlags
+                | hipGraphInstantiateWithFlags(&raw mut handle, graph, 0u64)
+        );
         ok!(self, cuGraphDestroy | hipGraphDestroy(graph));
         Ok(Executable { rig: self, handle })
     }

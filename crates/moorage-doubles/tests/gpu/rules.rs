@@ -45,7 +45,8 @@ fn a_plain_allocation_on_any_thread_spoils_a_global_capture() {
     on_all(|rig| {
         let stream = rig.gpu.stream().unwrap();
         rig.begin_capture(stream.raw());
-        let allocate = || rig.with(&rig.gpu, || raw!(rig, cuMemAlloc_v2 | hipMalloc(&mut 0usize, MIB)));
+        let allocate =
+            || rig.with(&rig.gpu, || raw!(rig, cuMemAlloc_v2 | hipMalloc(&mut 0usize, MIB)));
         assert_eq!(std::thread::scope(|scope| scope.spawn(allocate).join().unwrap()), 900);
         assert_eq!(rig.end_capture(stream.raw()).err(), Some(901));
     });
@@ -55,7 +56,9 @@ fn a_plain_allocation_on_any_thread_spoils_a_global_capture() {
 fn a_captured_event_cannot_be_polled() {
     on_all(|rig| {
         let (stream, mut event) = (rig.gpu.stream().unwrap(), 0usize);
-        rig.with(&rig.gpu, || ok!(rig, cuEventCreate | hipEventCreateWithFlags(&raw mut event, 2u32)));
+        rig.with(&rig.gpu, || {
+            ok!(rig, cuEventCreate | hipEventCreateWithFlags(&raw mut event, 2u32))
+        });
         rig.begin_capture(stream.raw());
         ok!(rig, cuEventRecord | hipEventRecord(event, stream.raw()));
         rig.end_capture(stream.raw()).unwrap();

@@ -85,7 +85,9 @@ fn read_and_write(rig: &Rig, how: Share, rank: usize, socket: &UnixStream) {
 
 #[test]
 fn two_processes_share_by_file_descriptor() {
-    on(MAPPING, &[], |rig| as_two_ranks(|rank, socket| read_and_write(rig, Share::File, rank, socket)));
+    on(MAPPING, &[], |rig| {
+        as_two_ranks(|rank, socket| read_and_write(rig, Share::File, rank, socket))
+    });
 }
 
 #[test]
@@ -121,7 +123,10 @@ fn bad_ranks_sizes_and_exports_are_errors() {
             assert_says(attach(2, second), "2 is not one of 2 ranks");
             assert_says(attach(1, Export::Bytes(vec![0; 71])), "invalid export");
             assert_says(attach(1, Export::Bytes(vec![0; 72])), "invalid");
-            assert_says(attach(1, Export::File(File::open("/dev/null").unwrap().into())), "invalid");
+            assert_says(
+                attach(1, Export::File(File::open("/dev/null").unwrap().into())),
+                "invalid",
+            );
             rig.assert_usable(parts.address(), PAGE);
         }
     });

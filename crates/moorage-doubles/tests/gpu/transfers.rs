@@ -88,8 +88,9 @@ fn a_fill_of_pageable_memory_keeps_its_place_in_the_stream() {
 fn data_crosses_between_gpus_through_pinned_memory() {
     on_all(|rig| {
         let [first, second] = [&rig.gpu, &rig.other].map(|gpu| gpu.stream().unwrap());
-        let pools = [(&rig.gpu, Kind::Device), (&rig.gpu, Kind::Pinned), (&rig.other, Kind::Device)]
-            .map(|(gpu, kind)| pool(gpu, kind));
+        let pools =
+            [(&rig.gpu, Kind::Device), (&rig.gpu, Kind::Pinned), (&rig.other, Kind::Device)]
+                .map(|(gpu, kind)| pool(gpu, kind));
         let [mut from, mut via, mut to] = pools.each_ref().map(|it| it.alloc(MIB).unwrap());
         let stall = rig.stall(first.raw());
         from.fill(6, &first).unwrap();

@@ -41,7 +41,8 @@ fn a_kernel_runs_on_moorages_memory() {
         let context = CudaContext::new(0).unwrap();
         let module = context.load_module(Ptx::from_src(ADD_U32_PTX)).unwrap();
         assert!(module.load_function("absent").is_err());
-        let (kernel, stream) = (module.load_function("add_u32").unwrap(), context.new_stream().unwrap());
+        let (kernel, stream) =
+            (module.load_function("add_u32").unwrap(), context.new_stream().unwrap());
         let wrapped = wrap(&rig.gpu, stream.cu_stream() as usize).unwrap();
 
         let chunk = rig.chunk(Kind::Device, 8000);
