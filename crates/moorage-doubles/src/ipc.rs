@@ -95,7 +95,8 @@ entries! {
         require(sort == 1 && flags == 0 && len != 0, INVALID_VALUE)?;
         require((start | len).is_multiple_of(host_page()), INVALID_VALUE)?;
         let parts = state.parts(start, len)?;
-        require(parts.iter().all(|it| matches!(it.0.sort, Sort::Device | Sort::Mapped)), INVALID_VALUE)?;
+        let fit = parts.iter().all(|(it, ..)| matches!(it.sort, Sort::Device | Sort::Mapped));
+        require(fit, INVALID_VALUE)?;
         out.set(Physical::shared(len)?.file.ok_or(NOT_SUPPORTED)?.into_raw_fd())
     }
 }

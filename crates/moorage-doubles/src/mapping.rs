@@ -174,8 +174,11 @@ entries! {
         let gpu = properties.gpu()?;
         check_granular(len)?;
         let charge = Charge::new(gpu, len)?;
-        let make = if properties.handle == FILE_HANDLE { Physical::shared } else { Physical::private };
-        handle.set(state().add_physical(make(len)?, gpu, Some(charge)))
+        let physical = match properties.handle {
+            FILE_HANDLE => Physical::shared(len)?,
+            _ => Physical::private(len)?,
+        };
+        handle.set(state().add_physical(physical, gpu, Some(charge)))
     }
 
     fn cuMemRelease | hipMemRelease(handle: usize) {

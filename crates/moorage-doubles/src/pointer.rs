@@ -112,7 +112,11 @@ entries! {
         })
     }
 
-    fn cuMemGetAddressRange_v2 | hipMemGetAddressRange(base: Out<usize>, len: Out<usize>, at: usize) {
+    fn cuMemGetAddressRange_v2 | hipMemGetAddressRange(
+        base: Out<usize>,
+        len: Out<usize>,
+        at: usize,
+    ) {
         let state = state();
         state.current()?;
         let (start, block) = state.block(at).ok_or(NOT_FOUND)?;
@@ -121,7 +125,11 @@ entries! {
         Ok(())
     }
 
-    fn cuPointerSetAttribute | hipPointerSetAttribute(value: Option<&u32>, attribute: u32, at: usize) {
+    fn cuPointerSetAttribute | hipPointerSetAttribute(
+        value: Option<&u32>,
+        attribute: u32,
+        at: usize,
+    ) {
         require(!is_hip_5(), NOT_SUPPORTED)?;
         let on = *value.filter(|_| attribute == SYNC_MEMOPS).ok_or(INVALID_VALUE)? != 0;
         let mut state = state();

@@ -59,7 +59,7 @@ impl Rig {
         let rig = Self::new(double);
         body(&rig);
         // Making a stream destroys the events that earlier ones left.
-        if rig.gpu.stream().map(drop).is_ok() {
+        if rig.gpu.stream().map(drop) != Err(moorage::Error::ShutDown) {
             assert_eq!(rig.live(), 0, "objects are left in the driver");
         }
     }

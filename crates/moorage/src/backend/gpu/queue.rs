@@ -141,9 +141,9 @@ unsafe impl Queue for GpuQueue {
     fn wait_event(&self, event: &dyn Event) -> Result<bool> {
         match (event as &dyn Any).downcast_ref::<GpuEvent>() {
             Some(theirs) if theirs.context.vendor == self.context.vendor => {
+                let (stream, event) = (self.stream, theirs.event);
                 // SAFETY: both handles are valid and of this driver, which waits across its GPUs.
-                self.context
-                    .call(|driver| unsafe { driver.wait_event(self.stream, theirs.event) })?;
+                self.context.call(|driver| unsafe { driver.wait_event(stream, event) })?;
                 Ok(true)
             }
             _ => Ok(false),

@@ -49,7 +49,7 @@ impl Api {
     }
 
     fn load() -> Result<Self> {
-        // SAFETY: each name means AMD's runtime, whose headers the declarations are checked against.
+        // SAFETY: each name means AMD's runtime, whose headers the declarations match.
         let functions = unsafe { Functions::load("hip", ffi::open("hip", &candidates())?) }?;
         let mut api = Self { functions, life: Life::new(), devices: 0, version: (0, 0) };
         let absent = |error| match has_status(&error, status::NO_DEVICE) {

@@ -1,4 +1,4 @@
-//! What we use of `hip_runtime_api.h`, as ROCm 6 and 7 have it. Names that end in `_5` are ROCm 5's.
+//! What we use of `hip_runtime_api.h`, as ROCm 6 and 7 have it. Names in `_5` are ROCm 5's.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -199,7 +199,11 @@ bindings! {
             sort: c_uint,
             flags: u64,
         ) -> Status;
-        fn hipMemImportFromShareableHandle(out: *mut Pointer, file: Pointer, sort: c_uint) -> Status;
+        fn hipMemImportFromShareableHandle(
+            out: *mut Pointer,
+            file: Pointer,
+            sort: c_uint,
+        ) -> Status;
     }
 }
 
