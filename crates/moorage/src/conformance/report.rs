@@ -161,7 +161,8 @@ fn sources(device: &Device) -> Vec<(String, Result<Arc<dyn Source>>)> {
     #[cfg(any(feature = "cuda", feature = "hip"))]
     let plain = plain.chain(device.as_gpu().into_iter().flat_map(|gpu| {
         use crate::backend::gpu::Variant::*;
-        [WriteCombined, DriverPool, FineGrained, Uncached].map(|it| (format!("{it:?} memory"), gpu.variant(it)))
+        [WriteCombined, DriverPool, FineGrained, Uncached]
+            .map(|it| (format!("{it:?} memory"), gpu.variant(it)))
     }));
     plain.collect()
 }

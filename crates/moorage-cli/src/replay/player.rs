@@ -1,0 +1,126 @@
+//! Running a trace's operations on a pool.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use moorage::pool::Stats;
+use moorage::{Buffer, Device, Pool, Stream};
+use moorage_cli::trace::{Op, Trace};
+
+/// The operations between two looks at the clock.
+const BATCH: usize = 1024;
+/// A run that ends sooner shows no progress bar.
+const QUIET_START: Duration = Duration::from_millis(500);
+const STAMP: usize = 8;
+
+pub(super) struct Player<'a> {
+    trace: &'a Trace,
+    device: &'a Device,
+    pool: &'a Pool,
+    streams: Vec<Stream>,
+    buffers: Vec<Option<Buffer>>,
+    pub(super) verify: bool,
+    pub(super) keep_history: bool,
+    history: History,
+}
+
+/// One entry in each for every allocation, if it is kept.
+#[derive(Default)]
+pub(super) struct History {
+    pub(super) addresses: Vec<usize>,
+    pub(super) reserved: Vec<usize>,
+}
+
+pub(super) struct Played {
+    pub(super) elapsed: Duration,
+    pub(super) stats: Stats,
+    pub(super) history: History,
+}
+
+impl<'a> Player<'a> {
+    pub(super) fn new(trace: &'a Trace, device: &'a Device, pool: &'a Pool) -> Result<Self> {
+        let streams = (0..trace.streams).map(|_| device.stream()).collect::<Result<_, _>>()?;
+        let buffers = trace.allocations.iter().map(|_| None).collect();
+        let (verify, keep_history, history) = Default::default();
+        Ok(Self { trace, device, pool, streams, buffers, verify, keep_history, history })
+    }
+
+    pub(super) fn play(mut self) -> Result<Played> {
+        let (start, mut bar, ops) = (Instant::now(), None, &self.trace.ops);
+        for (batch, some) in ops.chunks(BATCH).enumerate() {
+            for &op in some {
+                if op.is_free { self.free(op) } else { self.alloc(op) }.with_context(|| {
+                    format!("id {}", self.trace.allocations[op.allocation as usize].id)
+                })?;
+            }
+            // A simulated stream makes progress only when it is told to.
+            self.device.as_sim().map(|sim| sim.finish_all());
+            if start.elapsed() > QUIET_START {
+                bar.get_or_insert_with(|| progress_bar(ops.len()))
+                    .set_position((batch * BATCH) as u64);
+            }
+        }
+        let (elapsed, stats) = (start.elapsed(), self.pool.stats());
+        for (allocation, buffer) in self.buffers.iter().enumerate().filter(|_| self.verify) {
+            let check = |buffer| check_stamps(buffer, allocation as u32, &self.streams[0]);
+            buffer.as_ref().map_or(Ok(()), check)?;
+        }
+        Ok(Played { elapsed, stats, history: self.history })
+    }
+
+    fn alloc(&mut self, Op { allocation, stream, .. }: Op) -> Result<()> {
+        let stream = &self.streams[usize::from(stream)];
+        let mut buffer =
+            self.pool.alloc_on(self.trace.allocations[allocation as usize].size, stream)?;
+        if self.verify {
+            for (offset, stamp) in stamps(buffer.len(), allocation) {
+                buffer.upload(offset, &stamp, stream)?;
+            }
+        }
+        // With one stream, the use at the free covers this one.
+        if self.streams.len() > 1 {
+            drop(buffer.use_on(stream)?);
+        }
+        if self.keep_history {
+            self.history.addresses.push(buffer.address().0);
+            self.history.reserved.push(self.pool.reserved());
+        }
+        self.buffers[allocation as usize] = Some(buffer);
+        Ok(())
+    }
+
+    /// The stream has work on the buffer up to its free, as in the recorded program.
+    fn free(&mut self, Op { allocation, stream, .. }: Op) -> Result<()> {
+        let stream = &self.streams[usize::from(stream)];
+        let mut buffer = self.buffers[allocation as usize].take().context("it is not live")?;
+        if self.verify {
+            check_stamps(&buffer, allocation, stream)?;
+        }
+        Ok(buffer.use_on(stream).map(drop)?)
+    }
+}
+
+/// The offset and the bytes of the stamp at each end. The two never overlap.
+fn stamps(len: usize, allocation: u32) -> [(usize, Vec<u8>); 2] {
+    let stamp = (u64::from(allocation) + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    let (front, back) = (STAMP.min(len), STAMP.min(len.saturating_sub(STAMP)));
+    [(0, stamp.to_be_bytes()[..front].into()), (len - back, (!stamp).to_be_bytes()[..back].into())]
+}
+
+fn check_stamps(buffer: &Buffer, allocation: u32, stream: &Stream) -> Result<()> {
+    for (offset, stamp) in stamps(buffer.len(), allocation) {
+        let mut found = vec![0; stamp.len()];
+        buffer.download(offset, &mut found, stream)?;
+        ensure!(found == stamp, "the buffer at {} was overwritten at {offset}", buffer.address());
+    }
+    Ok(())
+}
+
+/// It draws only on a terminal.
+fn progress_bar(ops: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left");
+    ProgressBar::new(ops as u64)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear)
+}
