@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 /// are, since only ASCII matters in the cells that are read.
 pub(super) fn to_utf8(mut bytes: Vec<u8>) -> Result<Vec<u8>> {
     let unit: Option<fn([u8; 2]) -> u16> = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1.., 0, 1.., 0, ..] => Some(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1.., 0, 1.., ..] => Some(u16::from_be_bytes),
+        [0xFF, 0xFE, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(u16::from_be_bytes),
         _ => None,
     };
     if let Some(unit) = unit {

@@ -97,7 +97,7 @@ impl Loan {
     pub fn wait_timeout(self, timeout: Duration) -> Result<Buffer, Rejected<Loan>> {
         let cause = match self.0.fence.wait_timeout(timeout) {
             Ok(true) => return Ok(self.into_buffer()),
-            Ok(false) => Error::Timeout { what: "a loan's ticket".into(), after: timeout },
+            Ok(false) => Error::Timeout { what: "a loan's ticket", after: timeout },
             Err(cause) => cause,
         };
         Err(Rejected { value: self, cause })

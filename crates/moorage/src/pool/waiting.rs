@@ -53,7 +53,7 @@ impl BlockPool {
                 }
             }
         }
-        let late = || Error::Timeout { what: "a block at the pool's quota".into(), after: timeout };
+        let late = || Error::Timeout { what: "a block at the pool's quota", after: timeout };
         self.try_acquire()?.ok_or_else(late)
     }
 
