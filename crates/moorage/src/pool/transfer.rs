@@ -1,6 +1,5 @@
 //! Fills and copies on a stream.
 
-use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 use super::buffer::Buffer;
@@ -62,7 +61,7 @@ impl Buffer {
         stream.refuse_capture()?;
         let _writing = self.use_on(stream)?;
         // SAFETY: the guard keeps the target for this stream.
-        unsafe { copy_staged(bytes.to_vec(), stream, |staged| (target, staged)) }.map(drop)
+        unsafe { stream.upload(target, bytes) }
     }
 
     /// Fills `bytes` from `offset`, after all work that may write there. Blocks until then.
@@ -75,36 +74,11 @@ impl Buffer {
         stream.refuse_capture()?;
         let _reading = self.read_on(stream)?;
         // SAFETY: the guard keeps the source for this stream.
-        let staged = unsafe { copy_staged(vec![0; bytes.len()], stream, |staged| (staged, from)) }?;
-        bytes.copy_from_slice(&staged);
-        Ok(())
+        unsafe { stream.download(from, bytes) }
     }
 
     fn part(&self, range: Range<usize>) -> Result<Span> {
         let reversed = || Error::invalid("range", format!("{range:?} ends before it starts"));
         self.span().part(range.start, range.end.checked_sub(range.start).ok_or_else(reversed)?)
     }
-}
-
-/// Copies to or from `staged`, and waits. If that fails, the driver may still be at work, so the
-/// vector is leaked; a caller's slice could not be.
-///
-/// # Safety
-///
-/// `ends` gives the target and the source. `stream` may use the one that is not `staged`.
-unsafe fn copy_staged(
-    staged: Vec<u8>,
-    stream: &Stream,
-    ends: impl FnOnce(Span) -> (Span, Span),
-) -> Result<Vec<u8>> {
-    if staged.is_empty() {
-        return Ok(staged);
-    }
-    let queue = stream.live_queue()?;
-    let mut staged = ManuallyDrop::new(staged);
-    let (target, source) = ends(Span::host(std::ptr::from_mut(staged.as_mut_slice())));
-    // SAFETY: the vector lives until the copy has finished, and the caller answers for the rest.
-    unsafe { queue.copy(target, source) }?;
-    stream.synchronize()?;
-    Ok(ManuallyDrop::into_inner(staged))
 }

@@ -21,3 +21,4 @@ pub use registered::Region;
 pub use rma::{Rma, Window};
 
 pub(crate) use registered::release_returned_regions;
+pub(crate) use wire::VERSION as WIRE_VERSION;

@@ -5,7 +5,7 @@ use super::{Access, Domains};
 use crate::memory::{Kind, MemoryType, RemoteAddress, Vendor};
 
 const MAGIC: [u8; 4] = *b"MOOR";
-const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 1;
 const HEADER: usize = 42;
 const CHECKSUM: usize = 4;
 pub(super) const MAX_KEY: usize = u16::MAX as usize;

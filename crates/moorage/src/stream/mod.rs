@@ -3,6 +3,7 @@
 mod fence;
 mod handle;
 mod queue;
+mod staged;
 mod ticket;
 mod timeline;
 mod uses;

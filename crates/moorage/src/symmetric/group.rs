@@ -12,7 +12,12 @@ use crate::error::{Error, Result};
 /// where the group can tell which. After a failure the ranks may be out of step, so every later
 /// collective must fail too. A collective orders memory: what a rank wrote before it is visible
 /// to all after it.
-pub trait Group: Send + Sync + Debug {
+///
+/// # Safety
+///
+/// A collective that succeeds delivers each rank's own bytes or file, unchanged and once. A heap
+/// hands them to drivers that trust their input. `rank` and `size` always give the same answers.
+pub unsafe trait Group: Send + Sync + Debug {
     /// This rank, below [`size`](Self::size).
     fn rank(&self) -> usize;
 

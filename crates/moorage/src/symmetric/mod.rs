@@ -1,8 +1,22 @@
-//! Memory at the same offset on every rank of a job.
+//! Memory at the same offset on every rank of a job, with the semantics of OpenSHMEM 1.5.
 
+mod access;
+mod agreement;
+mod allocation;
+mod builder;
 mod callback;
 pub(crate) mod gate;
 mod group;
+mod handle;
+mod heap;
+mod network;
+mod segment;
+mod size;
 
+pub use builder::SymmetricHeapBuilder;
 pub use callback::CallbackGroup;
 pub use group::{Group, Patience};
+pub use handle::Symmetric;
+pub use heap::SymmetricHeap;
+pub use network::Network;
+pub use size::parse_shmem_size;

@@ -25,7 +25,8 @@ pub struct ViewMut<'a, T> {
     element: PhantomData<T>,
 }
 
-pub(super) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+#[inline]
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start,
         Bound::Excluded(before) => before.saturating_add(1),

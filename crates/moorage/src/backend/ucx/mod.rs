@@ -65,6 +65,7 @@ mod api;
 mod context;
 mod domain;
 mod fork;
+mod network;
 mod peer;
 mod rma;
 mod signals;

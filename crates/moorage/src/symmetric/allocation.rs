@@ -1,0 +1,269 @@
+//! The collectives that allocate and free.
+//!
+//! Ranks agree first and place afterwards. Undoing a placement on some ranks would leave their
+//! allocators in another state than the rest.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+use moorage_range::Block;
+
+use super::agreement::{Call, mix};
+use super::handle::{Raw, Symmetric};
+use super::heap::{Slot, SymmetricHeap};
+use crate::error::{Error, Result, byte_count, check_alignment, round_up};
+use crate::memory::Span;
+use crate::size::ByteSize;
+use crate::stream::{Fence, State};
+use crate::sync::{Deadline, lock};
+
+/// Enough for any of C's types.
+const LEAST_ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    bytes: usize,
+    alignment: usize,
+}
+
+impl Shape {
+    fn words(shape: &Result<Self>) -> [u64; 2] {
+        shape.as_ref().map_or([0; 2], |shape| [shape.bytes as u64, shape.alignment as u64])
+    }
+
+    fn block_size(self) -> u64 {
+        self.bytes.next_multiple_of(LEAST_ALIGNMENT) as u64
+    }
+}
+
+impl SymmetricHeap {
+    /// `count` elements with unspecified contents, aligned for any type. Collective, except that no
+    /// elements give [`Symmetric::empty`] at once.
+    pub fn malloc<T: Pod>(&mut self, count: usize) -> Result<Symmetric<T>> {
+        self.align(1, count)
+    }
+
+    /// As [`malloc`](Self::malloc), at a multiple of a power of two up to 2 MiB on every rank.
+    pub fn align<T: Pod>(&mut self, alignment: usize, count: usize) -> Result<Symmetric<T>> {
+        self.allocate(Call::Malloc, self.shape::<T>(count, alignment)).map(Symmetric::new)
+    }
+
+    /// As [`malloc`](Self::malloc), and zeroed on every rank before it returns on any.
+    pub fn calloc<T: Pod>(&mut self, count: usize) -> Result<Symmetric<T>> {
+        let raw = self.allocate(Call::Calloc, self.shape::<T>(count, 1))?;
+        if raw.bytes > 0 {
+            let zeroed = self.zero(self.own_span(raw));
+            self.council.agree(Call::Calloc, [0; 2], zeroed).inspect_err(|_| self.release(raw))?;
+        }
+        Ok(Symmetric::new(raw))
+    }
+
+    /// One allocation for each size and alignment, or none at all, in a single collective.
+    pub fn alloc_many(&mut self, requests: &[(usize, usize)]) -> Result<Vec<Symmetric>> {
+        let shapes = requests.iter().map(|&(bytes, alignment)| self.shape::<u8>(bytes, alignment));
+        let checksum = requests.iter().flat_map(|&(a, b)| [a as u64, b as u64]).fold(0, mix);
+        let shapes = shapes.collect::<Result<Vec<_>>>();
+        let mut placed = Vec::new();
+        for shape in self.enter(Call::AllocMany, [requests.len() as u64, checksum], shapes)? {
+            match self.place(shape) {
+                Ok(raw) => placed.push(raw),
+                Err(cause) => {
+                    placed.into_iter().rev().for_each(|raw| self.release(raw));
+                    return Err(cause);
+                }
+            }
+        }
+        Ok(placed.into_iter().map(Symmetric::new).collect())
+    }
+
+    /// Resizes in place if it can, and otherwise moves, keeping the alignment and the elements that
+    /// fit. The old handle and its views are then refused. On failure the allocation is as it was.
+    ///
+    /// Collective. An empty `old` allocates, and a `count` of 0 frees.
+    pub fn realloc<T: Pod>(&mut self, old: Symmetric<T>, count: usize) -> Result<Symmetric<T>> {
+        if old.raw.serial == 0 {
+            return self.malloc(count);
+        }
+        if count == 0 {
+            return self.free(old).map(|()| Symmetric::empty());
+        }
+        let old = old.raw;
+        let found = self.quiesce(old).and_then(|(block, alignment)| Ok((block, self.shape::<T>(count, alignment)?)));
+        let bytes = found.as_ref().map_or(0, |(_, shape)| shape.bytes as u64);
+        let (block, shape) = self.enter(Call::Realloc, [old.place, bytes], found)?;
+        if self.ranges.resize(block, shape.block_size()).is_ok() {
+            self.unlist(old);
+            return Ok(Symmetric::new(self.list(block, shape)));
+        }
+        let new = self.place(shape)?;
+        let copied = self.copy_within(self.own_span(Raw { bytes: old.bytes, ..new }), self.own_span(old));
+        let agreed = self.council.agree(Call::Realloc, [old.place, bytes], copied);
+        self.release(if agreed.is_ok() { old } else { new });
+        agreed.map(|()| Symmetric::new(new))
+    }
+
+    /// Waits for this rank's transfers and its fences on the allocation, and frees it once all
+    /// ranks have. Collective, except that an empty one needs nothing.
+    pub fn free<T>(&mut self, allocation: Symmetric<T>) -> Result<()> {
+        let raw = allocation.raw;
+        if raw.serial != 0 {
+            let idle = self.quiesce(raw);
+            self.enter(Call::Free, [raw.place, 0], idle)?;
+            self.release(raw);
+        }
+        Ok(())
+    }
+
+    /// The bytes of the whole allocation that `part` belongs to.
+    pub fn size_of<T>(&self, part: Symmetric<T>) -> Result<usize> {
+        if part.raw.serial == 0 { Ok(0) } else { Ok(self.slot(part.raw)?.whole.bytes) }
+    }
+
+    /// Notes this rank's own work on an allocation, such as a kernel or a transfer by descriptor.
+    /// Freeing, resizing and destroying wait for it.
+    pub fn hold_until<T>(&self, part: Symmetric<T>, fence: Fence) -> Result<()> {
+        let mut fences = lock(&self.slot(part.raw)?.fences);
+        let superseded = |old: &Fence| match (old.point(), fence.point()) {
+            (Some(old), Some(new)) => old.is_on(&new.timeline) && old.epoch <= new.epoch,
+            _ => false,
+        };
+        fences.retain(|old| old.state() != State::Passed && !superseded(old));
+        fences.push(fence);
+        Ok(())
+    }
+
+    fn shape<T>(&self, count: usize, alignment: usize) -> Result<Shape> {
+        check_alignment(alignment)?;
+        let bytes = byte_count(count, size_of::<T>())?;
+        round_up(bytes, LEAST_ALIGNMENT)?;
+        let (alignment, largest) = (alignment.max(align_of::<T>()).max(LEAST_ALIGNMENT), self.largest_alignment());
+        if alignment > largest {
+            return Err(Error::invalid("alignment", format!("{alignment} is above the heap's {largest}")));
+        }
+        Ok(Shape { bytes, alignment })
+    }
+
+    fn allocate(&mut self, call: Call, shape: Result<Shape>) -> Result<Raw> {
+        if shape.as_ref().is_ok_and(|shape| shape.bytes == 0) {
+            return Ok(Raw::default());
+        }
+        let shape = self.enter(call, Shape::words(&shape), shape)?;
+        self.place(shape)
+    }
+
+    /// The barrier that starts each of these collectives.
+    fn enter<T>(&mut self, call: Call, arguments: [u64; 2], local: Result<T>) -> Result<T> {
+        self.complete_transfers()?;
+        self.council.agree(call, if self.options.checked { arguments } else { [0; 2] }, local)
+    }
+
+    /// Has the same outcome on every rank.
+    fn place(&mut self, shape: Shape) -> Result<Raw> {
+        if shape.bytes == 0 {
+            return Ok(Raw::default());
+        }
+        let (size, alignment) = (shape.block_size(), shape.alignment as u64);
+        let mut placed = self.ranges.alloc_aligned(size, alignment);
+        if placed.is_err() {
+            self.grow(self.next_segment(shape)?)?;
+            self.shape::<u8>(shape.bytes, shape.alignment)?;
+            placed = self.ranges.alloc_aligned(size, alignment);
+        }
+        let block = placed.map_err(|cause| self.council.poisoned_by(Error::invalid("heap", cause)))?;
+        Ok(self.list(block, shape))
+    }
+
+    /// Doubles the heap where the limit allows.
+    fn next_segment(&self, shape: Shape) -> Result<ByteSize> {
+        let (capacity, step) = (self.capacity(), self.segment_size(1)?);
+        let room = self.options.grow_to.saturating_sub(capacity) / step * step;
+        if shape.bytes <= room {
+            return Ok(ByteSize(shape.bytes.max(capacity).min(room)));
+        }
+        let largest_gap = self.ranges.holes().map(|hole| hole.size).max().unwrap_or(0);
+        let allocated = self.allocated();
+        Err(Error::Exhausted {
+            call: "a symmetric allocation",
+            requested: shape.bytes,
+            detail: format!("every rank has {allocated} of {capacity} bytes in use, and a largest gap of {largest_gap}"),
+        })
+    }
+
+    fn list(&mut self, block: Block, shape: Shape) -> Raw {
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
+        let slot = self.vacant_slots.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
+        let whole = Raw { serial, slot, place: block.offset(), bytes: shape.bytes };
+        self.slots[slot] = Some(Slot { whole, block, alignment: shape.alignment, fences: Default::default() });
+        self.council.history = mix(mix(self.council.history, whole.place), shape.bytes as u64);
+        whole
+    }
+
+    fn unlist(&mut self, raw: Raw) -> Option<Block> {
+        let slot = self.slots.get_mut(raw.slot)?.take_if(|slot| slot.whole == raw)?;
+        self.vacant_slots.push(raw.slot);
+        self.council.history = mix(self.council.history, raw.place);
+        Some(slot.block)
+    }
+
+    fn release(&mut self, raw: Raw) {
+        let freed = self.unlist(raw).map_or(Ok(()), |block| self.ranges.free(block));
+        debug_assert!(freed.is_ok(), "a listed block is allocated");
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, part: Raw) -> Result<&Slot> {
+        match self.slots.get(part.slot) {
+            Some(Some(slot)) if slot.whole.serial == part.serial => Ok(slot),
+            _ => Err(Error::invalid("allocation", "it is empty, was freed or resized, or is another heap's")),
+        }
+    }
+
+    /// The block and alignment of a whole allocation, once this rank has finished with it.
+    fn quiesce(&self, raw: Raw) -> Result<(Block, usize)> {
+        let slot = self.slot(raw)?;
+        if slot.whole != raw {
+            return Err(Error::invalid("allocation", "it is only a view of one"));
+        }
+        self.await_fences(slot).map(|()| (slot.block, slot.alignment))
+    }
+
+    pub(super) fn await_fences(&self, slot: &Slot) -> Result<()> {
+        const TURN: std::time::Duration = std::time::Duration::from_micros(100);
+        let after = self.council.timeout;
+        for fence in lock(&slot.fences).clone() {
+            if !Deadline::after(after).poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))? {
+                return Err(self.council.poisoned_by(Error::Timeout { what: "a fence on the heap", after }));
+            }
+        }
+        Ok(())
+    }
+
+    fn own_span(&self, raw: Raw) -> Span {
+        let segment = self.segments[raw.segment()].span;
+        Span { address: segment.address.offset(raw.offset()), len: raw.bytes, ..segment }
+    }
+
+    fn zero(&self, span: Span) -> Result<()> {
+        if span.memory.is_cpu_accessible() {
+            // SAFETY: the span lies in a segment, into which no reference exists.
+            unsafe { span.address.as_ptr::<u8>().write_bytes(0, span.len) };
+            return Ok(());
+        }
+        // SAFETY: as above, and the segment stays until the stream is known to have finished.
+        self.on_stream(|stream| unsafe { stream.live_queue()?.fill(span, 0) })
+    }
+
+    fn copy_within(&self, target: Span, source: Span) -> Result<()> {
+        if target.memory.is_cpu_accessible() {
+            // SAFETY: the spans are of one length and lie in segments, into which no reference exists.
+            unsafe { target.address.as_ptr::<u8>().copy_from(source.address.as_ptr(), source.len) };
+            return Ok(());
+        }
+        // SAFETY: as above, and the segments stay until the stream is known to have finished.
+        self.on_stream(|stream| unsafe { stream.live_queue()?.copy(target, source) })
+    }
+}

@@ -1,0 +1,132 @@
+//! A symmetric heap's options, and the collective that makes it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::agreement::{Call, Council, mix};
+use super::group::Group;
+use super::heap::SymmetricHeap;
+use super::network::Network;
+use super::segment::Fabric;
+use crate::error::{Error, Result};
+use crate::memory::Sharing;
+use crate::region::{Access, Domain, Domains};
+use crate::size::ByteSize;
+use crate::stream::Stream;
+
+const DEFAULT_SIZE: usize = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub(super) enum Carrier {
+    Shared(Arc<dyn Sharing>),
+    Network(Arc<dyn Network>),
+}
+
+/// The options of a [`SymmetricHeap`]. Every rank must give the same sizes and checking.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SymmetricHeapBuilder {
+    group: Arc<dyn Group>,
+    carrier: Carrier,
+    size: Option<ByteSize>,
+    timeout: Duration,
+    options: Options,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Options {
+    pub(super) grow_to: usize,
+    pub(super) checked: bool,
+    pub(super) domains: Domains,
+    pub(super) stream: Option<Stream>,
+}
+
+impl SymmetricHeapBuilder {
+    pub(super) fn new(group: Arc<dyn Group>, carrier: Carrier) -> Self {
+        let options = Options { grow_to: 0, checked: true, domains: Domains::new(), stream: None };
+        Self { group, carrier, size: None, timeout: Duration::from_secs(60), options }
+    }
+
+    /// The size of the first segment on each rank, which is rounded up to 2 MiB. The default is
+    /// `SHMEM_SYMMETRIC_SIZE`, or `SMA_SYMMETRIC_SIZE`, or 64 MiB.
+    pub fn size(self, size: ByteSize) -> Self {
+        Self { size: Some(size), ..self }
+    }
+
+    /// Lets an allocation that does not fit add a segment, up to this total. By default only
+    /// [`SymmetricHeap::grow`] adds one.
+    pub fn grow_to(mut self, limit: ByteSize) -> Self {
+        self.options.grow_to = limit.0;
+        self
+    }
+
+    /// How long to wait for other ranks and for transfers: 60 seconds by default. A timeout
+    /// poisons the heap.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Stops comparing the arguments of allocations between ranks. Ranks that differ then reach the
+    /// wrong bytes, and get an error only at the next collective.
+    pub fn unchecked(mut self) -> Self {
+        self.options.checked = false;
+        self
+    }
+
+    /// The stream that fills and copies memory which the CPU cannot reach. Such a heap needs one.
+    pub fn stream(mut self, stream: &Stream) -> Self {
+        self.options.stream = Some(stream.clone());
+        self
+    }
+
+    /// Registers each segment with your own transport, for [`SymmetricHeap::descriptor`].
+    ///
+    /// # Safety
+    ///
+    /// Whoever gets a key finishes with it before the heap is destroyed.
+    pub unsafe fn expose(mut self, domain: Arc<dyn Domain>) -> Self {
+        // SAFETY: the heap makes no reference into its memory, so peers may write it at any time.
+        self.options.domains = unsafe { self.options.domains.expose(domain, Access::REMOTE_ALL) };
+        self
+    }
+
+    /// Makes the heap. Collective: if it fails on any rank, it fails on all.
+    pub fn build(mut self) -> Result<SymmetricHeap> {
+        static HEAPS: AtomicU64 = AtomicU64::new(0);
+        let network = if let Carrier::Network(it) = &self.carrier { Some(Arc::clone(it)) } else { None };
+        let mut council = Council::new(Arc::clone(&self.group), network.clone(), self.timeout);
+        let prepared = self.prepare();
+        let memory = prepared.as_ref().ok().map(|(fabric, _)| fabric.memory_type());
+        let kind = memory.map_or(0, |it| (it.kind as u64) << 8 | it.vendor as u64);
+        let options = kind << 8 | u64::from(network.is_some()) << 1 | u64::from(self.options.checked);
+        let (mut fabric, size) = council.agree(Call::Create, [options, self.options.grow_to as u64], prepared)?;
+        council.history = council.gather_word(HEAPS.fetch_add(1, Ordering::Relaxed))?.into_iter().fold(0, mix);
+        if let (Some(network), Fabric::Network(_, connections)) = (network, &mut fabric) {
+            let addresses = council.gather(&network.address())?;
+            // SAFETY: the group delivered each rank's own address.
+            let connected = addresses.iter().map(|it| unsafe { network.connect(it) }).collect();
+            *connections = council.agree(Call::Connect, [0; 2], connected)?;
+            // SAFETY: as in `expose`. Only ranks get the keys, and `destroy` waits for them.
+            self = unsafe { self.expose(network.domain()) };
+        }
+        let mut heap = SymmetricHeap::new(council, fabric, self.options);
+        heap.grow(size).map(|()| heap)
+    }
+
+    fn prepare(&self) -> Result<(Fabric, ByteSize)> {
+        let size = self.size.map_or_else(super::size::from_environment, |size| Ok(Some(size)))?;
+        let fabric = match &self.carrier {
+            Carrier::Shared(sharing) => Fabric::Shared(Arc::clone(sharing)),
+            // SAFETY: the heap makes no reference into its memory.
+            Carrier::Network(network) => Fabric::Network(unsafe { network.heap_source() }?, Vec::new()),
+        };
+        let memory = fabric.memory_type();
+        match &self.options.stream {
+            _ if memory.is_cpu_accessible() => {}
+            Some(stream) => stream.check_reaches(memory)?,
+            None => return Err(Error::invalid("stream", format!("a heap of {memory} memory needs one"))),
+        }
+        Ok((fabric, size.unwrap_or(ByteSize(DEFAULT_SIZE))))
+    }
+}
