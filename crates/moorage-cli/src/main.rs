@@ -3,6 +3,7 @@
 mod check;
 mod info;
 mod output;
+mod perf;
 mod place;
 mod replay;
 
@@ -35,6 +36,8 @@ enum Command {
     Check(check::Args),
     /// Run a recorded workload through a real pool
     Replay(replay::Args),
+    /// Start ranks, or join those that mpirun started; allocate, move and verify data
+    Perf(perf::Args),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Info => info::run(output),
         Command::Check(args) => check::run(&args, output),
+        Command::Perf(args) => perf::run(&args, output),
         Command::Replay(args) => replay::run(&args, output),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

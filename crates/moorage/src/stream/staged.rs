@@ -29,7 +29,11 @@ impl Stream {
     }
 
     /// `ends` gives the target and the source, of which this stream may use the other one.
-    unsafe fn copy_staged(&self, staged: Vec<u8>, ends: impl FnOnce(Span) -> (Span, Span)) -> Result<Vec<u8>> {
+    unsafe fn copy_staged(
+        &self,
+        staged: Vec<u8>,
+        ends: impl FnOnce(Span) -> (Span, Span),
+    ) -> Result<Vec<u8>> {
         if staged.is_empty() {
             return Ok(staged);
         }

@@ -47,7 +47,9 @@ impl SymmetricHeap {
         self.council.check()?;
         self.slot(part)?;
         let ranks = &self.segments[part.segment()].reach;
-        ranks.get(rank).ok_or_else(|| Error::invalid("rank", format!("{rank} is not below {}", ranks.len())))
+        ranks
+            .get(rank)
+            .ok_or_else(|| Error::invalid("rank", format!("{rank} is not below {}", ranks.len())))
     }
 
     /// The way to the first `len` bytes of `part`.
@@ -56,7 +58,9 @@ impl SymmetricHeap {
         let reach = self.reach(part, rank)?;
         check_bounds(0, len, part.bytes)?;
         match (reach.mapped.map(|base| base.offset(part.offset())), &reach.window) {
-            (Some(address), _) if self.memory.is_cpu_accessible() => Ok(Route::Cpu(address.as_ptr())),
+            (Some(address), _) if self.memory.is_cpu_accessible() => {
+                Ok(Route::Cpu(address.as_ptr()))
+            }
             (_, Some(window)) => Ok(Route::Window(&**window)),
             (Some(address), None) => Ok(Route::Stream(Span { address, len, memory: self.memory })),
             (None, None) => Err(Error::Unsupported(format!("rank {rank} cannot be reached"))),
@@ -87,7 +91,8 @@ impl SymmetricHeap {
             Route::Cpu(address) => {
                 match (bytes.try_into(), word_at(address)) {
                     // SAFETY: the word is aligned and mapped. A peer may be waiting on it.
-                    (Ok(word), Some(at)) => unsafe { AtomicU64::from_ptr(at) }.store(u64::from_ne_bytes(word), Ordering::Release),
+                    (Ok(word), Some(at)) => unsafe { AtomicU64::from_ptr(at) }
+                        .store(u64::from_ne_bytes(word), Ordering::Release),
                     // SAFETY: the range is mapped, and no reference into it exists.
                     _ => unsafe { address.copy_from(bytes.as_ptr(), bytes.len()) },
                 }
@@ -100,7 +105,13 @@ impl SymmetricHeap {
         }
     }
 
-    fn put_staged(&self, window: &dyn Window, target: Raw, bytes: &[u8], rank: usize) -> Result<()> {
+    fn put_staged(
+        &self,
+        window: &dyn Window,
+        target: Raw,
+        bytes: &[u8],
+        rank: usize,
+    ) -> Result<()> {
         let (mut in_flight, staged) = (lock(&self.in_flight), bytes.to_vec());
         let local = Span::host(staged.as_slice());
         in_flight.staged.push(staged);
@@ -117,7 +128,9 @@ impl SymmetricHeap {
         match self.route(source.raw, bytes.len(), rank)? {
             Route::Cpu(address) => match word_at(address).filter(|_| bytes.len() == 8) {
                 // SAFETY: the word is aligned and mapped. A peer may be writing it.
-                Some(at) => bytes.copy_from_slice(&unsafe { AtomicU64::from_ptr(at) }.load(Ordering::Acquire).to_ne_bytes()),
+                Some(at) => bytes.copy_from_slice(
+                    &unsafe { AtomicU64::from_ptr(at) }.load(Ordering::Acquire).to_ne_bytes(),
+                ),
                 // SAFETY: the range is mapped and initialised, and any bytes make a `T`.
                 None => unsafe { address.copy_to(bytes.as_mut_ptr(), bytes.len()) },
             },
@@ -130,7 +143,9 @@ impl SymmetricHeap {
                 bytes.copy_from_slice(&std::mem::ManuallyDrop::into_inner(staged));
             }
             // SAFETY: the segment stays until the stream is known to have finished.
-            Route::Stream(span) => self.on_stream(|stream| unsafe { stream.download(span, bytes) })?,
+            Route::Stream(span) => {
+                self.on_stream(|stream| unsafe { stream.download(span, bytes) })?
+            }
         }
         Ok(())
     }
@@ -154,14 +169,22 @@ impl SymmetricHeap {
 
     /// Replaces the first word of `rank`'s copy if it holds `expected`, atomically, and returns
     /// what it held.
-    pub fn compare_swap(&self, word: Symmetric<u64>, expected: u64, new: u64, rank: usize) -> Result<u64> {
+    pub fn compare_swap(
+        &self,
+        word: Symmetric<u64>,
+        expected: u64,
+        new: u64,
+        rank: usize,
+    ) -> Result<u64> {
         let order = Ordering::SeqCst;
         self.atomic(
             word,
             rank,
             |word| word.compare_exchange(expected, new, order, order).unwrap_or_else(|held| held),
             // SAFETY: the heap lets peers use atomics.
-            |window, offset| unsafe { window.compare_swap(offset, expected, new, self.council.timeout) },
+            |window, offset| unsafe {
+                window.compare_swap(offset, expected, new, self.council.timeout)
+            },
         )
     }
 
@@ -183,13 +206,22 @@ impl SymmetricHeap {
 
     /// Waits until the first word of this rank's copy satisfies `condition`, and returns it.
     /// Running out of time here does not poison the heap.
-    pub fn wait_until(&self, word: Symmetric<u64>, timeout: Duration, condition: impl Fn(u64) -> bool) -> Result<u64> {
+    pub fn wait_until(
+        &self,
+        word: Symmetric<u64>,
+        timeout: Duration,
+        condition: impl Fn(u64) -> bool,
+    ) -> Result<u64> {
         let (mut value, rank) = ([0], self.rank());
         let satisfied = Deadline::after(timeout).poll(|| {
             self.progress()?;
             self.get(word, &mut value, rank).map(|()| condition(value[0]))
         })?;
-        if satisfied { Ok(value[0]) } else { Err(Error::Timeout { what: "a word of the heap", after: timeout }) }
+        if satisfied {
+            Ok(value[0])
+        } else {
+            Err(Error::Timeout { what: "a word of the heap", after: timeout })
+        }
     }
 
     /// Blocks until this rank's puts have arrived: OpenSHMEM's `shmem_quiet`.

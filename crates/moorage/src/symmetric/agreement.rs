@@ -69,7 +69,11 @@ pub(super) fn mix(checksum: u64, word: u64) -> u64 {
 }
 
 impl Council {
-    pub(super) fn new(group: Arc<dyn Group>, network: Option<Arc<dyn Network>>, timeout: Duration) -> Self {
+    pub(super) fn new(
+        group: Arc<dyn Group>,
+        network: Option<Arc<dyn Network>>,
+        timeout: Duration,
+    ) -> Self {
         let frames = vec![Frame::default(); group.size()];
         Self { group, network, timeout, history: 0, poison: OnceLock::new(), frames }
     }
@@ -84,23 +88,34 @@ impl Council {
     }
 
     /// Runs one of the group's collectives. If that fails, so does every later one.
-    pub(super) fn collective(&self, run: impl FnOnce(&dyn Group, Patience) -> Result<()>) -> Result<()> {
+    pub(super) fn collective(
+        &self,
+        run: impl FnOnce(&dyn Group, Patience) -> Result<()>,
+    ) -> Result<()> {
         self.check()?;
         // A transport's failure shows in the transfer that it concerns.
         let progress = || drop(self.network.as_ref().map(|network| network.progress()));
         let progress = self.network.as_ref().map(|_| &progress as &dyn Fn());
-        run(&*self.group, Patience { timeout: self.timeout, progress }).map_err(|it| self.poisoned_by(it))
+        run(&*self.group, Patience { timeout: self.timeout, progress })
+            .map_err(|it| self.poisoned_by(it))
     }
 
     /// Gives `local` back if every rank makes this call and none has failed. Otherwise every rank
     /// gets the same error.
-    pub(super) fn agree<T>(&mut self, call: Call, arguments: [u64; 2], local: Result<T>) -> Result<T> {
+    pub(super) fn agree<T>(
+        &mut self,
+        call: Call,
+        arguments: [u64; 2],
+        local: Result<T>,
+    ) -> Result<T> {
         let [first, second] = arguments;
-        let mine: Frame = [VERSIONS, call as u64, self.history, first, second, local.is_err().into()];
+        let mine: Frame =
+            [VERSIONS, call as u64, self.history, first, second, local.is_err().into()];
         let mut frames = std::mem::take(&mut self.frames);
         let all = bytemuck::cast_slice_mut(&mut frames);
         let wire = mine.map(u64::to_le);
-        let gathered = self.collective(|it, patience| it.all_gather(bytemuck::bytes_of(&wire), all, patience));
+        let gathered =
+            self.collective(|it, patience| it.all_gather(bytemuck::bytes_of(&wire), all, patience));
         self.frames = frames;
         gathered?;
         if local.is_ok() && self.frames.iter().all(|frame| *frame == wire) {
@@ -112,8 +127,10 @@ impl Council {
     #[cold]
     fn explain(&self, local: Option<Error>) -> Error {
         let frames: Vec<_> = self.frames.iter().map(|frame| frame.map(u64::from_le)).collect();
-        let first_to_differ = |words: usize| frames.iter().position(|it| it[..words] != frames[0][..words]);
-        let differs = |rank: usize| Error::Peer { rank, reason: difference(&frames[rank], &frames[0]) };
+        let first_to_differ =
+            |words: usize| frames.iter().position(|it| it[..words] != frames[0][..words]);
+        let differs =
+            |rank: usize| Error::Peer { rank, reason: difference(&frames[rank], &frames[0]) };
         if let Some(rank) = first_to_differ(1) {
             return self.poisoned_by(differs(rank));
         }
@@ -129,7 +146,8 @@ impl Council {
             (Err(cause), _) => cause,
             (Ok(texts), Some(shared)) if texts.iter().all(|it| it == text.as_bytes()) => shared,
             (Ok(texts), _) => {
-                let (call, cause) = (names(&frames[rank])[0], String::from_utf8_lossy(&texts[rank]));
+                let (call, cause) =
+                    (names(&frames[rank])[0], String::from_utf8_lossy(&texts[rank]));
                 Error::Peer { rank, reason: format!("failed in {call}: {cause}") }
             }
         }
@@ -140,15 +158,26 @@ impl Council {
         let mut lengths = vec![[0; 8]; self.group.size()];
         let len = (mine.len() as u64).to_le_bytes();
         self.collective(|it, patience| it.all_gather(&len, lengths.as_flattened_mut(), patience))?;
-        let lengths: Vec<_> = lengths.into_iter().map(|it| u64::from_le_bytes(it) as usize).collect();
+        let lengths: Vec<_> =
+            lengths.into_iter().map(|it| u64::from_le_bytes(it) as usize).collect();
         if let Some(rank) = lengths.iter().position(|&len| len > LONGEST_MESSAGE) {
-            return Err(Error::Peer { rank, reason: format!("has a message of {} bytes", lengths[rank]) });
+            return Err(Error::Peer {
+                rank,
+                reason: format!("has a message of {} bytes", lengths[rank]),
+            });
         }
-        let longest = lengths.iter().fold(1, |longest, &len| len.max(longest));
-        let (mut padded, mut all) = (mine.to_vec(), vec![0; longest * lengths.len()]);
+        // The tag keeps a message of another heap on this group away from a driver.
+        let tag = self.history.to_le_bytes();
+        let longest = tag.len() + lengths.iter().fold(0, |longest, &len| len.max(longest));
+        let (mut padded, mut all) = ([&tag, mine].concat(), vec![0; longest * lengths.len()]);
         padded.resize(longest, 0);
         self.collective(|it, patience| it.all_gather(&padded, &mut all, patience))?;
-        Ok(all.chunks(longest).zip(lengths).map(|(message, len)| message[..len].into()).collect())
+        let untag = |(rank, (message, len)): (usize, (&[u8], usize))| {
+            let astray =
+                || self.poisoned_by(Error::Peer { rank, reason: "is on another heap".into() });
+            Ok(message.strip_prefix(&tag).ok_or_else(astray)?[..len].into())
+        };
+        all.chunks(longest).zip(lengths).enumerate().map(untag).collect()
     }
 
     /// Every rank's word.
@@ -178,7 +207,10 @@ fn difference(theirs: &Frame, first: &Frame) -> String {
     if theirs[0] != first[0] {
         format!("has the versions {}, where rank 0 has {}", versions(theirs), versions(first))
     } else if theirs[1] == first[1] && theirs[2] != first[2] {
-        format!("called {} on another heap than rank 0, or on one that has diverged", describe(theirs))
+        format!(
+            "called {} on another heap than rank 0, or on one that has diverged",
+            describe(theirs)
+        )
     } else {
         format!("called {}, where rank 0 called {}", describe(theirs), describe(first))
     }

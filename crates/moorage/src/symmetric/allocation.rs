@@ -88,7 +88,9 @@ impl SymmetricHeap {
             return self.free(old).map(|()| Symmetric::empty());
         }
         let old = old.raw;
-        let found = self.quiesce(old).and_then(|(block, alignment)| Ok((block, self.shape::<T>(count, alignment)?)));
+        let found = self
+            .quiesce(old)
+            .and_then(|(block, alignment)| Ok((block, self.shape::<T>(count, alignment)?)));
         let bytes = found.as_ref().map_or(0, |(_, shape)| shape.bytes as u64);
         let (block, shape) = self.enter(Call::Realloc, [old.place, bytes], found)?;
         if self.ranges.resize(block, shape.block_size()).is_ok() {
@@ -96,7 +98,8 @@ impl SymmetricHeap {
             return Ok(Symmetric::new(self.list(block, shape)));
         }
         let new = self.place(shape)?;
-        let copied = self.copy_within(self.own_span(Raw { bytes: old.bytes, ..new }), self.own_span(old));
+        let copied =
+            self.copy_within(self.own_span(Raw { bytes: old.bytes, ..new }), self.own_span(old));
         let agreed = self.council.agree(Call::Realloc, [old.place, bytes], copied);
         self.release(if agreed.is_ok() { old } else { new });
         agreed.map(|()| Symmetric::new(new))
@@ -136,9 +139,13 @@ impl SymmetricHeap {
         check_alignment(alignment)?;
         let bytes = byte_count(count, size_of::<T>())?;
         round_up(bytes, LEAST_ALIGNMENT)?;
-        let (alignment, largest) = (alignment.max(align_of::<T>()).max(LEAST_ALIGNMENT), self.largest_alignment());
+        let (alignment, largest) =
+            (alignment.max(align_of::<T>()).max(LEAST_ALIGNMENT), self.largest_alignment());
         if alignment > largest {
-            return Err(Error::invalid("alignment", format!("{alignment} is above the heap's {largest}")));
+            return Err(Error::invalid(
+                "alignment",
+                format!("{alignment} is above the heap's {largest}"),
+            ));
         }
         Ok(Shape { bytes, alignment })
     }
@@ -169,7 +176,8 @@ impl SymmetricHeap {
             self.shape::<u8>(shape.bytes, shape.alignment)?;
             placed = self.ranges.alloc_aligned(size, alignment);
         }
-        let block = placed.map_err(|cause| self.council.poisoned_by(Error::invalid("heap", cause)))?;
+        let block =
+            placed.map_err(|cause| self.council.poisoned_by(Error::invalid("heap", cause)))?;
         Ok(self.list(block, shape))
     }
 
@@ -185,7 +193,9 @@ impl SymmetricHeap {
         Err(Error::Exhausted {
             call: "a symmetric allocation",
             requested: shape.bytes,
-            detail: format!("every rank has {allocated} of {capacity} bytes in use, and a largest gap of {largest_gap}"),
+            detail: format!(
+                "every rank has {allocated} of {capacity} bytes in use, and a largest gap of {largest_gap}"
+            ),
         })
     }
 
@@ -197,7 +207,8 @@ impl SymmetricHeap {
         });
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
         let whole = Raw { serial, slot, place: block.offset(), bytes: shape.bytes };
-        self.slots[slot] = Some(Slot { whole, block, alignment: shape.alignment, fences: Default::default() });
+        self.slots[slot] =
+            Some(Slot { whole, block, alignment: shape.alignment, fences: Default::default() });
         self.council.history = mix(mix(self.council.history, whole.place), shape.bytes as u64);
         whole
     }
@@ -218,7 +229,10 @@ impl SymmetricHeap {
     pub(super) fn slot(&self, part: Raw) -> Result<&Slot> {
         match self.slots.get(part.slot) {
             Some(Some(slot)) if slot.whole.serial == part.serial => Ok(slot),
-            _ => Err(Error::invalid("allocation", "it is empty, was freed or resized, or is another heap's")),
+            _ => Err(Error::invalid(
+                "allocation",
+                "it is empty, was freed or resized, or is another heap's",
+            )),
         }
     }
 
@@ -235,8 +249,12 @@ impl SymmetricHeap {
         const TURN: std::time::Duration = std::time::Duration::from_micros(100);
         let after = self.council.timeout;
         for fence in lock(&slot.fences).clone() {
-            if !Deadline::after(after).poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))? {
-                return Err(self.council.poisoned_by(Error::Timeout { what: "a fence on the heap", after }));
+            if !Deadline::after(after)
+                .poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))?
+            {
+                return Err(self
+                    .council
+                    .poisoned_by(Error::Timeout { what: "a fence on the heap", after }));
             }
         }
         Ok(())

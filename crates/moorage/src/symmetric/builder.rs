@@ -94,14 +94,18 @@ impl SymmetricHeapBuilder {
     /// Makes the heap. Collective: if it fails on any rank, it fails on all.
     pub fn build(mut self) -> Result<SymmetricHeap> {
         static HEAPS: AtomicU64 = AtomicU64::new(0);
-        let network = if let Carrier::Network(it) = &self.carrier { Some(Arc::clone(it)) } else { None };
+        let network =
+            if let Carrier::Network(it) = &self.carrier { Some(Arc::clone(it)) } else { None };
         let mut council = Council::new(Arc::clone(&self.group), network.clone(), self.timeout);
         let prepared = self.prepare();
         let memory = prepared.as_ref().ok().map(|(fabric, _)| fabric.memory_type());
         let kind = memory.map_or(0, |it| (it.kind as u64) << 8 | it.vendor as u64);
-        let options = kind << 8 | u64::from(network.is_some()) << 1 | u64::from(self.options.checked);
-        let (mut fabric, size) = council.agree(Call::Create, [options, self.options.grow_to as u64], prepared)?;
-        council.history = council.gather_word(HEAPS.fetch_add(1, Ordering::Relaxed))?.into_iter().fold(0, mix);
+        let options =
+            kind << 8 | u64::from(network.is_some()) << 1 | u64::from(self.options.checked);
+        let (mut fabric, size) =
+            council.agree(Call::Create, [options, self.options.grow_to as u64], prepared)?;
+        council.history =
+            council.gather_word(HEAPS.fetch_add(1, Ordering::Relaxed))?.into_iter().fold(0, mix);
         if let (Some(network), Fabric::Network(_, connections)) = (network, &mut fabric) {
             let addresses = council.gather(&network.address())?;
             // SAFETY: the group delivered each rank's own address.
@@ -119,13 +123,20 @@ impl SymmetricHeapBuilder {
         let fabric = match &self.carrier {
             Carrier::Shared(sharing) => Fabric::Shared(Arc::clone(sharing)),
             // SAFETY: the heap makes no reference into its memory.
-            Carrier::Network(network) => Fabric::Network(unsafe { network.heap_source() }?, Vec::new()),
+            Carrier::Network(network) => {
+                Fabric::Network(unsafe { network.heap_source() }?, Vec::new())
+            }
         };
         let memory = fabric.memory_type();
         match &self.options.stream {
             _ if memory.is_cpu_accessible() => {}
             Some(stream) => stream.check_reaches(memory)?,
-            None => return Err(Error::invalid("stream", format!("a heap of {memory} memory needs one"))),
+            None => {
+                return Err(Error::invalid(
+                    "stream",
+                    format!("a heap of {memory} memory needs one"),
+                ));
+            }
         }
         Ok((fabric, size.unwrap_or(ByteSize(DEFAULT_SIZE))))
     }

@@ -19,10 +19,13 @@ type AllGather = dyn FnMut(&[u8], &mut [u8], Patience<'_>) -> Result<()> + Send;
 /// use std::time::Duration;
 /// use moorage::symmetric::{CallbackGroup, Group};
 ///
-/// let alone = CallbackGroup::new(0, 1, |mine, all, _patience| {
-///     all.copy_from_slice(mine);
-///     Ok(())
-/// })?;
+/// // SAFETY: with one rank, copying is an all-gather.
+/// let alone = unsafe {
+///     CallbackGroup::new(0, 1, |mine, all, _patience| {
+///         all.copy_from_slice(mine);
+///         Ok(())
+///     })
+/// }?;
 /// alone.barrier(Duration::from_secs(1).into())?;
 /// # Ok::<(), moorage::Error>(())
 /// ```
@@ -39,7 +42,11 @@ impl CallbackGroup {
     /// Its second argument is `size` times as long as its first, which is never empty. Keeping to
     /// the timeout, and calling `progress` while it waits, are up to it. Once it has failed or
     /// panicked it is not called again.
-    pub fn new(
+    ///
+    /// # Safety
+    ///
+    /// The function keeps the promise of [`Group`].
+    pub unsafe fn new(
         rank: usize,
         size: usize,
         all_gather: impl FnMut(&[u8], &mut [u8], Patience<'_>) -> Result<()> + Send + 'static,
@@ -60,7 +67,8 @@ impl CallbackGroup {
     }
 }
 
-impl Group for CallbackGroup {
+// SAFETY: the promise made to `new`.
+unsafe impl Group for CallbackGroup {
     fn rank(&self) -> usize {
         self.rank
     }

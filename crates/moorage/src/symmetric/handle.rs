@@ -85,7 +85,10 @@ impl<T: Pod> Symmetric<T> {
             return Ok(Symmetric::new(self.raw));
         }
         let name = std::any::type_name::<U>();
-        Err(Error::invalid("type", format!("{bytes} bytes at offset {offset} are no array of {name}")))
+        Err(Error::invalid(
+            "type",
+            format!("{bytes} bytes at offset {offset} are no array of {name}"),
+        ))
     }
 }
 

@@ -111,7 +111,8 @@ impl SymmetricHeap {
             Ok(size) => size,
             refused => return self.council.agree(Call::Grow, [0; 2], refused.map(drop)),
         };
-        let segment = Segment::create(&mut self.council, &self.fabric, &self.options.domains, size)?;
+        let segment =
+            Segment::create(&mut self.council, &self.fabric, &self.options.domains, size)?;
         self.segments.push(segment);
         let added = self.ranges.add_span(base, size as u64).map(drop);
         added.map_err(|cause| self.council.poisoned_by(Error::invalid("segment", cause)))
@@ -120,7 +121,8 @@ impl SymmetricHeap {
     pub(super) fn segment_size(&self, size: usize) -> Result<usize> {
         let size = round_up(size.max(1), self.fabric.granularity())?;
         if size >> OFFSET_BITS != 0 || self.segments.len() >= usize::from(u16::MAX) {
-            let reason = format!("{size} bytes in segment {} exceed a heap's limits", self.segments.len());
+            let reason =
+                format!("{size} bytes in segment {} exceed a heap's limits", self.segments.len());
             return Err(Error::invalid("size", reason));
         }
         Ok(size)

@@ -58,7 +58,12 @@ impl Fabric {
 
 impl Segment {
     /// Collective. If any rank fails, all give their parts back.
-    pub(super) fn create(council: &mut Council, fabric: &Fabric, domains: &Domains, size: usize) -> Result<Self> {
+    pub(super) fn create(
+        council: &mut Council,
+        fabric: &Fabric,
+        domains: &Domains,
+        size: usize,
+    ) -> Result<Self> {
         let (mut part, outcome) = match Self::allocate(council, fabric, domains, size) {
             Ok((segment, export)) => (Some(segment), Ok(export)),
             Err(cause) => (None, Err(cause)),
@@ -81,12 +86,18 @@ impl Segment {
         }
     }
 
-    fn allocate(council: &Council, fabric: &Fabric, domains: &Domains, size: usize) -> Result<(Self, Option<Export>)> {
+    fn allocate(
+        council: &Council,
+        fabric: &Fabric,
+        domains: &Domains,
+        size: usize,
+    ) -> Result<(Self, Option<Export>)> {
         let (region, shared, export) = match fabric {
             Fabric::Shared(sharing) => {
                 let shared = sharing.create(size, council.group.rank(), council.group.size())?;
                 let export = shared.export()?;
-                let span = Span { address: shared.address(), len: size, memory: sharing.memory_type() };
+                let span =
+                    Span { address: shared.address(), len: size, memory: sharing.memory_type() };
                 // SAFETY: `release` ends the region before the memory, and nothing else frees it.
                 (unsafe { Region::borrow(span, domains) }?, Some(shared), Some(export))
             }
@@ -98,13 +109,17 @@ impl Segment {
         let mut reach: Vec<_> = (0..council.group.size()).map(|_| Reach::default()).collect();
         let span = Span { len: size, ..region.span() };
         reach[council.group.rank()].mapped = Some(span.address);
-        let (reach, region, shared) = (ManuallyDrop::new(reach), ManuallyDrop::new(region), ManuallyDrop::new(shared));
+        let (reach, region, shared) =
+            (ManuallyDrop::new(reach), ManuallyDrop::new(region), ManuallyDrop::new(shared));
         Ok((Self { span, alignment: 1, reach, region, shared }, export))
     }
 
     /// Makes every collective whatever fails here, so that the ranks stay in step.
     fn attach(&mut self, council: &Council, fabric: &Fabric, export: Option<Export>) -> Result<()> {
-        let all_bits = council.gather_word(self.span.address.0 as u64)?.into_iter().fold(0, |all, it| all | it);
+        let all_bits = council
+            .gather_word(self.span.address.0 as u64)?
+            .into_iter()
+            .fold(0, |all, it| all | it);
         self.alignment = 1 << (all_bits | SEGMENT_ALIGNMENT as u64).trailing_zeros();
         let mapped = export.map_or(Ok(()), |export| self.map_peers(council, export));
         let described = match self.region.domains().is_empty() {
@@ -117,7 +132,8 @@ impl Segment {
             let (descriptor, reach) = (Descriptor::from_bytes(bytes)?, &mut self.reach[rank]);
             if let Fabric::Network(_, connections) = fabric {
                 // SAFETY: the group delivered this rank's own descriptor.
-                let window = unsafe { descriptor.part(0, self.span.len)?.open(&*connections[rank]) }?;
+                let window =
+                    unsafe { descriptor.part(0, self.span.len)?.open(&*connections[rank]) }?;
                 reach.mapped = reach.mapped.or(window.mapped());
                 reach.window = Some(window);
             }
@@ -137,7 +153,11 @@ impl Segment {
         };
         match export {
             Export::File(file) => council.collective(|group, patience| {
-                group.exchange_files(file.as_fd(), &mut |rank, file| attach(rank, Export::File(file)), patience)
+                group.exchange_files(
+                    file.as_fd(),
+                    &mut |rank, file| attach(rank, Export::File(file)),
+                    patience,
+                )
             })?,
             Export::Bytes(bytes) => (council.gather(&bytes)?.into_iter().enumerate())
                 .filter(|&(rank, _)| rank != council.group.rank())

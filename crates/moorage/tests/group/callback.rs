@@ -13,7 +13,7 @@ use crate::support::{SHORT, assert_invalid};
 #[test]
 fn it_keeps_the_contract() {
     in_processes(&[3], |inner| {
-        let group = CallbackGroup::new(inner.rank(), 3, move |mine, all, patience| {
+        let group = wrap(inner.rank(), 3, move |mine, all, patience| {
             assert!(!mine.is_empty());
             inner.all_gather(mine, all, patience)
         });
@@ -23,7 +23,7 @@ fn it_keeps_the_contract() {
 
 #[test]
 fn the_first_failure_stands() {
-    let group = CallbackGroup::new(0, 2, |_, _, patience| {
+    let group = wrap(0, 2, |_, _, patience| {
         Err(Error::Timeout { what: "the store", after: patience.timeout })
     });
     let (group, first) = (group.unwrap(), Err(Error::Timeout { what: "the store", after: SHORT }));
@@ -33,18 +33,29 @@ fn the_first_failure_stands() {
 
 #[test]
 fn a_callback_that_panicked_is_not_called_again() {
-    let group = CallbackGroup::new(0, 1, |_, _, _| panic!("the callback's own fault")).unwrap();
+    let group = wrap(0, 1, |_, _, _| panic!("the callback's own fault")).unwrap();
     catch_unwind(AssertUnwindSafe(|| group.barrier(LONG.into()))).unwrap_err();
     assert!(matches!(group.barrier(LONG.into()), Err(Error::Busy(_))));
 }
 
 #[test]
 fn mistakes_are_explained() {
-    let idle = |rank| CallbackGroup::new(rank, 2, |_, _, _| Ok(()));
+    let idle = |rank| wrap(rank, 2, |_, _, _| Ok(()));
     assert_invalid(idle(2), "2 is not below");
     assert_invalid(idle(1).unwrap().all_gather(&[1], &mut [0; 3], LONG.into()), "3 bytes");
     assert_invalid(idle(1).unwrap().all_gather(&[1], &mut [0; 2], LONG.into()), "in their place");
     let files =
         idle(0).unwrap().exchange_files(std::io::stderr().as_fd(), &mut |_, _| {}, LONG.into());
     assert!(matches!(files, Err(Error::Unsupported(_))));
+}
+
+fn wrap(
+    rank: usize,
+    size: usize,
+    all_gather: impl FnMut(&[u8], &mut [u8], moorage::symmetric::Patience<'_>) -> moorage::Result<()>
+    + Send
+    + 'static,
+) -> moorage::Result<CallbackGroup> {
+    // SAFETY: no heap is built on these groups.
+    unsafe { CallbackGroup::new(rank, size, all_gather) }
 }

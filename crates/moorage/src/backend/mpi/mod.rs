@@ -178,7 +178,8 @@ impl MpiGroup {
     }
 }
 
-impl Group for MpiGroup {
+// SAFETY: MPI delivers each rank's bytes, on a communicator that nothing else uses.
+unsafe impl Group for MpiGroup {
     fn rank(&self) -> usize {
         self.rank
     }

@@ -148,7 +148,8 @@ impl LocalGroup {
     }
 }
 
-impl Group for LocalGroup {
+// SAFETY: only this user's processes can join, and each writes only its own rank's place.
+unsafe impl Group for LocalGroup {
     fn rank(&self) -> usize {
         self.rank
     }

@@ -1,0 +1,169 @@
+//! `moorage perf`: starting or joining ranks, and giving each a heap.
+
+mod exercise;
+
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use moorage::Device;
+use moorage::backend::gpu::Share;
+use moorage::backend::shm::{Job, LocalGroup, Shm, launch};
+use moorage::backend::ucx::Ucx;
+use moorage::memory::Sharing;
+use moorage::symmetric::{Group, SymmetricHeap};
+
+use self::exercise::{Report, exercise};
+use crate::output::{Output, bad_input};
+use crate::place::open_device;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How many ranks to start [default: 2, or those that a launcher started]
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    ranks: Option<u16>,
+    /// How ranks reach each other's memory
+    #[arg(long, default_value = "shm")]
+    transport: Transport,
+    /// host, sim, cuda:N or hip:N [default: MOORAGE_DEVICE, or the best that the transport carries]
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// How GPU memory passes between processes [default: file where the driver can]
+    #[arg(long)]
+    share: Option<ShareFlag>,
+    /// How ranks meet [default: local, unless the job spans machines]
+    #[arg(long)]
+    group: Option<GroupFlag>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Transport {
+    Shm,
+    Ucx,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum ShareFlag {
+    File,
+    Handle,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum GroupFlag {
+    Local,
+    Mpi,
+}
+
+pub(crate) fn run(args: &Args, output: Output) -> Result<()> {
+    let (device, job) = (args.device()?, Job::from_env().map_err(bad_input)?);
+    let ranks = args.ranks.map(usize::from);
+    let report = match job {
+        Some(job) if ranks.is_some_and(|ranks| ranks != job.size) => {
+            return Err(bad_input(format!(
+                "-n differs from the {} ranks that were started",
+                job.size
+            )));
+        }
+        Some(job) if args.group.map_or(!job.is_local, |it| it == GroupFlag::Mpi) => {
+            args.over_mpi(&device)?
+        }
+        Some(_) => args.rank(Arc::new(LocalGroup::from_env()?), &device, true)?,
+        None if args.group == Some(GroupFlag::Mpi) => {
+            return Err(bad_input("--group mpi needs mpirun"));
+        }
+        None if device.as_sim().is_some() => args.on_threads(ranks.unwrap_or(2), &device)?,
+        None => return args.launch(ranks.unwrap_or(2), &device),
+    };
+    report.map_or(Ok(()), |report| output.print(&report))
+}
+
+impl Args {
+    fn device(&self) -> Result<Device> {
+        let device = open_device(self.device.as_deref())?;
+        let can_share = device.as_gpu().is_some() || device.as_sim().is_some();
+        if device.name() == "host" || can_share && self.transport == Transport::Shm {
+            return Ok(device);
+        }
+        if self.device.is_some()
+            || std::env::var_os("MOORAGE_DEVICE").is_some_and(|it| !it.is_empty())
+        {
+            bail!("that transport cannot carry a heap in the memory of {}", device.name());
+        }
+        Ok(Device::host())
+    }
+
+    /// Runs this command again as each rank, after the checks that would fail on all of them.
+    fn launch(&self, ranks: usize, device: &Device) -> Result<()> {
+        match self.transport {
+            Transport::Shm => self.sharing(device, true).map(drop)?,
+            Transport::Ucx => Ucx::version().map(drop)?,
+        }
+        let mut command =
+            Command::new(std::env::current_exe().context("cannot find this program")?);
+        command.args(std::env::args_os().skip(1));
+        Ok(launch(command, ranks)?)
+    }
+
+    /// The simulated device exists in one process only.
+    fn on_threads(&self, ranks: usize, device: &Device) -> Result<Option<Report>> {
+        let groups = LocalGroup::threads(ranks)?;
+        std::thread::scope(|scope| {
+            let start = |group| {
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, || self.rank(Arc::new(group), device, true))
+            };
+            let threads = groups.into_iter().map(start).collect::<Result<Vec<_>, _>>()?;
+            let ended =
+                threads.into_iter().map(|it| it.join().map_err(|_| anyhow!("a rank panicked"))?);
+            Ok(ended.collect::<Result<Vec<_>>>()?.into_iter().flatten().next())
+        })
+    }
+
+    #[cfg(feature = "mpi")]
+    fn over_mpi(&self, device: &Device) -> Result<Option<Report>> {
+        let group = Arc::new(moorage::backend::mpi::MpiGroup::world(LocalGroup::JOIN_TIMEOUT)?);
+        let report = self.rank(group.clone(), device, false)?;
+        group.close(LocalGroup::JOIN_TIMEOUT)?;
+        Ok(report)
+    }
+
+    #[cfg(not(feature = "mpi"))]
+    fn over_mpi(&self, _: &Device) -> Result<Option<Report>> {
+        bail!("this job needs MPI, and moorage was built without the `mpi` feature")
+    }
+
+    /// One rank's work. Rank 0 gets the report.
+    fn rank(
+        &self,
+        group: Arc<dyn Group>,
+        device: &Device,
+        passes_files: bool,
+    ) -> Result<Option<Report>> {
+        let (builder, transport) = match self.transport {
+            Transport::Shm => {
+                (SymmetricHeap::on_shared(group, self.sharing(device, passes_files)?), "shm")
+            }
+            Transport::Ucx => (SymmetricHeap::on_network(group, Arc::new(Ucx::open()?)), "ucx"),
+        };
+        let mut heap = builder.stream(&device.stream()?).build()?;
+        let report = exercise(&mut heap, transport, device.name())?;
+        heap.destroy()?;
+        Ok((heap.rank() == 0).then_some(report))
+    }
+
+    fn sharing(&self, device: &Device, passes_files: bool) -> Result<Arc<dyn Sharing>> {
+        Ok(match (device.as_gpu(), self.share) {
+            (Some(gpu), Some(ShareFlag::File)) => gpu.sharing(Share::File)?,
+            (Some(gpu), None) if passes_files => {
+                gpu.sharing(Share::File).or_else(|_| gpu.sharing(Share::Handle))?
+            }
+            (Some(gpu), _) => gpu.sharing(Share::Handle)?,
+            (None, Some(_)) => return Err(bad_input("--share is for CUDA and HIP devices")),
+            (None, None) => match device.as_sim() {
+                Some(sim) => sim.sharing(),
+                None if passes_files => Shm::sharing(),
+                None => Shm::sharing_by_key(),
+            },
+        })
+    }
+}
