@@ -142,8 +142,8 @@ impl SymmetricHeap {
                 self.transfer(window.flush(self.council.timeout))?;
                 bytes.copy_from_slice(&std::mem::ManuallyDrop::into_inner(staged));
             }
-            // SAFETY: the segment stays until the stream is known to have finished.
             Route::Stream(span) => {
+                // SAFETY: the segment stays until the stream is known to have finished.
                 self.on_stream(|stream| unsafe { stream.download(span, bytes) })?
             }
         }

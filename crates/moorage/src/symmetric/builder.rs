@@ -122,8 +122,8 @@ impl SymmetricHeapBuilder {
         let size = self.size.map_or_else(super::size::from_environment, |size| Ok(Some(size)))?;
         let fabric = match &self.carrier {
             Carrier::Shared(sharing) => Fabric::Shared(Arc::clone(sharing)),
-            // SAFETY: the heap makes no reference into its memory.
             Carrier::Network(network) => {
+                // SAFETY: the heap makes no reference into its memory.
                 Fabric::Network(unsafe { network.heap_source() }?, Vec::new())
             }
         };
