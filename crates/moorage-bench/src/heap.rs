@@ -121,7 +121,10 @@ pub(crate) fn scale() -> Result<Outcome> {
         let (group, mut built) = (Arc::new(group), None);
         let builder =
             SymmetricHeap::on_shared(group.clone(), Shm::sharing()).size(ByteSize::mib(2));
-        let build_ns = time(1, || Ok(built = Some(builder.build()?)))?;
+        let build_ns = time(1, || {
+            built = Some(builder.build()?);
+            Ok(())
+        })?;
         let (mut heap, empty) = (built.context("no heap")?, settled_kib()?);
         ensure!(heap.alloc_many(&[(64, 16); KEPT])?.len() == KEPT, "an allocation is missing");
         let (full, patience) = (settled_kib()?, LocalGroup::JOIN_TIMEOUT.into());

@@ -57,10 +57,8 @@ impl UcxPeer {
             ))
         })?;
         // SAFETY: the library is the file above, and UCX's own initialisers.
-        let mut peer = Self {
-            name: String::new(),
-            library: Box::leak(Box::new(unsafe { Library::new(&output) }?)),
-        };
+        let library = unsafe { Library::new(&output) }?;
+        let mut peer = Self { name: String::new(), library: Box::leak(Box::new(library)) };
         peer.name = format!(
             "UCX 1.{}",
             peer.function::<extern "C" fn() -> c_uint>("peer_minor_version")?()
