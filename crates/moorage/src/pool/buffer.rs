@@ -7,7 +7,7 @@ use super::record::Record;
 use super::shared::recycle;
 use crate::error::{Error, Refusal, Result};
 use crate::memory::{Address, MemoryType, Span};
-use crate::region::{DomainId, Registration};
+use crate::region::{DomainId, Domains, Registration};
 use crate::stream::Fence;
 
 /// Bytes from a pool, together with the work that may still touch them.
@@ -143,6 +143,11 @@ impl Buffer {
     #[inline]
     pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
         self.record.region.as_ref()?.registration(id)
+    }
+
+    /// Its pool's domains, unless the pool has none or the buffer is empty.
+    pub fn domains(&self) -> Option<&Domains> {
+        self.record.region.as_ref().map(|region| region.domains())
     }
 
     /// The preferred domains that would not register its segment, each with its cause.

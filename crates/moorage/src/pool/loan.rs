@@ -54,7 +54,9 @@ impl Buffer {
         Ok((Loan(Box::new(Lent { buffer: self, descriptor, fence })), ticket))
     }
 
-    pub(crate) fn describe(&self, access: Access) -> Result<Descriptor> {
+    /// What a peer would need for `access`, without lending. It is for a transfer that you track
+    /// yourself, with a [`Ticket`] whose fence you give to [`hold_until`](Self::hold_until).
+    pub fn describe(&self, access: Access) -> Result<Descriptor> {
         match &self.record.region {
             Some(region) => region.describe(self.span(), access),
             None if self.is_empty() || access == Access::LOCAL => {

@@ -1,0 +1,151 @@
+//! Buffers, and the work on them.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use moorage::Buffer;
+
+use crate::arguments::{bytes, bytes_mut, give, required};
+use crate::device::moorage_stream;
+use crate::domain::{moorage_domain, native_handle};
+use crate::status::{destroy, guard, invalid, moorage_status};
+
+/// Bytes from a pool, together with the work that may still touch them.
+#[derive(Debug)]
+pub struct moorage_buffer(pub(crate) Buffer);
+
+/// Frees a buffer without blocking. Its bytes are not reused before the work on them has finished.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_free(buffer: Option<Box<moorage_buffer>>) {
+    destroy(buffer);
+}
+
+/// Where it starts. Null gives null.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_address(buffer: Option<&moorage_buffer>) -> *mut c_void {
+    buffer.map_or(std::ptr::null_mut(), |buffer| buffer.0.address().as_ptr())
+}
+
+/// The bytes that were asked for. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_size(buffer: Option<&moorage_buffer>) -> usize {
+    buffer.map_or(0, |buffer| buffer.0.len())
+}
+
+/// Its address for the CPU, once all work on it has finished. An error for device memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_data(
+    buffer: Option<&mut moorage_buffer>,
+    data: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    give(data, || Ok(required(buffer, "buffer")?.0.as_mut_slice()?.as_mut_ptr().cast()))
+}
+
+/// Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_begin_use(
+    buffer: Option<&mut moorage_buffer>,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    guard(|| Ok(required(buffer, "buffer")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
+}
+
+/// Fences the work that `stream` has so far. Call it after you launch kernels.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_end_use(
+    buffer: Option<&mut moorage_buffer>,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    moorage_buffer_begin_use(buffer, stream)
+}
+
+/// Sets every byte, asynchronously.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_fill(
+    buffer: Option<&mut moorage_buffer>,
+    byte: u8,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    guard(|| Ok(required(buffer, "buffer")?.0.fill(byte, &required(stream, "stream")?.0)?))
+}
+
+/// Copies between two different buffers, asynchronously.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_buffer_copy(
+    target: *mut moorage_buffer,
+    target_offset: usize,
+    source: *const moorage_buffer,
+    source_offset: usize,
+    size: usize,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    guard(|| {
+        if std::ptr::eq(target, source) && !source.is_null() {
+            return Err(invalid("the target and the source are the same buffer"));
+        }
+        // SAFETY: each is null or a handle, and they differ.
+        let (target, source) =
+            unsafe { (required(target.as_mut(), "target")?, required(source.as_ref(), "source")?) };
+        source.0.span().part(source_offset, size)?;
+        let range = source_offset..source_offset + size;
+        Ok(target.0.copy_range_from(
+            target_offset,
+            &source.0,
+            range,
+            &required(stream, "stream")?.0,
+        )?)
+    })
+}
+
+/// Copies `size` bytes of `data`, which lie outside the buffer, to `offset`. Blocks until then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_buffer_upload(
+    buffer: Option<&mut moorage_buffer>,
+    offset: usize,
+    data: *const c_void,
+    size: usize,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    // SAFETY: `data` has `size` bytes.
+    guard(|| {
+        Ok(required(buffer, "buffer")?.0.upload(
+            offset,
+            unsafe { bytes(data, size) }?,
+            &required(stream, "stream")?.0,
+        )?)
+    })
+}
+
+/// Copies `size` bytes from `offset` to `data`, which lies outside the buffer. Blocks until then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_buffer_download(
+    buffer: Option<&moorage_buffer>,
+    offset: usize,
+    data: *mut c_void,
+    size: usize,
+    stream: Option<&moorage_stream>,
+) -> moorage_status {
+    // SAFETY: `data` has `size` bytes.
+    guard(|| {
+        Ok(required(buffer, "buffer")?.0.download(
+            offset,
+            unsafe { bytes_mut(data, size) }?,
+            &required(stream, "stream")?.0,
+        )?)
+    })
+}
+
+/// Its segment's handle in `domain`: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or an
+/// io_uring buffer index cast to a pointer.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_handle(
+    buffer: Option<&moorage_buffer>,
+    domain: Option<&moorage_domain>,
+    handle: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    give(handle, || {
+        let buffer = &required(buffer, "buffer")?.0;
+        let domains = buffer.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
+        native_handle(domains, domain, |id| buffer.registration(id))
+    })
+}

@@ -1,0 +1,148 @@
+//! Status codes, the last error, and the boundary that no panic crosses.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use moorage::Error;
+
+/// How a call ended. Later releases may add codes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum moorage_status {
+    /// It worked.
+    MOORAGE_OK = 0,
+    /// An argument is null, out of range, stale or malformed.
+    MOORAGE_INVALID = 1,
+    /// Memory, keys or a quota ran out.
+    MOORAGE_OUT_OF_MEMORY = 2,
+    /// A library, device or domain is missing.
+    MOORAGE_UNAVAILABLE = 3,
+    /// This memory or backend cannot do that.
+    MOORAGE_UNSUPPORTED = 4,
+    /// Something still uses it.
+    MOORAGE_BUSY = 5,
+    /// Time ran out.
+    MOORAGE_TIMEOUT = 6,
+    /// A ticket was abandoned, and its memory is in quarantine.
+    MOORAGE_ABANDONED = 7,
+    /// Another rank differed, failed or died.
+    MOORAGE_PEER = 8,
+    /// A driver, a domain or a callback failed.
+    MOORAGE_DRIVER = 9,
+    /// A bug in Moorage. Destroy the handles that the call was given.
+    MOORAGE_INTERNAL = 10,
+}
+
+pub(crate) struct Failure(pub(crate) moorage_status, pub(crate) String);
+
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+pub(crate) fn invalid(message: impl Into<String>) -> Failure {
+    Failure(moorage_status::MOORAGE_INVALID, message.into())
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        use moorage_status::*;
+        let status = match &error {
+            _ if error.is_exhaustion() => MOORAGE_OUT_OF_MEMORY,
+            Error::Unavailable { .. } => MOORAGE_UNAVAILABLE,
+            Error::Unsupported(_) | Error::NotCpuAccessible(_) => MOORAGE_UNSUPPORTED,
+            Error::Busy(_) => MOORAGE_BUSY,
+            Error::Timeout { .. } => MOORAGE_TIMEOUT,
+            Error::Abandoned => MOORAGE_ABANDONED,
+            Error::Peer { .. } => MOORAGE_PEER,
+            Error::Driver { .. } | Error::Refused(_) | Error::ShutDown => MOORAGE_DRIVER,
+            _ => MOORAGE_INVALID,
+        };
+        Self(status, error.to_string())
+    }
+}
+
+impl From<moorage_range::Error> for Failure {
+    fn from(error: moorage_range::Error) -> Self {
+        use moorage_range::Error::{Bookkeeping, Exhausted};
+        match error {
+            Exhausted { .. } | Bookkeeping { .. } => {
+                Self(moorage_status::MOORAGE_OUT_OF_MEMORY, error.to_string())
+            }
+            _ => invalid(error.to_string()),
+        }
+    }
+}
+
+/// What a user's callback returned, as the library's error.
+pub(crate) fn callback_outcome(
+    call: &'static str,
+    requested: usize,
+    code: i32,
+) -> moorage::Result<()> {
+    let detail = || "the callback failed".into();
+    match code {
+        0 => Ok(()),
+        _ if code == moorage_status::MOORAGE_OUT_OF_MEMORY as i32 => {
+            Err(Error::Exhausted { call, requested, detail: detail() })
+        }
+        _ => Err(Error::Driver { call, code: code.into(), detail: detail() }),
+    }
+}
+
+thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+
+/// Runs the body of an exported function.
+pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> moorage_status {
+    let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return moorage_status::MOORAGE_OK,
+        Ok(Err(failure)) => failure,
+        Err(panic) => {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref().copied());
+            Failure(
+                moorage_status::MOORAGE_INTERNAL,
+                format!("internal error: {}", text.unwrap_or("a panic")),
+            )
+        }
+    };
+    // A thread that is ending has nowhere to keep it.
+    let _ = LAST_ERROR.try_with(|last| {
+        last.replace(CString::new(message.replace('\0', " ")).unwrap_or_default())
+    });
+    status
+}
+
+/// Runs the body of a function that ends a handle.
+pub(crate) fn destroy<T>(handle: Option<Box<T>>) {
+    guard(|| {
+        drop(handle);
+        Ok(())
+    });
+}
+
+/// The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status() {
+        assert_eq!(
+            guard(|| panic!("slot {} is empty", std::hint::black_box(3))),
+            moorage_status::MOORAGE_INTERNAL
+        );
+        assert_eq!(LAST_ERROR.take().to_str(), Ok("internal error: slot 3 is empty"));
+    }
+}

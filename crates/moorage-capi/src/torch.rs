@@ -1,0 +1,179 @@
+//! Entry points for PyTorch's `CUDAPluggableAllocator`, for use with `torch.cuda.MemPool`.
+//!
+//! PyTorch asks for whole segments and places tensors inside them itself.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use moorage::device::Transport;
+use moorage::pool::PoolBuilder;
+use moorage::region::Domains;
+use moorage::{Access, Address, Buffer, ByteSize, Device, Error, Fence, Kind, Pool, Ticket};
+
+use crate::arguments::{create, handle, lock, offer};
+use crate::descriptor::moorage_descriptor;
+use crate::domain::access_of;
+use crate::loan::moorage_ticket;
+use crate::pool::{configure, moorage_pool_options, moorage_stats, write_stats};
+use crate::status::{Failure, Outcome, guard, invalid, moorage_status};
+
+/// By device number. They last as long as the process, since tensors may.
+static POOLS: Mutex<BTreeMap<c_int, (Device, Pool)>> = Mutex::new(BTreeMap::new());
+/// By address.
+static SEGMENTS: Mutex<BTreeMap<usize, Segment>> = Mutex::new(BTreeMap::new());
+
+struct Segment {
+    buffer: Buffer,
+    device: Device,
+    /// Kept apart until the free, where fencing the stream would otherwise wait for them.
+    tickets: Vec<Fence>,
+}
+
+fn open(number: c_int) -> Outcome<(Device, PoolBuilder)> {
+    let device = Device::open(&format!("cuda:{number}"))
+        .or_else(|cause| Device::open(&format!("hip:{number}")).or(Err(cause)))?;
+    // It may be called during a graph capture, where it must not wait for a stream.
+    let builder = Pool::builder(device.source(Kind::Device)?)
+        .patience(Duration::ZERO)
+        .thread_cache(ByteSize(0));
+    Ok((device, builder))
+}
+
+fn domains_from_environment(device: &Device) -> Outcome<Domains> {
+    let names = std::env::var("MOORAGE_TORCH_DOMAINS").unwrap_or_default();
+    names.split(',').filter(|name| !name.trim().is_empty()).try_fold(Domains::new(), |set, name| {
+        // SAFETY: whoever sets the variable promises what `moorage_domains_require` asks.
+        Ok(unsafe {
+            set.expose(Arc::clone(&Transport::open(name, device)?.domain), Access::REMOTE_ALL)
+        })
+    })
+}
+
+fn pool_of(number: c_int) -> Outcome<(Device, Pool)> {
+    let mut pools = lock(&POOLS);
+    if let Some(known) = pools.get(&number) {
+        return Ok(known.clone());
+    }
+    let (device, builder) = open(number)?;
+    let pool = builder.domains(domains_from_environment(&device)?).build()?;
+    Ok(pools.entry(number).or_insert((device, pool)).clone())
+}
+
+/// Sets the options of a GPU's pool, before its first allocation. Without this call, the pool exposes
+/// its memory to the domains that MOORAGE_TORCH_DOMAINS lists, such as "ucx,verbs".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_torch_configure(
+    device: c_int,
+    options: *const moorage_pool_options,
+) -> moorage_status {
+    guard(|| {
+        let mut pools = lock(&POOLS);
+        if pools.contains_key(&device) {
+            return Err(Failure(
+                moorage_status::MOORAGE_BUSY,
+                format!("device {device} already has its pool"),
+            ));
+        }
+        let (opened, builder) = open(device)?;
+        // SAFETY: `options` is null or valid.
+        pools.insert(device, (opened, unsafe { configure(builder, options) }?.build()?));
+        Ok(())
+    })
+}
+
+/// PyTorch's alloc_fn. It returns null on failure, and for a size of 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_torch_alloc(
+    size: usize,
+    device: c_int,
+    _stream: *mut c_void,
+) -> *mut c_void {
+    let mut address = std::ptr::null_mut();
+    guard(|| {
+        if size > 0 {
+            let (device, pool) = pool_of(device)?;
+            let buffer = pool.alloc_with(moorage::pool::Request::new(size).aligned(512))?;
+            address = buffer.address().as_ptr::<c_void>();
+            lock(&SEGMENTS).insert(address.addr(), Segment { buffer, device, tickets: Vec::new() });
+        }
+        Ok(())
+    });
+    address
+}
+
+/// PyTorch's free_fn. The memory is reused only after the work that `stream` has so far, and after
+/// its tickets. If the stream cannot be fenced, the memory is quarantined.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_torch_free(
+    address: *mut c_void,
+    _size: usize,
+    _device: c_int,
+    stream: *mut c_void,
+) {
+    guard(|| {
+        if address.is_null() {
+            return Ok(());
+        }
+        let segment = lock(&SEGMENTS).remove(&address.addr());
+        let Segment { mut buffer, device, mut tickets } =
+            segment.ok_or(Error::UnknownAddress(Address::of(address)))?;
+        // SAFETY: PyTorch passes a live stream of this device.
+        let stream = device.as_gpu().map(|gpu| unsafe { gpu.foreign_stream(stream as usize) });
+        let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(&stream?).map(drop));
+        tickets.extend(fenced.is_err().then(|| Ticket::new().1));
+        tickets.into_iter().for_each(|ticket| buffer.hold_until(ticket));
+        Ok(fenced?)
+    });
+}
+
+/// Describes `size` bytes at a tensor's data pointer for a peer. `ticket` may be null; if not, the
+/// segment stays registered until it is completed. PyTorch can still give the bytes to another
+/// tensor, so keep yours alive until the transfer ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_torch_descriptor(
+    address: *const c_void,
+    size: usize,
+    access: u32,
+    descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
+    ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
+) -> moorage_status {
+    create(descriptor, || {
+        let mut segments = lock(&SEGMENTS);
+        let below = segments.range_mut(..=address.addr()).next_back();
+        let (start, segment) =
+            (below.filter(|(start, it)| address.addr() - **start < it.buffer.len())).ok_or_else(
+                || invalid(format!("{address:p} is not in memory that PyTorch got from Moorage")),
+            )?;
+        let part =
+            segment.buffer.describe(access_of(access)?)?.part(address.addr() - start, size)?;
+        if ticket.is_some() {
+            let (promised, fence) = Ticket::new();
+            segment.tickets.retain(|earlier| earlier.poll() != Ok(true));
+            segment.tickets.push(fence);
+            offer(ticket, handle(moorage_ticket(promised)));
+        }
+        Ok(moorage_descriptor(part))
+    })
+}
+
+/// Gives the driver what PyTorch has freed, as after torch.cuda.empty_cache(). `released` may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_torch_trim(
+    device: c_int,
+    released: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    guard(|| Ok(pool_of(device)?.1.trim().map(|bytes| offer(released, bytes))?))
+}
+
+/// As moorage_pool_stats, for a GPU's pool.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_torch_stats(
+    device: c_int,
+    stats: *mut moorage_stats,
+) -> moorage_status {
+    // SAFETY: `stats` is null or has the size that it states.
+    guard(|| unsafe { write_stats(stats, pool_of(device)?.1.stats()) })
+}
