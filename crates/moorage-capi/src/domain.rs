@@ -175,7 +175,7 @@ pub(crate) fn native_handle<'a>(
     let any: &dyn Any =
         registration.ok_or_else(|| invalid("it is not registered with that domain"))?;
     let native = (any.downcast_ref::<UserRegistration>().map(|it| it.handle.0))
-        .or_else(|| any.downcast_ref::<UcxRegistration>().map(|it| it.raw()))
+        .or_else(|| any.downcast_ref::<UcxRegistration>().map(|it| it.as_raw()))
         .or_else(|| {
             any.downcast_ref::<FixedBuffer>().map(|it| usize::from(it.index()) as *mut c_void)
         });

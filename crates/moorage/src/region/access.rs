@@ -24,11 +24,13 @@ impl Access {
         self.0 & other.0 == other.0
     }
 
-    pub(super) const fn bits(self) -> u8 {
+    /// The rights as the wire form has them: 1 to read, 2 to write, 4 for atomics.
+    pub const fn bits(self) -> u8 {
         self.0
     }
 
-    pub(super) fn from_bits(bits: u8) -> Option<Self> {
+    /// The reverse of [`bits`](Self::bits), unless other bits are set.
+    pub fn from_bits(bits: u8) -> Option<Self> {
         Self::REMOTE_ALL.contains(Self(bits)).then_some(Self(bits))
     }
 }
