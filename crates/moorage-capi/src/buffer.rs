@@ -106,10 +106,10 @@ pub unsafe extern "C" fn moorage_buffer_upload(
     size: usize,
     stream: Option<&moorage_stream>,
 ) -> moorage_status {
-    // SAFETY: `data` has `size` bytes.
     guard(|| {
         Ok(required(buffer, "buffer")?.0.upload(
             offset,
+            // SAFETY: `data` has `size` bytes.
             unsafe { bytes(data, size) }?,
             &required(stream, "stream")?.0,
         )?)
@@ -125,10 +125,10 @@ pub unsafe extern "C" fn moorage_buffer_download(
     size: usize,
     stream: Option<&moorage_stream>,
 ) -> moorage_status {
-    // SAFETY: `data` has `size` bytes.
     guard(|| {
         Ok(required(buffer, "buffer")?.0.download(
             offset,
+            // SAFETY: `data` has `size` bytes.
             unsafe { bytes_mut(data, size) }?,
             &required(stream, "stream")?.0,
         )?)

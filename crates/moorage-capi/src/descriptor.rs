@@ -50,8 +50,8 @@ pub unsafe extern "C" fn moorage_descriptor_parse(
     size: usize,
     descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
 ) -> moorage_status {
-    // SAFETY: `data` has `size` bytes.
     create(descriptor, || {
+        // SAFETY: `data` has `size` bytes.
         Ok(moorage_descriptor(Descriptor::from_bytes(unsafe { bytes(data, size) }?)?))
     })
 }

@@ -182,9 +182,9 @@ pub unsafe extern "C" fn moorage_pool_create(
 ) -> moorage_status {
     create(pool, || {
         let builder = Pool::builder(Arc::clone(&required(source, "source")?.0));
-        // SAFETY: `options` is null or valid.
         Ok(moorage_pool {
             by_address: Mutex::default(),
+            // SAFETY: `options` is null or valid.
             pool: unsafe { configure(builder, options) }?.build()?,
         })
     })

@@ -64,7 +64,7 @@ impl From<moorage_range::Error> for Failure {
     fn from(error: moorage_range::Error) -> Self {
         use moorage_range::Error::{Bookkeeping, Exhausted};
         match error {
-            Exhausted { .. } | Bookkeeping { .. } => {
+            Exhausted { .. } | Bookkeeping => {
                 Self(moorage_status::MOORAGE_OUT_OF_MEMORY, error.to_string())
             }
             _ => invalid(error.to_string()),
