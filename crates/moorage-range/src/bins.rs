@@ -4,8 +4,9 @@
 //! of the largest alignment seen so far, and so all are until someone asks for an alignment.
 
 use alloc::boxed::Box;
+use core::hint::select_unpredictable;
 
-use crate::nodes::{HEAD, Id, NIL, Nodes};
+use crate::nodes::{HEAD, Id, NIL, Nodes, Records};
 
 const STEP_BITS: u32 = 5;
 const SHELF: usize = 2048;
@@ -15,8 +16,18 @@ pub(crate) const BINS: usize = 2 * SHELF;
 pub(crate) const WITHOUT_BOUNDARY: usize = 0;
 pub(crate) const WITH_BOUNDARY: usize = SHELF;
 
+/// A load is cheaper than a variable shift on x86-64 without BMI2.
+const BIT: [u64; 64] = {
+    let (mut bits, mut place) = ([1; 64], 0);
+    while place < 64 {
+        bits[place] <<= place;
+        place += 1;
+    }
+    bits
+};
+
 /// The bin, within a shelf, of a hole of this size. Holes in later bins are all larger.
-#[inline]
+#[inline(always)]
 pub(crate) fn class_of(size: u64) -> usize {
     let shift = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
     ((shift as usize) << STEP_BITS) + (size >> shift) as usize
@@ -37,45 +48,48 @@ impl Bins {
         Self { heads: Box::new([NIL; BINS]), words: [0; BINS / 64], summary: 0, boundary_mask: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn boundary_mask(&self) -> u64 {
         self.boundary_mask
     }
 
     /// Sorts all holes again for a larger alignment, which can happen 63 times at most.
     #[cold]
-    pub(crate) fn widen_boundary(&mut self, nodes: &mut Nodes, mask: u64) {
+    pub(crate) fn widen_boundary(&mut self, nodes: &mut Records, mask: u64) {
         self.boundary_mask = mask;
         let mut from = WITH_BOUNDARY;
         while let Some(bin) = self.first_from(from) {
             let mut hole = self.head(bin);
             while hole != NIL {
                 let node = nodes[hole];
-                self.reshape(nodes, hole, bin, node.offset, node.size);
+                self.reshape(nodes, hole, node.offset, node.size);
                 hole = node.after;
             }
             from = bin + 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bin_of(&self, offset: u64, size: u64) -> usize {
+        if self.boundary_mask == 0 {
+            return class_of(size) + WITH_BOUNDARY;
+        }
         let has_boundary = offset.wrapping_neg() & self.boundary_mask < size;
         class_of(size) + if has_boundary { WITH_BOUNDARY } else { WITHOUT_BOUNDARY }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn head(&self, bin: usize) -> Id {
         self.heads[bin % BINS]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn any_without_boundary(&self) -> bool {
         self.summary as u32 != 0
     }
 
     /// The first bin with a hole, from `bin` to the end of its shelf.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn first_from(&self, bin: usize) -> Option<usize> {
         let word = bin % BINS / 64;
         let here = self.words[word] >> (bin % 64);
@@ -92,7 +106,7 @@ impl Bins {
     }
 
     /// The holes of one bin, newest first.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn members<'a>(
         &self,
         nodes: &'a Nodes,
@@ -107,49 +121,47 @@ impl Bins {
         core::iter::successors(self.first_from(bin), |bin| self.first_from(bin + 1))
     }
 
-    #[inline]
-    pub(crate) fn link(&mut self, nodes: &mut Nodes, id: Id, bin: usize) {
+    #[inline(always)]
+    pub(crate) fn link(&mut self, nodes: &mut Records, id: Id, bin: usize) {
         let bin = bin % BINS;
         let first = core::mem::replace(&mut self.heads[bin], id);
         let node = &mut nodes[id];
         (node.before, node.after) = (HEAD + bin as u32, first);
-        nodes[first].before = id;
-        self.words[bin / 64] |= 1 << (bin % 64);
-        self.summary |= 1 << (bin / 64);
+        if first == NIL {
+            self.words[bin / 64] |= BIT[bin % 64];
+            self.summary |= BIT[bin / 64];
+        } else {
+            nodes[first].before = id;
+        }
     }
 
-    #[inline]
-    pub(crate) fn unlink(&mut self, nodes: &mut Nodes, id: Id) {
+    #[inline(always)]
+    pub(crate) fn unlink(&mut self, nodes: &mut Records, id: Id) {
         let (before, after) = (nodes[id].before, nodes[id].after);
-        nodes[after].before = before;
         if before < HEAD {
             nodes[before].after = after;
+            nodes[after].before = before;
             return;
         }
         let bin = (before - HEAD) as usize % BINS;
         self.heads[bin] = after;
-        // Without branches, since whether a bin empties is hard to predict.
-        let word = &mut self.words[bin / 64];
-        *word ^= u64::from(after == NIL) << (bin % 64);
-        self.summary ^= u64::from(*word == 0) << (bin / 64);
+        if after == NIL {
+            let word = &mut self.words[bin / 64];
+            *word ^= BIT[bin % 64];
+            self.summary ^= select_unpredictable(*word == 0, BIT[bin / 64], 0);
+        } else {
+            nodes[after].before = before;
+        }
     }
 
-    /// Changes the extent of a hole that is in `bin`, and moves it only if it must.
-    #[inline]
-    pub(crate) fn reshape(
-        &mut self,
-        nodes: &mut Nodes,
-        id: Id,
-        bin: usize,
-        offset: u64,
-        size: u64,
-    ) {
-        let node = &mut nodes[id];
+    /// Changes the extent of a hole, and makes it the first of its bin. Often it already is.
+    #[inline(always)]
+    pub(crate) fn reshape(&mut self, nodes: &mut Records, id: Id, offset: u64, size: u64) {
+        let (node, bin) = (&mut nodes[id], self.bin_of(offset, size));
         (node.offset, node.size) = (offset, size);
-        let new_bin = self.bin_of(offset, size);
-        if new_bin != bin {
+        if node.before != HEAD + bin as u32 {
             self.unlink(nodes, id);
-            self.link(nodes, id, new_bin);
+            self.link(nodes, id, bin);
         }
     }
 }

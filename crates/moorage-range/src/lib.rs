@@ -24,6 +24,7 @@ extern crate alloc;
 mod allocator;
 mod bins;
 mod by_offset;
+mod edit;
 mod error;
 mod nodes;
 mod resize;

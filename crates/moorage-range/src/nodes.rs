@@ -41,28 +41,28 @@ impl Node {
     pub(crate) const BLANK: Self =
         Self { offset: 0, size: 0, lower: EDGE, higher: EDGE, before: IDLE, after: NIL };
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_hole(&self) -> bool {
         self.before < IDLE
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_block(&self) -> bool {
         self.before == USED
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.size
     }
 
     /// The distance from its start to the next multiple of `mask + 1`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn padding(&self, mask: u64) -> u64 {
         self.offset.wrapping_neg() & mask
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn holds(&self, size: u64, mask: u64) -> bool {
         self.size >= size && self.size - size >= self.padding(mask)
     }
@@ -78,7 +78,7 @@ impl Nodes {
         Self { records: alloc::vec![Node::BLANK; TOP as usize + 1], spare: NIL }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, id: Id) -> Option<&Node> {
         self.records.get(id as usize)
     }
@@ -89,12 +89,12 @@ impl Nodes {
     }
 
     /// Makes sure of one spare, so that a call fails before it has changed anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve_one(&mut self) -> Result<(), Error> {
         if self.spare == NIL { self.grow() } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve_two(&mut self) -> Result<(), Error> {
         if self.spare == NIL || self[self.spare].after == NIL { self.grow() } else { Ok(()) }
     }
@@ -107,30 +107,43 @@ impl Nodes {
             return Err(Error::Bookkeeping);
         }
         self.records.resize((first + STEP) as usize, Node::BLANK);
-        (first..first + STEP).rev().for_each(|id| self.recycle(id));
+        (first..first + STEP).rev().for_each(|id| self.edit().recycle(id));
         Ok(())
     }
 
+    #[inline(always)]
+    pub(crate) fn edit(&mut self) -> Records<'_> {
+        Records { records: &mut self.records, spare: &mut self.spare }
+    }
+}
+
+/// The records, for one change. A slice stays in registers, where a vector is read again and again.
+pub(crate) struct Records<'a> {
+    records: &'a mut [Node],
+    spare: &'a mut Id,
+}
+
+impl Records<'_> {
     /// Stores `node` in a reserved spare, and points its neighbours at it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, node: Node) -> Id {
-        let id = self.spare;
-        self.spare = core::mem::replace(&mut self[id], node).after;
+        let id = *self.spare;
+        *self.spare = core::mem::replace(&mut self[id], node).after;
         self[node.lower].higher = id;
         self[node.higher].lower = id;
         id
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn join(&mut self, lower: Id, higher: Id) {
         self[lower].higher = higher;
         self[higher].lower = lower;
     }
 
     /// Makes a spare of a record that nothing links to.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn recycle(&mut self, id: Id) {
-        let spare = core::mem::replace(&mut self.spare, id);
+        let spare = core::mem::replace(self.spare, id);
         let node = &mut self[id];
         (node.before, node.after) = (IDLE, spare);
     }
@@ -139,14 +152,30 @@ impl Nodes {
 impl Index<Id> for Nodes {
     type Output = Node;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id) -> &Node {
         &self.records[id as usize]
     }
 }
 
 impl IndexMut<Id> for Nodes {
-    #[inline]
+    #[inline(always)]
+    fn index_mut(&mut self, id: Id) -> &mut Node {
+        &mut self.records[id as usize]
+    }
+}
+
+impl Index<Id> for Records<'_> {
+    type Output = Node;
+
+    #[inline(always)]
+    fn index(&self, id: Id) -> &Node {
+        &self.records[id as usize]
+    }
+}
+
+impl IndexMut<Id> for Records<'_> {
+    #[inline(always)]
     fn index_mut(&mut self, id: Id) -> &mut Node {
         &mut self.records[id as usize]
     }

@@ -37,14 +37,13 @@ impl RangeAllocator {
             self.release(tail);
         } else if size > old_size {
             if size == room && higher != TOP {
-                self.bins.unlink(&mut self.nodes, higher);
-                self.nodes.join(id, self.nodes[higher].higher);
-                self.nodes.recycle(higher);
+                let beyond = self.nodes[higher].higher;
+                self.nodes.edit().join(id, beyond);
+                self.edit().remove_hole(higher);
             } else {
-                self.move_start(higher, end);
+                self.edit().move_start(higher, end);
             }
             self.nodes[id].size = size;
-            self.allocated += size - old_size;
             self.offset_bits |= size;
         }
         Ok(())
@@ -78,9 +77,8 @@ impl RangeAllocator {
         let node = &mut self.nodes[id];
         let tail = Node { offset: at, size: node.end() - at, lower: id, ..*node };
         node.size -= tail.size;
-        self.allocated -= tail.size;
         self.offset_bits |= at;
-        let tail = self.nodes.insert(tail);
+        let tail = self.nodes.edit().insert(tail);
         self.issue(tail);
         tail
     }

@@ -9,13 +9,10 @@ const OWN_BIN_PROBES: usize = 4;
 /// How many holes that may lack the padding are tried before one that is sure to have it.
 const ALIGNED_PROBES: usize = 6;
 
-/// A hole and its bin.
-pub(crate) type Found = (Id, usize);
-
 impl RangeAllocator {
     /// A nearly best fit, in constant time. It keeps holes with a boundary for those who need one.
-    #[inline]
-    pub(crate) fn search(&self, size: u64) -> Option<Found> {
+    #[inline(always)]
+    pub(crate) fn search(&self, size: u64) -> Option<Id> {
         if self.bins.any_without_boundary()
             && let Some(found) = self.search_shelf(WITHOUT_BOUNDARY, size)
         {
@@ -24,8 +21,8 @@ impl RangeAllocator {
         self.search_shelf(WITH_BOUNDARY, size)
     }
 
-    #[inline]
-    fn search_shelf(&self, shelf: usize, size: u64) -> Option<Found> {
+    #[inline(always)]
+    fn search_shelf(&self, shelf: usize, size: u64) -> Option<Id> {
         let own = shelf + class_of(size);
         let mut hole = self.bins.head(own);
         for _ in 0..OWN_BIN_PROBES {
@@ -34,16 +31,16 @@ impl RangeAllocator {
             }
             let node = &self.nodes[hole];
             if node.size >= size {
-                return Some((hole, own));
+                return Some(hole);
             }
             hole = node.after;
         }
-        self.bins.first_from(own + 1).map(|bin| (self.bins.head(bin), bin))
+        self.bins.first_from(own + 1).map(|bin| self.bins.head(bin))
     }
 
     /// As [`search`](Self::search), at a multiple of `mask + 1`.
-    #[inline]
-    pub(crate) fn search_aligned(&self, size: u64, mask: u64) -> Option<Found> {
+    #[inline(always)]
+    pub(crate) fn search_aligned(&self, size: u64, mask: u64) -> Option<Id> {
         if mask < self.bins.boundary_mask()
             && let Some(found) = self.search_shelf_aligned(WITHOUT_BOUNDARY, size, mask)
         {
@@ -52,14 +49,14 @@ impl RangeAllocator {
         self.search_shelf_aligned(WITH_BOUNDARY, size, mask)
     }
 
-    #[inline]
-    fn search_shelf_aligned(&self, shelf: usize, size: u64, mask: u64) -> Option<Found> {
+    #[inline(always)]
+    fn search_shelf_aligned(&self, shelf: usize, size: u64, mask: u64) -> Option<Id> {
         let mut bin = self.bins.first_from(shelf + class_of(size))?;
         let mut hole = self.bins.head(bin);
         for _ in 0..ALIGNED_PROBES {
             let node = &self.nodes[hole];
             if node.holds(size, mask) {
-                return Some((hole, bin));
+                return Some(hole);
             }
             hole = node.after;
             if hole == NIL {
@@ -68,16 +65,16 @@ impl RangeAllocator {
             }
         }
         let bin = self.bins.first_from(shelf + class_of(size.saturating_add(mask)) + 1)?;
-        Some((self.bins.head(bin), bin))
+        Some(self.bins.head(bin))
     }
 
     /// Tries every hole that is large enough, so that a request fails only if nothing fits.
     #[cold]
-    pub(crate) fn search_all(&self, size: u64, mask: u64) -> Option<Found> {
+    pub(crate) fn search_all(&self, size: u64, mask: u64) -> Option<Id> {
         [WITHOUT_BOUNDARY, WITH_BOUNDARY]
             .into_iter()
             .flat_map(|shelf| self.bins.occupied_from(shelf + class_of(size)))
-            .flat_map(|bin| self.bins.members(&self.nodes, bin).map(move |hole| (hole, bin)))
-            .find(|&(hole, _)| self.nodes[hole].holds(size, mask))
+            .flat_map(|bin| self.bins.members(&self.nodes, bin))
+            .find(|&hole| self.nodes[hole].holds(size, mask))
     }
 }

@@ -49,7 +49,7 @@ impl RangeAllocator {
         self.nodes.reserve_one()?;
         self.spans.insert(offset, end);
         self.offset_bits |= offset;
-        let id = self.add_hole(Node { offset, size, ..Node::BLANK });
+        let id = self.edit().add_hole(Node { offset, size, ..Node::BLANK });
         Ok(self.hole(id))
     }
 
@@ -60,8 +60,7 @@ impl RangeAllocator {
             return Err(Error::Occupied { offset: hole.offset, size: hole.size });
         }
         self.spans.remove(&node.offset);
-        self.bins.unlink(&mut self.nodes, hole.node);
-        self.nodes.recycle(hole.node);
+        self.edit().remove_hole(hole.node);
         Ok(())
     }
 
@@ -81,8 +80,7 @@ impl RangeAllocator {
         let node = self.holding(hole, offset, size)?;
         self.nodes.reserve_two()?;
         self.offset_bits |= offset;
-        let bin = self.bins.bin_of(node.offset, node.size);
-        let id = self.take(hole.node, bin, offset - node.offset, size);
+        let id = self.edit().take(hole.node, offset - node.offset, size);
         Ok(self.issue(id))
     }
 
