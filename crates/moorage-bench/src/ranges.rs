@@ -20,14 +20,29 @@ impl Placer for RangeAllocator {
     type Handle = Block;
 
     #[inline(always)]
-    fn alloc(&mut self, size: u64, alignment: u32) -> Option<Block> {
-        if alignment == 1 { self.alloc(size) } else { self.alloc_aligned(size, alignment.into()) }
-            .ok()
+    fn alloc(&mut self, size: u64, _: u32) -> Option<Block> {
+        self.alloc(size).ok()
     }
 
     #[inline(always)]
     fn free(&mut self, block: Block) {
         assert!(self.free(block).is_ok());
+    }
+}
+
+struct Aligning(RangeAllocator);
+
+impl Placer for Aligning {
+    type Handle = Block;
+
+    #[inline(always)]
+    fn alloc(&mut self, size: u64, alignment: u32) -> Option<Block> {
+        self.0.alloc_aligned(size, alignment.into()).ok()
+    }
+
+    #[inline(always)]
+    fn free(&mut self, block: Block) {
+        Placer::free(&mut self.0, block);
     }
 }
 
@@ -161,11 +176,11 @@ pub(crate) fn churn(live: usize) -> Result<Outcome> {
 pub(crate) fn aligned() -> Result<Outcome> {
     let work = &Workload::churn(10_000, &[256, 4 << 10, 64 << 10, 2 << 20]);
     let (mut ours, mut offsets) =
-        (RangeAllocator::new(roomy(work)), Offsets::new(roomy(work), work));
+        (Aligning(RangeAllocator::new(roomy(work))), Offsets::new(roomy(work), work));
     let times = interleave([&mut || time_workload(&mut ours, work), &mut || {
         time_workload(&mut offsets, work)
     }])?;
     Ok(Outcome::new("offset-allocator", times)
-        .with("capacity", capacity(work, RangeAllocator::new))
+        .with("capacity", capacity(work, |size| Aligning(RangeAllocator::new(size))))
         .with("peer_capacity", capacity(work, |size| Offsets::new(size, work))))
 }

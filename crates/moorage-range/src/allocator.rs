@@ -85,16 +85,7 @@ impl RangeAllocator {
     /// Allocates `size` offsets. Constant time, unless it is about to fail.
     #[inline(always)]
     pub fn alloc(&mut self, size: u64) -> Result<Block, Error> {
-        if size == 0 {
-            return Err(Error::ZeroSize);
-        }
-        self.nodes.reserve_one()?;
-        let id = match self.search(size) {
-            Some(hole) => self.edit().take_front(hole, size),
-            None if self.nodes[TOP].size >= size => self.edit().take_top(size),
-            None => return self.alloc_anywhere(size, 0, 1),
-        };
-        Ok(self.issue(id))
+        self.alloc_aligned(size, 1)
     }
 
     /// Allocates at a multiple of the power of two `alignment`.
@@ -106,40 +97,41 @@ impl RangeAllocator {
         if alignment == 0 || alignment & mask != 0 {
             return Err(Error::Alignment(alignment));
         }
-        if self.offset_bits & mask != 0 {
-            return self.alloc_padded(size, mask);
-        }
-        self.alloc(size).map_err(|error| match error {
-            Error::Exhausted { .. } => Error::Exhausted { size, alignment },
-            other => other,
-        })
-    }
-
-    fn alloc_padded(&mut self, size: u64, mask: u64) -> Result<Block, Error> {
         if size == 0 {
             return Err(Error::ZeroSize);
         }
-        self.nodes.reserve_two()?;
+        // Calls give back an id, never the result, which so stays in registers.
+        let id = if self.offset_bits & mask == 0 {
+            self.nodes.reserve_one()?;
+            match self.search(size) {
+                Some(hole) => Some(self.edit().take_front(hole, size)),
+                None if self.nodes[TOP].size >= size => Some(self.edit().take_top(size)),
+                None => self.take_anywhere(size, 0),
+            }
+        } else {
+            self.nodes.reserve_two()?;
+            self.take_padded(size, mask)
+        };
+        Ok(self.issue(id.ok_or(Error::Exhausted { size, alignment })?))
+    }
+
+    #[inline(never)]
+    fn take_padded(&mut self, size: u64, mask: u64) -> Option<Id> {
         if mask > self.bins.boundary_mask() {
             self.bins.widen_boundary(&mut self.nodes.edit(), mask);
         }
         let hole = match self.search_aligned(size, mask) {
             Some(found) => found,
             None if self.nodes[TOP].holds(size, mask) => TOP,
-            None => return self.alloc_anywhere(size, mask, mask + 1),
+            None => return self.take_anywhere(size, mask),
         };
-        let padding = self.nodes[hole].padding(mask);
-        let id = self.edit().take(hole, padding, size);
-        Ok(self.issue(id))
+        Some(self.edit().take_aligned(hole, mask, size))
     }
 
     #[cold]
-    fn alloc_anywhere(&mut self, size: u64, mask: u64, alignment: u64) -> Result<Block, Error> {
-        let hole =
-            self.search_all(size, mask).ok_or(Error::Exhausted { size, alignment })?;
-        let padding = self.nodes[hole].padding(mask);
-        let id = self.edit().take(hole, padding, size);
-        Ok(self.issue(id))
+    fn take_anywhere(&mut self, size: u64, mask: u64) -> Option<Id> {
+        let hole = self.search_all(size, mask)?;
+        Some(self.edit().take_aligned(hole, mask, size))
     }
 
     /// Frees a block and merges it with its free neighbours. Constant time.

@@ -46,6 +46,11 @@ impl Edit<'_> {
         id
     }
 
+    #[inline(always)]
+    pub(crate) fn take_aligned(&mut self, hole: Id, mask: u64, size: u64) -> Id {
+        self.take(hole, self.nodes[hole].padding(mask), size)
+    }
+
     /// Adds a hole whose neighbours are not free. Needs a spare.
     #[inline(always)]
     pub(crate) fn add_hole(&mut self, hole: Node) -> Id {

@@ -91,24 +91,25 @@ impl Nodes {
     /// Makes sure of one spare, so that a call fails before it has changed anything.
     #[inline(always)]
     pub(crate) fn reserve_one(&mut self) -> Result<(), Error> {
-        if self.spare == NIL { self.grow() } else { Ok(()) }
+        if self.spare != NIL || self.grow() { Ok(()) } else { Err(Error::Bookkeeping) }
     }
 
     #[inline(always)]
     pub(crate) fn reserve_two(&mut self) -> Result<(), Error> {
-        if self.spare == NIL || self[self.spare].after == NIL { self.grow() } else { Ok(()) }
+        let has_two = self.spare != NIL && self[self.spare].after != NIL;
+        if has_two || self.grow() { Ok(()) } else { Err(Error::Bookkeeping) }
     }
 
     #[cold]
-    fn grow(&mut self) -> Result<(), Error> {
+    fn grow(&mut self) -> bool {
         const STEP: u32 = 32;
         let first = self.records.len() as Id;
         if first > HEAD - STEP || self.records.try_reserve(STEP as usize).is_err() {
-            return Err(Error::Bookkeeping);
+            return false;
         }
         self.records.resize((first + STEP) as usize, Node::BLANK);
         (first..first + STEP).rev().for_each(|id| self.edit().recycle(id));
-        Ok(())
+        true
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use super::class::CLASSES;
 use super::record::{Record, Records};
+use crate::stream::Stream;
 
 /// How far down a class to look for a buffer whose fence allows reuse.
 const SEARCH_DEPTH: usize = 4;
@@ -27,9 +28,14 @@ impl Cache {
     pub(super) fn take(
         &mut self,
         class: usize,
-        usable: impl Fn(&Record) -> bool,
+        alignment: usize,
+        stream: Option<&Stream>,
     ) -> Option<Box<Record>> {
-        let record = self.classes[class % CLASSES].take(SEARCH_DEPTH, usable)?;
+        let class = &mut self.classes[class % CLASSES];
+        let record = match class.top()?.suits(alignment, stream) {
+            true => class.pop(),
+            false => search(class, alignment, stream),
+        }?;
         self.bytes -= record.size;
         self.hits += 1;
         Some(record)
@@ -71,4 +77,9 @@ impl Cache {
     pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
         self.classes.iter().flat_map(Records::iter)
     }
+}
+
+#[cold]
+fn search(class: &mut Records, alignment: usize, stream: Option<&Stream>) -> Option<Box<Record>> {
+    class.take(SEARCH_DEPTH, |record| record.suits(alignment, stream))
 }

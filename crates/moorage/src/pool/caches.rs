@@ -7,6 +7,7 @@ use super::cache::Cache;
 use super::gate::{Barrier, Gate};
 use super::record::{Record, Records};
 use super::thread_index::{self, THREADS};
+use crate::stream::Stream;
 use crate::sync::lock;
 
 /// Aligned so that two threads' caches never share a line.
@@ -48,21 +49,32 @@ impl Caches {
         }
     }
 
+    /// A block from this thread's cache that `stream`, or with `None` anyone, may use at once.
     #[inline(always)]
     pub(super) fn take(
         &self,
         class: usize,
-        usable: impl Fn(&Record) -> bool,
+        alignment: usize,
+        stream: Option<&Stream>,
     ) -> Option<Box<Record>> {
-        self.with_own((), |cache, ()| cache.take(class, usable)).ok()?
+        self.with_own(
+            (),
+            #[inline(always)]
+            |cache, ()| cache.take(class, alignment, stream),
+        )
+        .ok()?
     }
 
     /// Keeps `record`, or gives it back. If it is kept, `self` is not touched afterwards.
     #[inline(always)]
     pub(super) fn put(&self, record: Box<Record>) -> Option<Box<Record>> {
         // Read inside the gate, so that no record slips in behind the flush of a suspension.
-        let put = |cache: &mut Cache, record| cache.put(record, self.capacity());
-        self.with_own(record, put).unwrap_or_else(Some)
+        self.with_own(
+            record,
+            #[inline(always)]
+            |cache, record| cache.put(record, self.capacity()),
+        )
+        .unwrap_or_else(Some)
     }
 
     #[inline(always)]

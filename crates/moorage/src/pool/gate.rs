@@ -80,7 +80,12 @@ impl<T> Gate<T> {
         compiler_fence(Ordering::SeqCst);
         let outcome = if self.state.load(Ordering::Acquire) == 0 || self.is_clear_after_fence() {
             // SAFETY: no visitor is inside, and any that comes now sees `busy` and waits.
-            Ok(unsafe { self.with(|value| work(value, input)) })
+            Ok(unsafe {
+                self.with(
+                    #[inline(always)]
+                    |value| work(value, input),
+                )
+            })
         } else {
             Err(input)
         };

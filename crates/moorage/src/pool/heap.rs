@@ -81,7 +81,7 @@ impl Heap {
     }
 
     /// A free block, and the point on the request's own stream that it inherits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(&mut self, need: &Need) -> Option<(Block, Option<Point>)> {
         loop {
             let block = self.ranges.alloc_aligned(need.size as u64, need.alignment as u64).ok()?;
@@ -95,6 +95,7 @@ impl Heap {
     }
 
     /// `None` if another stream may still use the block, which is then parked.
+    #[inline(never)]
     fn inherit_or_park(&mut self, block: Block, need: &Need) -> Option<Option<Point>> {
         let start = block.offset();
         let end = start + need.size as u64;
@@ -121,13 +122,13 @@ impl Heap {
         self.parked.push(Parked { block, size, fences });
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn spare(&mut self) -> Option<Box<Record>> {
         self.spares.pop().inspect(|_| self.spare_room += 1)
     }
 
     /// Makes `record` the record of `block`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn issue(&mut self, record: &mut Record, block: Block, need: &Need) {
         (record.class, record.size, record.len) = (need.class, need.size, need.len);
         (record.address, record.block) = (Address(block.offset() as usize), Some(block));
@@ -144,7 +145,7 @@ impl Heap {
     }
 
     /// Takes back a block with its fences. Returns the record if it is not kept as a spare.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_back(&mut self, mut record: Box<Record>) -> Option<Box<Record>> {
         if let Some(block) = record.block.take() {
             record.region = None;
@@ -178,7 +179,7 @@ impl Heap {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: Block, size: u64, point: Option<Point>) {
         if let Some(point) = point.filter(|point| !point.has_passed()) {
             self.taints.set(block.offset()..block.offset() + size, point);

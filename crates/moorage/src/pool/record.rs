@@ -8,7 +8,7 @@ use super::class::UNCACHED;
 use super::shared::Shared;
 use crate::memory::Address;
 use crate::region::Region;
-use crate::stream::Uses;
+use crate::stream::{Stream, Uses};
 
 /// It moves between a buffer and a cache by pointer, so a hit counts no references.
 #[repr(C, align(64))]
@@ -29,6 +29,17 @@ pub(super) struct Record {
 }
 
 impl Record {
+    /// Whether a cached record may go to a request at once.
+    #[inline(always)]
+    pub(super) fn suits(&self, alignment: usize, stream: Option<&Stream>) -> bool {
+        self.address.0 & (alignment - 1) == 0
+            && match (self.uses.last(), stream) {
+                (None, _) => true,
+                (Some(last), Some(stream)) if last.is_on(&stream.timeline) => true,
+                (Some(last), _) => last.has_passed(),
+            }
+    }
+
     /// A record of no bytes.
     pub(super) fn empty(home: &Arc<Shared>) -> Box<Self> {
         Box::new(Self {
@@ -64,8 +75,12 @@ impl Records {
         Self::unlink(&mut self.0)
     }
 
-    /// Takes the first that is `wanted` among the top `depth`.
     #[inline(always)]
+    pub(super) fn top(&self) -> Option<&Record> {
+        self.0.as_deref()
+    }
+
+    /// Takes the first that is `wanted` among the top `depth`.
     pub(super) fn take(
         &mut self,
         depth: usize,

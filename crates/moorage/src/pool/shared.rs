@@ -19,7 +19,6 @@ use super::spin::{SpinGuard, SpinLock};
 use crate::error::Result;
 use crate::memory::MemoryType;
 use crate::process::Origin;
-use crate::stream::{Point, Stream};
 use crate::sync::CallLock;
 
 /// Where a pool's memory comes from.
@@ -49,26 +48,13 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// A block from this thread's cache that `stream`, or with `None` anyone, may use at once.
-    #[inline(always)]
-    pub(super) fn take_cached(
-        &self,
-        class: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Option<Box<Record>> {
-        self.caches.take(class, |record| {
-            let in_order = |last: &Point| {
-                stream.is_some_and(|stream| last.is_on(&stream.timeline)) || last.has_passed()
-            };
-            record.address.0 & (alignment - 1) == 0 && record.uses.last().is_none_or(in_order)
-        })
-    }
-
     /// A block from anywhere but a thread cache.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(self: &Arc<Self>, need: &Need) -> Result<Box<Record>> {
-        let record = self.take_free(need)?.map_or_else(|| self.take_slowly(need), Ok)?;
+        let record = match self.take_free(need)? {
+            Some(record) => record,
+            None => self.take_slowly(need)?,
+        };
         if self.recorder.is_some() {
             // The recorder keeps its failure for `flush_trace`, and the allocation stands.
             let _ = self.flush_trace();
@@ -77,12 +63,12 @@ impl Shared {
     }
 
     /// A block from the memory that the pool has free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_free(self: &Arc<Self>, need: &Need) -> Result<Option<Box<Record>>> {
         Ok(self.take_from(&mut *self.heap.lock()?, need))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_from(self: &Arc<Self>, heap: &mut Heap, need: &Need) -> Option<Box<Record>> {
         if !self.reuses {
             return None;
@@ -95,7 +81,7 @@ impl Shared {
         Some(record)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn issue(
         self: &Arc<Self>,
         heap: &mut Heap,
@@ -109,8 +95,9 @@ impl Shared {
 
     /// Returns records to the heap. The caller keeps `self` alive by other means than these.
     pub(super) fn take_back_all(&self, mut records: Records) -> Result<()> {
-        let Some(first) = records.pop() else { return Ok(()) };
-        records.push(first);
+        if records.top().is_none() {
+            return Ok(());
+        }
         let (mut heap, mut surplus) = (self.heap.lock()?, Records::EMPTY);
         while let Some(record) = records.pop() {
             heap.take_back(record).into_iter().for_each(|record| surplus.push(record));
