@@ -32,3 +32,10 @@ conda_prefix() {
   fi
   echo "$prefix"
 }
+
+# cargo_tool NAME VERSION: puts a tool from crates.io on the path, built on first use.
+cargo_tool() {
+  local root=$CI_CACHE/tools/$1-$2
+  [ -x "$root/bin/$1" ] || cargo install --quiet --locked --debug --root "$root" "$1" --version "$2"
+  PATH=$root/bin:$PATH
+}

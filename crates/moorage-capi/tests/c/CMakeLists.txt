@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.16)
+project(moorage_users C CXX)
+find_package(moorage 0.1 REQUIRED)
+add_compile_options(-Wall -Wextra -Wpedantic -Werror)
+
+add_executable(containers containers.cpp)
+target_compile_features(containers PRIVATE cxx_std_17)
+target_link_libraries(containers moorage::moorage)
+
+add_executable(pools_static pools.c)
+target_link_libraries(pools_static moorage::static)
