@@ -3,6 +3,7 @@
 //! Peers may write the heap at any time, so its bytes are only ever reached through raw pointers.
 
 use std::collections::BTreeSet;
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::Duration;
 
@@ -94,7 +95,7 @@ impl SymmetricHeap {
                     (Ok(word), Some(at)) => unsafe { AtomicU64::from_ptr(at) }
                         .store(u64::from_ne_bytes(word), Ordering::Release),
                     // SAFETY: the range is mapped, and no reference into it exists.
-                    _ => unsafe { address.copy_from(bytes.as_ptr(), bytes.len()) },
+                    _ => unsafe { copy_shared(address, bytes.as_ptr(), bytes.len()) },
                 }
                 Ok(())
             }
@@ -132,7 +133,7 @@ impl SymmetricHeap {
                     &unsafe { AtomicU64::from_ptr(at) }.load(Ordering::Acquire).to_ne_bytes(),
                 ),
                 // SAFETY: the range is mapped and initialised, and any bytes make a `T`.
-                None => unsafe { address.copy_to(bytes.as_mut_ptr(), bytes.len()) },
+                None => unsafe { copy_shared(bytes.as_mut_ptr(), address, bytes.len()) },
             },
             _ if bytes.is_empty() => {}
             Route::Window(window) => {
@@ -198,8 +199,12 @@ impl SymmetricHeap {
     ) -> Result<u64> {
         match (self.route(word.raw, 8, rank)?, &self.reach(word.raw, rank)?.window) {
             (_, Some(window)) => self.transfer(by_network(&**window, word.offset())),
-            // SAFETY: the word is mapped, and a handle of `u64` is aligned for it.
-            (Route::Cpu(address), _) => Ok(by_cpu(unsafe { AtomicU64::from_ptr(address.cast()) })),
+            (Route::Cpu(address), _) => {
+                let misaligned = || Error::invalid("word", "its mapping is not aligned to 8 bytes");
+                let at = word_at(address).ok_or_else(misaligned)?;
+                // SAFETY: the word is aligned and mapped.
+                Ok(by_cpu(unsafe { AtomicU64::from_ptr(at) }))
+            }
             _ => Err(Error::NotCpuAccessible(self.memory)),
         }
     }
@@ -267,6 +272,22 @@ impl SymmetricHeap {
         let enqueued = enqueue(stream);
         self.transfer(stream.synchronize()).and(enqueued)
     }
+}
+
+/// Copies bytes that another thread or process may be writing, which then come out mixed.
+///
+/// Such a race would be undefined in `ptr::copy`, and the compiler may read its source again later.
+/// A foreign function that it cannot identify does only what the machine does: relaxed accesses.
+///
+/// # Safety
+///
+/// Both ranges are mapped, and nothing else holds a reference into `target`.
+#[inline]
+unsafe fn copy_shared(target: *mut u8, source: *const u8, len: usize) {
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    // SAFETY: the static is readable, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMMOVE).read_volatile()(target.cast(), source.cast(), len) };
 }
 
 #[inline]

@@ -1,5 +1,6 @@
 //! How ranks learn that they make the same call, and that it works for all of them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ const LONGEST_MESSAGE: usize = 1 << 20;
 
 /// The name of each collective, and of its two arguments. A call's code is its place here.
 const CALLS: [[&str; 3]; 11] = [
-    ["create", "options", "limit"],
+    ["create", "", ""],
     ["connect", "", ""],
     ["grow", "size", ""],
     ["attach", "", ""],
@@ -48,8 +49,11 @@ pub(super) enum Call {
     Destroy,
 }
 
-/// Versions, call, heap and history, two arguments, and whether it failed. One cache line holds it.
+/// Versions, call, heap and history, two arguments, and the outcome. One cache line holds it.
 type Frame = [u64; 6];
+
+/// The outcome of a rank whose heap is poisoned. That of any other failure is 1, and of success 0.
+const POISONED: u64 = 2;
 
 /// A group, with what the heap adds to each of its collectives.
 #[derive(Debug)]
@@ -60,7 +64,10 @@ pub(super) struct Council {
     /// A checksum of which heap this is, and of every placement so far.
     pub(super) history: u64,
     /// Set once the ranks may be out of step, or a transfer may still be in flight.
-    pub(super) poison: OnceLock<Error>,
+    poison: OnceLock<Error>,
+    /// Whether the group may still be called. Poison that only this rank knows of leaves it set,
+    /// so that the next collective tells the others and they need not wait for their timeout.
+    in_step: AtomicBool,
     frames: Vec<Frame>,
 }
 
@@ -74,8 +81,8 @@ impl Council {
         network: Option<Arc<dyn Network>>,
         timeout: Duration,
     ) -> Self {
-        let frames = vec![Frame::default(); group.size()];
-        Self { group, network, timeout, history: 0, poison: OnceLock::new(), frames }
+        let (frames, in_step) = (vec![Frame::default(); group.size()], AtomicBool::new(true));
+        Self { group, network, timeout, history: 0, poison: OnceLock::new(), in_step, frames }
     }
 
     #[inline]
@@ -87,17 +94,29 @@ impl Council {
         self.poison.get_or_init(|| cause).clone()
     }
 
-    /// Runs one of the group's collectives. If that fails, so does every later one.
+    /// Poisons the heap for a cause that every rank knows of. The group is not called again.
+    #[cold]
+    pub(super) fn ended_by(&self, cause: Error) -> Error {
+        self.in_step.store(false, Relaxed);
+        self.poisoned_by(cause)
+    }
+
+    /// Runs one of the group's collectives. If that fails or panics, every later one fails.
     pub(super) fn collective(
         &self,
         run: impl FnOnce(&dyn Group, Patience) -> Result<()>,
     ) -> Result<()> {
-        self.check()?;
+        if !self.in_step.load(Relaxed) {
+            return Err(self.ended_by(Error::Busy("a collective of this rank that has panicked")));
+        }
+        self.in_step.store(false, Relaxed);
         // A transport's failure shows in the transfer that it concerns.
         let progress = || drop(self.network.as_ref().map(|network| network.progress()));
         let progress = self.network.as_ref().map(|_| &progress as &dyn Fn());
         run(&*self.group, Patience { timeout: self.timeout, progress })
-            .map_err(|it| self.poisoned_by(it))
+            .map_err(|it| self.ended_by(it))?;
+        self.in_step.store(true, Relaxed);
+        Ok(())
     }
 
     /// Gives `local` back if every rank makes this call and none has failed. Otherwise every rank
@@ -109,8 +128,8 @@ impl Council {
         local: Result<T>,
     ) -> Result<T> {
         let [first, second] = arguments;
-        let mine: Frame =
-            [VERSIONS, call as u64, self.history, first, second, local.is_err().into()];
+        let outcome = if self.poison.get().is_some() { POISONED } else { local.is_err().into() };
+        let mine: Frame = [VERSIONS, call as u64, self.history, first, second, outcome];
         let mut frames = std::mem::take(&mut self.frames);
         let all = bytemuck::cast_slice_mut(&mut frames);
         let wire = mine.map(u64::to_le);
@@ -118,10 +137,10 @@ impl Council {
             self.collective(|it, patience| it.all_gather(bytemuck::bytes_of(&wire), all, patience));
         self.frames = frames;
         gathered?;
-        if local.is_ok() && self.frames.iter().all(|frame| *frame == wire) {
+        if outcome == 0 && self.frames.iter().all(|frame| *frame == wire) {
             return local;
         }
-        Err(self.explain(local.err()))
+        Err(self.explain(self.check().and(local).err()))
     }
 
     #[cold]
@@ -132,17 +151,18 @@ impl Council {
         let differs =
             |rank: usize| Error::Peer { rank, reason: difference(&frames[rank], &frames[0]) };
         if let Some(rank) = first_to_differ(1) {
-            return self.poisoned_by(differs(rank));
+            return self.ended_by(differs(rank));
         }
         if let Some(rank) = first_to_differ(3) {
             return differs(rank);
         }
         // A rank that failed may have no arguments to give, so its failure is the cause.
-        let Some(rank) = frames.iter().position(|frame| frame[5] != 0) else {
+        let poisoned = frames.iter().position(|frame| frame[5] == POISONED);
+        let Some(rank) = poisoned.or_else(|| frames.iter().position(|frame| frame[5] != 0)) else {
             return differs(first_to_differ(5).unwrap_or(0));
         };
         let text = local.as_ref().map(Error::to_string).unwrap_or_default();
-        match (self.gather(text.as_bytes()), local) {
+        let error = match (self.gather(text.as_bytes()), local) {
             (Err(cause), _) => cause,
             (Ok(texts), Some(shared)) if texts.iter().all(|it| it == text.as_bytes()) => shared,
             (Ok(texts), _) => {
@@ -150,7 +170,8 @@ impl Council {
                     (names(&frames[rank])[0], String::from_utf8_lossy(&texts[rank]));
                 Error::Peer { rank, reason: format!("failed in {call}: {cause}") }
             }
-        }
+        };
+        if poisoned.is_some() { self.ended_by(error) } else { error }
     }
 
     /// Every rank's message. They may differ in length.
@@ -174,10 +195,18 @@ impl Council {
         self.collective(|it, patience| it.all_gather(&padded, &mut all, patience))?;
         let untag = |(rank, (message, len)): (usize, (&[u8], usize))| {
             let astray =
-                || self.poisoned_by(Error::Peer { rank, reason: "is on another heap".into() });
+                || self.ended_by(Error::Peer { rank, reason: "is on another heap".into() });
             Ok(message.strip_prefix(&tag).ok_or_else(astray)?[..len].into())
         };
         all.chunks(longest).zip(lengths).enumerate().map(untag).collect()
+    }
+
+    /// Checks that every rank describes its heap as rank 0 does.
+    pub(super) fn compare(&self, description: &str) -> Result<()> {
+        let all = self.gather(description.as_bytes())?;
+        let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
+        let [theirs, first] = [rank, 0].map(|rank| String::from_utf8_lossy(&all[rank]));
+        Err(Error::Peer { rank, reason: format!("creates {theirs}, where rank 0 creates {first}") })
     }
 
     /// Every rank's word.

@@ -98,8 +98,8 @@ impl SymmetricHeap {
             return Ok(Symmetric::new(self.list(block, shape)));
         }
         let new = self.place(shape)?;
-        let copied =
-            self.copy_within(self.own_span(Raw { bytes: old.bytes, ..new }), self.own_span(old));
+        let kept = |raw| self.own_span(Raw { bytes: old.bytes.min(new.bytes), ..raw });
+        let copied = self.copy_within(kept(new), kept(old));
         let agreed = self.council.agree(Call::Realloc, [old.place, bytes], copied);
         self.release(if agreed.is_ok() { old } else { new });
         agreed.map(|()| Symmetric::new(new))
@@ -160,7 +160,8 @@ impl SymmetricHeap {
 
     /// The barrier that starts each of these collectives.
     fn enter<T>(&mut self, call: Call, arguments: [u64; 2], local: Result<T>) -> Result<T> {
-        self.complete_transfers()?;
+        // A failure poisons the heap, which `agree` tells every rank.
+        let _ = self.complete_transfers();
         self.council.agree(call, if self.options.checked { arguments } else { [0; 2] }, local)
     }
 
@@ -172,7 +173,7 @@ impl SymmetricHeap {
         let (size, alignment) = (shape.block_size(), shape.alignment as u64);
         let mut placed = self.ranges.alloc_aligned(size, alignment);
         if placed.is_err() {
-            self.grow(self.next_segment(shape)?)?;
+            self.grow_for(shape)?;
             self.shape::<u8>(shape.bytes, shape.alignment)?;
             placed = self.ranges.alloc_aligned(size, alignment);
         }
@@ -181,12 +182,18 @@ impl SymmetricHeap {
         Ok(self.list(block, shape))
     }
 
-    /// Doubles the heap where the limit allows.
-    fn next_segment(&self, shape: Shape) -> Result<ByteSize> {
+    /// Doubles the heap where the limit and the memory allow, and else adds just enough.
+    #[cold]
+    fn grow_for(&mut self, shape: Shape) -> Result<()> {
         let (capacity, step) = (self.capacity(), self.segment_size(1)?);
         let room = self.options.grow_to.saturating_sub(capacity) / step * step;
         if shape.bytes <= room {
-            return Ok(ByteSize(shape.bytes.max(capacity).min(room)));
+            let (ample, least) = (capacity.min(room), shape.bytes.next_multiple_of(step));
+            return match self.grow(ByteSize(ample.max(least))) {
+                // Unchecked, the failure may be that other ranks are not growing at all.
+                Err(_) if ample > least && self.options.checked => self.grow(ByteSize(least)),
+                outcome => outcome,
+            };
         }
         let largest_gap = self.ranges.holes().map(|hole| hole.size).max().unwrap_or(0);
         let allocated = self.allocated();
@@ -238,6 +245,7 @@ impl SymmetricHeap {
 
     /// The block and alignment of a whole allocation, once this rank has finished with it.
     fn quiesce(&self, raw: Raw) -> Result<(Block, usize)> {
+        self.council.check()?;
         let slot = self.slot(raw)?;
         if slot.whole != raw {
             return Err(Error::invalid("allocation", "it is only a view of one"));

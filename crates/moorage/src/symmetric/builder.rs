@@ -10,7 +10,7 @@ use super::heap::SymmetricHeap;
 use super::network::Network;
 use super::segment::Fabric;
 use crate::error::{Error, Result};
-use crate::memory::Sharing;
+use crate::memory::{MemoryType, Sharing};
 use crate::region::{Access, Domain, Domains};
 use crate::size::ByteSize;
 use crate::stream::Stream;
@@ -98,12 +98,8 @@ impl SymmetricHeapBuilder {
             if let Carrier::Network(it) = &self.carrier { Some(Arc::clone(it)) } else { None };
         let mut council = Council::new(Arc::clone(&self.group), network.clone(), self.timeout);
         let prepared = self.prepare();
-        let memory = prepared.as_ref().ok().map(|(fabric, _)| fabric.memory_type());
-        let kind = memory.map_or(0, |it| (it.kind as u64) << 8 | it.vendor as u64);
-        let options =
-            kind << 8 | u64::from(network.is_some()) << 1 | u64::from(self.options.checked);
-        let (mut fabric, size) =
-            council.agree(Call::Create, [options, self.options.grow_to as u64], prepared)?;
+        let (mut fabric, size) = council.agree(Call::Create, [0; 2], prepared)?;
+        council.compare(&self.describe(&fabric))?;
         council.history =
             council.gather_word(HEAPS.fetch_add(1, Ordering::Relaxed))?.into_iter().fold(0, mix);
         if let (Some(network), Fabric::Network(_, connections)) = (network, &mut fabric) {
@@ -116,6 +112,22 @@ impl SymmetricHeapBuilder {
         }
         let mut heap = SymmetricHeap::new(council, fabric, self.options);
         heap.grow(size).map(|()| heap)
+    }
+
+    /// All that must be alike on every rank. A transport trusts the addresses and keys of its
+    /// peers, so it must never get those of another.
+    fn describe(&self, fabric: &Fabric) -> String {
+        let MemoryType { kind, vendor, .. } = fabric.memory_type();
+        let checking = if self.options.checked { "a checked" } else { "an unchecked" };
+        let carrier = match &self.carrier {
+            Carrier::Shared(_) => "shared mappings".into(),
+            Carrier::Network(network) => format!("the network {:?}", network.domain().name()),
+        };
+        let (step, limit) = (fabric.granularity(), self.options.grow_to);
+        format!(
+            "{checking} heap of {vendor:?} {kind:?} memory on {carrier}, \
+             in steps of {step} bytes and growing to {limit}"
+        )
     }
 
     fn prepare(&self) -> Result<(Fabric, ByteSize)> {

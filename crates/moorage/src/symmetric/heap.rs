@@ -21,7 +21,8 @@ use crate::stream::Fence;
 ///
 /// Calls that take `&mut self` are collective: every rank makes them in the same order, with the
 /// same arguments. If ranks differ, or one fails, all get the same error and the heap is as it was.
-/// A timeout or a dead rank poisons the heap, and every later call gives that error.
+/// A timeout, a dead rank or a failed transfer poisons the heap, and every later call gives that
+/// error. Other ranks learn of a failed transfer at the next collective.
 ///
 /// End it with [`destroy`](Self::destroy). Dropping it instead leaks the memory, because peers may
 /// still be writing there.
@@ -107,7 +108,7 @@ impl SymmetricHeap {
     /// Adds a segment, which is registered once and whose keys are exchanged once. Collective.
     pub fn grow(&mut self, size: ByteSize) -> Result<()> {
         let base = (self.segments.len() as u64) << OFFSET_BITS;
-        let size = match self.segment_size(size.0) {
+        let size = match self.council.check().and(self.segment_size(size.0)) {
             Ok(size) => size,
             refused => return self.council.agree(Call::Grow, [0; 2], refused.map(drop)),
         };
@@ -135,19 +136,21 @@ impl SymmetricHeap {
 
     /// Completes this rank's puts, and returns once every rank has. Collective.
     pub fn barrier(&mut self) -> Result<()> {
-        self.flush()?;
-        self.council.agree(Call::Barrier, [0; 2], Ok(()))
+        let flushed = self.flush();
+        self.council.agree(Call::Barrier, [0; 2], flushed)
     }
 
     /// Waits for this rank's fences and transfers, and frees every segment once all ranks have.
     /// Collective. Afterwards every call is an error.
     pub fn destroy(&mut self) -> Result<()> {
-        self.flush()?;
-        let idle = self.slots.iter().flatten().try_for_each(|slot| self.await_fences(slot));
+        let mut slots = self.slots.iter().flatten();
+        let idle = self.flush().and_then(|()| slots.try_for_each(|slot| self.await_fences(slot)));
         self.council.agree(Call::Destroy, [0; 2], idle)?;
+        // First, so that no handle outlives its segment even if a driver panics.
+        (self.slots, self.vacant_slots) = Default::default();
+        self.ranges = RangeAllocator::new(0);
         let outcome = Segment::destroy(&mut self.council, std::mem::take(&mut self.segments));
-        (self.slots, self.ranges) = (Vec::new(), RangeAllocator::new(0));
-        self.council.poisoned_by(Error::invalid("heap", "it was destroyed"));
+        self.council.ended_by(Error::invalid("heap", "it was destroyed"));
         outcome
     }
 }

@@ -99,11 +99,11 @@ impl Segment {
                 let span =
                     Span { address: shared.address(), len: size, memory: sharing.memory_type() };
                 // SAFETY: `release` ends the region before the memory, and nothing else frees it.
-                (unsafe { Region::borrow(span, domains) }?, Some(shared), Some(export))
+                (unsafe { Region::borrow(span, &Domains::new()) }?, Some(shared), Some(export))
             }
             Fabric::Network(source, _) => {
                 let chunk = Chunk::new(Arc::clone(source), size, SEGMENT_ALIGNMENT)?;
-                (Region::new(chunk, domains).map_err(|refused| refused.cause)?, None, None)
+                (Region::new(chunk, &Domains::new())?, None, None)
             }
         };
         let mut reach: Vec<_> = (0..council.group.size()).map(|_| Reach::default()).collect();
@@ -111,7 +111,15 @@ impl Segment {
         reach[council.group.rank()].mapped = Some(span.address);
         let (reach, region, shared) =
             (ManuallyDrop::new(reach), ManuallyDrop::new(region), ManuallyDrop::new(shared));
-        Ok((Self { span, alignment: 1, reach, region, shared }, export))
+        let mut segment = Self { span, alignment: 1, reach, region, shared };
+        // Last, so that a registration which cannot be undone keeps its memory.
+        match segment.region.set_domains(domains) {
+            Ok(()) => Ok((segment, export)),
+            Err(cause) => {
+                let _ = segment.release();
+                Err(cause)
+            }
+        }
     }
 
     /// Makes every collective whatever fails here, so that the ranks stay in step.
