@@ -122,6 +122,8 @@ impl Region {
     /// What a peer needs for `access`, and the ticket to complete when it has finished. Until
     /// then the registrations stay, whatever becomes of the region.
     pub fn lend(&self, access: Access) -> Result<(Descriptor, Ticket)> {
+        // In a forked child the keys open the parent's memory, which knows of no loan.
+        self.held.origin.check()?;
         let descriptor = self.describe(self.span, access)?;
         let (ticket, fence) = Ticket::new();
         let mut loans = lock(&self.held.loans);
@@ -144,7 +146,8 @@ impl Region {
         Descriptor::new(part, access, self.generation, keys.collect())
     }
 
-    /// Deregisters and releases as dropping would, but reports a failure.
+    /// Deregisters and releases as dropping would, but reports a failure. While a loan is out
+    /// that is [`Error::Busy`], and [`collect`](crate::collect) finishes the job later.
     pub fn release(mut self) -> Result<()> {
         self.held.origin.check()?;
         if self.held.is_on_loan() { Err(Error::Busy("a loan")) } else { self.held.release() }

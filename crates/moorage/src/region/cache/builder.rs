@@ -49,7 +49,8 @@ impl RegistrationCacheBuilder {
     /// This starts one thread for the rest of the process, costs each look-up a system call, and
     /// needs userfaultfd of Linux 5.11. Memory that the kernel cannot watch, such as a mapped file,
     /// is registered anew each time. The kernel does not report `shmdt`, or a hole that is punched
-    /// into shared memory through its file: invalidate those.
+    /// into shared memory through its file: invalidate those. It reports `madvise` before it
+    /// discards, so do not look up the very bytes that another thread is discarding.
     pub fn watch(self) -> Self {
         Self { watch: true, ..self }
     }

@@ -93,6 +93,11 @@ impl Entry {
         self.vacate_if(swapped.is_ok())
     }
 
+    /// Whether it is neither listed nor pinned.
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == 0
+    }
+
     #[inline]
     fn vacate_if(&self, made_state_zero: bool) -> Option<Contents> {
         // SAFETY: one thread takes `state` to 0, and it stays there until the entry is refilled.

@@ -1,5 +1,6 @@
 //! Look-ups, misses and invalidation.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -14,14 +15,22 @@ use crate::memory::{Address, Kind, Span};
 use crate::process::Origin;
 use crate::region::{Access, Descriptor, Domains, Region, release_returned_regions};
 use crate::stream::Ticket;
-use crate::sync::lock;
+use crate::sync::{Backoff, lock};
 
 const HINT_PAGE_SHIFT: u32 = 12;
 const HINTS_PER_ENTRY: usize = 16;
+/// Other threads can take the room that a miss makes, so it tries this often beyond once an entry.
+const SPARE_TRIES: usize = 1024;
+
+thread_local! {
+    /// How many entries this thread has yet to give back. While it owes any, it waits for none.
+    static OWED: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Keeps the registrations of memory that someone else allocated, for the next transfer.
 ///
 /// Pool memory needs none of this. A hit takes no lock, and no domain is ever called under one.
+/// After `fork` the child may only drop it: a hit there would be the parent's registration.
 ///
 /// ```
 /// use moorage::{backend::sim::Sim, memory::Span, region::{Domains, RegistrationCache}};
@@ -159,7 +168,14 @@ impl RegistrationCache {
             stale => {
                 stale.inspect(|stale| self.invalidate(stale.contents().span));
                 // SAFETY: the caller's promise covers the span's pages and its allocation.
-                unsafe { self.register(span, whole, buffer_id) }?
+                match unsafe { self.register(span, whole, buffer_id) } {
+                    // A card may have no room for a whole allocation, or refuse another part of it.
+                    Err(_) if whole != span && span.memory.kind != Kind::Host => {
+                        // SAFETY: as above.
+                        unsafe { self.register(span, span, buffer_id) }?
+                    }
+                    outcome => outcome?,
+                }
             }
         };
         self.hint(span.address).store(found.slot(), Ordering::Relaxed);
@@ -187,16 +203,21 @@ impl RegistrationCache {
         Ok((if wide.len <= most { wide } else { span }, id))
     }
 
-    /// `whole` must be mapped, and contain `span`.
+    /// # Safety
+    ///
+    /// `whole` is mapped, and contains `span`.
     unsafe fn register(&self, span: Span, whole: Span, buffer_id: u64) -> Result<Cached<'_>> {
         let (range, mut vacancy) = (range_of(whole), self.vacancy(whole)?);
         // Watched first, so that no change falls between the two.
         let watcher = self.watcher.filter(|_| span.memory.kind == Kind::Host);
         let lasting = watcher.is_none_or(|watcher| watcher.watch(&range));
+        let mut tries = 0..self.entries.len() + SPARE_TRIES;
         let region = loop {
+            let seen = lock(&self.index).departures;
             // SAFETY: the caller's promise.
             match unsafe { Region::borrow(whole, &self.options.domains) } {
-                Err(cause) if cause.is_exhaustion() && self.evict() => {}
+                Err(it) if it.is_exhaustion() && tries.next().is_some() && self.make_room(seen) => {
+                }
                 outcome => break Box::new(outcome?),
             }
         };
@@ -209,7 +230,7 @@ impl RegistrationCache {
         let replaced = if listed { index.list(slot, range, &self.entries) } else { Vec::new() };
         drop(index);
         let registered = Cached { cache: self, entry, span };
-        replaced.into_iter().for_each(|vacated| self.deregister(vacated));
+        self.deregister(replaced);
         Ok(registered)
     }
 
@@ -217,11 +238,13 @@ impl RegistrationCache {
         let RegistrationCacheBuilder { max_entries, max_bytes, .. } = self.options;
         release_returned_regions();
         loop {
-            let slot = lock(&self.index).begin(&range_of(whole), max_bytes);
+            let mut index = lock(&self.index);
+            let (slot, seen) = (index.begin(&range_of(whole), max_bytes), index.departures);
+            drop(index);
             if let Some(slot) = slot {
                 return Ok(Vacancy { cache: self, slot, len: whole.len, filled: false });
             }
-            if whole.len > max_bytes || !self.evict() {
+            if whole.len > max_bytes || !self.make_room(seen) {
                 let detail =
                     format!("its {max_entries} entries and {max_bytes} bytes leave no room");
                 return Err(Error::Exhausted {
@@ -233,15 +256,41 @@ impl RegistrationCache {
         }
     }
 
-    fn evict(&self) -> bool {
-        let evicted = lock(&self.index).evict(&self.entries);
-        evicted.map(|vacated| self.deregister(vacated)).is_some()
+    /// Whether an entry has gone since the index counted `seen` departures. Evicts one if it can,
+    /// and else waits for one that another thread is deregistering.
+    fn make_room(&self, seen: u64) -> bool {
+        let mut backoff = Backoff::default();
+        loop {
+            let mut index = lock(&self.index);
+            if let Some(evicted) = index.evict(&self.entries) {
+                drop(index);
+                self.deregister_one(evicted);
+                return true;
+            }
+            if index.departures != seen {
+                return true;
+            }
+            if OWED.get() > 0 || !index.has_leavers(&self.entries) {
+                return false;
+            }
+            drop(index);
+            backoff.pause();
+        }
+    }
+
+    /// Each entry goes back once it is deregistered, even if a domain panics for an earlier one.
+    fn deregister(&self, vacated: Vec<Vacated>) {
+        let leave = |(slot, contents): Vacated| {
+            OWED.set(OWED.get() + 1);
+            let vacancy = Vacancy { cache: self, slot, len: contents.span.len, filled: false };
+            Leaver { _contents: contents, _vacancy: vacancy, _debt: Debt }
+        };
+        drop(vacated.into_iter().map(leave).collect::<Vec<_>>());
     }
 
     #[cold]
-    fn deregister(&self, (slot, contents): Vacated) {
-        let _vacancy = Vacancy { cache: self, slot, len: contents.span.len, filled: false };
-        drop(contents);
+    fn deregister_one(&self, vacated: Vacated) {
+        self.deregister(vec![vacated]);
     }
 
     /// Makes later look-ups miss every registration that overlaps `span`, and deregisters those
@@ -260,7 +309,7 @@ impl RegistrationCache {
     fn invalidate_range(&self, range: Range<usize>) {
         if self.origin.is_here() {
             let vacated = lock(&self.index).invalidate(range, &self.entries);
-            vacated.into_iter().for_each(|vacated| self.deregister(vacated));
+            self.deregister(vacated);
         }
     }
 
@@ -274,7 +323,7 @@ impl RegistrationCache {
             let vacated: Vec<_> = gone.flat_map(|it| index.invalidate(it, &self.entries)).collect();
             self.applied.fetch_max(logged, Ordering::Release);
             drop(index);
-            vacated.into_iter().for_each(|vacated| self.deregister(vacated));
+            self.deregister(vacated);
         }
         Ok(())
     }
@@ -298,11 +347,24 @@ struct Vacancy<'a> {
 impl Drop for Vacancy<'_> {
     fn drop(&mut self) {
         if !self.filled && self.cache.origin.is_here() {
-            let mut index = lock(&self.cache.index);
-            index.end(self.slot);
-            index.bytes -= self.len;
-            index.vacant.push(self.slot);
+            lock(&self.cache.index).give_back(self.slot, self.len);
         }
+    }
+}
+
+/// An entry on its way out. The fields drop in this order.
+struct Leaver<'a> {
+    _contents: Contents,
+    _vacancy: Vacancy<'a>,
+    _debt: Debt,
+}
+
+/// One of [`OWED`].
+struct Debt;
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        OWED.set(OWED.get() - 1);
     }
 }
 
@@ -355,7 +417,7 @@ impl Drop for Cached<'_> {
     fn drop(&mut self) {
         // SAFETY: `self` is a pin, and ends here.
         if let Some(contents) = unsafe { self.entry.unpin() } {
-            self.cache.deregister((self.slot(), contents));
+            self.cache.deregister_one((self.slot(), contents));
         }
     }
 }

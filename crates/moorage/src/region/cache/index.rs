@@ -35,6 +35,8 @@ pub(super) struct Index {
     pub(super) bytes: usize,
     pub(super) misses: u64,
     pub(super) evictions: u64,
+    /// How many entries have become vacant again.
+    pub(super) departures: u64,
 }
 
 impl Index {
@@ -60,6 +62,20 @@ impl Index {
     pub(super) fn end(&mut self, slot: u32) -> bool {
         let ended = self.filling.extract_if(.., |filling| filling.slot == slot).next();
         ended.is_some_and(|it| !it.spoiled && self.containing(&it.range).is_none())
+    }
+
+    /// Makes an entry of `len` bytes vacant, once it has no registration.
+    pub(super) fn give_back(&mut self, slot: u32, len: usize) {
+        self.end(slot);
+        self.bytes -= len;
+        self.vacant.push(slot);
+        self.departures += 1;
+    }
+
+    /// Whether some thread is deregistering an entry, and will give it back. Linear time.
+    pub(super) fn has_leavers(&self, entries: &[Entry]) -> bool {
+        let empty = entries.iter().filter(|entry| entry.is_empty()).count();
+        empty > self.vacant.len() + self.filling.len()
     }
 
     /// Lists a filled entry in place of those that it contains.

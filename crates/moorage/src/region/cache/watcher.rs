@@ -82,6 +82,13 @@ impl Watcher {
     }
 
     fn log_forever(&self) {
+        // A handler that ran here and freed memory would wait for this very thread.
+        let mut all = std::mem::MaybeUninit::uninit();
+        // SAFETY: the first call initialises the set, and the second changes only this thread.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+        }
         loop {
             self.reading.store(false, SeqCst);
             let _ = poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], None);
