@@ -1,0 +1,10 @@
+//! Regions, descriptors and the registration cache, on the simulated device, the host and `shm`.
+
+mod cache;
+mod cache_threads;
+mod descriptors;
+mod keys;
+mod sets;
+mod support;
+mod teardown;
+mod watcher;
