@@ -1,0 +1,13 @@
+//! The symmetric heap, over `shm`, simulated device memory and a simulated network.
+
+mod access;
+mod agreement;
+mod allocation;
+mod device;
+mod growth;
+mod network;
+mod processes;
+#[path = "../group/ranks.rs"]
+mod ranks;
+mod sizes;
+mod support;
