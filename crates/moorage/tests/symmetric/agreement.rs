@@ -88,9 +88,11 @@ fn a_peer_of_another_version_is_named() {
         let outcomes = in_threads(3, |group| {
             let is_newer = group.rank() == 2;
             let edit = move |frame: &mut [u8]| frame[at] = if is_newer { 99 } else { frame[at] };
-            by_key(editing(group, edit)).timeout(SHORT * 5).build().map(drop)
+            let outcome = by_key(editing(group.clone(), edit)).build().map(drop);
+            // Only what the third rank sends is newer, so it carries on until this stops it.
+            assert!(group.barrier(LONG.into()).is_err());
+            outcome
         });
-        // Only what the third rank sends is of another release, so it merely finds nobody there.
         assert!(outcomes[2].is_err());
         assert_blames(the_same(outcomes[..2].to_vec()), 2, cause);
     }
