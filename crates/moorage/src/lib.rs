@@ -11,6 +11,7 @@ mod sync;
 pub mod backend;
 pub mod conformance;
 pub mod device;
+pub mod interop;
 pub mod memory;
 pub mod pool;
 pub mod region;

@@ -82,7 +82,7 @@ static void addresses_and_budgets(void) {
     void *address, *other;
     size_t released;
     OK(moorage_pool_malloc(first, 100, 0, stream, 0, &address));
-    FAILS(moorage_pool_malloc(second, 100, 0, NULL, 0, &other), MOORAGE_OUT_OF_MEMORY, "2 MiB");
+    FAILS(moorage_pool_malloc(second, 100, 0, NULL, 0, &other), MOORAGE_OUT_OF_MEMORY, "2.00 MiB");
     FAILS(moorage_pool_release(second, address, stream), MOORAGE_INVALID, "no live object");
     OK(moorage_pool_release(first, address, stream));
     FAILS(moorage_pool_release(first, address, stream), MOORAGE_INVALID, "no live object");
