@@ -72,7 +72,7 @@ impl Trace {
         if bytes.starts_with(b"PK\x03\x04") {
             bail!("it is a zip archive, such as a spreadsheet or a checkpoint, and not a trace");
         }
-        if bytes.starts_with(&[0x80]) {
+        if matches!(bytes[..], [0x80, 2..=5, ..]) {
             return snapshot::parse(&bytes, device).context("as a PyTorch snapshot");
         }
         let text = text::to_utf8(bytes)?;

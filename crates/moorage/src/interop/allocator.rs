@@ -20,7 +20,11 @@ impl PoolAllocator {
     pub fn new(builder: PoolBuilder) -> Result<Self> {
         let pool = builder.build()?;
         let memory = pool.memory_type();
-        if memory.is_cpu_accessible() { Ok(Self(pool)) } else { Err(Error::NotCpuAccessible(memory)) }
+        if memory.is_cpu_accessible() {
+            Ok(Self(pool))
+        } else {
+            Err(Error::NotCpuAccessible(memory))
+        }
     }
 
     /// As [`Pool::stats`].
