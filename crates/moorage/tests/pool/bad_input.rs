@@ -40,20 +40,23 @@ fn every_alignment_is_honoured_or_out_of_memory() -> Result<()> {
 }
 
 #[test]
-fn sizes_that_overflow_are_errors() -> Result<()> {
-    let largest = isize::MAX as usize;
-    for growth in MODES {
-        for builder in [on_host(growth), on_device(&Sim::new(), growth)] {
-            let pool = builder.build()?;
-            for len in [largest, largest + 1, usize::MAX - 255, usize::MAX] {
-                assert!(matches!(pool.alloc(len), Err(Error::Overflow { .. })));
-                assert!(matches!(pool.warm_up(ByteSize(len)), Err(Error::Overflow { .. })));
+fn sizes_that_overflow_are_errors() {
+    // Running out of host memory trims every host pool in the process.
+    crate::process::alone(|| {
+        let largest = isize::MAX as usize;
+        for growth in MODES {
+            for builder in [on_host(growth), on_device(&Sim::new(), growth)] {
+                let pool = builder.build()?;
+                for len in [largest, largest + 1, usize::MAX - 255, usize::MAX] {
+                    assert!(matches!(pool.alloc(len), Err(Error::Overflow { .. })));
+                    assert!(matches!(pool.warm_up(ByteSize(len)), Err(Error::Overflow { .. })));
+                }
+                assert_eq!(out_of_memory(pool.alloc(1 << 62)).requested, 1 << 62);
+                assert_eq!((pool.reserved(), pool.alloc(8)?.len()), (0, 8));
             }
-            assert_eq!(out_of_memory(pool.alloc(1 << 62)).requested, 1 << 62);
-            assert_eq!((pool.reserved(), pool.alloc(8)?.len()), (0, 8));
         }
-    }
-    Ok(())
+        Ok(())
+    });
 }
 
 #[test]

@@ -1,12 +1,21 @@
 //! Pools, buffers, loans and block pools, on the simulated device and the host.
 
 mod bad_input;
+mod blocks;
 mod budget;
+mod callbacks;
 mod capture;
+mod failures;
 mod footprint;
 mod forgetting;
+mod loans;
+mod model;
 mod pressure;
 mod process;
 mod reuse;
+mod staging;
 mod support;
 mod teardown;
+mod threads;
+mod trace;
+mod waiting;
