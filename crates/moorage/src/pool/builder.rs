@@ -11,6 +11,7 @@ use super::heap::Heap;
 use super::ledger::Ledger;
 use super::pages::Pages;
 use super::recorder::Recorder;
+use super::reservation::Reserved;
 use super::segments::{Segments, Sizing};
 use super::shared::{Backing, Shared};
 use super::spin::SpinLock;
@@ -190,7 +191,7 @@ impl PoolBuilder {
         let mut size = round_up(most.saturating_mul(ADDRESS_SLACK).clamp(1 << 30, 1 << 44), page)?;
         // A process may have a limit on its addresses, as under `ulimit -v` or valgrind.
         loop {
-            match self.source.reserve(size, page) {
+            match Reserved::new(&self.source, size, page) {
                 Err(cause) if cause.is_exhaustion() && size > page => {
                     size = round_up(size / 2, page)?
                 }

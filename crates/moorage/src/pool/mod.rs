@@ -25,6 +25,7 @@ mod record;
 mod recorder;
 mod registry;
 mod request;
+mod reservation;
 mod segments;
 mod shared;
 mod spin;

@@ -10,12 +10,12 @@ use moorage_range::Block;
 
 use super::heap::{Heap, Need};
 use super::ledger::Shortage;
+use super::reservation::Reserved;
 use super::shared::Shared;
 use crate::error::{Error, Result};
-use crate::memory::Reservation;
 
 pub(super) struct Pages {
-    reservation: Box<dyn Reservation>,
+    reservation: Reserved,
     range: Range<u64>,
     page: u64,
     /// Uncommitted runs below the limit: the block and the end of each, by start.
@@ -33,8 +33,8 @@ fn size_of_run(run: &Range<u64>) -> usize {
 }
 
 impl Pages {
-    pub(super) fn new(reservation: Box<dyn Reservation>, size: usize, page: usize) -> Self {
-        let base = reservation.address().0 as u64;
+    pub(super) fn new(reservation: Reserved, size: usize, page: usize) -> Self {
+        let base = reservation.address.0 as u64;
         let range = base..base + size as u64;
         Self { reservation, range, page: page as u64, absent: BTreeMap::new() }
     }
@@ -55,7 +55,7 @@ impl Pages {
         for run in runs {
             pool.ledger.count_call();
             // SAFETY: the run is absent or above the limit, and the growth lock keeps it so.
-            unsafe { self.reservation.commit(self.offset_of(&run), size_of_run(&run)) }?;
+            unsafe { self.reservation.live()?.commit(self.offset_of(&run), size_of_run(&run)) }?;
             charge.spend(size_of_run(&run));
             self.admit(&mut *pool.heap.lock()?, run).map_err(super::bookkeeping)?;
         }
@@ -145,9 +145,10 @@ impl Pages {
         let claimed = self.claim_idle(&mut *pool.heap.lock()?, wanted);
         let (mut released, mut outcome) = (0, Ok(()));
         for (block, run) in claimed {
-            // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
-            let gone =
-                unsafe { self.reservation.decommit(self.offset_of(&run), size_of_run(&run)) };
+            let gone = self.reservation.live().and_then(|range| {
+                // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
+                unsafe { range.decommit(self.offset_of(&run), size_of_run(&run)) }
+            });
             released += pool.ledger.release(size_of_run(&run), gone.is_ok());
             if gone.is_ok() {
                 self.absent.insert(run.start, (block, run.end));
