@@ -172,7 +172,7 @@ impl Drop for Owner {
         // the timeline is gone by now, being the earlier field, so any other is a fence.
         if self.queue.ownership() == Ownership::Owned && Arc::strong_count(&self.timeline) > 1 {
             match self.queue.capture() {
-                Ok(None) => drop(self.timeline.close(&**self.queue)),
+                Ok(None) => drop(self.timeline.close_for_good(&**self.queue)),
                 Ok(Some(_)) => drop(self.timeline.fail(Error::Busy("an unfinished graph capture"))),
                 Err(cause) => drop(self.timeline.fail(cause)),
             }

@@ -89,6 +89,12 @@ impl Timeline {
         Ok(epoch)
     }
 
+    /// As [`close`](Self::close), for a stream that takes no more work. The epoch stays the open
+    /// one, so a use whose guard was forgotten still gets a fence that can pass.
+    pub(super) fn close_for_good(&self, queue: &dyn Queue) -> Result<()> {
+        self.close(queue).map(|last| self.open.store(last, Ordering::Release))
+    }
+
     fn record(&self, queue: &dyn Queue, events: &mut VecDeque<Recorded>) -> Result<Recorded> {
         self.check()?;
         if !queue.is_alive() {
