@@ -25,6 +25,8 @@ pub struct Acquire<'a> {
     pool: &'a BlockPool,
     /// Set once it waits. From then on dropped blocks bypass the thread caches, which wake nobody.
     waker: Option<Waker>,
+    /// The tickets that have `waker`.
+    tickets: Vec<Fence>,
 }
 
 enum Attempt {
@@ -59,7 +61,7 @@ impl BlockPool {
 
     /// A block, as a future that waits at the quota. Waiters are served in no fixed order.
     pub fn acquire_async(&self) -> Acquire<'_> {
-        Acquire { pool: self, waker: None }
+        Acquire { pool: self, waker: None, tickets: Vec::new() }
     }
 }
 
@@ -68,6 +70,8 @@ impl Acquire<'_> {
     fn attempt(&mut self, waker: &Waker) -> Result<Attempt> {
         let shared = &self.pool.shared;
         shared.origin.check()?;
+        self.leave_tickets();
+        let waker = Waker::from(Arc::new(Relay(waker.clone())));
         let (enlisted, earlier) = (waker.clone(), self.waker.replace(waker.clone()));
         if earlier.is_none() {
             shared.caches.suspend();
@@ -85,13 +89,24 @@ impl Acquire<'_> {
         if let Some(block) = self.pool.try_acquire()? {
             return Ok(Attempt::Got(block));
         }
-        tickets.iter().for_each(|ticket| ticket.wake_on_change(waker));
+        tickets.iter().for_each(|ticket| ticket.wake_on_change(&waker));
+        self.tickets = tickets;
         Ok(if streams_pending { Attempt::StreamsPending } else { Attempt::Asleep })
+    }
+
+    fn leave_tickets(&mut self) {
+        if let Some(waker) = &self.waker {
+            self.tickets.drain(..).for_each(|ticket| ticket.withdraw(waker));
+        }
     }
 
     fn stop_waiting(&mut self) {
         let shared = &self.pool.shared;
-        if let Some(waker) = self.waker.take().filter(|_| shared.origin.is_here()) {
+        if self.waker.is_none() || !shared.origin.is_here() {
+            return;
+        }
+        self.leave_tickets();
+        if let Some(waker) = self.waker.take() {
             drop(shared.heap.lock().map(|mut heap| heap.delist(&waker)));
             shared.caches.resume();
         }
@@ -122,6 +137,16 @@ impl Future for Acquire<'_> {
 impl Drop for Acquire<'_> {
     fn drop(&mut self) {
         self.stop_waiting();
+    }
+}
+
+/// Gives a waiter a waker unlike any other, so that it never withdraws that of another future in
+/// the same task.
+struct Relay(Waker);
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.0.wake_by_ref();
     }
 }
 

@@ -82,6 +82,13 @@ impl Fence {
         }
     }
 
+    /// Undoes [`wake_on_change`](Self::wake_on_change).
+    pub(crate) fn withdraw(&self, waker: &Waker) {
+        if let Target::Ticket(signal) = &self.0 {
+            drop(signal.withdraw(waker));
+        }
+    }
+
     pub(crate) fn point(&self) -> Option<&Point> {
         match &self.0 {
             Target::Stream(point) => Some(point),

@@ -79,6 +79,14 @@ impl Signal {
         state
     }
 
+    /// Undoes [`wake_when_settled`](Self::wake_when_settled). The caller drops what it returns,
+    /// outside the lock.
+    pub(super) fn withdraw(&self, waker: &Waker) -> Option<Waker> {
+        let mut wakers = lock(&self.wakers);
+        let place = wakers.iter().position(|known| known.will_wake(waker))?;
+        Some(wakers.swap_remove(place))
+    }
+
     pub(super) fn wait(&self, deadline: Deadline) -> State {
         let guard = lock(&self.wakers);
         let pending = |_: &mut Vec<Waker>| self.state() == State::Pending;
