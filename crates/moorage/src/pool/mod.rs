@@ -4,6 +4,7 @@
 //! driver. A dropped [`Buffer`] takes its fences along, and its bytes get a new owner only when
 //! those have passed, or when the new owner is on the same stream.
 
+mod beside;
 mod block;
 mod block_builder;
 mod budget;

@@ -34,7 +34,6 @@ use crate::stream::Stream;
 /// ```
 pub struct Array<T> {
     buffer: Buffer,
-    pool: Pool,
     element: PhantomData<T>,
 }
 
@@ -59,7 +58,7 @@ impl<T: Pod> Array<T> {
         }
         let request = Request::new(byte_count(len, size_of::<T>())?).aligned(align_of::<T>());
         let buffer = pool.alloc_with(request.on(stream))?;
-        Ok(Self { buffer, pool: pool.clone(), element: PhantomData })
+        Ok(Self { buffer, element: PhantomData })
     }
 
     /// The number of elements.
@@ -128,7 +127,8 @@ impl<T: Pod> Array<T> {
     /// the new ones. On failure the array is as it was.
     pub fn resize(&mut self, len: usize, stream: &Stream) -> Result<()> {
         if len != self.len() {
-            let mut moved = Self::unspecified(&self.pool, len, stream)?.buffer;
+            let bytes = byte_count(len, size_of::<T>())?;
+            let mut moved = self.buffer.alloc_beside(bytes, align_of::<T>(), stream)?;
             let kept = moved.len().min(self.buffer.len());
             moved.copy_range_from(0, &self.buffer, 0..kept, stream)?;
             moved.fill_range(kept..moved.len(), 0, stream)?;

@@ -1,0 +1,25 @@
+//! Allocating from a buffer's pool, for owners that must not keep a handle: dropping the last
+//! handle blocks.
+
+use super::buffer::Buffer;
+use super::class::UNCACHED;
+use super::heap::Need;
+use super::record::Record;
+use crate::error::{Result, round_up};
+use crate::stream::Stream;
+
+impl Buffer {
+    /// `len` more bytes for `stream`, even if the pool's handles are gone. It skips the caches.
+    pub(crate) fn alloc_beside(&self, len: usize, alignment: usize, on: &Stream) -> Result<Self> {
+        on.check()?;
+        let home = &self.record.home;
+        let alignment = alignment.max(home.alignment);
+        if len == 0 {
+            let mut record = Record::empty(home);
+            record.address.0 = alignment;
+            return Ok(Self::new(record));
+        }
+        let size = if home.reuses { round_up(len, home.alignment)? } else { len };
+        home.take(&Need { len, size, class: UNCACHED, alignment, stream: Some(on) }).map(Self::new)
+    }
+}
