@@ -8,7 +8,7 @@ use super::shared::recycle;
 use crate::error::{Error, Refusal, Result};
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::{DomainId, Domains, Registration};
-use crate::stream::Fence;
+use crate::stream::{Fence, State};
 
 /// Bytes from a pool, together with the work that may still touch them.
 ///
@@ -120,6 +120,11 @@ impl Buffer {
         }
         uses.tidy();
         unfinished.settle(uses.unfinished(true))
+    }
+
+    /// Whether it is behind a fence that will never pass.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.record.uses.unfinished(true).iter().any(|fence| fence.state() == State::Failed)
     }
 
     /// Blocks until all work on it has finished.

@@ -123,15 +123,24 @@ impl ShadowPool {
         if len == 0 {
             return Err(Error::invalid("size", "a shadow object cannot be empty"));
         }
-        let (slab, offset) = self.slabs.take(len, alignment, on)?;
-        let object = Object { serial: SERIALS.fetch_add(1, Ordering::Relaxed), len, slab, offset };
-        let zeroed = self.bytes_mut(object).map(|twin| twin.fill(0));
-        zeroed
-            .and_then(|()| self.slabs[slab].device.fill_range(object.range(), 0, on))
-            .inspect_err(|_| self.slabs.put(slab, offset))?;
-        let address = Address(self.slabs[slab].device.address().0 + usize::from(offset));
+        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
+        let object = loop {
+            let (slab, offset) = self.slabs.take(len, alignment, on)?;
+            let object = Object { serial, len, slab, offset };
+            let Err(cause) = self.zero(object, on) else { break object };
+            self.slabs.put(slab, offset);
+            if !self.slabs.close_if_spoiled(slab) {
+                return Err(cause);
+            }
+        };
+        let address = self.slabs[object.slab].device.address().offset(object.offset.into());
         self.objects.insert(address, object);
-        Ok(Shadow { address, serial: object.serial, object: PhantomData })
+        Ok(Shadow { address, serial, object: PhantomData })
+    }
+
+    fn zero(&mut self, object: Object, stream: &Stream) -> Result<()> {
+        self.bytes_mut(object)?.fill(0);
+        self.slabs[object.slab].device.fill_range(object.range(), 0, stream)
     }
 
     /// Frees an object. Its memory is reused only after the work that `stream` has so far.

@@ -23,10 +23,11 @@ pub(super) struct Slab {
 
 #[derive(Debug)]
 pub(super) struct Slabs {
+    /// An index stays valid for as long as its slab has an object. Dropped before the pools, so
+    /// that they can release the slabs if these are their last handles.
+    slabs: Vec<Option<Slab>>,
     device: Pool,
     host: Pool,
-    /// An index stays valid for as long as its slab has an object.
-    slabs: Vec<Option<Slab>>,
     unused_indices: Vec<u32>,
     /// The stride and index of each slab that has a vacant slot.
     open: BTreeSet<(usize, u32)>,
@@ -90,6 +91,14 @@ impl Slabs {
         } else {
             self.open.insert(key);
         }
+    }
+
+    /// Stops filling a slab if a failed stream has made it unusable, and says whether it did.
+    pub(super) fn close_if_spoiled(&mut self, index: u32) -> bool {
+        self.slabs[index as usize].as_ref().is_some_and(|slab| {
+            (slab.device.has_failed() || slab.host.has_failed())
+                && self.open.remove(&(slab.stride, index))
+        })
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Slab> {
