@@ -14,5 +14,6 @@ pub use queue::{Event, Ownership, Queue};
 pub use ticket::Ticket;
 
 pub(crate) use fence::State;
+pub(crate) use staged::zeroed_vec;
 pub(crate) use timeline::{Point, Timeline, destroy_stray_events};
 pub(crate) use uses::{Reading, Uses, Writing};

@@ -5,25 +5,48 @@
 
 use std::mem::ManuallyDrop;
 
+use bytemuck::Pod;
+
 use super::handle::Stream;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Span;
+
+/// Room for `len` elements. A device may hold more than the host can, which must not abort.
+fn with_room<T>(len: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(len).map_err(|cause| Error::Exhausted {
+        call: "the global allocator",
+        requested: len.saturating_mul(size_of::<T>()),
+        detail: cause.to_string(),
+    })?;
+    Ok(vector)
+}
+
+/// `len` zeroed elements for a download to land in.
+pub(crate) fn zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
+    let mut vector = with_room(len)?;
+    vector.resize(len, T::zeroed());
+    Ok(vector)
+}
 
 impl Stream {
     /// # Safety
     ///
     /// This stream may write `target`, which is as long as `bytes`.
     pub(crate) unsafe fn upload(&self, target: Span, bytes: &[u8]) -> Result<()> {
+        let mut staged = with_room(bytes.len())?;
+        staged.extend_from_slice(bytes);
         // SAFETY: the caller's promise.
-        unsafe { self.copy_staged(bytes.to_vec(), |staged| (target, staged)) }.map(drop)
+        unsafe { self.copy_staged(staged, |staged| (target, staged)) }.map(drop)
     }
 
     /// # Safety
     ///
     /// This stream may read `source`, which is as long as `bytes`.
     pub(crate) unsafe fn download(&self, source: Span, bytes: &mut [u8]) -> Result<()> {
+        let staged = zeroed_vec(bytes.len())?;
         // SAFETY: the caller's promise.
-        let staged = unsafe { self.copy_staged(vec![0; bytes.len()], |staged| (staged, source)) }?;
+        let staged = unsafe { self.copy_staged(staged, |staged| (staged, source)) }?;
         bytes.copy_from_slice(&staged);
         Ok(())
     }

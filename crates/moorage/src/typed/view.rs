@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use crate::error::{Error, Result, check_bounds};
 use crate::pool::{Buffer, ReadGuard, UseGuard};
-use crate::stream::Stream;
+use crate::stream::{Stream, zeroed_vec};
 
 /// Some elements of an [`Array`](super::Array), to read.
 #[derive(Clone, Debug)]
@@ -81,7 +81,7 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// A copy of its elements. Blocks until they have arrived.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); self.len()];
+        let mut elements = zeroed_vec(self.len())?;
         self.download(&mut elements, stream).map(|()| elements)
     }
 }
