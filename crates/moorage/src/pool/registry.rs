@@ -4,10 +4,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::heap::Parked;
 use super::ledger::Shortage;
 use super::shared::Shared;
 use crate::region::release_returned_regions;
-use crate::stream::destroy_stray_events;
+use crate::stream::{Fence, State, destroy_stray_events};
 use crate::sync::{Deadline, lock};
 
 static POOLS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
@@ -36,15 +37,19 @@ impl Drop for Owner {
         let _ = pool.flush_trace();
         ORPHANS.fetch_add(1, Ordering::Relaxed);
         pool.closed.store(true, Ordering::Release);
-        forget_if_finished(pool);
+        if is_empty(pool) {
+            unlist_if_unshared(pool);
+        }
     }
 }
 
-/// Removes a closed pool that has nothing left to release. The caller holds one reference.
-fn forget_if_finished(pool: &Arc<Shared>) {
-    if pool.ledger.reserved() > pool.ledger.lost.load(Ordering::Relaxed) {
-        return;
-    }
+/// Whether it has nothing left to release.
+fn is_empty(pool: &Shared) -> bool {
+    pool.ledger.reserved() <= pool.ledger.lost.load(Ordering::Relaxed)
+}
+
+/// Says whether it took a closed pool off the list. The caller holds one reference.
+fn unlist_if_unshared(pool: &Arc<Shared>) -> bool {
     let mut pools = lock(&POOLS);
     // Any third reference is a buffer's or a sweeper's, and must not become the last.
     if Arc::strong_count(pool) == 2
@@ -52,7 +57,18 @@ fn forget_if_finished(pool: &Arc<Shared>) {
     {
         pools.swap_remove(place);
         ORPHANS.fetch_sub(1, Ordering::Relaxed);
+        return true;
     }
+    false
+}
+
+/// Whether no more of a closed pool's memory can ever come free. The caller holds one reference.
+fn has_settled(pool: &Arc<Shared>) -> bool {
+    let may_pass = |it: &Parked| it.fences.iter().map(Fence::state).max() == Some(State::Pending);
+    // Locking after the count shows what the last buffer's drop left in the heap.
+    Arc::strong_count(pool) == 2
+        && (pool.heap.lock())
+            .is_ok_and(|heap| heap.awaited_points().is_empty() && !heap.parked.iter().any(may_pass))
 }
 
 fn pools_that(wanted: impl Fn(&Shared) -> bool) -> Vec<Arc<Shared>> {
@@ -64,9 +80,15 @@ fn release_orphans() -> usize {
         return 0;
     }
     let release = |pool: Arc<Shared>| {
+        let settled = has_settled(&pool);
         let released = pool.collect(None).and_then(|()| pool.give_back(usize::MAX));
         let _ = pool.flush_trace();
-        forget_if_finished(&pool);
+        if is_empty(&pool) {
+            unlist_if_unshared(&pool);
+        } else if settled && released.is_ok() && unlist_if_unshared(&pool) {
+            // What is left is in quarantine. It stays mapped, and costs later sweeps nothing.
+            std::mem::forget(pool);
+        }
         released.unwrap_or(0)
     };
     pools_that(|pool| pool.closed.load(Ordering::Acquire)).into_iter().map(release).sum()
