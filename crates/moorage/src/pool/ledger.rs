@@ -1,5 +1,6 @@
 //! The count of what a pool holds from its driver, against its limits.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::budget::Budget;
@@ -69,6 +70,25 @@ impl Ledger {
 
     pub(super) fn count_call(&self) {
         self.driver_calls.fetch_add(1, Relaxed);
+    }
+
+    /// Gives back each piece, which comes with its size, and returns the bytes that are gone. A
+    /// failure or a panic loses that piece alone, and is passed on after the rest.
+    pub(super) fn release_each<T>(
+        &self,
+        pieces: impl IntoIterator<Item = (usize, T)>,
+        mut release: impl FnMut(T) -> Result<(), Error>,
+    ) -> Result<usize, Error> {
+        let (mut released, mut outcome, mut panic) = (0, Ok(()), None);
+        for (bytes, piece) in pieces {
+            let gone = catch_unwind(AssertUnwindSafe(|| release(piece)));
+            released += self.release(bytes, matches!(gone, Ok(Ok(()))));
+            match gone {
+                Ok(gone) => outcome = outcome.and(gone),
+                Err(payload) => panic = panic.or(Some(payload)),
+            }
+        }
+        panic.map_or(outcome.map(|()| released), |payload| resume_unwind(payload))
     }
 
     /// Notes the outcome of giving `bytes` back, and returns how many of them are gone.

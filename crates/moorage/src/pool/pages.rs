@@ -143,20 +143,15 @@ impl Pages {
     /// Gives back idle pages, from the smallest holes first, until `wanted` bytes are gone.
     pub(super) fn give_back(&mut self, pool: &Shared, wanted: usize) -> Result<usize> {
         let claimed = self.claim_idle(&mut *pool.heap.lock()?, wanted);
-        let (mut released, mut outcome) = (0, Ok(()));
-        for (block, run) in claimed {
-            let gone = self.reservation.live().and_then(|range| {
-                // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
-                unsafe { range.decommit(self.offset_of(&run), size_of_run(&run)) }
-            });
-            released += pool.ledger.release(size_of_run(&run), gone.is_ok());
-            if gone.is_ok() {
-                self.absent.insert(run.start, (block, run.end));
-            }
-            outcome = outcome.and(gone);
-        }
+        let claimed = claimed.into_iter().map(|(block, run)| (size_of_run(&run), (block, run)));
+        let released = pool.ledger.release_each(claimed, |(block, run)| {
+            // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
+            unsafe { self.reservation.live()?.decommit(self.offset_of(&run), size_of_run(&run)) }?;
+            self.absent.insert(run.start, (block, run.end));
+            Ok(())
+        });
         self.retract(&mut *pool.heap.lock()?).map_err(super::bookkeeping)?;
-        outcome.map(|()| released)
+        released
     }
 
     fn claim_idle(&self, heap: &mut Heap, mut wanted: usize) -> Vec<(Block, Range<u64>)> {
