@@ -133,6 +133,32 @@ fn a_pool_gives_up_on_a_stalled_stream_and_leaves_its_memory_mapped() -> Result<
 }
 
 #[test]
+fn a_closed_pool_releases_all_but_its_quarantine() -> Result<()> {
+    for growth in MODES {
+        let sim = Sim::new();
+        let pool = on_device(&sim, growth).build()?;
+        let [(_, abandoned), (_, late)] =
+            [(); 2].map(|()| pool.alloc(2 * MIB).unwrap().lend(Access::LOCAL).unwrap());
+        let survivor = pool.alloc(2 * MIB)?;
+        drop((abandoned, pool));
+        let collects_down_to = |bytes| {
+            eventually(|| {
+                moorage::collect();
+                sim.allocated_bytes() == bytes
+            });
+        };
+        collects_down_to(6 * MIB);
+        drop(survivor);
+        collects_down_to(4 * MIB);
+        complete(late);
+        collects_down_to(2 * MIB);
+        moorage::collect();
+        assert_eq!(sim.allocated_bytes(), 2 * MIB);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_release_that_fails_in_a_drop_is_not_tried_again() -> Result<()> {
     let sim = Sim::new();
     let pool = fixed(&sim, Growth::Segments, 2 * MIB);
