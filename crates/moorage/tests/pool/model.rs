@@ -124,7 +124,7 @@ impl Model {
             outcome => outcome?,
         };
         let bytes = bytes_of(&buffer);
-        assert!(buffer.len() == len && bytes.start % alignment.max(256) == 0);
+        assert!(buffer.len() == len && bytes.start.is_multiple_of(alignment.max(256)));
         assert!(!self.owned.iter().any(|other| overlap(&bytes_of(&other.buffer), &bytes)));
         assert!(!self.lent.iter().any(|(lent, _)| overlap(lent, &bytes)));
         assert!(stream.is_some() || !self.is_busy(&bytes));
