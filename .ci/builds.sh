@@ -1,0 +1,20 @@
+# The two debug builds that the backends' steps share. Source it after lib.sh.
+# Both select the whole workspace: any other selection changes features, and so builds again.
+
+selection=(--workspace)
+programs=${CARGO_TARGET_DIR:-$PWD/target}/debug
+
+# use_opt_in_features: turns to the second build, and installs what its bindings need.
+use_opt_in_features() {
+  apt_install cmake g++ make libclang-dev libopenmpi-dev pkg-config
+  selection=(--workspace --features verbs,mpi)
+}
+
+# build_programs: leaves the command and the examples under $programs.
+build_programs() { cargo build "${selection[@]}" --bin moorage --examples; }
+
+# run_tests ARGUMENT...: cargo test. A test that hangs fails the step instead of holding it up.
+run_tests() { timeout 900 cargo test "${selection[@]}" "$@"; }
+
+# run_program NAME ARGUMENT...: runs `moorage` or `examples/NAME`, likewise.
+run_program() { timeout 120 "$programs/$1" "${@:2}"; }
