@@ -2,6 +2,7 @@
 #![cfg(feature = "opencl")]
 
 #[macro_use]
+#[path = "../../examples/shadow_kernel/kernel.rs"]
 mod kernel;
 
 mod devices;
