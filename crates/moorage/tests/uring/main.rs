@@ -1,7 +1,9 @@
 //! The io_uring domain, against the real kernel.
 #![cfg(feature = "uring")]
 
+mod cache;
 mod fixed_read;
+mod loans;
 mod pages;
 mod process;
 mod reads;

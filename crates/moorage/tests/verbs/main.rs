@@ -5,6 +5,7 @@
 mod devices;
 mod double;
 mod gpu;
+mod loans;
 #[path = "../uring/pages.rs"]
 mod pages;
 #[path = "../uring/process.rs"]
