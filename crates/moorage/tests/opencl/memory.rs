@@ -4,7 +4,7 @@ use std::slice;
 
 use moorage::memory::Chunk;
 use moorage::stream::Queue;
-use moorage::{Error, Kind};
+use moorage::{ByteSize, Error, Kind, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::layer::{self, with_layer};
@@ -81,7 +81,7 @@ fn nothing_stands_in_for_fine_grained_memory() {
 
 #[test]
 #[ignore = "needs PoCL"]
-fn the_largest_allocation_is_a_limit_and_not_exhaustion() {
+fn more_than_the_largest_allocation_is_exhaustion() {
     with_layer(|| {
         const LARGEST: usize = 1 << 20;
         layer::set("largest_allocation", LARGEST as i64);
@@ -89,7 +89,7 @@ fn the_largest_allocation_is_a_limit_and_not_exhaustion() {
         Chunk::new(source.clone(), LARGEST, 128).unwrap();
         for (size, alignment) in [(LARGEST + 1, 1), (LARGEST, 256), (usize::MAX, 1), (1, 1 << 63)] {
             let error = source.allocate(size, alignment).unwrap_err();
-            assert!(!error.is_exhaustion());
+            assert!(error.is_exhaustion());
             assert_says(&error, "largest allocation of opencl:0");
             assert_says(&error, "(1048576 bytes)");
         }
@@ -120,5 +120,18 @@ fn running_out_is_exhaustion_and_giving_back_cures_it() {
         assert!(error.is_exhaustion(), "{error:?}");
         held.clear();
         Chunk::new(source, SIZE, 1).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs PoCL"]
+fn a_pool_keeps_its_segments_within_the_largest_allocation() {
+    with_layer(|| {
+        const LARGEST: usize = 1 << 20;
+        layer::set("largest_allocation", LARGEST as i64);
+        let builder = Pool::builder(device().source(Kind::Device).unwrap());
+        let pool = builder.step(ByteSize(4 * LARGEST)).build().unwrap();
+        let _held = [1, LARGEST / 2].map(|len| pool.alloc(len).unwrap());
+        assert_says(pool.alloc(LARGEST + 1).unwrap_err(), "largest allocation of opencl:0");
     });
 }

@@ -50,8 +50,7 @@ impl OpenCl {
 
     /// The most bytes that the driver gives in one allocation, often a quarter of the total.
     ///
-    /// A larger request is [`Error::Invalid`](crate::Error::Invalid) and not exhaustion, since
-    /// giving memory back cannot cure it.
+    /// A larger request is [`Error::Exhausted`](crate::Error::Exhausted), however much is free.
     pub fn largest_allocation(&self) -> usize {
         self.0.device.largest_allocation
     }

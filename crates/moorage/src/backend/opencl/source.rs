@@ -44,14 +44,15 @@ impl Svm {
         let Some(total) = size.checked_add(padding).filter(|&total| total <= largest) else {
             let padding = match padding {
                 0 => String::new(),
-                _ => format!(", with {padding} more to align them,"),
+                _ => format!(", with {padding} more bytes to align it,"),
             };
-            let reason = format!(
-                "{size} bytes{padding} exceed the largest allocation of {context:?}, \
+            let detail = format!(
+                "that{padding} exceeds the largest allocation of {context:?}, \
                  which is {} ({largest} bytes)",
                 ByteSize(largest)
             );
-            return Err(Error::invalid("size", reason));
+            // As exhaustion, it makes a pool try again with a smaller segment.
+            return Err(Error::Exhausted { call: "clSVMAlloc", requested: size, detail });
         };
         // SAFETY: the context is never released, and its device supports these flags.
         let base = unsafe { (api.clSVMAlloc)(context.raw, self.flags, total, 0) };
