@@ -60,6 +60,8 @@ fn keeps_data(source: &Arc<dyn Source>, stream: &Stream, growth: Growth) -> Verd
         pool.trim()?;
     }
     held.into_iter().try_for_each(|(buffer, data)| ensure_holds(&buffer, &data, stream))?;
+    // A trim waits for no stream, and even an idle one may take a moment to say that it is.
+    stream.synchronize()?;
     pool.trim()?;
     ensure(pool.stats().reserved == 0, "an idle pool kept memory after a trim")
 }
