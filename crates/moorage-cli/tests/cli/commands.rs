@@ -42,11 +42,8 @@ fn the_best_device_is_a_gpu_unless_the_environment_names_another() {
 
 #[test]
 fn a_stub_driver_is_absent_with_its_reason() {
-    let info = json(on(Double::Cuda, run("info")).env("MOORAGE_DOUBLE_STUB", "1"));
-    assert!(
-        info["devices"][0]["reason"].as_str().unwrap().to_lowercase().contains("stub"),
-        "{info}"
-    );
+    let info = json(on(Double::Cuda, run("info")).env("MOORAGE_DOUBLE_STUB", "libcuda.so.1"));
+    assert!(info["devices"][0]["reason"].as_str().unwrap().contains("stub"), "{info}");
 }
 
 #[track_caller]

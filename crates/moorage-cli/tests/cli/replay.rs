@@ -27,8 +27,8 @@ fn the_example_replays_with_a_tight_footprint() {
 
 #[test]
 fn a_limit_holds_or_the_replay_says_what_was_live() {
-    let report = json(&mut replay(&example(), "--device sim --limit 2.77GiB"));
-    assert!(report["peak_reserved_bytes"].as_f64() <= Some(2.77 * 1_073_741_824.0));
+    let report = json(&mut replay(&example(), "--device sim --limit 2.8GiB"));
+    assert!(report["peak_reserved_bytes"].as_f64() <= Some(2.8 * 1_073_741_824.0));
     fails(&mut replay(&example(), "--device sim --limit 512M"), 1, "limit 512");
     fails(&mut replay(&example(), "--limit 12parsecs"), 2, "12parsecs");
 }

@@ -1,5 +1,7 @@
 //! The backends in order of priority, and the choice among them.
 
+use std::sync::OnceLock;
+
 use super::handle::Device;
 use crate::backend::sim::Sim;
 use crate::error::{Error, Result};
@@ -24,12 +26,14 @@ impl Device {
     /// Opens `host`, `sim`, `cuda:N`, `hip:N` or `opencl:N`. Without a number, N is 0.
     ///
     /// A device that is missing is an error that says why, and is never replaced by another.
+    /// `sim` is one device for the whole process; for a private one, convert a [`Sim`].
     pub fn open(name: &str) -> Result<Self> {
+        static SIM: OnceLock<Result<Sim>> = OnceLock::new();
         let tidy = name.trim().to_ascii_lowercase();
         let (backend, number) = tidy.split_once(':').unwrap_or((&tidy, "0"));
         match (backend, number.parse()) {
             ("host", Ok(0)) => Ok(Self::host()),
-            ("sim", Ok(0)) => Sim::builder().build().map(Self::from),
+            ("sim", Ok(0)) => SIM.get_or_init(|| Sim::builder().build()).clone().map(Self::from),
             (_, Ok(number)) if DRIVERS.iter().any(|(known, _)| *known == backend) => {
                 open_numbered(backend, number)
             }

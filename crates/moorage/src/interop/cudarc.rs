@@ -53,7 +53,7 @@ impl CudarcStream {
         let gpu = Cuda::open(stream.context().ordinal() as u32)?;
         // SAFETY: the result keeps cudarc's stream alive.
         let ours = unsafe { gpu.foreign_stream(stream.cu_stream() as usize) }?
-            .keeping(Arc::clone(&stream));
+            .keeping(stream.clone());
         Ok(Self { theirs: stream, ours, gpu })
     }
 

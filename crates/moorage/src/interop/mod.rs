@@ -4,7 +4,7 @@
 //! - `bytes`: `Buffer::into_bytes`.
 //! - `cudarc`: `CudarcStream`, for Moorage's memory in cudarc's copies and launches.
 //! - `serde`: descriptors as their wire form, and statistics by their field names.
-//! - `tracing`: events with the target `moorage` when a pool grows, gives back or runs out.
+//! - `tracing`: events with the target `moorage` when a pool grows, reclaims, gives back or runs out.
 
 #[cfg(feature = "allocator-api2")]
 mod allocator;

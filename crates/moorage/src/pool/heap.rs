@@ -94,25 +94,34 @@ impl Heap {
         }
     }
 
-    /// `None` if another stream may still use the block, which is then parked.
+    /// `None` if another stream may still use part of the block. That part is then parked.
     #[inline(never)]
     fn inherit_or_park(&mut self, block: Block, need: &Need) -> Option<Option<Point>> {
         let start = block.offset();
         let end = start + need.size as u64;
-        let (mut latest, mut busy_until) = (None::<&Point>, None);
+        let (mut latest, mut busy) = (None::<&Point>, None);
         for (range, point) in self.taints.within(start..end) {
             if !is_own(point, need.stream) {
-                busy_until = busy_until.max(Some(range.end));
+                busy = Some(range);
+                break;
             } else if latest.is_none_or(|latest| latest.epoch < point.epoch) {
                 latest = Some(point);
             }
         }
-        let Some(busy_until) = busy_until else { return Some(latest.cloned()) };
-        // Parking all of the taint saves the next search from landing on the rest of it.
-        let room = self.ranges.room_of(block).unwrap_or(0);
-        let size = (busy_until - start).min(room).max(end - start);
+        let Some(busy) = busy else { return Some(latest.cloned()) };
+        // Parking all of the taint saves the next search from landing on the rest of it. The bytes
+        // on either side go back, or a failed stream would keep them too.
+        let size = (busy.end - start).min(self.ranges.room_of(block).unwrap_or(end - start));
         let size = if self.ranges.resize(block, size).is_ok() { size } else { end - start };
-        self.park_over_taints(block, size);
+        let below = busy.start.saturating_sub(start);
+        if below > 0
+            && let Ok(tainted) = self.ranges.split_off(block, below)
+        {
+            self.free(block, below, None);
+            self.park_over_taints(tainted, size - below);
+        } else {
+            self.park_over_taints(block, size);
+        }
         None
     }
 
@@ -159,6 +168,9 @@ impl Heap {
             } else {
                 self.park(block, &mut record);
             }
+        } else {
+            // An empty buffer can have fences too, and the record's next block must not get them.
+            record.uses = Default::default();
         }
         if self.spare_room == 0 {
             return Some(record);

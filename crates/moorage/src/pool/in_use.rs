@@ -28,7 +28,7 @@ impl Buffer {
     ///
     /// On the stream that used the buffer last, if Moorage owns it, this calls no driver. It blocks
     /// only for fences that a stream cannot wait for, such as tickets.
-    #[inline]
+    #[inline(always)]
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let span = self.span();
         stream.check_reaches(span.memory)?;

@@ -96,10 +96,14 @@ impl Ledger {
         self.count_call();
         if !succeeded {
             self.lost.fetch_add(bytes, Relaxed);
+            #[cfg(feature = "tracing")]
+            tracing::warn!(target: "moorage", bytes, "the driver would not take memory back");
             return 0;
         }
         self.reserved.fetch_sub(bytes, Relaxed);
         self.budget.iter().for_each(|budget| budget.refund(bytes));
+        #[cfg(feature = "tracing")]
+        tracing::debug!(target: "moorage", bytes, reserved = self.reserved(), "a pool gave back");
         bytes
     }
 }
@@ -110,6 +114,8 @@ impl Charge<'_> {
         self.bytes -= bytes;
         let reserved = self.ledger.reserved.fetch_add(bytes, Relaxed) + bytes;
         self.ledger.peak_reserved.fetch_max(reserved, Relaxed);
+        #[cfg(feature = "tracing")]
+        tracing::debug!(target: "moorage", bytes, reserved, "a pool grew");
     }
 }
 

@@ -12,7 +12,7 @@ use crate::stream::Stream;
 use crate::sync::Deadline;
 
 /// The steps after a failure to grow. The request is tried again after each.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Step {
     FlushCaches,
     AwaitStreams,
@@ -48,7 +48,10 @@ impl Shared {
                 Err(shortage) => shortage,
             };
             let hopeless = self.ledger.ceiling().is_some_and(|ceiling| need.size > ceiling);
-            match steps.next().filter(|_| !hopeless) {
+            let step = steps.next().filter(|_| !hopeless);
+            #[cfg(feature = "tracing")]
+            step.inspect(|step| tracing::debug!(target: "moorage", bytes = need.size, ?step, "a pool reclaims"));
+            match step {
                 Some(FlushCaches) => self.flush()?,
                 Some(AwaitStreams) => {
                     if let Some(record) = self.take_as_streams_finish(need, deadline)? {
@@ -157,6 +160,8 @@ impl Shared {
 
     pub(super) fn out_of_memory(&self, need: &Need, shortage: Shortage) -> Error {
         let stats = self.stats();
+        #[cfg(feature = "tracing")]
+        tracing::warn!(target: "moorage", bytes = need.size, ?stats, "a pool is out of memory");
         let (limit, cause) = match shortage {
             Shortage::Limit => (self.ledger.limit, None),
             Shortage::Budget => (self.ledger.budget.as_ref().map(|budget| budget.limit()), None),

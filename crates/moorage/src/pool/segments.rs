@@ -9,7 +9,7 @@ use super::ledger::Shortage;
 use super::record::Record;
 use super::shared::Shared;
 use crate::error::{Error, Result, round_up};
-use crate::memory::{Chunk, Source, Span};
+use crate::memory::{Chunk, Source};
 use crate::region::{Domains, Region};
 
 const SMALLEST_SEGMENT: usize = 2 << 20;
@@ -105,18 +105,13 @@ impl Segments {
     /// Releases idle segments, the smallest first, until `wanted` bytes are gone.
     pub(super) fn give_back(&mut self, pool: &Shared, wanted: usize) -> Result<usize> {
         let idle = take_idle(&mut *pool.heap.lock()?, wanted);
-        let (mut released, mut outcome) = (0, Ok(()));
-        for (region, usable) in idle {
-            if let Sizing::Grid(grid) = &mut self.sizing {
-                grid.blocks -= usable / grid.stride;
-            }
-            let Span { len, .. } = region.span();
-            let gone =
-                Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release);
-            released += pool.ledger.release(len, gone.is_ok());
-            outcome = outcome.and(gone);
+        if let Sizing::Grid(grid) = &mut self.sizing {
+            grid.blocks -= idle.iter().map(|(_, usable)| usable / grid.stride).sum::<usize>();
         }
-        outcome.map(|()| released)
+        let regions = idle.into_iter().map(|(region, _)| (region.span().len, region));
+        pool.ledger.release_each(regions, |region| {
+            Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release)
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use crate::stream::{Fence, State};
 /// `reserved` is the sum of `live`, `pending`, `quarantined` and the idle bytes. The figures are
 /// exact while no other thread uses the pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
 pub struct Stats {
     /// In buffers and loans.

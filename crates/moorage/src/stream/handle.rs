@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::{self, ThreadId};
 
 use super::fence::{Fence, Target};
@@ -28,6 +29,9 @@ struct Owner {
     queue: ManuallyDrop<Arc<dyn Queue>>,
     timeline: Arc<Timeline>,
     thread: ThreadId,
+    /// What keeps a foreign queue's handle valid.
+    #[cfg(feature = "cudarc")]
+    kept: std::sync::OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Stream {
@@ -42,6 +46,8 @@ impl Stream {
             queue: ManuallyDrop::new(queue),
             timeline: Arc::clone(&timeline),
             thread: thread::current().id(),
+#[cfg(feature = "cudarc")]
+kept: std::sync::OnceLock::new(),
         };
         Self { timeline, ownership, owner: Arc::new(owner) }
     }
@@ -119,19 +125,42 @@ impl Stream {
     }
 
     /// Checks that this thread may use the stream, and that it has not failed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
+        if self.ownership != Ownership::PerThread && !self.timeline.has_failed() {
+            return Ok(());
+        }
+        self.check_thread_and_failure()
+    }
+
+    #[cold]
+    fn check_thread_and_failure(&self) -> Result<()> {
         if self.ownership == Ownership::PerThread && thread::current().id() != self.owner.thread {
             return Err(Error::WrongThread);
         }
         self.timeline.check()
     }
 
+    #[inline(always)]
     pub(crate) fn check_reaches(&self, memory: MemoryType) -> Result<()> {
-        if self.queue().reaches(memory) {
-            return Ok(());
+        let key = u64::from(memory.device) | (memory.kind as u64) << 32 | (memory.vendor as u64) << 40;
+        if self.timeline.reached.load(Ordering::Relaxed) == key { Ok(()) } else { self.ask_reaches(memory, key) }
+    }
+
+    #[inline(never)]
+    fn ask_reaches(&self, memory: MemoryType, key: u64) -> Result<()> {
+        if !self.queue().reaches(memory) {
+            return Err(Error::WrongDevice { stream: self.queue().device_name(), memory });
         }
-        Err(Error::WrongDevice { stream: self.queue().device_name(), memory })
+        self.timeline.reached.store(key, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Keeps `owner` until the last clone of this new stream is dropped.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn keeping(self, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        self.owner.kept.get_or_init(|| owner);
+        self
     }
 
     /// The fence of the graph being captured, if any.

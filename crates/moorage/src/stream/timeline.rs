@@ -28,6 +28,8 @@ pub(crate) struct Timeline {
     events: Mutex<VecDeque<Recorded>>,
     /// Gone only after the last epoch in use was closed.
     queue: Weak<dyn Queue>,
+    /// The memory type that the queue last said it reaches, which saves asking again.
+    pub(super) reached: AtomicU64,
     pub(super) origin: Origin,
 }
 
@@ -43,6 +45,7 @@ impl Timeline {
             failure: OnceLock::new(),
             events: Mutex::default(),
             queue: Arc::downgrade(queue),
+            reached: AtomicU64::new(u64::MAX),
             origin: Origin::here(),
         }
     }
@@ -142,6 +145,11 @@ impl Timeline {
     }
 
     #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    #[inline]
     fn has_passed(&self, epoch: u64) -> bool {
         self.passed.load(Ordering::Acquire) >= epoch
     }
@@ -196,7 +204,7 @@ impl Point {
     pub(crate) fn state(&self) -> State {
         if self.has_passed() {
             State::Passed
-        } else if self.timeline.failure.get().is_some() {
+        } else if self.timeline.has_failed() {
             State::Failed
         } else {
             State::Pending

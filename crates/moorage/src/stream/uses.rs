@@ -51,7 +51,7 @@ impl Use {
 
 impl Uses {
     /// Whether [`last`](Self::last) tells the whole story.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_simple(&mut self) -> bool {
         unshared(&mut self.others).is_empty() && self.last.as_ref().is_none_or(|p| p.epoch != OPEN)
     }
@@ -126,7 +126,7 @@ impl Uses {
     }
 
     /// Orders `stream` after all other work, and notes that it now reads and writes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Writing<'a>> {
         stream.check()?;
         let mut captured = false;
@@ -144,6 +144,7 @@ impl Uses {
         Ok(Writing { uses: self, on: On { stream, captured, thread: PhantomData } })
     }
 
+    #[inline(never)]
     fn change_writer(&mut self, stream: &Stream) -> Result<bool> {
         self.tidy();
         let graph = stream.follow(&self.unfinished(true))?;
@@ -194,7 +195,7 @@ impl Stream {
 }
 
 /// The stream of a use in progress.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct On<'a> {
     stream: &'a Stream,
     /// Whether the use began during a graph capture.
@@ -233,16 +234,24 @@ pub(crate) struct Writing<'a> {
 }
 
 impl Drop for Writing<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(last) = &mut self.uses.last else { return };
-        let (epoch, graph) = self.on.end();
-        match epoch {
-            Some(epoch) => last.epoch = epoch,
-            None => self.uses.last = None,
+        let timeline = &self.on.stream.timeline;
+        match &mut self.uses.last {
+            Some(last) if !timeline.is_eager() => last.epoch = timeline.open_epoch(),
+            Some(_) => self.uses.end_writing_eagerly(self.on),
+            None => {}
         }
+    }
+}
+
+impl Uses {
+    #[inline(never)]
+    fn end_writing_eagerly(&mut self, on: On) {
+        let (epoch, graph) = on.end_eagerly();
+        self.last = self.last.take().zip(epoch).map(|(last, epoch)| Point { epoch, ..last });
         if let Some(graph) = graph {
-            hold(unshared(&mut self.uses.others), graph);
+            hold(unshared(&mut self.others), graph);
         }
     }
 }

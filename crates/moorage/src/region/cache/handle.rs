@@ -69,7 +69,8 @@ pub struct Cached<'a> {
 }
 
 /// A registration cache's figures at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
 pub struct CacheStats {
     /// The registrations that it has.
