@@ -52,8 +52,8 @@ impl CudarcStream {
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let gpu = Cuda::open(stream.context().ordinal() as u32)?;
         // SAFETY: the result keeps cudarc's stream alive.
-        let ours = unsafe { gpu.foreign_stream(stream.cu_stream() as usize) }?
-            .keeping(stream.clone());
+        let ours =
+            unsafe { gpu.foreign_stream(stream.cu_stream() as usize) }?.keeping(stream.clone());
         Ok(Self { theirs: stream, ours, gpu })
     }
 

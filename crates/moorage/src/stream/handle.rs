@@ -46,8 +46,8 @@ impl Stream {
             queue: ManuallyDrop::new(queue),
             timeline: Arc::clone(&timeline),
             thread: thread::current().id(),
-#[cfg(feature = "cudarc")]
-kept: std::sync::OnceLock::new(),
+            #[cfg(feature = "cudarc")]
+            kept: std::sync::OnceLock::new(),
         };
         Self { timeline, ownership, owner: Arc::new(owner) }
     }
@@ -143,8 +143,13 @@ kept: std::sync::OnceLock::new(),
 
     #[inline(always)]
     pub(crate) fn check_reaches(&self, memory: MemoryType) -> Result<()> {
-        let key = u64::from(memory.device) | (memory.kind as u64) << 32 | (memory.vendor as u64) << 40;
-        if self.timeline.reached.load(Ordering::Relaxed) == key { Ok(()) } else { self.ask_reaches(memory, key) }
+        let key =
+            u64::from(memory.device) | (memory.kind as u64) << 32 | (memory.vendor as u64) << 40;
+        if self.timeline.reached.load(Ordering::Relaxed) == key {
+            Ok(())
+        } else {
+            self.ask_reaches(memory, key)
+        }
     }
 
     #[inline(never)]
