@@ -10,7 +10,7 @@ fn run(line: &str) -> std::process::Command {
 }
 
 fn on(double: Double, mut command: std::process::Command) -> std::process::Command {
-    double.apply(&mut command);
+    double.apply(&mut command).unwrap();
     command
 }
 

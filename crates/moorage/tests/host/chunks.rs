@@ -65,7 +65,7 @@ fn huge_pages_are_used_or_their_absence_is_explained() {
             let source = source.unwrap();
             let huge = source.page_size().unwrap_or(source.granularity());
             let chunk = Chunk::new(source, huge, 1).unwrap();
-            assert!(huge > page() && chunk.span().address.0 % huge == 0);
+            assert!(huge > page() && chunk.span().address.0.is_multiple_of(huge));
             assert!(has_flag(chunk.span().address, flag));
         } else {
             assert!(source.unwrap_err().to_string().contains(remedy));
