@@ -7,21 +7,26 @@ use crate::stream::Stream;
 /// How far down a class to look for a buffer whose fence allows reuse.
 const SEARCH_DEPTH: usize = 4;
 
+/// Classes are marked and evicted in groups of this many.
+const GROUP: usize = 8;
+
+/// The order is fixed because two counters side by side get one wide update, which then stalls on
+/// the narrow store before it.
 #[repr(C)]
 pub(super) struct Cache {
     bytes: usize,
-    pub(super) hits: u64,
-    /// The class at which the next eviction starts, so that all take turns.
+    /// The group that was evicted from last, so that all take turns.
     hand: usize,
-    /// A bit for each class that may have records.
-    stocked: [u64; CLASSES / 64],
+    pub(super) hits: u64,
+    /// Whether each group may have records.
+    stocked: [bool; CLASSES / GROUP],
     classes: [Records; CLASSES],
 }
 
 impl Cache {
     pub(super) fn new() -> Self {
         let classes = [Records::EMPTY; CLASSES];
-        Self { bytes: 0, hits: 0, hand: 0, stocked: [0; CLASSES / 64], classes }
+        Self { bytes: 0, hand: 0, hits: 0, stocked: [false; CLASSES / GROUP], classes }
     }
 
     #[inline(always)]
@@ -49,7 +54,7 @@ impl Cache {
             return Some(record);
         }
         self.bytes = bytes;
-        self.stocked[class / 64] |= 1 << (class % 64);
+        self.stocked[class / GROUP] = true;
         self.classes[class].push(record);
         None
     }
@@ -57,20 +62,20 @@ impl Cache {
     /// Moves records to `evicted` until at most `keep` bytes are left.
     pub(super) fn evict(&mut self, keep: usize, evicted: &mut Records) {
         while self.bytes > keep {
-            let (word, bit) = (self.hand / 64, self.hand % 64);
-            let ahead = self.stocked[word] >> bit;
-            if ahead == 0 {
-                self.hand = (word + 1) * 64 % CLASSES;
+            self.hand = (self.hand + 1) % self.stocked.len();
+            if !self.stocked[self.hand] {
                 continue;
             }
-            self.hand += ahead.trailing_zeros() as usize;
-            match self.classes[self.hand].pop() {
-                Some(record) => {
+            for class in &mut self.classes[self.hand * GROUP..][..GROUP] {
+                while let Some(record) = class.pop() {
                     self.bytes -= record.size;
                     evicted.push(record);
+                    if self.bytes <= keep {
+                        return;
+                    }
                 }
-                None => self.stocked[word] &= !(1 << (self.hand % 64)),
             }
+            self.stocked[self.hand] = false;
         }
     }
 

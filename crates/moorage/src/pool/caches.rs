@@ -1,7 +1,7 @@
 //! The thread caches of one pool. The pool owns them, so any thread can flush them all.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use super::cache::Cache;
 use super::gate::{Barrier, Gate};
@@ -12,12 +12,41 @@ use crate::sync::lock;
 
 /// Aligned so that two threads' caches never share a line.
 #[repr(align(128))]
-struct Slot(Gate<Cache>);
+struct Padded(Gate<Cache>);
+
+/// A `OnceLock<Box<Padded>>` that takes one load to read.
+struct Slot(AtomicPtr<Padded>);
+
+impl Slot {
+    #[inline(always)]
+    fn get(&self) -> Option<&Gate<Cache>> {
+        // SAFETY: the pointer is null, or a box that lives as long as the slot.
+        unsafe { self.0.load(Ordering::Acquire).as_ref() }.map(|padded| &padded.0)
+    }
+
+    /// Only the thread with this slot's index fills it.
+    fn fill(&self, barrier: Barrier) {
+        if self.get().is_none() {
+            let cache = Box::new(Padded(Gate::new(Cache::new(), barrier)));
+            self.0.store(Box::into_raw(cache), Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let cache = *self.0.get_mut();
+        if !cache.is_null() {
+            // SAFETY: it is the box that `fill` made.
+            drop(unsafe { Box::from_raw(cache) });
+        }
+    }
+}
 
 pub(super) struct Caches {
     /// The bytes that each may hold now: 0 while suspended.
     capacity: AtomicUsize,
-    slots: [OnceLock<Box<Slot>>; THREADS],
+    slots: [Slot; THREADS],
     barrier: Barrier,
     /// Held to visit or to add a cache.
     control: Mutex<Control>,
@@ -32,7 +61,7 @@ impl Caches {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
             capacity: capacity.into(),
-            slots: [const { OnceLock::new() }; THREADS],
+            slots: [const { Slot(AtomicPtr::new(std::ptr::null_mut())) }; THREADS],
             barrier: Barrier::best(),
             control: Mutex::new(Control { full_capacity: capacity, suspensions: 0 }),
         }
@@ -41,10 +70,10 @@ impl Caches {
     /// Runs `work` on this thread's cache, or gives `input` back if it has none to use now.
     #[inline(always)]
     fn with_own<I, R>(&self, input: I, work: impl FnOnce(&mut Cache, I) -> R) -> Result<R, I> {
-        match self.slots.get(thread_index::current()).and_then(OnceLock::get) {
+        match self.slots.get(thread_index::current()).and_then(Slot::get) {
             // SAFETY: no other running thread has this index, and the closures in this file
             // neither unwind nor come back here.
-            Some(slot) => unsafe { slot.0.enter(input, work) },
+            Some(gate) => unsafe { gate.enter(input, work) },
             None => Err(input),
         }
     }
@@ -91,7 +120,7 @@ impl Caches {
             && let Some(slot) = self.slots.get(thread_index::claim())
             && let Ok(_no_visit) = self.control.try_lock()
         {
-            slot.get_or_init(|| Box::new(Slot(Gate::new(Cache::new(), self.barrier))));
+            slot.fill(self.barrier);
         }
         evicted
     }
@@ -127,7 +156,7 @@ impl Caches {
     /// Runs `work` on every thread's cache. Not for a forked child.
     pub(super) fn visit(&self, work: impl FnMut(&mut Cache)) {
         let _only_visitor = lock(&self.control);
-        let gates: Vec<_> = self.slots.iter().filter_map(|slot| Some(&slot.get()?.0)).collect();
+        let gates: Vec<_> = self.slots.iter().filter_map(Slot::get).collect();
         if !gates.is_empty() {
             // SAFETY: the lock keeps visits apart, and each gate was made with this barrier.
             unsafe { Gate::visit(&gates, self.barrier, work) };

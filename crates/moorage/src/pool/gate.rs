@@ -49,7 +49,9 @@ impl Barrier {
     }
 }
 
+/// The flags come first, on the value's first cache line.
 #[derive(Debug)]
+#[repr(C)]
 pub(super) struct Gate<T> {
     busy: AtomicBool,
     state: AtomicU8,

@@ -53,14 +53,14 @@ impl Pool {
     /// `len` bytes that nothing else uses, with unspecified contents.
     ///
     /// Constant time and no driver call once warm. When memory is short it may block.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         self.take(len, 1, None)
     }
 
     /// As [`alloc`](Self::alloc), but it may reuse bytes on which `stream` still has work. The
     /// buffer inherits that fence, so using it anywhere else is still safe.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Buffer> {
         stream.check()?;
         self.take(len, 1, Some(stream))

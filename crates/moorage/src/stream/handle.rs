@@ -144,7 +144,7 @@ impl Stream {
     #[inline(always)]
     pub(crate) fn check_reaches(&self, memory: MemoryType) -> Result<()> {
         let key =
-            u64::from(memory.device) | (memory.kind as u64) << 32 | (memory.vendor as u64) << 40;
+            u64::from(memory.device) | (memory.vendor as u64) << 32 | (memory.kind as u64) << 40;
         if self.timeline.reached.load(Ordering::Relaxed) == key {
             Ok(())
         } else {
