@@ -93,13 +93,14 @@ pub(crate) fn time_threads(
         start.wait();
         time(steps, || work(thread))
     };
+    if threads == 1 {
+        return timed(0);
+    }
+    // This thread only waits, or its stack would share cache lines with what the others read.
     std::thread::scope(|scope| {
-        let others: Vec<_> =
-            (1..threads).map(|thread| scope.spawn(move || timed(thread))).collect();
-        let own = timed(0)?;
-        let others =
-            others.into_iter().map(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?);
-        Ok((own + others.sum::<Result<f64>>()?) / threads as f64)
+        let all: Vec<_> = (0..threads).map(|thread| scope.spawn(move || timed(thread))).collect();
+        let all = all.into_iter().map(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?);
+        Ok(all.sum::<Result<f64>>()? / threads as f64)
     })
 }
 

@@ -81,7 +81,7 @@ impl BlockPool {
 
     #[inline(always)]
     pub(super) fn cached(&self, stream: Option<&Stream>) -> Option<Buffer> {
-        self.shared.caches.take(CLASS, 1, stream).map(Buffer::new)
+        self.shared.caches.take(self.len, CLASS, 1, stream).map(Buffer::new)
     }
 
     fn need<'a>(&self, stream: Option<&'a Stream>) -> Need<'a> {

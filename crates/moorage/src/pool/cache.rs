@@ -10,14 +10,17 @@ const SEARCH_DEPTH: usize = 4;
 /// Classes are marked and evicted in groups of this many.
 const GROUP: usize = 8;
 
-/// The order is fixed because two counters side by side get one wide update, which then stalls on
-/// the narrow store before it.
+/// What a hit on `latest` touches shares a cache line. The two counters are kept apart because
+/// they would get one wide update, which stalls on the narrow store before it.
 #[repr(C)]
 pub(super) struct Cache {
+    /// Of the records in `classes`.
     bytes: usize,
+    /// The record that came last, which the next request most often wants.
+    latest: Option<Box<Record>>,
+    pub(super) hits: u64,
     /// The group that was evicted from last, so that all take turns.
     hand: usize,
-    pub(super) hits: u64,
     /// Whether each group may have records.
     stocked: [bool; CLASSES / GROUP],
     classes: [Records; CLASSES],
@@ -25,12 +28,36 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn new() -> Self {
-        let classes = [Records::EMPTY; CLASSES];
-        Self { bytes: 0, hand: 0, hits: 0, stocked: [false; CLASSES / GROUP], classes }
+        let (stocked, classes) = ([false; CLASSES / GROUP], [Records::EMPTY; CLASSES]);
+        Self { bytes: 0, latest: None, hits: 0, hand: 0, stocked, classes }
+    }
+
+    /// A record of `class`, for `len` bytes. Where the length repeats, the class is never needed.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        len: usize,
+        class: usize,
+        alignment: usize,
+        stream: Option<&Stream>,
+    ) -> Option<Box<Record>> {
+        let record = match &self.latest {
+            Some(latest) if latest.len == len && latest.suits(alignment, stream) => {
+                self.latest.take()?
+            }
+            _ => {
+                self.list_latest();
+                let mut record = self.take_listed(class, alignment, stream)?;
+                record.len = len;
+                record
+            }
+        };
+        self.hits += 1;
+        Some(record)
     }
 
     #[inline(always)]
-    pub(super) fn take(
+    fn take_listed(
         &mut self,
         class: usize,
         alignment: usize,
@@ -42,25 +69,36 @@ impl Cache {
             false => search(class, alignment, stream),
         }?;
         self.bytes -= record.size;
-        self.hits += 1;
         Some(record)
     }
 
     /// Keeps `record`, or gives it back if that would exceed `capacity`.
     #[inline(always)]
     pub(super) fn put(&mut self, record: Box<Record>, capacity: usize) -> Option<Box<Record>> {
-        let (class, bytes) = (record.class % CLASSES, self.bytes + record.size);
-        if bytes > capacity {
+        if self.latest.is_some() {
+            self.list_latest();
+        }
+        if self.bytes + record.size > capacity {
             return Some(record);
         }
-        self.bytes = bytes;
-        self.stocked[class / GROUP] = true;
-        self.classes[class].push(record);
+        // It was `None`; forgetting that keeps a destructor out of the fast path.
+        std::mem::forget(self.latest.replace(record));
         None
+    }
+
+    #[inline(always)]
+    fn list_latest(&mut self) {
+        if let Some(record) = self.latest.take() {
+            let class = record.class % CLASSES;
+            self.bytes += record.size;
+            self.stocked[class / GROUP] = true;
+            self.classes[class].push(record);
+        }
     }
 
     /// Moves records to `evicted` until at most `keep` bytes are left.
     pub(super) fn evict(&mut self, keep: usize, evicted: &mut Records) {
+        self.list_latest();
         while self.bytes > keep {
             self.hand = (self.hand + 1) % self.stocked.len();
             if !self.stocked[self.hand] {
@@ -80,7 +118,7 @@ impl Cache {
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
-        self.classes.iter().flat_map(Records::iter)
+        self.classes.iter().flat_map(Records::iter).chain(self.latest.as_deref())
     }
 }
 

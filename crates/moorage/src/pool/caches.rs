@@ -82,6 +82,7 @@ impl Caches {
     #[inline(always)]
     pub(super) fn take(
         &self,
+        len: usize,
         class: usize,
         alignment: usize,
         stream: Option<&Stream>,
@@ -89,7 +90,7 @@ impl Caches {
         self.with_own(
             (),
             #[inline(always)]
-            |cache, ()| cache.take(class, alignment, stream),
+            |cache, ()| cache.take(len, class, alignment, stream),
         )
         .ok()?
     }

@@ -84,8 +84,7 @@ impl Pool {
     fn take(&self, len: usize, alignment: usize, stream: Option<&Stream>) -> Result<Buffer> {
         if (1..=LARGEST_CACHED).contains(&len) {
             let (class, _) = class_of(len, self.unit_shift);
-            if let Some(mut record) = self.shared.caches.take(class, alignment, stream) {
-                record.len = len;
+            if let Some(record) = self.shared.caches.take(len, class, alignment, stream) {
                 return Ok(Buffer::new(record));
             }
         }
