@@ -27,24 +27,38 @@ fn jemalloc(size: usize) {
 fn hits(threads: usize, pair: impl Fn(usize) -> Result<()> + Sync) -> Result<f64> {
     time_threads(threads, HITS, |_| {
         (1..=256).try_for_each(|size| pair(size * 256))?;
-        (0..HITS).try_for_each(|_| pair(SIZE))
+        for _ in 0..HITS {
+            pair(SIZE)?;
+        }
+        Ok(())
     })
 }
 
 fn jemalloc_hits(threads: usize) -> Result<f64> {
-    hits(threads, |size| {
-        jemalloc(size);
-        Ok(())
-    })
+    hits(
+        threads,
+        #[inline(always)]
+        |size| {
+            jemalloc(size);
+            Ok(())
+        },
+    )
+}
+
+fn pool_hits(pool: &Pool, threads: usize) -> Result<f64> {
+    hits(
+        threads,
+        #[inline(always)]
+        move |size| {
+            black_box(pool.alloc(black_box(size))?.address());
+            Ok(())
+        },
+    )
 }
 
 pub(crate) fn hit(threads: usize) -> Result<Outcome> {
     let pool = Pool::builder(Host::source(Kind::Host)?).build()?;
-    let ours = |size| {
-        black_box(pool.alloc(black_box(size))?.address());
-        Ok(())
-    };
-    let times = interleave([&mut || hits(threads, ours), &mut || jemalloc_hits(threads)])?;
+    let times = interleave([&mut || pool_hits(&pool, threads), &mut || jemalloc_hits(threads)])?;
     Ok(Outcome::new("jemalloc", times))
 }
 
