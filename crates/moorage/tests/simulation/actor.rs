@@ -1,0 +1,234 @@
+//! One thread's random program. Any call may fail, and must then leave everything in order.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use moorage::backend::sim::Call;
+use moorage::memory::Span;
+use moorage::pool::{Loan, Request};
+use moorage::{Access, Buffer, Descriptor, Stream, Ticket};
+
+use crate::model::Work;
+use crate::world::World;
+
+/// The calls of pools and streams. The peer's transfers are left alone, since they are a check.
+const FALLIBLE: [Call; 10] = [
+    Call::Allocate,
+    Call::Release,
+    Call::Commit,
+    Call::Decommit,
+    Call::Register,
+    Call::Deregister,
+    Call::Record,
+    Call::Query,
+    Call::WaitEvent,
+    Call::Fill,
+];
+
+pub(crate) struct Held {
+    buffer: Buffer,
+    /// What may still touch it, under this owner or earlier ones.
+    works: Vec<Work>,
+}
+
+/// A peer's write, which may come long after the loan was given up.
+struct Transfer {
+    descriptor: Descriptor,
+    ticket: Ticket,
+    work: Work,
+    loan: Option<Loan>,
+}
+
+pub(crate) struct Actor<'a> {
+    world: &'a World,
+    random: fastrand::Rng,
+    held: Vec<Held>,
+    transfers: Vec<Transfer>,
+}
+
+fn range_of(span: Span) -> Range<usize> {
+    span.address.0..span.address.0 + span.len
+}
+
+impl Held {
+    pub(crate) fn drop_in(self, world: &World) {
+        world.model.release(range_of(self.buffer.span()), self.works);
+    }
+}
+
+impl<'a> Actor<'a> {
+    pub(crate) fn new(world: &'a World, seed: u64) -> Self {
+        Self {
+            world,
+            random: fastrand::Rng::with_seed(seed),
+            held: Vec::new(),
+            transfers: Vec::new(),
+        }
+    }
+
+    pub(crate) fn run(mut self, operations: u64) {
+        for _ in 0..operations {
+            self.step();
+        }
+        while self.end_transfer().is_some() {}
+        self.held.into_iter().for_each(|held| held.drop_in(self.world));
+    }
+
+    fn step(&mut self) -> Option<()> {
+        let world = self.world;
+        match self.random.u32(..200) {
+            0..60 if self.held.len() < 24 => self.allocate()?,
+            0..105 => self.pick()?.drop_in(world),
+            105..150 => self.launch()?,
+            150..162 => drop(world.sim.advance(&self.stream(), self.random.usize(1..6))),
+            162..170 => self.lend()?,
+            170..179 => self.end_transfer()?,
+            179..182 => self.transfers.last_mut().map(|it| give_up(world, it))?,
+            182..185 => {
+                let mut held = self.pick()?;
+                let waited = held.buffer.wait().is_ok();
+                world
+                    .model
+                    .require(!waited || held.works.iter().all(Work::is_done), "a wait ended early");
+                self.held.push(held);
+            }
+            185..190 => self.pick().map(|held| world.mailbox.lock().unwrap().push(held))?,
+            190..196 => self.held.extend(world.mailbox.lock().unwrap().pop()),
+            196 => drop(world.pools[self.random.usize(..3)].trim()),
+            197 => drop(world.blocks.trim()),
+            198 => {
+                let new = if self.random.bool() {
+                    world.sim.stream()
+                } else {
+                    world.sim.foreign_stream()
+                };
+                let _old = std::mem::replace(
+                    &mut *world.streams[self.random.usize(..3)].lock().unwrap(),
+                    new.ok()?,
+                );
+            }
+            _ => {
+                let injections = world.injections.as_ref()?;
+                let failure =
+                    world.sim.fail_nth_of(self.random.choice(FALLIBLE)?, self.random.usize(1..4));
+                injections.lock().unwrap().push(if self.random.bool() {
+                    failure.exhausted()
+                } else {
+                    failure
+                });
+            }
+        }
+        Some(())
+    }
+
+    fn stream(&mut self) -> Stream {
+        self.world.streams[self.random.usize(..3)].lock().unwrap().clone()
+    }
+
+    fn pick(&mut self) -> Option<Held> {
+        (!self.held.is_empty()).then(|| self.held.swap_remove(self.random.usize(..self.held.len())))
+    }
+
+    fn allocate(&mut self) -> Option<()> {
+        let (world, stream) = (self.world, (self.random.u8(..3) > 0).then(|| self.stream()));
+        let octave = 1 << self.random.u32(..22);
+        let len = if self.random.bool() { octave } else { self.random.usize(octave..2 * octave) };
+        let alignment = self.random.choice([1, 1, 1, 4096, 1 << 17])?;
+        let request = stream.iter().fold(Request::new(len).aligned(alignment), Request::on);
+        let buffer = match (world.pools.get(self.random.usize(..4)), &stream) {
+            (Some(pool), _) => pool.alloc_with(request).ok().inspect(|it| {
+                world.model.require(
+                    it.len() == len && it.address().0.is_multiple_of(alignment),
+                    "a buffer has the wrong shape",
+                );
+            }),
+            (None, Some(stream)) => world.blocks.acquire_on(stream).ok(),
+            (None, None) => world.blocks.try_acquire().ok()?,
+        }?;
+        let works = world.model.acquire(range_of(buffer.span()));
+        world
+            .model
+            .require(!works.iter().any(|it| it.is_transfer), "memory was reused during a transfer");
+        world
+            .model
+            .require(stream.is_some() || works.is_empty(), "memory was reused before its fence");
+        self.held.push(Held { buffer, works });
+        Some(())
+    }
+
+    /// Enqueues a kernel which, when it runs, checks what must have run before it.
+    fn launch(&mut self) -> Option<()> {
+        let (mut held, stream, work) =
+            (self.pick()?, self.stream(), Work::new(false, self.random.u8(..3) == 0));
+        held.works.retain(|earlier| !earlier.is_done());
+        let earlier: Vec<_> =
+            held.works.iter().filter(|it| !(it.only_reads && work.only_reads)).cloned().collect();
+        let (model, this) = (self.world.model.clone(), work.clone());
+        let kernel = move || {
+            model.require(earlier.iter().all(Work::is_done), "a kernel overtook earlier work");
+            this.finish();
+        };
+        let enqueue = || self.world.sim.enqueue(&stream, kernel);
+        let launched = match work.only_reads {
+            true => held.buffer.read_on(&stream).and_then(|_guard| enqueue()),
+            false => held.buffer.use_on(&stream).and_then(|_guard| enqueue()),
+        };
+        if launched.is_ok() && !work.only_reads {
+            // The simulator reports a fill of memory that was released meanwhile.
+            let _ = held.buffer.fill(0, &stream);
+        }
+        held.works.extend(launched.ok().map(|()| work));
+        self.held.push(held);
+        Some(())
+    }
+
+    fn lend(&mut self) -> Option<()> {
+        let Held { buffer, works } = self.pick()?;
+        match buffer.lend(Access::REMOTE_WRITE) {
+            Ok((loan, ticket)) => {
+                self.world
+                    .model
+                    .require(works.iter().all(Work::is_done), "a buffer was lent while in use");
+                let descriptor = Descriptor::from_bytes(&loan.descriptor().to_bytes()).unwrap();
+                self.transfers.push(Transfer {
+                    descriptor,
+                    ticket,
+                    work: Work::new(true, false),
+                    loan: Some(loan),
+                });
+            }
+            Err(refused) => self.held.push(Held { buffer: refused.value, works }),
+        }
+        Some(())
+    }
+
+    fn end_transfer(&mut self) -> Option<()> {
+        let (world, place) = (self.world, self.random.choice(0..self.transfers.len())?);
+        let mut transfer = self.transfers.swap_remove(place);
+        // SAFETY: the descriptor is of a loan whose ticket is still out, and the byte is static.
+        let written = unsafe {
+            transfer.descriptor.open(&*world.card.rma()).and_then(|window| {
+                window.put(Span::host(b"!".as_slice()), transfer.descriptor.len() - 1)?;
+                window.flush(Duration::from_secs(60))
+            })
+        };
+        world.model.require(written.is_ok(), "a key went stale during its loan");
+        if world.injections.is_some() && self.random.u8(..20) == 0 {
+            give_up(world, &mut transfer);
+            return Some(());
+        }
+        transfer.work.finish();
+        // SAFETY: the write was flushed.
+        unsafe { transfer.ticket.complete() };
+        self.held.extend(
+            transfer.loan.map(|loan| Held { buffer: loan.wait().unwrap(), works: Vec::new() }),
+        );
+        Some(())
+    }
+}
+
+fn give_up(world: &World, transfer: &mut Transfer) {
+    if let Some(loan) = transfer.loan.take() {
+        world.model.release(range_of(loan.span()), vec![transfer.work.clone()]);
+    }
+}
