@@ -7,7 +7,7 @@ programs=${CARGO_TARGET_DIR:-$PWD/target}/debug
 # use_opt_in_features: turns to the second build, and installs what its bindings need.
 use_opt_in_features() {
   apt_install cmake g++ make libclang-dev libopenmpi-dev pkg-config
-  selection=(--workspace --features verbs,mpi)
+  selection=(--workspace --all-features)
 }
 
 # build_programs: leaves the command and the examples under $programs.

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use moorage_cli::trace::Trace;
 
-const EXAMPLE: &[u8] = include_bytes!("../../../examples/gpt2-train.csv.gz");
+const EXAMPLE: &[u8] = include_bytes!("gpt2-train.csv.gz");
 /// Every contender gets sizes rounded up to this, as a pool would give them.
 pub(crate) const UNIT: u64 = 256;
 

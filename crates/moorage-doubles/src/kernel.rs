@@ -8,7 +8,7 @@ use crate::status::*;
 
 /// The PTX of `add_u32(data: *mut u32, value: u32, count: u32)`, which adds `value` to `count`
 /// words with one thread for each. The double runs its twin for any entry of that name.
-pub const ADD_U32_PTX: &str = include_str!("../../moorage/examples/add_u32.ptx");
+pub const ADD_U32_PTX: &str = include_str!("add_u32.ptx");
 
 fn add_u32(data: usize, value: u32, count: usize) {
     let (state, mut bytes) = (state(), vec![0; count * 4]);

@@ -1,9 +1,37 @@
 //! The memory layer for programs that move data between GPUs, CPUs and network cards.
+//!
+//! Moorage owns a buffer from allocation to reuse. It allocates once from the driver, registers
+//! once with each transport, and gives bytes a new owner only after every stream and every transfer
+//! has finished with them.
+//!
+//! ```
+//! use moorage::{Device, Pool};
+//!
+//! let device = Device::best()?;
+//! let pool = Pool::builder(device.source(device.native_kind())?).build()?;
+//! let stream = device.stream()?;
+//! let mut buffer = pool.alloc_on(1 << 20, &stream)?;
+//! buffer.fill(0, &stream)?;
+//! drop(buffer); // Does not block. No other stream gets the bytes before the fill is done.
+//! # Ok::<(), moorage::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | open a GPU, the host or the simulator | [`Device`] |
+//! | allocate any size, or one size | [`Pool`], [`pool::BlockPool`] |
+//! | launch kernels on a buffer | [`Buffer::use_on`], [`typed::Array`], [`typed::ShadowPool`] |
+//! | let a network card use a buffer | [`pool::PoolBuilder::expose`], [`Buffer::lend`] |
+//! | register someone else's memory | [`region::Region`], [`region::RegistrationCache`] |
+//! | have the same offsets on every rank | [`symmetric::SymmetricHeap`] |
+//! | add a backend | [`memory::Source`], [`stream::Queue`], [`region::Domain`], [`conformance`] |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Moorage supports 64-bit Linux only");
 
 mod error;
+#[cfg(doctest)]
+mod manual;
 mod process;
 mod size;
 mod sync;

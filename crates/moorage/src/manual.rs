@@ -1,0 +1,19 @@
+//! Runs the Rust examples of the README and the manual as documentation tests.
+
+#[doc = include_str!("../../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../../docs/architecture.md")]
+mod architecture {}
+
+#[doc = include_str!("../../../docs/backends.md")]
+mod backends {}
+
+#[doc = include_str!("../../../docs/pools.md")]
+mod pools {}
+
+#[doc = include_str!("../../../docs/registration.md")]
+mod registration {}
+
+#[doc = include_str!("../../../docs/symmetric-heap.md")]
+mod symmetric_heap {}
