@@ -3,12 +3,17 @@
 use std::sync::OnceLock;
 
 use super::handle::Device;
+#[cfg(feature = "opencl")]
+use crate::backend::opencl::DeviceType;
 use crate::backend::sim::Sim;
 use crate::error::{Error, Result};
 
 /// The backends that have numbered devices, with their priorities, from the highest down.
 const DRIVERS: [(&str, u8); 3] = [("cuda", 80), ("hip", 70), ("opencl", 50)];
 const HOST_PRIORITY: u8 = 10;
+/// OpenCL on the CPU has the host's memory, behind a driver.
+#[cfg(feature = "opencl")]
+const OPENCL_CPU_PRIORITY: u8 = 5;
 
 /// One device, or one backend that has none.
 #[derive(Debug)]
@@ -45,11 +50,14 @@ impl Device {
     }
 
     /// The device that `MOORAGE_DEVICE` names, or else the first that works of CUDA, HIP, OpenCL
-    /// and the host. It loads drivers only until one works.
+    /// and the host. OpenCL on the CPU ranks below the host. It loads drivers only until one works.
     pub fn best() -> Result<Self> {
         match std::env::var_os("MOORAGE_DEVICE").filter(|name| !name.is_empty()) {
             Some(name) => Self::open(&name.to_string_lossy()),
-            None => Ok(probe_drivers().find_map(|it| it.outcome.ok()).unwrap_or_else(Self::host)),
+            None => {
+                let mut above_host = probe_drivers().filter(|it| it.priority > HOST_PRIORITY);
+                Ok(above_host.find_map(|it| it.outcome.ok()).unwrap_or_else(Self::host))
+            }
         }
     }
 
@@ -60,7 +68,9 @@ impl Device {
             priority,
             outcome: Self::open(name),
         });
-        probe_drivers().chain(built_in).collect()
+        let mut all: Vec<_> = probe_drivers().chain(built_in).collect();
+        all.sort_by_key(|probe| std::cmp::Reverse(probe.priority));
+        all
     }
 }
 
@@ -68,10 +78,19 @@ fn probe_drivers() -> impl Iterator<Item = Probe> {
     DRIVERS.into_iter().flat_map(|(backend, priority)| {
         let found = count(backend).unwrap_or(0);
         // With none found, opening the first tells why.
-        (0..found.max(1)).map(move |number| Probe {
-            name: if found == 0 { backend.into() } else { format!("{backend}:{number}") },
-            priority,
-            outcome: open_numbered(backend, number),
+        (0..found.max(1)).map(move |number| {
+            let name = if found == 0 { backend.into() } else { format!("{backend}:{number}") };
+            let outcome = open_numbered(backend, number);
+            let priority = match &outcome {
+                #[cfg(feature = "opencl")]
+                Ok(device)
+                    if device.as_opencl().is_some_and(|it| it.device_type() == DeviceType::Cpu) =>
+                {
+                    OPENCL_CPU_PRIORITY
+                }
+                _ => priority,
+            };
+            Probe { name, priority, outcome }
         })
     })
 }
