@@ -140,7 +140,9 @@ impl Header {
 
 fn integer(column: &str, cell: &[u8]) -> Result<i128> {
     ensure!(!cell.is_empty(), "the {column} is missing");
-    let parsed = str::from_utf8(cell).ok().and_then(|text| text.parse().ok());
+    // Data frames write `5.0`. Three zeros could be a separator of thousands, and are refused.
+    let digits = cell.strip_suffix(b".0").or(cell.strip_suffix(b".00")).unwrap_or(cell);
+    let parsed = str::from_utf8(digits).ok().and_then(|text| text.parse().ok());
     parsed.with_context(|| {
         format!("the {column} {} is not a whole number in plain digits", quoted(cell))
     })

@@ -15,9 +15,7 @@ impl Buffer {
         let home = &self.record.home;
         let alignment = alignment.max(home.alignment);
         if len == 0 {
-            let mut record = Record::empty(home);
-            record.address.0 = alignment;
-            return Ok(Self::new(record));
+            return Ok(Self::new(Record::dangling(home, alignment)));
         }
         let size = if home.reuses { round_up(len, home.alignment)? } else { len };
         home.take(&Need { len, size, class: UNCACHED, alignment, stream: Some(on) }).map(Self::new)

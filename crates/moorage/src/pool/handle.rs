@@ -100,11 +100,7 @@ impl Pool {
     ) -> Result<Box<Record>> {
         let shared = &self.shared;
         let (class, size) = match len {
-            0 => {
-                let mut record = Record::empty(shared);
-                record.address.0 = alignment.max(shared.alignment);
-                return Ok(record);
-            }
+            0 => return Ok(Record::dangling(shared, alignment)),
             _ if !shared.reuses => (UNCACHED, len),
             1..=LARGEST_CACHED => class_of(len, self.unit_shift),
             _ => (UNCACHED, round_up(len, shared.alignment)?),

@@ -40,6 +40,13 @@ impl Record {
             }
     }
 
+    /// The record of an empty buffer, whose address is aligned and points at nothing.
+    pub(super) fn dangling(home: &Arc<Shared>, alignment: usize) -> Box<Self> {
+        let mut record = Self::empty(home);
+        record.address.0 = alignment.max(home.alignment);
+        record
+    }
+
     /// A record of no bytes.
     pub(super) fn empty(home: &Arc<Shared>) -> Box<Self> {
         Box::new(Self {
