@@ -8,7 +8,6 @@
 #include <memory>
 #include <new>
 #include <stdexcept>
-#include <string>
 #include <type_traits>
 
 #include "moorage.h"
@@ -35,6 +34,7 @@ class out_of_memory : public std::bad_alloc {
     std::runtime_error cause_;
 };
 
+// Calls here name the namespace, or they would also find a global check() of the user's.
 inline void check(moorage_status status) {
     if (status == MOORAGE_OUT_OF_MEMORY) throw out_of_memory(moorage_last_error());
     if (status != MOORAGE_OK) throw error(status, moorage_last_error());
@@ -52,7 +52,7 @@ template <uint32_t Kind> const moorage_pool *default_pool() {
         if (status == MOORAGE_OK) status = moorage_pool_create(source, nullptr, &made);
         moorage_source_destroy(source);
         moorage_device_destroy(device);
-        check(status);
+        moorage::check(status);
         return made;
     }();
     return pool;
@@ -92,7 +92,8 @@ template <class T, uint32_t Kind> class allocator {
         // The CPU uses other kinds at once, so they must not inherit work from the stream.
         const moorage_stream *in_order = Kind == MOORAGE_KIND_DEVICE ? stream_ : nullptr;
         void *address = nullptr;
-        check(moorage_pool_malloc(pool_, detail::bytes_of<T>(count), alignof(T), in_order, 0, &address));
+        moorage::check(moorage_pool_malloc(pool_, detail::bytes_of<T>(count), alignof(T), in_order,
+                                           0, &address));
         return static_cast<T *>(address);
     }
 
@@ -131,8 +132,8 @@ template <class T> class array {
     // `stream` zeroes them. It may be null if the CPU can reach the memory.
     array(const moorage_pool *pool, std::size_t count, const moorage_stream *stream = nullptr) {
         moorage_buffer *buffer = nullptr;
-        check(moorage_pool_alloc(pool, detail::bytes_of<T>(count), alignof(T), stream,
-                                 MOORAGE_ALLOC_ZEROED, &buffer));
+        moorage::check(moorage_pool_alloc(pool, detail::bytes_of<T>(count), alignof(T), stream,
+                                          MOORAGE_ALLOC_ZEROED, &buffer));
         buffer_.reset(buffer);
     }
 
@@ -143,22 +144,24 @@ template <class T> class array {
 
     // Calls launch(get()) with `stream` ordered after earlier work, and fences what it enqueues.
     template <class Launch> void use(const moorage_stream *stream, Launch &&launch) {
-        check(moorage_buffer_begin_use(buffer(), stream));
+        moorage::check(moorage_buffer_begin_use(buffer(), stream));
         try {
             launch(get());
         } catch (...) {
             moorage_buffer_end_use(buffer(), stream);
             throw;
         }
-        check(moorage_buffer_end_use(buffer(), stream));
+        moorage::check(moorage_buffer_end_use(buffer(), stream));
     }
 
     // Copies size() elements, and blocks until they have arrived.
     void upload(const T *elements, const moorage_stream *stream) {
-        check(moorage_buffer_upload(buffer(), 0, elements, size() * sizeof(T), stream));
+        if (!buffer_) return;
+        moorage::check(moorage_buffer_upload(buffer(), 0, elements, size() * sizeof(T), stream));
     }
     void download(T *elements, const moorage_stream *stream) const {
-        check(moorage_buffer_download(buffer(), 0, elements, size() * sizeof(T), stream));
+        if (!buffer_) return;
+        moorage::check(moorage_buffer_download(buffer(), 0, elements, size() * sizeof(T), stream));
     }
 
   private:

@@ -39,7 +39,7 @@ pub struct moorage_block_pool_options {
     pub initialise: Option<
         unsafe extern "C" fn(context: *mut c_void, block: *mut c_void, size: usize) -> c_int,
     >,
-    /// The first argument of `initialise`.
+    /// The first argument of `initialise`. Keep it until the pool is destroyed.
     pub context: *mut c_void,
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::Buffer;
+use moorage::{Buffer, Error, Fence, Ticket};
 
 use crate::arguments::{bytes, bytes_mut, give, required};
 use crate::device::moorage_stream;
@@ -32,7 +32,7 @@ pub extern "C" fn moorage_buffer_size(buffer: Option<&moorage_buffer>) -> usize 
     buffer.map_or(0, |buffer| buffer.0.len())
 }
 
-/// Its address for the CPU, once all work on it has finished. An error for device memory.
+/// Waits for all work on it, and gives its address for the CPU. An error for device memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_data(
     buffer: Option<&mut moorage_buffer>,
@@ -50,13 +50,27 @@ pub extern "C" fn moorage_buffer_begin_use(
     guard(|| Ok(required(buffer, "buffer")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
 }
 
-/// Fences the work that `stream` has so far. Call it after you launch kernels.
+/// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
+/// call on the buffer. If the stream has failed, the buffer is quarantined.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_end_use(
     buffer: Option<&mut moorage_buffer>,
     stream: Option<&moorage_stream>,
 ) -> moorage_status {
-    moorage_buffer_begin_use(buffer, stream)
+    guard(|| {
+        let buffer = &mut required(buffer, "buffer")?.0;
+        let fenced = buffer.use_on(&required(stream, "stream")?.0).map(drop);
+        // The kernels are launched already, and the fence from before them may have passed.
+        if !matches!(fenced, Ok(()) | Err(Error::WrongDevice { .. } | Error::WrongThread)) {
+            buffer.hold_until(never());
+        }
+        Ok(fenced?)
+    })
+}
+
+/// A fence that quarantines what it holds.
+pub(crate) fn never() -> Fence {
+    Ticket::new().1
 }
 
 /// Sets every byte, asynchronously.
@@ -148,4 +162,33 @@ pub extern "C" fn moorage_buffer_handle(
         let domains = buffer.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
         native_handle(domains, domain, |id| buffer.registration(id))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use moorage::backend::sim::Sim;
+    use moorage::{Kind, Pool};
+
+    use super::*;
+
+    #[test]
+    fn a_use_that_cannot_be_ended_quarantines_its_buffer() -> moorage::Result<()> {
+        let sim = Sim::new();
+        let pool = Pool::builder(sim.source(Kind::Device)?).build()?;
+        let stream = moorage_stream(sim.foreign_stream()?);
+        let mut buffer = moorage_buffer(pool.alloc(4096)?);
+        let address = buffer.0.address();
+        let began = moorage_buffer_begin_use(Some(&mut buffer), Some(&stream));
+        assert_eq!(began, moorage_status::MOORAGE_OK);
+        stream.0.synchronize()?;
+        sim.enqueue(&stream.0, || ())?;
+
+        sim.fail_nth(0);
+        let ended = moorage_buffer_end_use(Some(&mut buffer), Some(&stream));
+        assert_eq!(ended, moorage_status::MOORAGE_DRIVER);
+        drop(buffer);
+        assert_ne!(pool.alloc(4096)?.address(), address);
+        assert_eq!(pool.stats().quarantined, 4096);
+        Ok(())
+    }
 }

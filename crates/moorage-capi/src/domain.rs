@@ -186,7 +186,8 @@ pub(crate) fn native_handle<'a>(
     Ok(native.ok_or_else(|| Error::Unsupported("that domain has no handles of its own".into()))?)
 }
 
-/// Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own.
+/// Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own. No call gives
+/// that context, so to make transfers with the keys, use one of the four functions below instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_domain_open(
     name: *const c_char,
@@ -245,11 +246,15 @@ pub unsafe extern "C" fn moorage_domain_verbs(
             ))
         }
         #[cfg(not(feature = "verbs"))]
-        (_, _) => Ok(moorage_domain(Transport::open("verbs", &moorage::Device::host())?.domain)),
+        (_, _) => {
+            let reason = "libmoorage was built without the feature verbs".into();
+            Err(Error::Unavailable { name: "verbs".into(), reason }.into())
+        }
     })
 }
 
-/// Makes a domain of your callbacks. Nothing may reach memory after it is deregistered.
+/// Makes a domain of your callbacks. Nothing may reach memory after it is deregistered. After a
+/// failure `release` is not called.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_domain_create(
     callbacks: *const moorage_domain_callbacks,

@@ -100,7 +100,7 @@ pub extern "C" fn moorage_group_size(group: Option<&moorage_group>) -> usize {
     group.map_or(0, |it| it.group.size())
 }
 
-/// The milliseconds after which an all-gather should fail. Null gives 0.
+/// The milliseconds after which an all-gather should fail, or INT64_MAX for never. Null gives 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_wait_timeout_ms(wait: Option<&moorage_wait>) -> i64 {
     wait.map_or(0, |wait| wait.0.timeout.as_millis().try_into().unwrap_or(i64::MAX))

@@ -12,7 +12,7 @@ use moorage::symmetric::{Symmetric, SymmetricHeap, SymmetricHeapBuilder};
 use moorage::{Address, ByteSize, Device, Error};
 
 use crate::arguments::{
-    bytes, bytes_mut, create, give, read_versioned, required, timeout, unless_zero,
+    bytes, bytes_mut, create, give, offer, read_versioned, required, timeout, unless_zero,
 };
 use crate::descriptor::moorage_descriptor;
 use crate::device::moorage_device;
@@ -26,7 +26,8 @@ pub const MOORAGE_TRANSPORT_SHM: u64 = 0;
 pub const MOORAGE_TRANSPORT_UCX: u64 = 1;
 
 /// Memory at the same offset on every rank. Calls that take it without const are collective: if
-/// ranks differ or one fails, all get the same error. A timeout poisons it.
+/// ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
+/// malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
 #[derive(Debug)]
 pub struct moorage_heap {
     heap: SymmetricHeap,
@@ -154,10 +155,10 @@ pub extern "C" fn moorage_heap_malloc(
     size: usize,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    moorage_heap_align(heap, 1, size, address)
+    moorage_heap_align(heap, 0, size, address)
 }
 
-/// shmem_align, up to 2 MiB.
+/// shmem_align, up to 2 MiB. `alignment` may be 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_heap_align(
     heap: Option<&mut moorage_heap>,
@@ -167,7 +168,7 @@ pub extern "C" fn moorage_heap_align(
 ) -> moorage_status {
     give(address, || {
         let it = required(heap, "heap")?;
-        let allocation = it.heap.align(alignment, size)?;
+        let allocation = it.heap.align(alignment.max(1), size)?;
         it.note(allocation)
     })
 }
@@ -272,7 +273,8 @@ pub extern "C" fn moorage_heap_descriptor(
     })
 }
 
-/// shmem_putmem, within one allocation. `data` is host memory.
+/// shmem_putmem, within one allocation. `data` is host memory that does not overlap the other end.
+/// A size of 0 does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_put(
     heap: Option<&moorage_heap>,
@@ -283,12 +285,16 @@ pub unsafe extern "C" fn moorage_heap_put(
 ) -> moorage_status {
     guard(|| {
         let it = required(heap, "heap")?;
+        if size == 0 {
+            return Ok(());
+        }
         // SAFETY: `data` has `size` bytes.
         Ok(it.heap.put(it.rest(target)?, unsafe { bytes(data, size) }?, rank)?)
     })
 }
 
-/// shmem_getmem, within one allocation. `data` is host memory.
+/// shmem_getmem, within one allocation. `data` is host memory that does not overlap the other end.
+/// A size of 0 does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_get(
     heap: Option<&moorage_heap>,
@@ -299,12 +305,15 @@ pub unsafe extern "C" fn moorage_heap_get(
 ) -> moorage_status {
     guard(|| {
         let it = required(heap, "heap")?;
+        if size == 0 {
+            return Ok(());
+        }
         // SAFETY: `data` has `size` bytes.
         Ok(it.heap.get(it.rest(source)?, unsafe { bytes_mut(data, size) }?, rank)?)
     })
 }
 
-/// Adds to `rank`'s copy of a word, atomically, and gives what it held.
+/// Adds to `rank`'s copy of a word, atomically, and gives what it held. `old` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_heap_fetch_add(
     heap: Option<&moorage_heap>,
@@ -313,8 +322,9 @@ pub extern "C" fn moorage_heap_fetch_add(
     rank: usize,
     old: Option<&mut MaybeUninit<u64>>,
 ) -> moorage_status {
-    give(old, || {
-        required(heap, "heap").and_then(|it| Ok(it.heap.fetch_add(it.word(word)?, value, rank)?))
+    guard(|| {
+        let it = required(heap, "heap")?;
+        Ok(it.heap.fetch_add(it.word(word)?, value, rank).map(|held| offer(old, held))?)
     })
 }
 
@@ -335,7 +345,7 @@ pub extern "C" fn moorage_heap_compare_swap(
 }
 
 /// Waits until this rank's copy of a word is from `least` to `most`, and gives it. A negative
-/// timeout is for ever.
+/// timeout is for ever. `value` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_heap_wait_until(
     heap: Option<&moorage_heap>,
@@ -345,11 +355,11 @@ pub extern "C" fn moorage_heap_wait_until(
     timeout_ms: i64,
     value: Option<&mut MaybeUninit<u64>>,
 ) -> moorage_status {
-    give(value, || {
+    guard(|| {
         let it = required(heap, "heap")?;
-        Ok(it.heap.wait_until(it.word(word)?, timeout(timeout_ms), |value| {
-            (least..=most).contains(&value)
-        })?)
+        let within = |value| (least..=most).contains(&value);
+        offer(value, it.heap.wait_until(it.word(word)?, timeout(timeout_ms), within)?);
+        Ok(())
     })
 }
 

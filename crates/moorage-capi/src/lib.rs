@@ -19,3 +19,14 @@ pub mod status;
 pub mod torch;
 
 mod arguments;
+
+/// The header lets any thread use a handle, and several at once. C has no compiler to check that.
+const _: fn() = || {
+    fn for_any_thread<T: Send + Sync>() {}
+    for_any_thread::<(block_pool::moorage_block_pool, pool::moorage_pool, pool::moorage_budget)>();
+    for_any_thread::<(buffer::moorage_buffer, loan::moorage_loan, loan::moorage_ticket)>();
+    for_any_thread::<(device::moorage_device, device::moorage_source, device::moorage_stream)>();
+    for_any_thread::<(domain::moorage_domain, domain::moorage_domains, region::moorage_region)>();
+    for_any_thread::<(group::moorage_group, heap::moorage_heap, range::moorage_range)>();
+    for_any_thread::<(descriptor::moorage_descriptor, shadow::moorage_shadow_pool)>();
+};

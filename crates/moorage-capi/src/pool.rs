@@ -190,8 +190,8 @@ pub unsafe extern "C" fn moorage_pool_create(
     })
 }
 
-/// Ends a pool, and the memory that came from moorage_pool_malloc. Buffers may outlive it. It waits
-/// up to two seconds for streams.
+/// Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
+/// finished. Buffers may outlive it. It waits up to two seconds for streams.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_destroy(pool: Option<Box<moorage_pool>>) {
     destroy(pool);
@@ -237,7 +237,8 @@ pub extern "C" fn moorage_pool_malloc(
 }
 
 /// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-/// so far. With a null `stream`, your own work on it must have finished.
+/// so far. With a null `stream`, your own work on it must have finished. After a failure the
+/// memory is still yours.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_release(
     pool: Option<&moorage_pool>,
@@ -264,7 +265,7 @@ pub extern "C" fn moorage_pool_warm_up(pool: Option<&moorage_pool>, size: usize)
     guard(|| Ok(required(pool, "pool")?.pool.warm_up(ByteSize(size))?))
 }
 
-/// Gives all idle memory back to the driver. `released` may be null.
+/// Gives all idle memory back to the driver, and waits for no stream. `released` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_trim(
     pool: Option<&moorage_pool>,

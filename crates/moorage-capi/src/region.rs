@@ -19,7 +19,7 @@ use crate::status::{destroy, guard, moorage_status};
 #[derive(Debug)]
 pub struct moorage_region(Region);
 
-/// Allocates `size` bytes from `source`, and registers them.
+/// Allocates `size` bytes from `source`, and registers them. `alignment` may be 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_region_create(
     source: Option<&moorage_source>,

@@ -34,8 +34,8 @@ pub extern "C" fn moorage_shadow_pool_destroy(pool: Option<Box<moorage_shadow_po
     destroy(pool);
 }
 
-/// Allocates an object with both halves zeroed. `twin` may be null; if it is not, this is also a
-/// moorage_shadow_edit.
+/// Allocates an object with both halves zeroed. `alignment` may be 0. `twin` may be null; if it is
+/// not, this is also a moorage_shadow_edit.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_alloc(
     pool: Option<&mut moorage_shadow_pool>,
@@ -46,8 +46,8 @@ pub extern "C" fn moorage_shadow_alloc(
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(object, || {
-        let pool = &mut required(pool, "pool")?.0;
-        let address = pool.alloc_bytes(size, alignment, &required(stream, "stream")?.0)?.address();
+        let (pool, stream) = (&mut required(pool, "pool")?.0, &required(stream, "stream")?.0);
+        let address = pool.alloc_bytes(size, alignment.max(1), stream)?.address();
         if twin.is_some() {
             offer(twin, pool.twin_mut(address)?.as_mut_ptr().cast());
         }
@@ -133,7 +133,8 @@ pub extern "C" fn moorage_shadow_begin_use(
     guard(|| Ok(required(pool, "pool")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
 }
 
-/// As moorage_buffer_end_use, for every object.
+/// As moorage_buffer_end_use, for every object. After a failure nothing fences your kernels, so
+/// keep the pool until they have finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_end_use(
     pool: Option<&mut moorage_shadow_pool>,

@@ -32,6 +32,8 @@ pub enum moorage_status {
     MOORAGE_DRIVER = 9,
     /// A bug in Moorage. Destroy the handles that the call was given.
     MOORAGE_INTERNAL = 10,
+    /// Never returned. It keeps the type wide enough for later codes.
+    MOORAGE_STATUS_MAX = 0x7fff_ffff,
 }
 
 pub(crate) struct Failure(pub(crate) moorage_status, pub(crate) String);

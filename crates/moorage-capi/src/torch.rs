@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use moorage::device::Transport;
-use moorage::pool::PoolBuilder;
+use moorage::pool::{PoolBuilder, Stats};
 use moorage::region::Domains;
 use moorage::{Access, Address, Buffer, ByteSize, Device, Error, Fence, Kind, Pool, Ticket};
 
 use crate::arguments::{create, handle, lock, offer};
+use crate::buffer::never;
 use crate::descriptor::moorage_descriptor;
 use crate::domain::access_of;
 use crate::loan::moorage_ticket;
@@ -62,8 +63,15 @@ fn pool_of(number: c_int) -> Outcome<(Device, Pool)> {
     Ok(pools.entry(number).or_insert((device, pool)).clone())
 }
 
-/// Sets the options of a GPU's pool, before its first allocation. Without this call, the pool exposes
-/// its memory to the domains that MOORAGE_TORCH_DOMAINS lists, such as "ucx,verbs".
+/// Makes no pool, since that would leave nothing to configure. A missing GPU is an error.
+fn pool_if_made(number: c_int) -> Outcome<Option<Pool>> {
+    let known = lock(&POOLS).get(&number).map(|(_, pool)| pool.clone());
+    if known.is_some() { Ok(known) } else { open(number).map(|_| None) }
+}
+
+/// Sets the options of a GPU's pool, once, before its first allocation. `options` may be null.
+/// Without this call, the pool exposes its memory to the domains that MOORAGE_TORCH_DOMAINS lists,
+/// such as "ucx,verbs", as moorage_domain_open gives them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_torch_configure(
     device: c_int,
@@ -89,8 +97,10 @@ pub unsafe extern "C" fn moorage_torch_configure(
 pub extern "C" fn moorage_torch_alloc(
     size: usize,
     device: c_int,
-    _stream: *mut c_void,
+    stream: *mut c_void,
 ) -> *mut c_void {
+    // PyTorch may use a segment on any stream, so it gets bytes with no work on them.
+    let _ = stream;
     let mut address = std::ptr::null_mut();
     guard(|| {
         if size > 0 {
@@ -109,10 +119,12 @@ pub extern "C" fn moorage_torch_alloc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_torch_free(
     address: *mut c_void,
-    _size: usize,
-    _device: c_int,
+    size: usize,
+    device: c_int,
     stream: *mut c_void,
 ) {
+    // The address tells both.
+    let _ = (size, device);
     guard(|| {
         if address.is_null() {
             return Ok(());
@@ -123,7 +135,7 @@ pub unsafe extern "C" fn moorage_torch_free(
         // SAFETY: PyTorch passes a live stream of this device.
         let stream = device.as_gpu().map(|gpu| unsafe { gpu.foreign_stream(stream as usize) });
         let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(&stream?).map(drop));
-        tickets.extend(fenced.is_err().then(|| Ticket::new().1));
+        tickets.extend(fenced.is_err().then(never));
         tickets.into_iter().for_each(|ticket| buffer.hold_until(ticket));
         Ok(fenced?)
     });
@@ -165,7 +177,10 @@ pub extern "C" fn moorage_torch_trim(
     device: c_int,
     released: Option<&mut MaybeUninit<usize>>,
 ) -> moorage_status {
-    guard(|| Ok(pool_of(device)?.1.trim().map(|bytes| offer(released, bytes))?))
+    guard(|| {
+        offer(released, pool_if_made(device)?.map_or(Ok(0), |pool| pool.trim())?);
+        Ok(())
+    })
 }
 
 /// As moorage_pool_stats, for a GPU's pool.
@@ -174,6 +189,9 @@ pub unsafe extern "C" fn moorage_torch_stats(
     device: c_int,
     stats: *mut moorage_stats,
 ) -> moorage_status {
-    // SAFETY: `stats` is null or has the size that it states.
-    guard(|| unsafe { write_stats(stats, pool_of(device)?.1.stats()) })
+    guard(|| {
+        let figures = pool_if_made(device)?.map_or_else(Stats::default, |pool| pool.stats());
+        // SAFETY: `stats` is null or has the size that it states.
+        unsafe { write_stats(stats, figures) }
+    })
 }

@@ -92,6 +92,8 @@ class EntryPoints(unittest.TestCase):
         ok(moorage.moorage_domain_create(callbacks, byref(domain)))
         ok(moorage.moorage_domains_create(byref(domains)))
         ok(moorage.moorage_domains_require(domains, domain, WRITE))
+        ok(moorage.moorage_torch_stats(1, words(0)))
+        ok(moorage.moorage_torch_trim(1, None))
         ok(moorage.moorage_torch_configure(1, words(0, 0, 0, 0, domains.value)))
 
         segment = alloc(SEGMENT, 1, None)

@@ -5,6 +5,9 @@ add_compile_options(-Wall -Wextra -Wpedantic -Werror)
 
 add_executable(containers containers.cpp)
 target_compile_features(containers PRIVATE cxx_std_17)
+target_compile_options(containers PRIVATE -Wshadow -Wconversion -Wold-style-cast)
+# Warnings in an imported target's headers are otherwise hidden.
+set_target_properties(containers PROPERTIES NO_SYSTEM_FROM_IMPORTED ON)
 target_link_libraries(containers moorage::moorage)
 
 add_executable(pools_static pools.c)

@@ -7,6 +7,9 @@
 
 #include "expect.h"
 
+// A user's function with the name of one in the header.
+void check(moorage_status status) { OK(status); }
+
 template <class Exception, class Work> static bool throws(Work work) {
     try {
         work();
@@ -55,6 +58,8 @@ static void device_memory(const moorage_stream *stream) {
     moorage::array<int> moved = std::move(array);
     moved.download(seen.data(), stream);
     EXPECT(seen == sent && moved.get() == launched && array.get() == nullptr && array.size() == 0);
+    array.upload(nullptr, stream);
+    array.download(nullptr, stream);
     EXPECT(throws<moorage::error>([&] { moorage::array<int> unzeroed(pool, 3); }));
 }
 
@@ -62,7 +67,7 @@ int main() {
     moorage_device *device;
     moorage_stream *stream;
     OK(moorage_device_open(nullptr, &device));
-    OK(moorage_stream_create(device, &stream));
+    check(moorage_stream_create(device, &stream));
     pinned_containers();
     device_memory(stream);
     moorage_stream_destroy(stream);

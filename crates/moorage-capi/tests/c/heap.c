@@ -31,7 +31,8 @@ static void exchange(moorage_group *group) {
     uint64_t *words = memory;
     OK(moorage_heap_put(heap, words, &sent, sizeof sent, peer));
     OK(moorage_heap_flush(heap));
-    OK(moorage_heap_fetch_add(heap, words + 1, 5, peer, &seen));
+    OK(moorage_heap_fetch_add(heap, words + 1, 5, peer, NULL));
+    OK(moorage_heap_wait_until(heap, words + 1, 1, 5, 30000, NULL));
     OK(moorage_heap_wait_until(heap, words + 1, 5, UINT64_MAX, 30000, &seen));
     EXPECT(seen == 5 && words[0] == 100 + peer);
     OK(moorage_heap_compare_swap(heap, words + 1, 5, 6, rank, &seen));
@@ -39,6 +40,9 @@ static void exchange(moorage_group *group) {
     OK(moorage_heap_ptr(heap, words + 1, peer, &remote));
     EXPECT(*(uint64_t *)remote == 6);
 
+    OK(moorage_heap_align(heap, 0, 0, &large));
+    OK(moorage_heap_put(heap, large, NULL, 0, peer));
+    OK(moorage_heap_get(heap, NULL, words + 2, 0, peer));
     FAILS(moorage_heap_put(heap, words + 1, words, 16, peer), MOORAGE_INVALID, "bounds");
     FAILS(moorage_heap_get(heap, &seen, words, 8, 2), MOORAGE_INVALID, "rank");
     FAILS(moorage_heap_malloc(heap, 64 + rank, &large), MOORAGE_PEER, "rank 1");

@@ -166,6 +166,7 @@ static void shadows(void) {
     EXPECT(*(const int *)seen == 42);
     OK(moorage_shadow_release(pool, object, stream));
     FAILS(moorage_shadow_twin(pool, object, &seen), MOORAGE_INVALID, "no live object");
+    OK(moorage_shadow_alloc(pool, 1, 0, stream, &object, NULL));
     moorage_shadow_pool_destroy(pool);
 }
 

@@ -124,6 +124,7 @@ int main(void) {
     OK(moorage_device_open("host", &host));
     OK(moorage_source_create(host, MOORAGE_KIND_HOST, &source));
     FAILS(moorage_domain_open("pigeon", host, &domain), MOORAGE_INVALID, "pigeon");
+    FAILS(moorage_domain_verbs(NULL, NULL, &domain), MOORAGE_UNAVAILABLE, "libmoorage was built");
     FAILS(moorage_domain_uring(-1, 8, &domain), MOORAGE_INVALID, "descriptor");
     FAILS(moorage_domain_create(&callbacks, &domain), MOORAGE_INVALID, "deregister_memory");
     callbacks.deregister_memory = card_deregister;
