@@ -2,7 +2,8 @@
 
 use cudarc::driver::{CudaContext, DevicePtr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
-use moorage::{Address, Kind};
+use moorage::interop::CudarcStream;
+use moorage::{Address, Device, Error, Kind, Pool};
 use moorage_doubles::ADD_U32_PTX;
 use moorage_doubles::Double::Cuda;
 
@@ -54,5 +55,32 @@ fn a_kernel_runs_on_moorages_memory() {
         unsafe { launch.launch(LaunchConfig::for_num_elems(1500)) }.unwrap();
         wrapped.synchronize().unwrap();
         assert_eq!((rig.value(data, 6000), rig.value(data.offset(6000), 2000)), (3, 1));
+    });
+}
+
+#[test]
+fn the_adapter_refuses_memory_that_cuda_did_not_pin() {
+    on(&[Cuda], &[], |rig| {
+        let stream = CudarcStream::new(CudaContext::new(0).unwrap().default_stream()).unwrap();
+        let buffer_of = |source| Pool::builder(source).build().unwrap().alloc(64).unwrap();
+        let mut locked = buffer_of(Device::host().source(Kind::Pinned).unwrap());
+        assert!(matches!(stream.use_buffer(&mut locked), Err(Error::Unsupported(_))));
+        let mut pinned = buffer_of(rig.gpu.source(Kind::Pinned).unwrap());
+        drop(stream.use_buffer(&mut pinned).unwrap());
+        pinned.wait().unwrap();
+    });
+}
+
+#[test]
+fn the_adapter_refuses_the_default_stream_of_another_context() {
+    on(&[Cuda], &[], |_| {
+        // The double has only primary contexts, so the second GPU's stands in for another.
+        let second = CudaContext::new(1).unwrap();
+        // SAFETY: the context is live, and the result is never dropped, which would destroy it.
+        let other =
+            unsafe { CudaContext::from_raw_context(0, second.cu_device(), second.cu_ctx()) };
+        let other = std::mem::ManuallyDrop::new(other.unwrap());
+        let refusal = CudarcStream::new(other.default_stream()).unwrap_err();
+        assert!(refusal.to_string().contains("primary context"), "{refusal}");
     });
 }

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::Gpu;
 use crate::error::{Error, Result};
-use crate::memory::{Kind, Span};
+use crate::memory::{Kind, Span, Vendor};
 use crate::pool::{Buffer, ReadGuard, UseGuard};
 use crate::stream::Stream;
 use crate::typed::Array;
@@ -51,6 +51,10 @@ impl CudarcStream {
     /// Wraps a stream of a primary context, which is what `CudaContext::new` gives.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let gpu = Cuda::open(stream.context().ordinal() as u32)?;
+        // A default stream has the same handle in every context, so only its context can tell.
+        if gpu.raw_context() != Some(stream.context().cu_ctx() as usize) {
+            return Err(Error::invalid("stream", "it is not of its GPU's primary context"));
+        }
         // SAFETY: the result keeps cudarc's stream alive.
         let ours =
             unsafe { gpu.foreign_stream(stream.cu_stream() as usize) }?.keeping(stream.clone());
@@ -90,8 +94,8 @@ impl CudarcStream {
     }
 
     fn elements<T, Guard>(&self, span: Span, guard: Guard) -> Result<Elements<'_, T, Guard>> {
-        if span.memory.kind == Kind::Host {
-            return Err(Error::Unsupported("pageable memory has no device address".into()));
+        if span.memory.vendor != Vendor::Cuda || span.memory.kind == Kind::Host {
+            return Err(Error::Unsupported(format!("{} memory has no CUDA address", span.memory)));
         }
         let (address, len) = (span.address.0 as CUdeviceptr, span.len / size_of::<T>());
         Ok(Elements { address, len, stream: &self.theirs, element: PhantomData, _guard: guard })
