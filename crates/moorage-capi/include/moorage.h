@@ -91,6 +91,8 @@ typedef enum moorage_status {
   MOORAGE_DRIVER = 9,
   // A bug in Moorage. Destroy the handles that the call was given.
   MOORAGE_INTERNAL = 10,
+  // Never returned. It keeps the type wide enough for later codes.
+  MOORAGE_STATUS_MAX = 2147483647,
 } moorage_status;
 
 // Hands out buffers of one size.
@@ -118,7 +120,8 @@ typedef struct moorage_domains moorage_domains;
 typedef struct moorage_group moorage_group;
 
 // Memory at the same offset on every rank. Calls that take it without const are collective: if
-// ranks differ or one fails, all get the same error. A timeout poisons it.
+// ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
+// malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
 typedef struct moorage_heap moorage_heap;
 
 // A buffer that comes back when its ticket is completed.
@@ -166,7 +169,7 @@ typedef struct moorage_block_pool_options {
   const struct moorage_budget *budget;
   // Prepares each block once, before it is first handed out, and returns 0.
   int (*initialise)(void *context, void *block, size_t size);
-  // The first argument of `initialise`.
+  // The first argument of `initialise`. Keep it until the pool is destroyed.
   void *context;
 } moorage_block_pool_options;
 
@@ -343,14 +346,15 @@ void *moorage_buffer_address(const struct moorage_buffer *buffer);
 // The bytes that were asked for. Null gives 0.
 size_t moorage_buffer_size(const struct moorage_buffer *buffer);
 
-// Its address for the CPU, once all work on it has finished. An error for device memory.
+// Waits for all work on it, and gives its address for the CPU. An error for device memory.
 enum moorage_status moorage_buffer_data(struct moorage_buffer *buffer, void **data);
 
 // Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
 enum moorage_status moorage_buffer_begin_use(struct moorage_buffer *buffer,
                                              const struct moorage_stream *stream);
 
-// Fences the work that `stream` has so far. Call it after you launch kernels.
+// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
+// call on the buffer. If the stream has failed, the buffer is quarantined.
 enum moorage_status moorage_buffer_end_use(struct moorage_buffer *buffer,
                                            const struct moorage_stream *stream);
 
@@ -460,7 +464,8 @@ void *moorage_stream_raw(const struct moorage_stream *stream);
 // Blocks until the work that the stream has so far is done.
 enum moorage_status moorage_stream_synchronize(const struct moorage_stream *stream);
 
-// Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own.
+// Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own. No call gives
+// that context, so to make transfers with the keys, use one of the four functions below instead.
 enum moorage_status moorage_domain_open(const char *name,
                                         const struct moorage_device *device,
                                         struct moorage_domain **domain);
@@ -478,7 +483,8 @@ enum moorage_status moorage_domain_verbs(void *pd,
                                          const struct moorage_device *device,
                                          struct moorage_domain **domain);
 
-// Makes a domain of your callbacks. Nothing may reach memory after it is deregistered.
+// Makes a domain of your callbacks. Nothing may reach memory after it is deregistered. After a
+// failure `release` is not called.
 enum moorage_status moorage_domain_create(const struct moorage_domain_callbacks *callbacks,
                                           struct moorage_domain **domain);
 
@@ -518,7 +524,7 @@ size_t moorage_group_rank(const struct moorage_group *group);
 // How many ranks there are. Null gives 0.
 size_t moorage_group_size(const struct moorage_group *group);
 
-// The milliseconds after which an all-gather should fail. Null gives 0.
+// The milliseconds after which an all-gather should fail, or INT64_MAX for never. Null gives 0.
 int64_t moorage_wait_timeout_ms(const struct moorage_wait *wait);
 
 // Lets the heap's transport serve peers.
@@ -536,7 +542,7 @@ enum moorage_status moorage_heap_destroy(struct moorage_heap *heap);
 // shmem_malloc. A size of 0 gives null at once.
 enum moorage_status moorage_heap_malloc(struct moorage_heap *heap, size_t size, void **address);
 
-// shmem_align, up to 2 MiB.
+// shmem_align, up to 2 MiB. `alignment` may be 0.
 enum moorage_status moorage_heap_align(struct moorage_heap *heap,
                                        size_t alignment,
                                        size_t size,
@@ -581,21 +587,21 @@ enum moorage_status moorage_heap_descriptor(const struct moorage_heap *heap,
                                             size_t rank,
                                             struct moorage_descriptor **descriptor);
 
-// shmem_putmem, within one allocation. `data` is host memory.
+// shmem_putmem, within one allocation. `data` is host memory. A size of 0 does nothing.
 enum moorage_status moorage_heap_put(const struct moorage_heap *heap,
                                      void *target,
                                      const void *data,
                                      size_t size,
                                      size_t rank);
 
-// shmem_getmem, within one allocation. `data` is host memory.
+// shmem_getmem, within one allocation. `data` is host memory. A size of 0 does nothing.
 enum moorage_status moorage_heap_get(const struct moorage_heap *heap,
                                      void *data,
                                      const void *source,
                                      size_t size,
                                      size_t rank);
 
-// Adds to `rank`'s copy of a word, atomically, and gives what it held.
+// Adds to `rank`'s copy of a word, atomically, and gives what it held. `old` may be null.
 enum moorage_status moorage_heap_fetch_add(const struct moorage_heap *heap,
                                            uint64_t *word,
                                            uint64_t value,
@@ -611,7 +617,7 @@ enum moorage_status moorage_heap_compare_swap(const struct moorage_heap *heap,
                                               uint64_t *old);
 
 // Waits until this rank's copy of a word is from `least` to `most`, and gives it. A negative
-// timeout is for ever.
+// timeout is for ever. `value` may be null.
 enum moorage_status moorage_heap_wait_until(const struct moorage_heap *heap,
                                             const uint64_t *word,
                                             uint64_t least,
@@ -659,8 +665,8 @@ enum moorage_status moorage_pool_create(const struct moorage_source *source,
                                         const struct moorage_pool_options *options,
                                         struct moorage_pool **pool);
 
-// Ends a pool, and the memory that came from moorage_pool_malloc. Buffers may outlive it. It waits
-// up to two seconds for streams.
+// Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
+// finished. Buffers may outlive it. It waits up to two seconds for streams.
 void moorage_pool_destroy(struct moorage_pool *pool);
 
 // Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
@@ -682,7 +688,8 @@ enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
                                         void **address);
 
 // Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-// so far. With a null `stream`, your own work on it must have finished.
+// so far. With a null `stream`, your own work on it must have finished. After a failure the
+// memory is still yours.
 enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
                                          void *address,
                                          const struct moorage_stream *stream);
@@ -690,7 +697,7 @@ enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
 // Makes sure that a run of `size` bytes is free.
 enum moorage_status moorage_pool_warm_up(const struct moorage_pool *pool, size_t size);
 
-// Gives all idle memory back to the driver. `released` may be null.
+// Gives all idle memory back to the driver, and waits for no stream. `released` may be null.
 enum moorage_status moorage_pool_trim(const struct moorage_pool *pool, size_t *released);
 
 // Fills `stats`, whose struct_size you set.
@@ -737,7 +744,7 @@ enum moorage_status moorage_range_size(struct moorage_range *range,
                                        uint64_t offset,
                                        uint64_t *size);
 
-// Allocates `size` bytes from `source`, and registers them.
+// Allocates `size` bytes from `source`, and registers them. `alignment` may be 0.
 enum moorage_status moorage_region_create(const struct moorage_source *source,
                                           size_t size,
                                           size_t alignment,
@@ -781,8 +788,8 @@ enum moorage_status moorage_shadow_pool_create(const struct moorage_pool *device
 // Ends a shadow pool, with all its objects.
 void moorage_shadow_pool_destroy(struct moorage_shadow_pool *pool);
 
-// Allocates an object with both halves zeroed. `twin` may be null; if it is not, this is also a
-// moorage_shadow_edit.
+// Allocates an object with both halves zeroed. `alignment` may be 0. `twin` may be null; if it is
+// not, this is also a moorage_shadow_edit.
 enum moorage_status moorage_shadow_alloc(struct moorage_shadow_pool *pool,
                                          size_t size,
                                          size_t alignment,
@@ -819,7 +826,8 @@ enum moorage_status moorage_shadow_download(struct moorage_shadow_pool *pool,
 enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
                                              const struct moorage_stream *stream);
 
-// As moorage_buffer_end_use, for every object.
+// As moorage_buffer_end_use, for every object. After a failure nothing fences your kernels, so
+// keep the pool until they have finished.
 enum moorage_status moorage_shadow_end_use(struct moorage_shadow_pool *pool,
                                            const struct moorage_stream *stream);
 
@@ -829,17 +837,17 @@ const char *moorage_last_error(void);
 // The library's version, such as "0.1.0".
 const char *moorage_version(void);
 
-// Sets the options of a GPU's pool, before its first allocation. Without this call, the pool exposes
-// its memory to the domains that MOORAGE_TORCH_DOMAINS lists, such as "ucx,verbs".
-enum moorage_status moorage_torch_configure(int device,
-                                            const struct moorage_pool_options *options);
+// Sets the options of a GPU's pool, once, before its first allocation. `options` may be null.
+// Without this call, the pool exposes its memory to the domains that MOORAGE_TORCH_DOMAINS lists,
+// such as "ucx,verbs", as moorage_domain_open gives them.
+enum moorage_status moorage_torch_configure(int device, const struct moorage_pool_options *options);
 
 // PyTorch's alloc_fn. It returns null on failure, and for a size of 0.
-void *moorage_torch_alloc(size_t size, int device, void *_stream);
+void *moorage_torch_alloc(size_t size, int device, void *stream);
 
 // PyTorch's free_fn. The memory is reused only after the work that `stream` has so far, and after
 // its tickets. If the stream cannot be fenced, the memory is quarantined.
-void moorage_torch_free(void *address, size_t _size, int _device, void *stream);
+void moorage_torch_free(void *address, size_t size, int device, void *stream);
 
 // Describes `size` bytes at a tensor's data pointer for a peer. `ticket` may be null; if not, the
 // segment stays registered until it is completed. PyTorch can still give the bytes to another

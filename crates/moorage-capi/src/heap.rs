@@ -273,8 +273,7 @@ pub extern "C" fn moorage_heap_descriptor(
     })
 }
 
-/// shmem_putmem, within one allocation. `data` is host memory that does not overlap the other end.
-/// A size of 0 does nothing.
+/// shmem_putmem, within one allocation. `data` is host memory. A size of 0 does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_put(
     heap: Option<&moorage_heap>,
@@ -293,8 +292,7 @@ pub unsafe extern "C" fn moorage_heap_put(
     })
 }
 
-/// shmem_getmem, within one allocation. `data` is host memory that does not overlap the other end.
-/// A size of 0 does nothing.
+/// shmem_getmem, within one allocation. `data` is host memory. A size of 0 does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_get(
     heap: Option<&moorage_heap>,
