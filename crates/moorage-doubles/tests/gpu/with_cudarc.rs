@@ -62,10 +62,10 @@ fn a_kernel_runs_on_moorages_memory() {
 fn the_adapter_refuses_memory_that_cuda_did_not_pin() {
     on(&[Cuda], &[], |rig| {
         let stream = CudarcStream::new(CudaContext::new(0).unwrap().default_stream()).unwrap();
-        let buffer_of = |source| Pool::builder(source).build().unwrap().alloc(64).unwrap();
-        let mut locked = buffer_of(Device::host().source(Kind::Pinned).unwrap());
+        let pools = [Device::host().source(Kind::Pinned), rig.gpu.source(Kind::Pinned)]
+            .map(|source| Pool::builder(source.unwrap()).build().unwrap());
+        let [mut locked, mut pinned] = pools.each_ref().map(|pool| pool.alloc(64).unwrap());
         assert!(matches!(stream.use_buffer(&mut locked), Err(Error::Unsupported(_))));
-        let mut pinned = buffer_of(rig.gpu.source(Kind::Pinned).unwrap());
         drop(stream.use_buffer(&mut pinned).unwrap());
         pinned.wait().unwrap();
     });
