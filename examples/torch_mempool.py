@@ -3,7 +3,7 @@
 Usage: torch_mempool.py PATH/libmoorage.so
 
 It needs PyTorch 2.5 or later and a GPU. With MOORAGE_TORCH_DOMAINS=ucx the memory is registered,
-and the descriptor has a key with which a peer can write the tensor.
+and the descriptor has a key.
 """
 
 import ctypes

@@ -826,8 +826,7 @@ enum moorage_status moorage_shadow_download(struct moorage_shadow_pool *pool,
 enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
                                              const struct moorage_stream *stream);
 
-// As moorage_buffer_end_use, for every object. After a failure nothing fences your kernels, so
-// keep the pool until they have finished.
+// As moorage_buffer_end_use, for every object.
 enum moorage_status moorage_shadow_end_use(struct moorage_shadow_pool *pool,
                                            const struct moorage_stream *stream);
 

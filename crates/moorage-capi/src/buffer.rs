@@ -60,12 +60,16 @@ pub extern "C" fn moorage_buffer_end_use(
     guard(|| {
         let buffer = &mut required(buffer, "buffer")?.0;
         let fenced = buffer.use_on(&required(stream, "stream")?.0).map(drop);
-        // The kernels are launched already, and the fence from before them may have passed.
-        if !matches!(fenced, Ok(()) | Err(Error::WrongDevice { .. } | Error::WrongThread)) {
+        if leaves_work_unfenced(&fenced) {
             buffer.hold_until(never());
         }
         Ok(fenced?)
     })
+}
+
+/// The kernels are launched by the end of a use, and the fence from before them may have passed.
+pub(crate) fn leaves_work_unfenced(ended: &moorage::Result<()>) -> bool {
+    !matches!(ended, Ok(()) | Err(Error::WrongDevice { .. } | Error::WrongThread))
 }
 
 /// A fence that quarantines what it holds.

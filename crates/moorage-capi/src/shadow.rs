@@ -7,6 +7,7 @@ use moorage::Address;
 use moorage::typed::ShadowPool;
 
 use crate::arguments::{create, give, offer, required};
+use crate::buffer::{leaves_work_unfenced, never};
 use crate::device::moorage_stream;
 use crate::pool::moorage_pool;
 use crate::status::{destroy, guard, moorage_status};
@@ -133,12 +134,18 @@ pub extern "C" fn moorage_shadow_begin_use(
     guard(|| Ok(required(pool, "pool")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
 }
 
-/// As moorage_buffer_end_use, for every object. After a failure nothing fences your kernels, so
-/// keep the pool until they have finished.
+/// As moorage_buffer_end_use, for every object.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_end_use(
     pool: Option<&mut moorage_shadow_pool>,
     stream: Option<&moorage_stream>,
 ) -> moorage_status {
-    moorage_shadow_begin_use(pool, stream)
+    guard(|| {
+        let pool = &mut required(pool, "pool")?.0;
+        let fenced = pool.use_on(&required(stream, "stream")?.0).map(drop);
+        if leaves_work_unfenced(&fenced) {
+            pool.hold_until(&never());
+        }
+        Ok(fenced?)
+    })
 }

@@ -45,6 +45,7 @@ pub(crate) fn run(args: &Args, output: Output) -> Result<()> {
             Outcome::Passed => ("passed", None),
             Outcome::Failed(reason) => ("failed", Some(reason.as_str())),
             Outcome::Skipped(reason) => ("skipped", Some(reason.as_str())),
+            _ => ("skipped", None),
         };
         Check { subject: &check.subject, name: check.name, outcome, reason }
     });

@@ -93,7 +93,7 @@ pub enum Error {
     },
 
     /// A range runs past the end of what holds it.
-    #[error("{len} at offset {offset} is out of bounds for a length of {bound}")]
+    #[error("a length of {len} at offset {offset} is out of bounds: the whole has {bound}")]
     OutOfBounds {
         /// Where the range starts.
         offset: usize,

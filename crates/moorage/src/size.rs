@@ -44,6 +44,12 @@ impl ByteSize {
     }
 }
 
+impl From<usize> for ByteSize {
+    fn from(bytes: usize) -> Self {
+        Self(bytes)
+    }
+}
+
 impl FromStr for ByteSize {
     type Err = Error;
 

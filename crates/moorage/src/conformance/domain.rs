@@ -14,7 +14,8 @@ use crate::stream::Stream;
 
 type Check = fn(&Transport, &Arc<dyn Source>, &Stream) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 4] = [
+pub(super) const CHECKS: [(&str, Check); 5] = [
+    ("registering leaves the bytes alone", registering_keeps_the_bytes),
     ("a region registers, and registers again", a_region_registers_again),
     ("a pool registers each segment once", segments_are_registered_once),
     ("puts and gets reach a lent buffer", transfers_reach_a_loan),
@@ -27,6 +28,21 @@ const LEN: usize = 40_000;
 /// Small, because locked memory may be scarce.
 fn small_pool(source: &Arc<dyn Source>) -> PoolBuilder {
     Pool::builder(Arc::clone(source)).step(ByteSize::kib(256))
+}
+
+fn registering_keeps_the_bytes(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    stream: &Stream,
+) -> Verdict {
+    let (mut buffer, data) = (small_pool(source).build()?.alloc(LEN)?, pattern(LEN, 3));
+    buffer.upload(0, &data, stream)?;
+    // SAFETY: the buffer outlives the region, which is never lent.
+    unsafe {
+        Region::borrow(buffer.span(), &Domains::new().require(Arc::clone(&transport.domain)))
+    }?
+    .release()?;
+    ensure_holds(&buffer, &data, stream)
 }
 
 fn a_region_registers_again(

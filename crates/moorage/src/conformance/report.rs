@@ -12,6 +12,7 @@ use crate::stream::Stream;
 
 /// How one check ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// It held.
     Passed,

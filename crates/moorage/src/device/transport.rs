@@ -33,33 +33,33 @@ impl Transport {
             "sim" => {
                 let sim = device.as_sim().cloned().map_or_else(|| Sim::builder().build(), Ok)?;
                 let card = sim.domain_builder().build()?;
-                Ok(Self { loopback: Some(card.rma()), ..Self::of(card.domain()) })
+                Ok(Self { loopback: Some(card.rma()), ..Self::new(card.domain()) })
             }
             "shm" => {
                 let (own_source, loopback) = (Some(Shm::source()), Some(Shm::rma()));
-                Ok(Self { own_source, loopback, ..Self::of(Shm::domain()) })
+                Ok(Self { own_source, loopback, ..Self::new(Shm::domain()) })
             }
             #[cfg(feature = "uring")]
-            "uring" => Ok(Self::of(crate::backend::uring::Uring::open()?.domain())),
+            "uring" => Ok(Self::new(crate::backend::uring::Uring::open()?.domain())),
             #[cfg(feature = "ucx")]
             "ucx" => {
                 let ucx = crate::backend::ucx::Ucx::open()?;
                 // SAFETY: the address is this worker's own.
                 let loopback = Some(unsafe { ucx.connect(&ucx.address()) }?);
-                Ok(Self { loopback, ..Self::of(ucx.domain()) })
+                Ok(Self { loopback, ..Self::new(ucx.domain()) })
             }
             #[cfg(feature = "verbs")]
             "verbs" => {
                 let card = crate::backend::verbs::Verbs::open()?;
                 let card =
                     device.inspector().into_iter().fold(card, |it, by| it.with_inspector(by));
-                Ok(Self::of(card.domain()))
+                Ok(Self::new(card.domain()))
             }
             #[cfg(any(feature = "cuda", feature = "hip"))]
             vendor @ ("cuda" | "hip") => {
                 let own = device.name().starts_with(vendor).then(|| Ok(device.clone()));
                 let device = own.unwrap_or_else(|| Device::open(vendor))?;
-                device.as_gpu().map(|gpu| Self::of(gpu.domain())).ok_or(super::not_built(vendor))
+                device.as_gpu().map(|gpu| Self::new(gpu.domain())).ok_or(super::not_built(vendor))
             }
             known if Self::NAMES.contains(&known) => Err(super::not_built(known)),
             _ => {
@@ -70,7 +70,7 @@ impl Transport {
     }
 
     /// A domain that registers any memory it supports, and makes no transfers.
-    pub fn of(domain: Arc<dyn Domain>) -> Self {
+    pub fn new(domain: Arc<dyn Domain>) -> Self {
         Self { domain, own_source: None, loopback: None }
     }
 }

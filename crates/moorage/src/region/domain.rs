@@ -59,6 +59,7 @@ pub trait Registration: Any + Send + Sync + Debug {
 /// The registration that comes with memory which a transport allocated. It ends when the
 /// allocation is released, so a region uses it and never deregisters it.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Adopted {
     /// The domain that it belongs to.
     pub domain: Arc<dyn Domain>,
@@ -66,4 +67,15 @@ pub struct Adopted {
     pub access: Access,
     /// The handle.
     pub registration: Box<dyn Registration>,
+}
+
+impl Adopted {
+    /// A handle of `domain`, whose key gives `access`.
+    pub fn new(
+        domain: Arc<dyn Domain>,
+        access: Access,
+        registration: Box<dyn Registration>,
+    ) -> Self {
+        Self { domain, access, registration }
+    }
 }

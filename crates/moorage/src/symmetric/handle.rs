@@ -1,6 +1,7 @@
 //! The name of a symmetric allocation, or of a part of one.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
@@ -21,7 +22,7 @@ pub struct Symmetric<T = u8> {
     element: PhantomData<fn() -> T>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Raw {
     /// Unique in the process, and 0 for the empty allocation.
     pub(super) serial: u64,
@@ -99,6 +100,20 @@ impl<T> Clone for Symmetric<T> {
 }
 
 impl<T> Copy for Symmetric<T> {}
+
+impl<T> PartialEq for Symmetric<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.raw == other.raw
+    }
+}
+
+impl<T> Eq for Symmetric<T> {}
+
+impl<T> Hash for Symmetric<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.raw.hash(state);
+    }
+}
 
 impl<T> fmt::Debug for Symmetric<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

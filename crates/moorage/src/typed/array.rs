@@ -73,8 +73,13 @@ impl<T: Pod> Array<T> {
 
     /// The address of the first element, until the next resize. Kernels that get it must be
     /// launched under [`use_on`](Self::use_on) or [`read_on`](Self::read_on).
-    pub fn as_ptr(&self) -> *mut T {
-        self.buffer.address().as_ptr::<u8>().cast()
+    pub fn as_ptr(&self) -> *const T {
+        self.buffer.address().as_ptr()
+    }
+
+    /// As [`as_ptr`](Self::as_ptr), for kernels that write.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.buffer.address().as_ptr()
     }
 
     /// As [`Buffer::use_on`].

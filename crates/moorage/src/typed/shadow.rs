@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use std::hash::{BuildHasherDefault, Hasher};
+use std::hash::{BuildHasherDefault, Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +13,7 @@ use super::slabs::Slabs;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Address;
 use crate::pool::{Pool, UseGuard};
-use crate::stream::Stream;
+use crate::stream::{Fence, Stream};
 
 /// Names one object of a [`ShadowPool`]: a `T`, or with `[u8]` some bytes.
 ///
@@ -252,6 +252,11 @@ impl ShadowPool {
         Ok(ShadowGuard { _slabs: slabs.collect::<Result<_>>()? })
     }
 
+    /// As [`Buffer::hold_until`](crate::Buffer::hold_until), for every object's device half.
+    pub fn hold_until(&mut self, fence: &Fence) {
+        self.slabs.iter_mut().for_each(|slab| slab.device.hold_until(fence.clone()));
+    }
+
     /// The number of objects.
     pub fn len(&self) -> usize {
         self.objects.len()
@@ -313,6 +318,20 @@ impl<T: ?Sized> Clone for Shadow<T> {
 }
 
 impl<T: ?Sized> Copy for Shadow<T> {}
+
+impl<T: ?Sized> PartialEq for Shadow<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.serial == other.serial
+    }
+}
+
+impl<T: ?Sized> Eq for Shadow<T> {}
+
+impl<T: ?Sized> Hash for Shadow<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.serial.hash(state);
+    }
+}
 
 impl<T: ?Sized> fmt::Debug for Shadow<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

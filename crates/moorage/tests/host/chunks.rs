@@ -1,4 +1,4 @@
-use moorage::backend::host::{Host, HostSource, HugePages, limits};
+use moorage::backend::host::{Host, HostSourceBuilder, HugePages, limits};
 use moorage::memory::Chunk;
 use moorage::{Error, Kind};
 
@@ -46,7 +46,8 @@ fn impossible_requests_are_errors_and_leave_the_source_usable() {
 
 #[test]
 fn only_prefaulted_chunks_start_backed() {
-    let eager = Chunk::new(HostSource::new().prefault().build().unwrap(), 8 << 20, 1).unwrap();
+    let eager =
+        Chunk::new(HostSourceBuilder::new().prefault().build().unwrap(), 8 << 20, 1).unwrap();
     let lazy = chunk(8 << 20, 8 << 20).unwrap();
     assert_eq!(resident(eager.span().address, 8 << 20), 8 << 20);
     assert_eq!(resident(lazy.span().address, 8 << 20), 0);
@@ -60,7 +61,7 @@ fn huge_pages_are_used_or_their_absence_is_explained() {
         (HugePages::Transparent, transparent, "hg", "transparent_hugepage"),
         (HugePages::Reserved, limits.free_huge_pages > 0, "ht", "vm.nr_hugepages"),
     ] {
-        let source = HostSource::new().huge_pages(kind).build();
+        let source = HostSourceBuilder::new().huge_pages(kind).build();
         if present {
             let source = source.unwrap();
             let huge = source.page_size().unwrap_or(source.granularity());
@@ -75,14 +76,15 @@ fn huge_pages_are_used_or_their_absence_is_explained() {
 
 #[test]
 fn chunks_are_bound_to_a_numa_node_that_exists() {
-    let refusal = HostSource::new().numa_node(u32::MAX).build().unwrap_err();
+    let refusal = HostSourceBuilder::new().numa_node(u32::MAX).build().unwrap_err();
     assert!(refusal.to_string().starts_with("invalid NUMA node: 4294967295 is not among"));
     for node in limits().numa_nodes {
-        let chunk = match Chunk::new(HostSource::new().numa_node(node).build().unwrap(), 1, 1) {
-            // Containers often forbid the call.
-            Err(Error::Driver { call: "mbind", code: 1, .. }) => continue,
-            chunk => chunk.unwrap(),
-        };
+        let chunk =
+            match Chunk::new(HostSourceBuilder::new().numa_node(node).build().unwrap(), 1, 1) {
+                // Containers often forbid the call.
+                Err(Error::Driver { call: "mbind", code: 1, .. }) => continue,
+                chunk => chunk.unwrap(),
+            };
         let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
         assert!(maps.contains(&format!("{:x} bind:{node}", chunk.span().address.0)), "{maps}");
     }

@@ -1,4 +1,4 @@
-use moorage::backend::host::{Host, HostSource, limits};
+use moorage::backend::host::{Host, HostSourceBuilder, limits};
 use moorage::{Error, Kind};
 
 use crate::kernel::{mapping, page, resident};
@@ -6,7 +6,7 @@ use crate::kernel::{mapping, page, resident};
 #[test]
 fn holes_give_back_memory_without_splitting_the_mapping() {
     let (step, size) = (4 * page(), 1024 * page());
-    let range = HostSource::new().prefault().build().unwrap().reserve(size, step).unwrap();
+    let range = HostSourceBuilder::new().prefault().build().unwrap().reserve(size, step).unwrap();
     let start = range.address();
     assert_eq!((start.0 % step, resident(start, size)), (0, 0));
     // SAFETY: pages are committed before they are used, and not used after they are given back.

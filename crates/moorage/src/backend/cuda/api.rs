@@ -124,7 +124,7 @@ impl Api {
     fn start(library: &'static Library) -> Result<Self> {
         let mut api = Self { functions: look_up(library), life: Life::new(), devices: 0 };
         if let Some(missing) = api.functions[..REQUIRED].iter().position(Option::is_none) {
-            let reason = format_args!("its library lacks {}; CUDA 12 is needed", NAMES[missing]);
+            let reason = format!("its library lacks {}; CUDA 12 is needed", NAMES[missing]);
             return Err(unavailable(Vendor::Cuda, reason));
         }
         let mut count: c_int = 0;

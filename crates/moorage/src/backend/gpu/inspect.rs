@@ -29,7 +29,7 @@ impl Inspector for GpuInspector {
         }
         let page = rustix::param::page_size();
         if span.len == 0 || !span.address.0.is_multiple_of(page) {
-            let reason = format_args!("{} bytes at {} start no page", span.len, span.address);
+            let reason = format!("{} bytes at {} start no page", span.len, span.address);
             return Err(Error::invalid("dma-buf range", reason));
         }
         let len = round_up(span.len, page)?;

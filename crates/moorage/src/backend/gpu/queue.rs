@@ -51,7 +51,7 @@ impl GpuQueue {
                 || driver.owns_stream(stream)?)
         })?;
         if !ours {
-            let reason = format_args!("{raw:#x} belongs to another GPU or context than {context}");
+            let reason = format!("{raw:#x} belongs to another GPU or context than {context}");
             return Err(Error::invalid("stream", reason));
         }
         Ok(Self::new(context, raw, ownership))

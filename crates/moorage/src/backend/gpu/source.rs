@@ -134,7 +134,7 @@ unsafe impl Source for GpuSource {
             Error::Unsupported(format!("this {} memory cannot grow by pages", self.memory_type()))
         })?;
         if !page.is_power_of_two() || page < least {
-            let reason = format_args!("{page} is not a power of two of at least {least}");
+            let reason = format!("{page} is not a power of two of at least {least}");
             return Err(Error::invalid("page size", reason));
         }
         Ok(Box::new(Pages::reserve(self.context, size, page)?))

@@ -68,7 +68,7 @@ impl Api {
         let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
         // A major version may renumber what we rely on, as 6 did.
         if !(5..=7).contains(&major) {
-            let reason = format_args!("its version is {major}.{minor}; ROCm 5, 6 or 7 is needed");
+            let reason = format!("its version is {major}.{minor}; ROCm 5, 6 or 7 is needed");
             return Err(unavailable(Vendor::Hip, reason));
         }
         api.version = (major, minor);

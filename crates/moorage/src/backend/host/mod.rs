@@ -5,7 +5,7 @@
 //! | ordinary | pages | the system's page |
 //! | [`HugePages::Transparent`] | huge pages | the system's page |
 //! | [`HugePages::Reserved`] | segments | a huge page |
-//! | [pinned](HostSource::pinned) | segments | as it would unpinned |
+//! | [pinned](HostSourceBuilder::pinned) | segments | as it would unpinned |
 //!
 //! Every chunk is a mapping of its own, so it starts zeroed and shares no page with anything else.
 //!
@@ -14,10 +14,10 @@
 //! One that pins or prefaults also refuses a large request that the machine cannot back now.
 //!
 //! ```
-//! use moorage::backend::host::{self, HostSource};
+//! use moorage::backend::host::{self, HostSourceBuilder};
 //! use moorage::memory::Chunk;
 //!
-//! let source = HostSource::new().prefault().build()?;
+//! let source = HostSourceBuilder::new().prefault().build()?;
 //! let chunk = Chunk::new(source, 1, 1 << 20)?;
 //! assert_eq!(chunk.span().len, host::limits().page_size);
 //! assert_eq!(chunk.span().address.0 % (1 << 20), 0);
@@ -35,7 +35,7 @@ use std::sync::Arc;
 pub(crate) use limits::backable_memory;
 pub use limits::{Limits, limits};
 pub(crate) use mapping::{Mapping, refusal};
-pub use settings::{HostSource, HugePages};
+pub use settings::{HostSourceBuilder, HugePages};
 
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Source};
@@ -47,11 +47,11 @@ use crate::stream::Stream;
 pub struct Host;
 
 impl Host {
-    /// A source of [`Kind::Host`] or [`Kind::Pinned`] memory. [`HostSource`] has more settings.
+    /// A source of [`Kind::Host`] or [`Kind::Pinned`] memory. [`HostSourceBuilder`] has more settings.
     pub fn source(kind: Kind) -> Result<Arc<dyn Source>> {
         match kind {
-            Kind::Host => HostSource::new().build(),
-            Kind::Pinned => HostSource::new().pinned().build(),
+            Kind::Host => HostSourceBuilder::new().build(),
+            Kind::Pinned => HostSourceBuilder::new().pinned().build(),
             _ => Err(Error::Unsupported(format!("the host has no {kind} memory"))),
         }
     }

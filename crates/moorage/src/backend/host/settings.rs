@@ -28,14 +28,14 @@ pub enum HugePages {
 /// Builds a [`Source`] of host memory.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct HostSource {
+pub struct HostSourceBuilder {
     pub(super) pinned: bool,
     pub(super) huge_pages: Option<HugePages>,
     numa_node: Option<u32>,
     prefault: bool,
 }
 
-impl HostSource {
+impl HostSourceBuilder {
     /// Ordinary memory, backed when first touched.
     pub fn new() -> Self {
         Self::default()
@@ -145,7 +145,7 @@ fn bind(mapping: &Mapping, node: u32) -> Result<()> {
 
 /// # Safety
 ///
-/// As for [`HostSource::back`].
+/// As for [`HostSourceBuilder::back`].
 unsafe fn pin(address: Address, len: usize) -> Result<()> {
     // SAFETY: the range is mapped, and locking leaves its contents as they are.
     unsafe { mm::mlock(address.as_ptr(), len) }.map_err(|errno| {
@@ -161,7 +161,7 @@ unsafe fn pin(address: Address, len: usize) -> Result<()> {
 
 /// # Safety
 ///
-/// As for [`HostSource::back`].
+/// As for [`HostSourceBuilder::back`].
 unsafe fn populate(address: Address, len: usize) -> Result<()> {
     // SAFETY: this advice leaves the contents as they are.
     match unsafe { mm::madvise(address.as_ptr(), len, Advice::LinuxPopulateWrite) } {

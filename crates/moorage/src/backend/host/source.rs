@@ -7,7 +7,7 @@ use rustix::mm::{self, Advice, MapFlags};
 
 use super::limits::{self, Limits};
 use super::mapping::{Mapping, unmap};
-use super::settings::{HostSource, HugePages};
+use super::settings::{HostSourceBuilder, HugePages};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Vendor};
 use crate::size::ByteSize;
@@ -38,7 +38,7 @@ impl Ledger {
 
 #[derive(Debug)]
 pub(super) struct SystemMemory {
-    settings: HostSource,
+    settings: HostSourceBuilder,
     /// The pages that should back it.
     page: usize,
     /// The pages in which the kernel maps it, which are small for transparent huge pages.
@@ -48,7 +48,7 @@ pub(super) struct SystemMemory {
 }
 
 impl SystemMemory {
-    pub(super) fn new(settings: HostSource, page: usize, limits: &Limits) -> Self {
+    pub(super) fn new(settings: HostSourceBuilder, page: usize, limits: &Limits) -> Self {
         // The kernel itself refuses to promise reserved huge pages that it lacks.
         let (granularity, ceiling) = match settings.huge_pages {
             Some(HugePages::Reserved) => (page, usize::MAX),
@@ -155,7 +155,7 @@ unsafe impl Source for SystemMemory {
 #[derive(Debug)]
 struct Range {
     mapping: Mapping,
-    settings: HostSource,
+    settings: HostSourceBuilder,
     ledger: Arc<Ledger>,
     committed: AtomicUsize,
 }

@@ -69,11 +69,11 @@ impl Card {
         let SimDomainBuilder { max_keys, max_registration, .. } = self.settings;
         self.check_supports(memory)?;
         if len == 0 || len > max_registration {
-            let reason = format_args!("it has {len} bytes, not 1 to {max_registration}");
+            let reason = format!("it has {len} bytes, not 1 to {max_registration}");
             return Err(Error::invalid("registration", reason));
         }
         if lock(&self.refused).meets(span) {
-            let detail = format_args!("{len} bytes at {address} overlap a refused range");
+            let detail = format!("{len} bytes at {address} overlap a refused range");
             return Err(refusal(call.name(), libc::EFAULT, detail));
         }
         let keeper = self.device().keeper(memory);

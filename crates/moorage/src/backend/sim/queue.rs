@@ -121,12 +121,12 @@ unsafe impl Queue for SimQueue {
     unsafe fn copy(&self, target: Span, source: Span) -> Result<()> {
         self.enter(Call::Copy, &[target, source])?;
         if target.len != source.len {
-            let reason = format_args!("{} bytes cannot fill {}", source.len, target.len);
+            let reason = format!("{} bytes cannot fill {}", source.len, target.len);
             return Err(Error::invalid("copy", reason));
         }
         if overlap(target, source) {
             let (len, to, from) = (target.len, target.address, source.address);
-            let misuse = format_args!("{len} bytes at {to} overlap their source at {from}");
+            let misuse = format!("{len} bytes at {to} overlap their source at {from}");
             self.device.violation(Call::Copy.name(), misuse);
         }
         self.submit([Work::Copy { target, source }]);

@@ -94,7 +94,7 @@ impl SimWindow {
         device.enter(call, 0)?;
         let word = self.remote.part(offset, size_of::<u64>())?;
         if !word.address.0.is_multiple_of(word.len) {
-            let reason = format_args!("{} is not a multiple of 8", word.address);
+            let reason = format!("{} is not a multiple of 8", word.address);
             return Err(Error::invalid("atomic address", reason));
         }
         let keys = lock(&self.card.keys);

@@ -72,7 +72,7 @@ unsafe impl SharedMemory for Parts {
         let file = match export {
             Export::File(file) if is_part(&file, size) => file,
             _ => {
-                let reason = format_args!("it is not a simulated part of {size} bytes");
+                let reason = format!("it is not a simulated part of {size} bytes");
                 return Err(Error::invalid("export", reason));
             }
         };

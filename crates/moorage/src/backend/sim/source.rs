@@ -43,7 +43,7 @@ impl SimSource {
         device.enter(Call::Release, allocation.len)?;
         device.block_free()?;
         if !lock(&device.memory).is_live(address, id) {
-            let misuse = format_args!("{address} was released twice, or never allocated");
+            let misuse = format!("{address} was released twice, or never allocated");
             device.violation(Call::Release.name(), misuse);
             return Err(Error::UnknownAddress(address));
         }
@@ -177,7 +177,7 @@ unsafe impl Reservation for SimReservation {
             return memory.commit(Call::Commit, span, None);
         }
         drop(memory);
-        let misuse = format_args!("some of {len} bytes at {} are already committed", span.address);
+        let misuse = format!("some of {len} bytes at {} are already committed", span.address);
         Err(device.violation(Call::Commit.name(), misuse))
     }
 
@@ -191,7 +191,7 @@ unsafe impl Reservation for SimReservation {
             return Ok(());
         }
         drop(memory);
-        let misuse = format_args!("some of {len} bytes at {} are not committed", span.address);
+        let misuse = format!("some of {len} bytes at {} are not committed", span.address);
         Err(device.violation(Call::Decommit.name(), misuse))
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn install(ring: OwnedFd, slots: usize) -> Result<Self> {
         if !(1..=Uring::MAX_SLOTS).contains(&slots) {
-            let reason = format_args!("{slots} is not from 1 to {}", Uring::MAX_SLOTS);
+            let reason = format!("{slots} is not from 1 to {}", Uring::MAX_SLOTS);
             return Err(Error::invalid("slot count", reason));
         }
         let mut request = io_uring_rsrc_register::default();

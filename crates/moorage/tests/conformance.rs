@@ -1,0 +1,47 @@
+//! The conformance checks pass a sound backend, and notice one that breaks its contract.
+
+use std::sync::Arc;
+
+use moorage::backend::sim::Sim;
+use moorage::conformance::{Outcome, Report};
+use moorage::device::Transport;
+use moorage::memory::Span;
+use moorage::region::{Domain, Registration};
+use moorage::{Access, Device, MemoryType, Result};
+
+/// Wipes what it registers.
+#[derive(Debug)]
+struct Wiping(Arc<dyn Domain>);
+
+// SAFETY: it breaks the contract on purpose, on bytes to which the checks hold no reference.
+unsafe impl Domain for Wiping {
+    fn name(&self) -> &str {
+        "wiping"
+    }
+
+    fn supports(&self, memory: MemoryType) -> bool {
+        memory.is_host()
+    }
+
+    unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
+        // SAFETY: the span is mapped host memory.
+        unsafe {
+            span.address.as_ptr::<u8>().write_bytes(0, span.len);
+            self.0.register(span, access)
+        }
+    }
+}
+
+fn failures_of(domain: Arc<dyn Domain>) -> Vec<&'static str> {
+    let mut report = Report::new();
+    report.check_transport(&Transport::new(domain), &Device::host());
+    let failed = report.checks().iter().filter(|it| matches!(it.outcome, Outcome::Failed(_)));
+    failed.map(|check| check.name).collect()
+}
+
+#[test]
+fn a_domain_that_changes_the_bytes_fails() {
+    let sound = Sim::new().domain().domain();
+    assert_eq!(failures_of(sound.clone()), [""; 0]);
+    assert_eq!(failures_of(Arc::new(Wiping(sound))), ["registering leaves the bytes alone"]);
+}
