@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use moorage::backend::host::{Host, HostSourceBuilder};
 use moorage::backend::sim::Sim;
 use moorage::conformance::{Outcome, Report};
 use moorage::device::Transport;
 use moorage::memory::Span;
 use moorage::region::{Domain, Registration};
-use moorage::{Access, Device, MemoryType, Result};
+use moorage::{Access, Device, Kind, MemoryType, Result};
 
 /// Wipes what it registers.
 #[derive(Debug)]
@@ -44,4 +45,26 @@ fn a_domain_that_changes_the_bytes_fails() {
     let sound = Sim::new().domain().domain();
     assert_eq!(failures_of(sound.clone()), [""; 0]);
     assert_eq!(failures_of(Arc::new(Wiping(sound))), ["registering leaves the bytes alone"]);
+}
+
+#[test]
+fn every_kind_of_simulated_stream_conforms() {
+    let mut report = Report::new();
+    for sim in [Sim::new(), Sim::builder().worker_thread().build().unwrap()] {
+        let source = sim.source(Kind::Device).unwrap();
+        report.check_queue("owned", &source, || sim.stream());
+        report.check_queue("foreign", &source, || sim.foreign_stream());
+        assert_eq!(sim.violations(), [""; 0]);
+    }
+    assert_eq!((report.passed(), report.failed()), (24, 0), "{report}");
+}
+
+#[test]
+fn the_hosts_and_a_cards_sources_conform() {
+    let mut report = Report::new();
+    let prefaulted = HostSourceBuilder::new().prefault().build();
+    for source in [prefaulted, Sim::new().domain().source(Kind::Pinned)] {
+        report.check_source("source", &source.unwrap(), &Host::stream());
+    }
+    assert!(report.passed() >= 12 && report.failed() == 0, "{report}");
 }

@@ -93,7 +93,8 @@ impl Args {
             Memory::Device => Kind::Device,
             Memory::Managed => Kind::Managed,
         });
-        let own_source = transports.iter().find_map(|transport| transport.own_source.clone());
+        let own_source =
+            transports.iter().filter(|it| it.is_exclusive).find_map(|it| it.source.clone());
         let source = own_source.filter(|source| source.memory_type().kind == kind);
         let mut builder = Pool::builder(source.map_or_else(|| device.source(kind), Ok)?);
         if matches!(self.growth, Some(GrowthFlag::Pages)) && !transports.is_empty() {

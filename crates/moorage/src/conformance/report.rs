@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::probe::{Stop, Verdict};
 use super::{domain, queue, source};
+use crate::backend::host::Host;
 use crate::device::{Device, Transport};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Source};
@@ -102,10 +103,14 @@ impl Report {
         self.note(name, "opens", checked.map_err(Stop::from));
     }
 
-    /// Checks a domain on each kind of memory that it supports, of the host's and `device`'s own.
+    /// Checks a transport's own source, and its domain on the host's memory and on `device`'s.
     pub fn check_transport(&mut self, transport: &Transport, device: &Device) {
         let name = transport.domain.name();
-        let mut places = vec![(Device::host(), transport.own_source.clone())];
+        if let Some(source) = &transport.source {
+            self.check_source(&format!("{name} memory"), source, &Host::stream());
+        }
+        let required_source = transport.source.clone().filter(|_| transport.is_exclusive);
+        let mut places = vec![(Device::host(), required_source)];
         places.extend((device.native_kind() != Kind::Host).then(|| (device.clone(), None)));
         for (place, source) in places {
             let subject = format!("{name} domain on {}", place.name());

@@ -17,8 +17,10 @@ use crate::region::{Domain, Rma};
 pub struct Transport {
     /// What memory is registered with.
     pub domain: Arc<dyn Domain>,
-    /// The only memory that it registers, if it is that particular.
-    pub own_source: Option<Arc<dyn Source>>,
+    /// The memory that the backend allocates itself, if any.
+    pub source: Option<Arc<dyn Source>>,
+    /// Whether it registers only the memory of `source`.
+    pub is_exclusive: bool,
     /// A connection from this process to itself, if the backend makes transfers.
     pub loopback: Option<Arc<dyn Rma>>,
 }
@@ -36,8 +38,8 @@ impl Transport {
                 Ok(Self { loopback: Some(card.rma()), ..Self::new(card.domain()) })
             }
             "shm" => {
-                let (own_source, loopback) = (Some(Shm::source()), Some(Shm::rma()));
-                Ok(Self { own_source, loopback, ..Self::new(Shm::domain()) })
+                let (source, loopback) = (Some(Shm::source()), Some(Shm::rma()));
+                Ok(Self { source, is_exclusive: true, loopback, ..Self::new(Shm::domain()) })
             }
             #[cfg(feature = "uring")]
             "uring" => Ok(Self::new(crate::backend::uring::Uring::open()?.domain())),
@@ -46,7 +48,7 @@ impl Transport {
                 let ucx = crate::backend::ucx::Ucx::open()?;
                 // SAFETY: the address is this worker's own.
                 let loopback = Some(unsafe { ucx.connect(&ucx.address()) }?);
-                Ok(Self { loopback, ..Self::new(ucx.domain()) })
+                Ok(Self { source: Some(ucx.source()), loopback, ..Self::new(ucx.domain()) })
             }
             #[cfg(feature = "verbs")]
             "verbs" => {
@@ -71,6 +73,6 @@ impl Transport {
 
     /// A domain that registers any memory it supports, and makes no transfers.
     pub fn new(domain: Arc<dyn Domain>) -> Self {
-        Self { domain, own_source: None, loopback: None }
+        Self { domain, source: None, is_exclusive: false, loopback: None }
     }
 }

@@ -70,7 +70,8 @@ pub(crate) struct Pages(Span);
 
 impl Pages {
     pub(crate) fn new(count: usize) -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(128 * GIB);
+        // Far from where the kernel places mappings, and allowed by both sanitizers.
+        static NEXT: AtomicUsize = AtomicUsize::new(89 * 1024 * GIB);
         let address = Address(NEXT.fetch_add(GIB, Ordering::Relaxed));
         let pages = Self(Span { address, len: count * page(), memory: MemoryType::HOST });
         map(pages.0, libc::MAP_FIXED_NOREPLACE);
