@@ -41,7 +41,7 @@ pub(crate) fn against(call: Call) -> Result<Outcome> {
     };
     let (name, pairs) = match call {
         Call::Alloc => ("cuMemAlloc", 200),
-        Call::AllocAsync => ("cuMemAllocAsync", 5000),
+        Call::AllocAsync => ("cuMemAllocAsync", 2000),
         Call::HostAlloc => ("cuMemHostAlloc", 50),
     };
     let times =
