@@ -46,6 +46,7 @@ pub(crate) fn against(call: Call) -> Result<Outcome> {
     };
     let times =
         interleave([&mut || time(200_000, || (0..200_000).try_for_each(ours)), &mut || {
+            their_stream.synchronize()?;
             time(pairs, || (0..pairs).try_for_each(theirs))
         }])?;
     Ok(Outcome::new(format!("{name} on {}", gpu.name()), times))

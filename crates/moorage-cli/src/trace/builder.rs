@@ -1,8 +1,7 @@
 //! Pairing a file's frees with its allocations.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
 
 use super::{Allocation, Op, Trace};
 
