@@ -63,7 +63,12 @@ pub(super) fn parse(text: &[u8]) -> Result<Trace> {
 
 impl Header {
     fn detect(line: &[u8]) -> Result<Option<Self>> {
-        for delimiter in [b',', b';', b'\t'].into_iter().filter(|_| line.len() <= LONGEST_HEADER) {
+        // Making a reader is slow, so most titles are ruled out first.
+        let names_size = || line.windows(4).any(|word| word.eq_ignore_ascii_case(b"size"));
+        if line.len() > LONGEST_HEADER || !names_size() {
+            return Ok(None);
+        }
+        for delimiter in [b',', b';', b'\t'] {
             let Some(Ok(cells)) = reader(line, delimiter).into_byte_records().next() else {
                 continue;
             };
