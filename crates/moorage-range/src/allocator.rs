@@ -16,7 +16,7 @@ use crate::nodes::{Id, Nodes, TOP, USED};
 /// It takes nearly the smallest hole that fits, and the free run below the limit only when no hole
 /// does. Sizes are not rounded, and padding stays free. A request fails only if nothing can hold it.
 ///
-/// Each block and each hole costs 32 bytes, and an empty allocator 17 KiB.
+/// Each block and each hole costs 32 bytes, and the allocator itself has 17 KiB.
 pub struct RangeAllocator {
     pub(crate) nodes: Nodes,
     pub(crate) bins: Bins,

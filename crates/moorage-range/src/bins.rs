@@ -3,9 +3,6 @@
 //! There are two shelves of bins. A hole is on the [`WITH_BOUNDARY`] shelf if it holds a multiple
 //! of the largest alignment seen so far, and so all are until someone asks for an alignment.
 
-use alloc::boxed::Box;
-use core::hint::select_unpredictable;
-
 use crate::nodes::{HEAD, Id, NIL, Nodes, Records};
 
 const STEP_BITS: u32 = 5;
@@ -16,16 +13,6 @@ pub(crate) const BINS: usize = 2 * SHELF;
 pub(crate) const WITHOUT_BOUNDARY: usize = 0;
 pub(crate) const WITH_BOUNDARY: usize = SHELF;
 
-/// A load is cheaper than a variable shift on x86-64 without BMI2.
-const BIT: [u64; 64] = {
-    let (mut bits, mut place) = ([1; 64], 0);
-    while place < 64 {
-        bits[place] <<= place;
-        place += 1;
-    }
-    bits
-};
-
 /// The bin, within a shelf, of a hole of this size. Holes in later bins are all larger.
 #[inline(always)]
 pub(crate) fn class_of(size: u64) -> usize {
@@ -34,7 +21,7 @@ pub(crate) fn class_of(size: u64) -> usize {
 }
 
 pub(crate) struct Bins {
-    heads: Box<[Id; BINS]>,
+    heads: [Id; BINS],
     /// A bit for each bin that has a hole.
     words: [u64; BINS / 64],
     /// A bit for each word that is not 0.
@@ -45,7 +32,7 @@ pub(crate) struct Bins {
 
 impl Bins {
     pub(crate) fn new() -> Self {
-        Self { heads: Box::new([NIL; BINS]), words: [0; BINS / 64], summary: 0, boundary_mask: 0 }
+        Self { heads: [NIL; BINS], words: [0; BINS / 64], summary: 0, boundary_mask: 0 }
     }
 
     #[inline(always)]
@@ -128,8 +115,8 @@ impl Bins {
         let node = &mut nodes[id];
         (node.before, node.after) = (HEAD + bin as u32, first);
         if first == NIL {
-            self.words[bin / 64] |= BIT[bin % 64];
-            self.summary |= BIT[bin / 64];
+            self.words[bin / 64] |= 1 << (bin % 64);
+            self.summary |= 1 << (bin / 64);
         } else {
             nodes[first].before = id;
         }
@@ -147,8 +134,8 @@ impl Bins {
         self.heads[bin] = after;
         if after == NIL {
             let word = &mut self.words[bin / 64];
-            *word ^= BIT[bin % 64];
-            self.summary ^= select_unpredictable(*word == 0, BIT[bin / 64], 0);
+            *word &= (!1u64).rotate_left(bin as u32);
+            self.summary ^= u64::from(*word == 0) << (bin / 64);
         } else {
             nodes[after].before = before;
         }
