@@ -75,10 +75,18 @@ impl Cache {
     /// Keeps `record`, or gives it back if that would exceed `capacity`.
     #[inline(always)]
     pub(super) fn put(&mut self, record: Box<Record>, capacity: usize) -> Option<Box<Record>> {
-        if self.latest.is_some() {
-            self.list_latest();
-        }
-        if self.bytes + record.size > capacity {
+        self.list_latest();
+        self.put_as_latest(record, capacity)
+    }
+
+    /// As [`put`](Self::put), but also gives it back if another record would have to move.
+    #[inline(always)]
+    pub(super) fn put_as_latest(
+        &mut self,
+        record: Box<Record>,
+        capacity: usize,
+    ) -> Option<Box<Record>> {
+        if self.latest.is_some() || self.bytes + record.size > capacity {
             return Some(record);
         }
         // It was `None`; forgetting that keeps a destructor out of the fast path.

@@ -107,6 +107,17 @@ impl Caches {
         .unwrap_or_else(Some)
     }
 
+    /// The commonest case of [`put`](Self::put), small enough to be part of every drop.
+    #[inline(always)]
+    pub(super) fn put_as_latest(&self, record: Box<Record>) -> Option<Box<Record>> {
+        self.with_own(
+            record,
+            #[inline(always)]
+            |cache, record| cache.put_as_latest(record, self.capacity()),
+        )
+        .unwrap_or_else(Some)
+    }
+
     #[inline(always)]
     pub(super) fn capacity(&self) -> usize {
         self.capacity.load(Ordering::Relaxed)

@@ -134,7 +134,15 @@ pub(super) fn recycle(mut record: Box<Record>) {
     if record.class == UNCACHED || !record.uses.is_simple() {
         return recycle_in_heap(record);
     }
-    // SAFETY: `put` touches the pool last when it leaves the cache.
+    // SAFETY: putting touches the pool last when it leaves the cache.
+    if let Some(record) = unsafe { home_of(&record) }.caches.put_as_latest(record) {
+        recycle_in_lists(record);
+    }
+}
+
+#[inline(never)]
+fn recycle_in_lists(record: Box<Record>) {
+    // SAFETY: as in `recycle`.
     if let Some(record) = unsafe { home_of(&record) }.caches.put(record) {
         recycle_after_eviction(record);
     }
