@@ -1,4 +1,4 @@
-//! Locking and waiting helpers.
+//! Locking and waiting.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
