@@ -3,7 +3,7 @@
 use std::{fmt, ptr};
 
 use super::MemoryType;
-use crate::error::{Result, check_bounds};
+use crate::error::{Error, Result, check_bounds};
 
 /// An address in this process. Whether the CPU may touch it depends on its [`MemoryType`].
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,6 +60,15 @@ pub struct Span {
 }
 
 impl Span {
+    /// Refuses a span that is empty, or that runs past the last address.
+    pub(crate) fn check_is_range(self) -> Result<()> {
+        if self.len == 0 || self.address.0.checked_add(self.len).is_none() {
+            let reason = format!("{} bytes at {} are no range of memory", self.len, self.address);
+            return Err(Error::invalid("span", reason));
+        }
+        Ok(())
+    }
+
     /// The span of ordinary memory behind a slice.
     pub fn host(bytes: *const [u8]) -> Self {
         Self { address: Address::of(bytes), len: bytes.len(), memory: MemoryType::HOST }

@@ -58,10 +58,7 @@ impl Region {
     /// The span has the memory type that it states. It stays mapped until the region is dropped
     /// and the tickets of its loans have completed.
     pub unsafe fn borrow(span: Span, domains: &Domains) -> Result<Self> {
-        if span.len == 0 || span.address.0.checked_add(span.len).is_none() {
-            let reason = format!("{} bytes at {} are no range of memory", span.len, span.address);
-            return Err(Error::invalid("span", reason));
-        }
+        span.check_is_range()?;
         let mut region = Self::unregistered(span, None);
         region.set_domains(domains).map(|()| region)
     }

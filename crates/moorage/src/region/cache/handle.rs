@@ -151,10 +151,7 @@ impl RegistrationCache {
     /// As [`get`](Self::get), with the same promise.
     #[inline(never)]
     unsafe fn get_slowly(&self, span: Span) -> Result<Cached<'_>> {
-        if span.len == 0 || span.address.0.checked_add(span.len).is_none() {
-            let reason = format!("{} bytes at {} are no range of memory", span.len, span.address);
-            return Err(Error::invalid("span", reason));
-        }
+        span.check_is_range()?;
         self.apply_watched()?;
         let (whole, buffer_id) = self.widen(span)?;
         if let Some(hit) = self.by_hint(span, buffer_id) {
