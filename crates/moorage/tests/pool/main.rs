@@ -8,6 +8,7 @@ mod capture;
 mod failures;
 mod footprint;
 mod forgetting;
+mod guards;
 mod loans;
 mod model;
 mod pressure;

@@ -106,6 +106,21 @@ fn dropping_a_buffer_calls_no_driver_even_as_the_last_of_its_pool_and_stream() {
 }
 
 #[test]
+fn dropping_an_empty_buffer_leaves_its_closed_pools_addresses_to_a_collection() {
+    crate::process::alone(|| {
+        let sim = Sim::new();
+        let pool = on_device(&sim, Growth::Pages).build()?;
+        let (used, empty) = (pool.alloc(1)?, pool.alloc(0)?);
+        drop((used, pool));
+        let ranges = sim.allocations();
+        drop(empty);
+        assert_eq!([ranges, sim.allocations()], [1; 2]);
+        assert_all_released(&sim);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pool_that_grows_releases_what_outlived_another() -> Result<()> {
     let sim = Sim::new();
     let mut survivor = on_pinned(&sim).build()?.alloc(64)?;
