@@ -1,7 +1,6 @@
 //! The block pool against UCX's pool and sharded-slab.
 
 use std::hint::black_box;
-use std::sync::mpsc;
 
 use anyhow::{Context, Result};
 use moorage::Kind;
@@ -9,13 +8,11 @@ use moorage::backend::host::Host;
 use moorage::pool::BlockPool;
 use sharded_slab::Slab;
 
-use crate::rounds::{Outcome, interleave, time, time_threads};
+use crate::rounds::{Outcome, hand_over, interleave, time, time_threads};
 use crate::ucx::UcxPeer;
 
 const PAIRS: usize = 2_000_000;
 const BLOCK: usize = 8192;
-/// The blocks that go from the producer to the consumer at once.
-const BATCH: usize = 256;
 
 fn pool() -> Result<BlockPool> {
     Ok(BlockPool::builder(Host::source(Kind::Host)?, BLOCK).build()?)
@@ -54,21 +51,12 @@ pub(crate) fn two_threads() -> Result<Outcome> {
 /// One thread acquires, and another releases.
 pub(crate) fn handoff() -> Result<Outcome> {
     let (pool, slab) = (pool()?, Slab::new());
-    let times = interleave([&mut || hand_over(|| Ok(pool.acquire()?), drop), &mut || {
-        hand_over(|| slab.insert(0usize).context("the slab is full"), |key| _ = slab.remove(key))
+    let times = interleave([&mut || hand_over(PAIRS, || Ok(pool.acquire()?), drop), &mut || {
+        hand_over(
+            PAIRS,
+            || slab.insert(0usize).context("the slab is full"),
+            |key| _ = slab.remove(key),
+        )
     }])?;
     Ok(Outcome::new("sharded-slab", times))
-}
-
-fn hand_over<T: Send>(acquire: impl Fn() -> Result<T>, release: impl Fn(T) + Send) -> Result<f64> {
-    let (sender, receiver) = mpsc::sync_channel::<Vec<T>>(16);
-    time(PAIRS / BATCH * BATCH, || {
-        std::thread::scope(move |scope| {
-            scope.spawn(move || receiver.into_iter().flatten().for_each(release));
-            (0..PAIRS / BATCH).try_for_each(move |_| {
-                let batch = (0..BATCH).map(|_| acquire()).collect::<Result<_>>()?;
-                sender.send(batch).ok().context("the consumer ended")
-            })
-        })
-    })
 }

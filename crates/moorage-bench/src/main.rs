@@ -4,6 +4,7 @@ mod blocks;
 mod cache;
 mod gpu;
 mod heap;
+mod patterns;
 mod pools;
 mod ranges;
 mod rounds;
@@ -19,6 +20,7 @@ use anyhow::Result;
 use clap::Parser;
 use serde::Serialize;
 
+use crate::patterns::against_fastest;
 use crate::rounds::{Missing, Outcome};
 use crate::workload::Traces;
 
@@ -32,6 +34,14 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("range-aligned", |_| ranges::aligned()),
     ("pool-hit-1t", |_| pools::hit(1)),
     ("pool-hit-2t", |_| pools::hit(2)),
+    ("pool-pair", |_| against_fastest(patterns::Pair)),
+    ("pool-churn-small-1t", |_| against_fastest(patterns::SMALL.on(1))),
+    ("pool-churn-small-2t", |_| against_fastest(patterns::SMALL.on(2))),
+    ("pool-churn-medium-1t", |_| against_fastest(patterns::MEDIUM.on(1))),
+    ("pool-churn-medium-2t", |_| against_fastest(patterns::MEDIUM.on(2))),
+    ("pool-churn-large-2t", |_| patterns::large_churn_on_two_threads()),
+    ("pool-burst", |_| against_fastest(patterns::Burst)),
+    ("pool-handoff", |_| against_fastest(patterns::Handoff)),
     ("pool-traces", pools::on_traces),
     ("stream-hit", |_| pools::stream_hit()),
     ("shadow-lookup", |_| pools::shadow_lookup()),

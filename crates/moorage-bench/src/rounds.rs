@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Barrier;
+use std::sync::{Barrier, mpsc};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
 const ROUNDS: usize = 11;
@@ -101,6 +101,25 @@ pub(crate) fn time_threads(
         let all: Vec<_> = (0..threads).map(|thread| scope.spawn(move || timed(thread))).collect();
         let all = all.into_iter().map(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?);
         Ok(all.sum::<Result<f64>>()? / threads as f64)
+    })
+}
+
+/// As [`time`], for `count` things that one thread acquires and another releases, 256 at a time.
+pub(crate) fn hand_over<T: Send>(
+    count: usize,
+    acquire: impl Fn() -> Result<T>,
+    release: impl Fn(T) + Send,
+) -> Result<f64> {
+    const BATCH: usize = 256;
+    let (sender, receiver) = mpsc::sync_channel::<Vec<T>>(16);
+    time(count / BATCH * BATCH, || {
+        std::thread::scope(move |scope| {
+            scope.spawn(move || receiver.into_iter().flatten().for_each(release));
+            (0..count / BATCH).try_for_each(move |_| {
+                let batch = (0..BATCH).map(|_| acquire()).collect::<Result<_>>()?;
+                sender.send(batch).ok().context("the consumer ended")
+            })
+        })
     })
 }
 
