@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::registration::Adopted;
 use super::{Allocation, Source, Span};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::process::Origin;
-use crate::region::Adopted;
 
 /// One allocation from a [`Source`]. Dropping it releases the memory, which may block.
 #[derive(Debug)]

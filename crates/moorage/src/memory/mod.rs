@@ -13,3 +13,8 @@ pub use inspect::{Inspected, Inspector};
 pub use kind::{Kind, MemoryType, Vendor};
 pub use sharing::{Export, SharedMemory, Sharing};
 pub use source::{Allocation, Reservation, Source};
+
+// A source may hand out memory that is already registered, so these are defined here. Users find
+// them in `region`.
+pub(crate) mod access;
+pub(crate) mod registration;

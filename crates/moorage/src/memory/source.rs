@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 
+use super::registration::Adopted;
 use super::{Address, MemoryType};
 use crate::error::{Error, Result};
 
@@ -74,7 +75,7 @@ pub struct Allocation {
     /// A word for the source's own use, such as the address before alignment.
     pub token: usize,
     /// The registration that came with the memory, if a transport allocated it.
-    pub registration: Option<crate::region::Adopted>,
+    pub registration: Option<Adopted>,
 }
 
 impl Allocation {

@@ -33,16 +33,16 @@ impl Budget {
         self.0.used.load(Ordering::Relaxed)
     }
 
-    pub(super) fn charge(&self, bytes: usize) -> bool {
+    pub(in crate::pool) fn charge(&self, bytes: usize) -> bool {
         let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.0.limit);
         self.0.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
-    pub(super) fn refund(&self, bytes: usize) {
+    pub(in crate::pool) fn refund(&self, bytes: usize) {
         self.0.used.fetch_sub(bytes, Ordering::Relaxed);
     }
 
-    pub(super) fn is(&self, other: &Self) -> bool {
+    pub(in crate::pool) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }

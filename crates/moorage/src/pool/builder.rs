@@ -4,23 +4,23 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::budget::Budget;
-use super::caches::Caches;
-use super::handle::Pool;
-use super::heap::Heap;
-use super::ledger::Ledger;
-use super::pages::Pages;
-use super::recorder::Recorder;
-use super::reservation::Reserved;
-use super::segments::{Segments, Sizing};
-use super::shared::{Backing, Shared};
-use super::spin::SpinLock;
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::Source;
+use crate::pool::budget::Budget;
+use crate::pool::cache::Caches;
+use crate::pool::engine::trace::Recorder;
+use crate::pool::engine::{Backing, Shared};
+use crate::pool::growth::accounts::Ledger;
+use crate::pool::growth::pages::Pages;
+use crate::pool::growth::reservation::Reserved;
+use crate::pool::growth::segments::{Segments, Sizing};
+use crate::pool::heap::Heap;
+use crate::pool::pool::Pool;
 use crate::process::Origin;
 use crate::region::{Access, Domain, Domains};
 use crate::size::ByteSize;
 use crate::sync::CallLock;
+use crate::sync::spin::SpinLock;
 
 const DEFAULT_PAGE: usize = 2 << 20;
 /// Addresses reserved for each byte that a pool may commit. Holes cost only these.
@@ -45,9 +45,9 @@ pub enum Growth {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
-    pub(super) source: Arc<dyn Source>,
-    pub(super) domains: Domains,
-    pub(super) alignment: usize,
+    pub(in crate::pool) source: Arc<dyn Source>,
+    pub(in crate::pool) domains: Domains,
+    pub(in crate::pool) alignment: usize,
     growth: Option<Growth>,
     step: Option<usize>,
     limit: Option<usize>,
@@ -58,7 +58,7 @@ pub struct PoolBuilder {
 }
 
 impl PoolBuilder {
-    pub(super) fn new(source: Arc<dyn Source>) -> Self {
+    pub(in crate::pool) fn new(source: Arc<dyn Source>) -> Self {
         Self {
             source,
             domains: Domains::new(),
@@ -125,7 +125,7 @@ impl PoolBuilder {
     }
 
     /// As [`require`](Self::require), but a refusal is only noted in
-    /// [`Buffer::refusals`](super::Buffer::refusals).
+    /// [`Buffer::refusals`](crate::pool::Buffer::refusals).
     pub fn prefer(self, domain: Arc<dyn Domain>) -> Self {
         Self { domains: self.domains.prefer(domain), ..self }
     }
@@ -159,12 +159,12 @@ impl PoolBuilder {
         Ok(Pool::open(self.assemble(backing)?))
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(in crate::pool) fn check(&self) -> Result<()> {
         check_alignment(self.alignment)?;
         self.domains.check(self.source.memory_type())
     }
 
-    pub(super) fn segments(&self, sizing: Sizing) -> Backing {
+    pub(in crate::pool) fn segments(&self, sizing: Sizing) -> Backing {
         let (source, domains) = (Arc::clone(&self.source), self.domains.clone());
         Backing::Segments(Segments { source, domains, sizing })
     }
@@ -200,7 +200,7 @@ impl PoolBuilder {
         }
     }
 
-    pub(super) fn assemble(self, backing: Backing) -> Result<Arc<Shared>> {
+    pub(in crate::pool) fn assemble(self, backing: Backing) -> Result<Arc<Shared>> {
         let base = if let Backing::Pages(pages) = &backing { pages.base() } else { 0 };
         let trace = self.trace.or_else(Recorder::path_from_environment);
         let recorder = trace.as_deref().map(Recorder::create).transpose()?;

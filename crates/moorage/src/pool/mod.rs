@@ -4,51 +4,31 @@
 //! driver. A dropped [`Buffer`] takes its fences along, and its bytes get a new owner only when
 //! those have passed, or when the new owner is on the same stream.
 
-mod beside;
-mod block;
-mod block_builder;
 mod budget;
 mod buffer;
 mod builder;
 mod cache;
-mod caches;
-mod class;
-mod gate;
-mod grid;
-mod handle;
+mod engine;
+mod fixed;
+mod growth;
 mod heap;
-mod in_use;
-mod ledger;
-mod loan;
-mod pages;
-mod reclaim;
-mod record;
-mod recorder;
-mod registry;
+#[expect(clippy::module_inception, reason = "the file has the type of that name")]
+mod pool;
 mod request;
-mod reservation;
-mod segments;
-mod shared;
-mod spin;
-mod staging;
 mod stats;
-mod taints;
-mod thread_index;
-mod transfer;
-mod waiting;
 
-pub use block::BlockPool;
-pub use block_builder::BlockPoolBuilder;
 pub use budget::Budget;
 pub use buffer::Buffer;
+pub use buffer::guards::{ReadGuard, UseGuard};
+pub use buffer::loan::{Loan, LoanFuture};
 pub use builder::{Growth, PoolBuilder};
-pub use handle::Pool;
-pub use in_use::{ReadGuard, UseGuard};
-pub use loan::{Loan, LoanFuture};
-pub use registry::collect;
+pub use engine::lifecycle::collect;
+pub use fixed::BlockPool;
+pub use fixed::builder::BlockPoolBuilder;
+pub use fixed::waiting::Acquire;
+pub use pool::Pool;
 pub use request::Request;
 pub use stats::Stats;
-pub use waiting::Acquire;
 
 /// The range allocator refuses a pool's calls only when its own records run out.
 fn bookkeeping(cause: moorage_range::Error) -> crate::Error {

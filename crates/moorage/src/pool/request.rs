@@ -2,14 +2,14 @@
 
 use crate::stream::Stream;
 
-/// What [`Pool::alloc_with`](super::Pool::alloc_with) is to allocate.
+/// What [`Pool::alloc_with`](crate::pool::Pool::alloc_with) is to allocate.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
-    pub(super) len: usize,
-    pub(super) alignment: usize,
-    pub(super) stream: Option<&'a Stream>,
-    pub(super) zeroed: bool,
+    pub(in crate::pool) len: usize,
+    pub(in crate::pool) alignment: usize,
+    pub(in crate::pool) stream: Option<&'a Stream>,
+    pub(in crate::pool) zeroed: bool,
 }
 
 impl<'a> Request<'a> {
@@ -23,7 +23,7 @@ impl<'a> Request<'a> {
         Self { alignment, ..self }
     }
 
-    /// For use on `stream`, as in [`Pool::alloc_on`](super::Pool::alloc_on).
+    /// For use on `stream`, as in [`Pool::alloc_on`](crate::pool::Pool::alloc_on).
     pub fn on(self, stream: &'a Stream) -> Self {
         Self { stream: Some(stream), ..self }
     }

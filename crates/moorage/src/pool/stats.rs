@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::shared::Shared;
+use crate::pool::engine::Shared;
 use crate::stream::{Fence, State};
 
 /// A pool's figures at one moment. Sizes are in bytes, and count whole blocks.
@@ -48,7 +48,7 @@ impl Stats {
 }
 
 impl Shared {
-    pub(super) fn stats(&self) -> Stats {
+    pub(in crate::pool) fn stats(&self) -> Stats {
         let mut stats = Stats {
             quarantined: self.ledger.lost.load(Relaxed),
             reserved: self.ledger.reserved(),

@@ -1,16 +1,17 @@
 //! Ordered work on a device, and the fences that say when it is over.
 
 mod fence;
-mod handle;
 mod queue;
 mod staged;
+#[expect(clippy::module_inception, reason = "the file has the type of that name")]
+mod stream;
 mod ticket;
 mod timeline;
 mod uses;
 
 pub use fence::Fence;
-pub use handle::{CaptureScope, Stream};
 pub use queue::{Event, Ownership, Queue};
+pub use stream::{CaptureScope, Stream};
 pub use ticket::Ticket;
 
 pub(crate) use fence::State;

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
-use super::handle::Stream;
+use super::stream::Stream;
 use crate::error::{Error, Result};
 use crate::memory::Span;
 

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
 use super::fence::{Fence, State};
-use super::handle::Stream;
 use super::queue::Ownership;
+use super::stream::Stream;
 use super::timeline::Point;
 use crate::error::Result;
 use crate::sync::{lock, unshared};

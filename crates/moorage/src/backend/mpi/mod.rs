@@ -32,7 +32,7 @@ use request::check;
 
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::symmetric::gate::{Gate, Intent, check_lengths};
+use crate::symmetric::group::collective::{Gate, Intent, check_lengths};
 use crate::symmetric::{Group, Patience};
 use crate::sync::{Deadline, lock};
 

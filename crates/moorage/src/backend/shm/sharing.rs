@@ -12,7 +12,7 @@ use super::words::{self, Tag};
 use crate::backend::host::backable_memory;
 use crate::error::{Error, Result, byte_count};
 use crate::memory::{Address, Export, MemoryType, SharedMemory, Sharing};
-use crate::symmetric::gate::check_rank;
+use crate::symmetric::group::collective::check_rank;
 
 const EXPORT: Tag = *b"MOORprt1";
 

@@ -16,7 +16,7 @@ use super::fault::Fault;
 use crate::backend::host::Mapping;
 use crate::backend::shm::file::{self, READ_WRITE};
 use crate::error::Result;
-use crate::symmetric::gate::Intent;
+use crate::symmetric::group::collective::Intent;
 
 /// The bytes that travel in the cache line which announces them.
 pub(super) const INLINE: usize = 48;

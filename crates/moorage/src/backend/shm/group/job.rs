@@ -4,7 +4,7 @@ use std::env;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::error::{Error, Result};
-use crate::symmetric::gate::check_rank;
+use crate::symmetric::group::collective::check_rank;
 
 pub(super) const RANK: &str = "MOORAGE_RANK";
 pub(super) const SIZE: &str = "MOORAGE_SIZE";

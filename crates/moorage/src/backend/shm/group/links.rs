@@ -11,7 +11,7 @@ use super::socket::{Line, Received};
 use crate::backend::shm::file;
 use crate::error::Result;
 use crate::symmetric::Patience;
-use crate::symmetric::gate::Intent;
+use crate::symmetric::group::collective::Intent;
 use crate::sync::lock;
 
 /// A rank's descriptor, for as long as that rank is in the exchange.

@@ -22,7 +22,7 @@ use links::Links;
 
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::symmetric::gate::{Gate, Intent, check_lengths, check_rank};
+use crate::symmetric::group::collective::{Gate, Intent, check_lengths, check_rank};
 use crate::symmetric::{Group, Patience};
 
 /// A [`Group`] of processes or threads on one machine, which talk through shared memory.

@@ -1,0 +1,84 @@
+//! Fills and copies on a stream.
+
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::pool::buffer::Buffer;
+use crate::stream::Stream;
+
+impl Buffer {
+    /// Sets every byte, asynchronously.
+    pub fn fill(&mut self, byte: u8, stream: &Stream) -> Result<()> {
+        self.fill_range(0..self.len(), byte, stream)
+    }
+
+    /// Sets the bytes of `range`, asynchronously.
+    pub fn fill_range(&mut self, range: Range<usize>, byte: u8, stream: &Stream) -> Result<()> {
+        let target = self.part(range)?;
+        let _writing = self.use_on(stream)?;
+        if target.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the guard keeps the bytes for this stream until the fill has finished.
+        unsafe { stream.live_queue()?.fill(target, byte) }
+    }
+
+    /// Copies all of `source`, which has the same length, asynchronously.
+    pub fn copy_from(&mut self, source: &Buffer, stream: &Stream) -> Result<()> {
+        if source.len() != self.len() {
+            let reason = format!("it has {} bytes and the target {}", source.len(), self.len());
+            return Err(Error::invalid("source", reason));
+        }
+        self.copy_range_from(0, source, 0..source.len(), stream)
+    }
+
+    /// Copies `range` of `source` to `offset`, asynchronously.
+    pub fn copy_range_from(
+        &mut self,
+        offset: usize,
+        source: &Buffer,
+        range: Range<usize>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let from = source.part(range)?;
+        let target = self.span().part(offset, from.len)?;
+        let (_reading, _writing) = (source.read_on(stream)?, self.use_on(stream)?);
+        if target.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: two buffers never overlap, and the guards keep both until the copy has finished.
+        unsafe { stream.live_queue()?.copy(target, from) }
+    }
+
+    /// Copies `bytes` to `offset`, and blocks until they have arrived.
+    pub fn upload(&mut self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<()> {
+        let target = self.span().part(offset, bytes.len())?;
+        if target.memory.is_cpu_accessible() {
+            self.as_mut_slice()?[offset..][..bytes.len()].copy_from_slice(bytes);
+            return Ok(());
+        }
+        stream.refuse_capture()?;
+        let _writing = self.use_on(stream)?;
+        // SAFETY: the guard keeps the target for this stream.
+        unsafe { stream.upload(target, bytes) }
+    }
+
+    /// Fills `bytes` from `offset`, after all work that may write there. Blocks until then.
+    pub fn download(&self, offset: usize, bytes: &mut [u8], stream: &Stream) -> Result<()> {
+        let from = self.span().part(offset, bytes.len())?;
+        if from.memory.is_cpu_accessible() {
+            bytes.copy_from_slice(&self.as_slice()?[offset..][..bytes.len()]);
+            return Ok(());
+        }
+        stream.refuse_capture()?;
+        let _reading = self.read_on(stream)?;
+        // SAFETY: the guard keeps the source for this stream.
+        unsafe { stream.download(from, bytes) }
+    }
+
+    fn part(&self, range: Range<usize>) -> Result<Span> {
+        let reversed = || Error::invalid("range", format!("{range:?} ends before it starts"));
+        self.span().part(range.start, range.end.checked_sub(range.start).ok_or_else(reversed)?)
+    }
+}
