@@ -61,7 +61,7 @@ pub extern "C" fn moorage_buffer_end_use(
         let buffer = &mut required(buffer, "buffer")?.0;
         let fenced = buffer.use_on(&required(stream, "stream")?.0).map(drop);
         if leaves_work_unfenced(&fenced) {
-            buffer.hold_until(never());
+            buffer.hold_until(abandoned_fence());
         }
         Ok(fenced?)
     })
@@ -73,7 +73,7 @@ pub(crate) fn leaves_work_unfenced(ended: &moorage::Result<()>) -> bool {
 }
 
 /// A fence that quarantines what it holds.
-pub(crate) fn never() -> Fence {
+pub(crate) fn abandoned_fence() -> Fence {
     Ticket::new().1
 }
 

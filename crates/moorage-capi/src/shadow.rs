@@ -7,7 +7,7 @@ use moorage::Address;
 use moorage::typed::ShadowPool;
 
 use crate::arguments::{create, give, offer, required};
-use crate::buffer::{leaves_work_unfenced, never};
+use crate::buffer::{abandoned_fence, leaves_work_unfenced};
 use crate::device::moorage_stream;
 use crate::pool::moorage_pool;
 use crate::status::{destroy, guard, moorage_status};
@@ -144,7 +144,7 @@ pub extern "C" fn moorage_shadow_end_use(
         let pool = &mut required(pool, "pool")?.0;
         let fenced = pool.use_on(&required(stream, "stream")?.0).map(drop);
         if leaves_work_unfenced(&fenced) {
-            pool.hold_until(&never());
+            pool.hold_until(&abandoned_fence());
         }
         Ok(fenced?)
     })

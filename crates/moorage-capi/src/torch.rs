@@ -14,7 +14,7 @@ use moorage::region::Domains;
 use moorage::{Access, Address, Buffer, ByteSize, Device, Error, Fence, Kind, Pool, Ticket};
 
 use crate::arguments::{create, handle, lock, offer};
-use crate::buffer::never;
+use crate::buffer::abandoned_fence;
 use crate::descriptor::moorage_descriptor;
 use crate::domain::access_of;
 use crate::loan::moorage_ticket;
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn moorage_torch_free(
         // SAFETY: PyTorch passes a live stream of this device.
         let stream = device.as_gpu().map(|gpu| unsafe { gpu.foreign_stream(stream as usize) });
         let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(&stream?).map(drop));
-        tickets.extend(fenced.is_err().then(never));
+        tickets.extend(fenced.is_err().then(abandoned_fence));
         tickets.into_iter().for_each(|ticket| buffer.hold_until(ticket));
         Ok(fenced?)
     });

@@ -1,6 +1,7 @@
 //! The library's one error type.
 
 use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
 use std::time::Duration;
 
 use crate::memory::{Address, MemoryType};
@@ -261,6 +262,24 @@ pub(crate) fn check_bounds(offset: usize, len: usize, bound: usize) -> Result<()
         Some(end) if end <= bound => Ok(()),
         _ => Err(Error::OutOfBounds { offset, len, bound }),
     }
+}
+
+/// The indices of `range`, if they lie within `len`.
+#[inline]
+pub(crate) fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len.max(start),
+    };
+    let reversed = || Error::invalid("range", format!("{start}..{end} ends before it starts"));
+    check_bounds(start, end.checked_sub(start).ok_or_else(reversed)?, len)?;
+    Ok(start..end)
 }
 
 pub(crate) fn check_alignment(alignment: usize) -> Result<()> {

@@ -16,10 +16,12 @@ impl Origin {
         Self(process_id())
     }
 
+    #[inline]
     pub(crate) fn is_here(self) -> bool {
         self.0 == process_id()
     }
 
+    #[inline]
     pub(crate) fn check(self) -> Result<()> {
         if self.is_here() { Ok(()) } else { Err(Error::Forked) }
     }

@@ -1,45 +1,38 @@
 //! A limit that several pools share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::size::ByteSize;
+use crate::sync::Ceiling;
 
 /// A cap on the memory that a set of pools reserve together.
 ///
 /// When one of them meets it, the others give back their idle memory. Clones are the same budget.
 #[derive(Clone, Debug)]
-pub struct Budget(Arc<Account>);
-
-#[derive(Debug)]
-struct Account {
-    limit: usize,
-    used: AtomicUsize,
-}
+pub struct Budget(Arc<Ceiling>);
 
 impl Budget {
     /// A budget of which nothing is used.
     pub fn new(limit: ByteSize) -> Self {
-        Self(Arc::new(Account { limit: limit.0, used: AtomicUsize::new(0) }))
+        Self(Arc::new(Ceiling::new(limit.0)))
     }
 
     /// The cap, in bytes.
     pub fn limit(&self) -> usize {
-        self.0.limit
+        self.0.limit()
     }
 
     /// The bytes that its pools have reserved.
     pub fn used(&self) -> usize {
-        self.0.used.load(Ordering::Relaxed)
+        self.0.used()
     }
 
     pub(in crate::pool) fn charge(&self, bytes: usize) -> bool {
-        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.0.limit);
-        self.0.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
+        self.0.charge(bytes).is_ok()
     }
 
     pub(in crate::pool) fn refund(&self, bytes: usize) {
-        self.0.used.fetch_sub(bytes, Ordering::Relaxed);
+        self.0.refund(bytes);
     }
 
     pub(in crate::pool) fn is(&self, other: &Self) -> bool {

@@ -1,11 +1,11 @@
 //! How ranks learn that they make the same call, and that it works for all of them.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorage_range::RangeAllocator;
 
+use super::group::collective::Lockstep;
 use super::group::{Group, Patience};
 use super::network::Network;
 use crate::error::{Error, Result};
@@ -63,11 +63,8 @@ pub(super) struct Council {
     pub(super) timeout: Duration,
     /// A checksum of which heap this is, and of every placement so far.
     pub(super) history: u64,
-    /// Set once the ranks may be out of step, or a transfer may still be in flight.
-    poison: OnceLock<Error>,
-    /// Whether the group may still be called. Poison that only this rank knows of leaves it set,
-    /// so that the next collective tells the others and they need not wait for their timeout.
-    in_step: AtomicBool,
+    /// Poisoned once the ranks may be out of step, or a transfer may still be in flight.
+    lockstep: Lockstep,
     frames: Vec<Frame>,
 }
 
@@ -81,24 +78,22 @@ impl Council {
         network: Option<Arc<dyn Network>>,
         timeout: Duration,
     ) -> Self {
-        let (frames, in_step) = (vec![Frame::default(); group.size()], AtomicBool::new(true));
-        Self { group, network, timeout, history: 0, poison: OnceLock::new(), in_step, frames }
+        let frames = vec![Frame::default(); group.size()];
+        Self { group, network, timeout, history: 0, lockstep: Lockstep::default(), frames }
     }
 
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
-        self.poison.get().map_or(Ok(()), |cause| Err(cause.clone()))
+        self.lockstep.check()
     }
 
     pub(super) fn poisoned_by(&self, cause: Error) -> Error {
-        self.poison.get_or_init(|| cause).clone()
+        self.lockstep.poison(cause)
     }
 
     /// Poisons the heap for a cause that every rank knows of. The group is not called again.
-    #[cold]
     pub(super) fn ended_by(&self, cause: Error) -> Error {
-        self.in_step.store(false, Relaxed);
-        self.poisoned_by(cause)
+        self.lockstep.end(cause)
     }
 
     /// Runs one of the group's collectives. If that fails or panics, every later one fails.
@@ -106,17 +101,11 @@ impl Council {
         &self,
         run: impl FnOnce(&dyn Group, Patience) -> Result<()>,
     ) -> Result<()> {
-        if !self.in_step.load(Relaxed) {
-            return Err(self.ended_by(Error::Busy("a collective of this rank that has panicked")));
-        }
-        self.in_step.store(false, Relaxed);
         // A transport's failure shows in the transfer that it concerns.
         let progress = || drop(self.network.as_ref().map(|network| network.progress()));
         let progress = self.network.as_ref().map(|_| &progress as &dyn Fn());
-        run(&*self.group, Patience { timeout: self.timeout, progress })
-            .map_err(|it| self.ended_by(it))?;
-        self.in_step.store(true, Relaxed);
-        Ok(())
+        let patience = Patience { timeout: self.timeout, progress };
+        self.lockstep.run(|| run(&*self.group, patience)).map_err(|cause| self.ended_by(cause))
     }
 
     /// Gives `local` back if every rank makes this call and none has failed. Otherwise every rank
@@ -128,7 +117,7 @@ impl Council {
         local: Result<T>,
     ) -> Result<T> {
         let [first, second] = arguments;
-        let outcome = if self.poison.get().is_some() { POISONED } else { local.is_err().into() };
+        let outcome = if self.check().is_err() { POISONED } else { local.is_err().into() };
         let mine: Frame = [VERSIONS, call as u64, self.history, first, second, outcome];
         let mut frames = std::mem::take(&mut self.frames);
         let all = bytemuck::cast_slice_mut(&mut frames);

@@ -7,8 +7,8 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
+use crate::error::resolve_range;
 use crate::error::{Error, Result};
-use crate::typed::resolve;
 
 /// A segment's number is above this many bits of a place, and the offset in it below.
 pub(super) const OFFSET_BITS: u32 = 48;
@@ -74,7 +74,7 @@ impl<T: Pod> Symmetric<T> {
     /// Some of its elements. A view is not collective and reserves nothing.
     #[inline]
     pub fn view(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let range = resolve(range, self.len())?;
+        let range = resolve_range(range, self.len())?;
         let place = self.raw.place + (range.start * size_of::<T>()) as u64;
         Ok(Self::new(Raw { place, bytes: range.len() * size_of::<T>(), ..self.raw }))
     }

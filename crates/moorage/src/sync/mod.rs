@@ -1,6 +1,7 @@
 //! Locking and waiting.
 
 pub(crate) mod biased;
+mod ceiling;
 pub(crate) mod spin;
 pub(crate) mod thread_index;
 
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub(crate) use self::ceiling::Ceiling;
 use crate::error::{Error, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must

@@ -6,8 +6,8 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::view::{View, ViewMut, resolve};
-use crate::error::{Error, Result, byte_count};
+use super::view::{View, ViewMut};
+use crate::error::{Error, Result, byte_count, resolve_range};
 use crate::pool::{Buffer, Pool, ReadGuard, Request, UseGuard};
 use crate::stream::Stream;
 
@@ -104,12 +104,12 @@ impl<T: Pod> Array<T> {
 
     /// Some of the elements, to read. A range outside the array is an error.
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
-        Ok(View::new(&self.buffer, resolve(range, self.len())?))
+        Ok(View::new(&self.buffer, resolve_range(range, self.len())?))
     }
 
     /// Some of the elements, to write. A range outside the array is an error.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
-        let range = resolve(range, self.len())?;
+        let range = resolve_range(range, self.len())?;
         Ok(ViewMut::new(&mut self.buffer, range))
     }
 

@@ -7,5 +7,4 @@ mod view;
 
 pub use array::Array;
 pub use shadow::{Shadow, ShadowGuard, ShadowPool};
-pub(crate) use view::resolve;
 pub use view::{View, ViewMut};

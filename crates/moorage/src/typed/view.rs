@@ -1,11 +1,11 @@
 //! Bounds-checked parts of an array.
 
 use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::Range;
 
 use bytemuck::Pod;
 
-use crate::error::{Error, Result, check_bounds};
+use crate::error::{Error, Result};
 use crate::pool::{Buffer, ReadGuard, UseGuard};
 use crate::stream::{Stream, zeroed_vec};
 
@@ -23,23 +23,6 @@ pub struct ViewMut<'a, T> {
     buffer: &'a mut Buffer,
     bytes: Range<usize>,
     element: PhantomData<T>,
-}
-
-#[inline]
-pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(before) => before.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(last) => last.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len.max(start),
-    };
-    let reversed = || Error::invalid("range", format!("{start}..{end} ends before it starts"));
-    check_bounds(start, end.checked_sub(start).ok_or_else(reversed)?, len)?;
-    Ok(start..end)
 }
 
 fn bytes_of<T>(elements: Range<usize>) -> Range<usize> {

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUpointer_attribute as Pointer};
 use super::api::call;
 use super::device::{Device, FILE};
 use crate::backend::gpu::driver::{
-    Capturing, Destructor, Driver, Handle, Heap, IpcHandle, Located, output, status,
+    Allocator, Capturing, Destructor, Driver, Handle, IpcHandle, Located, output, status,
 };
 use crate::error::{Error, Result};
 use crate::memory::{Address, Kind};
@@ -43,32 +43,36 @@ impl Driver for Device {
         })
     }
 
-    unsafe fn allocate(&self, heap: Heap, size: usize) -> Result<Address> {
+    unsafe fn allocate(&self, allocator: Allocator, size: usize) -> Result<Address> {
         let api = self.api;
         let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         let combined = PINNED | sys::CU_MEMHOSTALLOC_WRITECOMBINED;
         // SAFETY: the pointer is to a local of a pointer's size, and a pool's stream is live.
         output(0, |out| unsafe {
-            match heap {
-                Heap::Device => call!(api, cuMemAlloc_v2(out, size)),
-                Heap::Pool(stream) => call!(api, cuMemAllocAsync(out, size, stream.as_ptr())),
-                Heap::Managed => call!(api, cuMemAllocManaged(out, size, global)),
-                Heap::Pinned => call!(api, cuMemHostAlloc(out.cast(), size, PINNED)),
-                Heap::WriteCombined => call!(api, cuMemHostAlloc(out.cast(), size, combined)),
-                Heap::FineGrained | Heap::Uncached => {
-                    Err(Error::Unsupported(format!("CUDA has no {heap:?} memory")))
+            match allocator {
+                Allocator::Device => call!(api, cuMemAlloc_v2(out, size)),
+                Allocator::Pool(stream) => call!(api, cuMemAllocAsync(out, size, stream.as_ptr())),
+                Allocator::Managed => call!(api, cuMemAllocManaged(out, size, global)),
+                Allocator::Pinned => call!(api, cuMemHostAlloc(out.cast(), size, PINNED)),
+                Allocator::WriteCombined => call!(api, cuMemHostAlloc(out.cast(), size, combined)),
+                Allocator::FineGrained | Allocator::Uncached => {
+                    Err(Error::Unsupported(format!("CUDA has no {allocator:?} memory")))
                 }
             }
         })
         .map(address)
     }
 
-    unsafe fn free(&self, heap: Heap, base: Address) -> Result<()> {
-        // SAFETY: the caller vouches that the memory came from this heap.
+    unsafe fn free(&self, allocator: Allocator, base: Address) -> Result<()> {
+        // SAFETY: the caller vouches that the memory came from this allocator.
         unsafe {
-            match heap {
-                Heap::Pool(stream) => call!(self.api, cuMemFreeAsync(raw(base), stream.as_ptr())),
-                Heap::Pinned | Heap::WriteCombined => call!(self.api, cuMemFreeHost(base.as_ptr())),
+            match allocator {
+                Allocator::Pool(stream) => {
+                    call!(self.api, cuMemFreeAsync(raw(base), stream.as_ptr()))
+                }
+                Allocator::Pinned | Allocator::WriteCombined => {
+                    call!(self.api, cuMemFreeHost(base.as_ptr()))
+                }
                 _ => call!(self.api, cuMemFree_v2(raw(base))),
             }
         }

@@ -43,7 +43,7 @@ impl Captures {
         }
         // SAFETY: the graph is that of an active capture.
         let fence = user_objects.then(|| unsafe { until_released(driver, graph) });
-        let fence = fence.and_then(Result::ok).unwrap_or_else(never);
+        let fence = fence.and_then(Result::ok).unwrap_or_else(pending_for_good);
         *latest = Some((id, fence.clone()));
         Ok(Some(fence))
     }
@@ -68,7 +68,7 @@ unsafe fn until_released(driver: &dyn Driver, graph: Handle) -> Result<Fence> {
 
 /// The fence of a graph that must be taken to live for ever. It stays pending and does not fail,
 /// since its buffers are still fit for use.
-fn never() -> Fence {
+fn pending_for_good() -> Fence {
     let (ticket, fence) = Ticket::new();
     std::mem::forget(ticket);
     fence

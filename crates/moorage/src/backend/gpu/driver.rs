@@ -48,7 +48,7 @@ pub(crate) type Destructor = unsafe extern "C" fn(*mut c_void);
 
 /// One of the driver's allocators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Heap {
+pub(crate) enum Allocator {
     Device,
     FineGrained,
     Uncached,
@@ -59,7 +59,7 @@ pub(crate) enum Heap {
     Managed,
 }
 
-impl Heap {
+impl Allocator {
     pub(crate) fn kind(self) -> Kind {
         match self {
             Self::Device | Self::FineGrained | Self::Uncached | Self::Pool(_) => Kind::Device,
@@ -205,8 +205,8 @@ pub(crate) trait Driver: Send + Sync + Debug {
     /// Sets this thread's capture mode, and returns the one before.
     fn exchange_capture_mode(&self, mode: u32) -> Result<u32>;
 
-    unsafe fn allocate(&self, heap: Heap, size: usize) -> Result<Address>;
-    unsafe fn free(&self, heap: Heap, address: Address) -> Result<()>;
+    unsafe fn allocate(&self, allocator: Allocator, size: usize) -> Result<Address>;
+    unsafe fn free(&self, allocator: Allocator, address: Address) -> Result<()>;
     unsafe fn register_host(&self, address: Address, len: usize) -> Result<()>;
     unsafe fn unregister_host(&self, address: Address) -> Result<()>;
     /// The address at which this device sees pinned memory.

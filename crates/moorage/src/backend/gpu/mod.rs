@@ -50,7 +50,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use self::context::Context;
-use self::driver::Heap;
+use self::driver::Allocator;
 use self::queue::GpuQueue;
 use self::source::GpuSource;
 use crate::error::{Error, Result};
@@ -128,10 +128,10 @@ impl Gpu {
     /// Pinned memory is portable and mapped. Managed memory is offered only where the CPU may
     /// touch it while kernels run.
     pub fn source(&self, kind: Kind) -> Result<Arc<dyn Source>> {
-        let heap = match kind {
-            Kind::Device => Heap::Device,
-            Kind::Pinned => Heap::Pinned,
-            Kind::Managed if self.0.facts.concurrent_managed => Heap::Managed,
+        let allocator = match kind {
+            Kind::Device => Allocator::Device,
+            Kind::Pinned => Allocator::Pinned,
+            Kind::Managed if self.0.facts.concurrent_managed => Allocator::Managed,
             Kind::Managed => {
                 return Err(self
                     .0
@@ -139,20 +139,20 @@ impl Gpu {
             }
             Kind::Host => return Err(self.0.lacks("pageable memory; use the host backend")),
         };
-        Ok(Arc::new(GpuSource::new(self.0, heap)))
+        Ok(Arc::new(GpuSource::new(self.0, allocator)))
     }
 
     /// A special sort of its memory, which grows by segments. May call the driver.
     pub fn variant(&self, variant: Variant) -> Result<Arc<dyn Source>> {
         let facts = &self.0.facts;
-        let plain = |heap| GpuSource::new(self.0, heap);
+        let plain = |allocator| GpuSource::new(self.0, allocator);
         Ok(Arc::new(match variant {
-            Variant::WriteCombined => plain(Heap::WriteCombined),
+            Variant::WriteCombined => plain(Allocator::WriteCombined),
             Variant::DriverPool if facts.driver_pool => GpuSource::driver_pool(self.0)?,
             Variant::DriverPool => return Err(self.0.lacks("stream-ordered pool")),
-            Variant::FineGrained if facts.fine_grained => plain(Heap::FineGrained),
+            Variant::FineGrained if facts.fine_grained => plain(Allocator::FineGrained),
             Variant::FineGrained => return Err(self.0.lacks("fine-grained memory")),
-            Variant::Uncached if facts.uncached => plain(Heap::Uncached),
+            Variant::Uncached if facts.uncached => plain(Allocator::Uncached),
             Variant::Uncached => return Err(self.0.lacks("uncached memory")),
         }))
     }

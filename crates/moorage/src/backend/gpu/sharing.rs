@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use super::context::Context;
-use super::driver::{DEVICE_PAGE, Heap, IpcHandle};
+use super::driver::{Allocator, DEVICE_PAGE, IpcHandle};
 use super::pages::{Slots, check_size};
 use super::source::GpuSource;
 use crate::error::{Error, Result, byte_count};
@@ -117,7 +117,7 @@ unsafe impl Sharing for ByHandle {
         let place = Place::new(rank, ranks)?;
         check_size(size, DEVICE_PAGE)?;
         let Allocation { address, token, .. } =
-            GpuSource::new(self.0, Heap::Device).allocate(size, DEVICE_PAGE)?;
+            GpuSource::new(self.0, Allocator::Device).allocate(size, DEVICE_PAGE)?;
         let base = Address(token);
         Ok(Box::new(HandleParts { context: self.0, place, base, address, opened: Vec::new() }))
     }
@@ -180,7 +180,7 @@ impl Drop for HandleParts {
         // SAFETY: every address ends with this value, and the allocation is its own.
         unsafe {
             let _ = self.detach();
-            let _ = self.context.call(|driver| driver.free(Heap::Device, self.base));
+            let _ = self.context.call(|driver| driver.free(Allocator::Device, self.base));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Chunks from the driver's allocators.
 
 use super::context::Context;
-use super::driver::{DEVICE_PAGE, Driver, Heap};
+use super::driver::{Allocator, DEVICE_PAGE, Driver};
 use super::pages::Pages;
 use crate::error::{Error, Result, byte_count, check_alignment};
 use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source};
@@ -12,17 +12,17 @@ const POOL_STEP: usize = 256;
 #[derive(Debug)]
 pub(super) struct GpuSource {
     context: &'static Context,
-    /// Owns the stream of a [`Heap::Pool`].
-    heap: Heap,
+    /// Owns the stream of a [`Allocator::Pool`].
+    allocator: Allocator,
 }
 
 impl GpuSource {
-    pub(super) fn new(context: &'static Context, heap: Heap) -> Self {
-        Self { context, heap }
+    pub(super) fn new(context: &'static Context, allocator: Allocator) -> Self {
+        Self { context, allocator }
     }
 
     pub(super) fn driver_pool(context: &'static Context) -> Result<Self> {
-        Ok(Self::new(context, Heap::Pool(context.call(|driver| driver.create_stream())?)))
+        Ok(Self::new(context, Allocator::Pool(context.call(|driver| driver.create_stream())?)))
     }
 
     /// Gets memory that every stream may use at once.
@@ -30,10 +30,10 @@ impl GpuSource {
         // SAFETY: a pool's stream lives as long as this source, and on failure nobody has seen
         // the address that is freed.
         unsafe {
-            let base = driver.allocate(self.heap, size)?;
-            if let Heap::Pool(stream) = self.heap {
+            let base = driver.allocate(self.allocator, size)?;
+            if let Allocator::Pool(stream) = self.allocator {
                 driver.synchronize_stream(stream).inspect_err(|_| {
-                    let _ = driver.free(self.heap, base);
+                    let _ = driver.free(self.allocator, base);
                 })?;
             }
             Ok(base)
@@ -46,9 +46,9 @@ impl GpuSource {
     unsafe fn give_back(&self, driver: &dyn Driver, base: Address) -> Result<()> {
         // SAFETY: the caller vouches for the address, and a pool's stream lives as long as we do.
         unsafe {
-            driver.free(self.heap, base)?;
+            driver.free(self.allocator, base)?;
             // A pool hands memory to other streams, or to the system, when it synchronises.
-            if let Heap::Pool(stream) = self.heap {
+            if let Allocator::Pool(stream) = self.allocator {
                 driver.synchronize_stream(stream)?;
             }
         }
@@ -78,13 +78,13 @@ impl GpuSource {
 // where the CPU may touch it at any time. All answers come from fields that never change.
 unsafe impl Source for GpuSource {
     fn memory_type(&self) -> MemoryType {
-        self.context.memory(self.heap.kind())
+        self.context.memory(self.allocator.kind())
     }
 
     fn granularity(&self) -> usize {
-        match self.heap {
-            Heap::Pool(_) => POOL_STEP,
-            heap if heap.kind() == Kind::Device => DEVICE_PAGE,
+        match self.allocator {
+            Allocator::Pool(_) => POOL_STEP,
+            allocator if allocator.kind() == Kind::Device => DEVICE_PAGE,
             _ => rustix::param::page_size(),
         }
     }
@@ -103,7 +103,10 @@ unsafe impl Source for GpuSource {
             let base = self.take_aligned(driver, size, alignment)?;
             // Segments are what pools register with network cards, and a card's driver has no
             // way to ask for this. A GPU that refuses it serves no card.
-            if matches!(self.heap, Heap::Device | Heap::FineGrained | Heap::Uncached) {
+            if matches!(
+                self.allocator,
+                Allocator::Device | Allocator::FineGrained | Allocator::Uncached
+            ) {
                 let _ = driver.sync_memops(base);
             }
             Ok(base)
@@ -122,7 +125,7 @@ unsafe impl Source for GpuSource {
     }
 
     fn page_size(&self) -> Option<usize> {
-        self.context.facts.page.filter(|_| self.heap == Heap::Device)
+        self.context.facts.page.filter(|_| self.allocator == Allocator::Device)
     }
 
     fn prefers_pages(&self) -> bool {
@@ -147,7 +150,7 @@ unsafe impl Source for GpuSource {
 
 impl Drop for GpuSource {
     fn drop(&mut self) {
-        if let Heap::Pool(stream) = self.heap {
+        if let Allocator::Pool(stream) = self.allocator {
             // SAFETY: the stream is this source's alone.
             let _ = self.context.call(|driver| unsafe { driver.destroy_stream(stream) });
         }

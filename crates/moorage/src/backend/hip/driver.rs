@@ -8,7 +8,8 @@ use super::api::call;
 use super::device::Device;
 use super::sys;
 use crate::backend::gpu::driver::{
-    Capturing, Destructor, Driver, Handle, Heap, IpcHandle, Located, has_status, output, status,
+    Allocator, Capturing, Destructor, Driver, Handle, IpcHandle, Located, has_status, output,
+    status,
 };
 use crate::error::{Error, Result};
 use crate::memory::{Address, Kind};
@@ -48,20 +49,20 @@ impl Driver for Device {
         output(mode, |out| unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode(out)) })
     }
 
-    unsafe fn allocate(&self, heap: Heap, size: usize) -> Result<Address> {
+    unsafe fn allocate(&self, allocator: Allocator, size: usize) -> Result<Address> {
         let (api, combined) = (self.api, PINNED | sys::WRITE_COMBINED);
         // SAFETY: the pointer is to a local, and a pool's stream is live.
         let base = address(|out| unsafe {
-            match heap {
-                Heap::Device => call!(api, hipMalloc(out, size)),
-                Heap::FineGrained => {
+            match allocator {
+                Allocator::Device => call!(api, hipMalloc(out, size)),
+                Allocator::FineGrained => {
                     call!(api, hipExtMallocWithFlags(out, size, sys::FINE_GRAINED))
                 }
-                Heap::Uncached => call!(api, hipExtMallocWithFlags(out, size, sys::UNCACHED)),
-                Heap::Pool(stream) => call!(api, hipMallocAsync(out, size, stream.as_ptr())),
-                Heap::Managed => call!(api, hipMallocManaged(out, size, sys::ATTACH_GLOBAL)),
-                Heap::Pinned => call!(api, hipHostMalloc(out, size, PINNED)),
-                Heap::WriteCombined => call!(api, hipHostMalloc(out, size, combined)),
+                Allocator::Uncached => call!(api, hipExtMallocWithFlags(out, size, sys::UNCACHED)),
+                Allocator::Pool(stream) => call!(api, hipMallocAsync(out, size, stream.as_ptr())),
+                Allocator::Managed => call!(api, hipMallocManaged(out, size, sys::ATTACH_GLOBAL)),
+                Allocator::Pinned => call!(api, hipHostMalloc(out, size, PINNED)),
+                Allocator::WriteCombined => call!(api, hipHostMalloc(out, size, combined)),
             }
         })?;
         if base.0 == 0 {
@@ -71,13 +72,13 @@ impl Driver for Device {
         Ok(base)
     }
 
-    unsafe fn free(&self, heap: Heap, base: Address) -> Result<()> {
+    unsafe fn free(&self, allocator: Allocator, base: Address) -> Result<()> {
         let base = base.as_ptr();
-        // SAFETY: the caller vouches that the memory came from this heap.
+        // SAFETY: the caller vouches that the memory came from this allocator.
         unsafe {
-            match heap {
-                Heap::Pool(stream) => call!(self.api, hipFreeAsync(base, stream.as_ptr())),
-                Heap::Pinned | Heap::WriteCombined => call!(self.api, hipHostFree(base)),
+            match allocator {
+                Allocator::Pool(stream) => call!(self.api, hipFreeAsync(base, stream.as_ptr())),
+                Allocator::Pinned | Allocator::WriteCombined => call!(self.api, hipHostFree(base)),
                 _ => call!(self.api, hipFree(base)),
             }
         }

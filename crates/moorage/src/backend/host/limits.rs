@@ -5,6 +5,9 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::error::Error;
+use crate::size::ByteSize;
+
 const TRANSPARENT: &str = "/sys/kernel/mm/transparent_hugepage";
 
 /// The system's limits on memory. Sizes are in bytes.
@@ -59,6 +62,17 @@ pub(crate) fn backable_memory() -> usize {
     let (memory, swap) = memory_and_swap();
     let within = |total: usize, file| cgroup_limit(file).map_or(total, |limit| limit.min(total));
     within(memory, "memory.max").saturating_add(within(swap, "memory.swap.max"))
+}
+
+/// The refusal of memory past [`backable_memory`]. The kernel would promise it, and kill a process
+/// when the promise falls due.
+pub(crate) fn unbackable(call: &'static str, requested: usize, held: usize, most: usize) -> Error {
+    let (held, most) = (ByteSize(held), ByteSize(most));
+    let detail = format!(
+        "{held} is in use of the {most} that memory and swap can back; add swap, or raise the \
+         control group's memory.max"
+    );
+    Error::Exhausted { call, requested, detail }
 }
 
 /// The kernel's estimate of what it could back now, counting swap.

@@ -32,8 +32,8 @@ mod source;
 
 use std::sync::Arc;
 
-pub(crate) use limits::backable_memory;
 pub use limits::{Limits, limits};
+pub(crate) use limits::{backable_memory, unbackable};
 pub(crate) use mapping::{Mapping, refusal};
 pub use settings::{HostSourceBuilder, HugePages};
 

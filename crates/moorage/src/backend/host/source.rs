@@ -5,35 +5,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::mm::{self, Advice, MapFlags};
 
-use super::limits::{self, Limits};
+use super::limits::{self, Limits, unbackable};
 use super::mapping::{Mapping, unmap};
 use super::settings::{HostSourceBuilder, HugePages};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Vendor};
-use crate::size::ByteSize;
+use crate::sync::Ceiling;
 
-/// The bytes that a source has promised, in chunks and in committed pages.
-#[derive(Debug)]
-struct Ledger {
-    promised: AtomicUsize,
-    ceiling: usize,
-}
-
-impl Ledger {
-    /// Counts `len` bytes, unless they cannot be backed or `supply` fails.
-    fn promise<T>(&self, len: usize, supply: impl FnOnce() -> Result<T>) -> Result<T> {
-        let add = |held: usize| held.checked_add(len).filter(|&total| total <= self.ceiling);
-        self.promised.fetch_update(Relaxed, Relaxed, add).map_err(|held| {
-            let (held, ceiling) = (ByteSize(held), ByteSize(self.ceiling));
-            let detail = format!("{held} is in use of the {ceiling} that memory and swap can back");
-            Error::Exhausted { call: "mmap", requested: len, detail }
-        })?;
-        supply().inspect_err(|_| self.settle(len))
-    }
-
-    fn settle(&self, len: usize) {
-        self.promised.fetch_sub(len, Relaxed);
-    }
+/// Counts `len` more bytes as promised, unless memory and swap cannot back them or `supply` fails.
+fn promise<T>(promised: &Ceiling, len: usize, supply: impl FnOnce() -> Result<T>) -> Result<T> {
+    promised.charge(len).map_err(|held| unbackable("mmap", len, held, promised.limit()))?;
+    supply().inspect_err(|_| promised.refund(len))
 }
 
 #[derive(Debug)]
@@ -44,7 +26,8 @@ pub(super) struct SystemMemory {
     /// The pages in which the kernel maps it, which are small for transparent huge pages.
     granularity: usize,
     capacity: usize,
-    ledger: Arc<Ledger>,
+    /// The bytes in its chunks and committed pages.
+    promised: Arc<Ceiling>,
 }
 
 impl SystemMemory {
@@ -54,8 +37,8 @@ impl SystemMemory {
             Some(HugePages::Reserved) => (page, usize::MAX),
             _ => (limits.page_size, limits::backable_memory()),
         };
-        let ledger = Arc::new(Ledger { promised: AtomicUsize::new(0), ceiling });
-        Self { settings, page, granularity, capacity: limits.physical_memory, ledger }
+        let promised = Arc::new(Ceiling::new(ceiling));
+        Self { settings, page, granularity, capacity: limits.physical_memory, promised }
     }
 
     fn has_reserved_pages(&self) -> bool {
@@ -100,7 +83,7 @@ unsafe impl Source for SystemMemory {
             return Err(Error::invalid("size", "an allocation cannot be empty"));
         }
         let len = round_up(size, self.granularity)?;
-        self.ledger.promise(len, || {
+        promise(&self.promised, len, || {
             let mapping = self.map(len, alignment)?;
             self.settings.place(&mapping)?;
             // SAFETY: the mapping is new and writable.
@@ -112,7 +95,7 @@ unsafe impl Source for SystemMemory {
     unsafe fn release(&self, allocation: Allocation) -> Result<()> {
         // SAFETY: it is a mapping that `allocate` leaked, and nothing uses it any more.
         unsafe { unmap(allocation.address, allocation.len)? };
-        self.ledger.settle(allocation.len);
+        self.promised.refund(allocation.len);
         Ok(())
     }
 
@@ -145,7 +128,7 @@ unsafe impl Source for SystemMemory {
         Ok(Box::new(Range {
             mapping,
             settings: self.settings.clone(),
-            ledger: Arc::clone(&self.ledger),
+            promised: Arc::clone(&self.promised),
             committed: AtomicUsize::new(0),
         }))
     }
@@ -156,7 +139,7 @@ unsafe impl Source for SystemMemory {
 struct Range {
     mapping: Mapping,
     settings: HostSourceBuilder,
-    ledger: Arc<Ledger>,
+    promised: Arc<Ceiling>,
     committed: AtomicUsize,
 }
 
@@ -180,7 +163,7 @@ unsafe impl Reservation for Range {
 
     unsafe fn commit(&self, offset: usize, len: usize) -> Result<()> {
         // SAFETY: the pages are in the range and not committed, so nothing uses them.
-        self.ledger.promise(len, || unsafe {
+        promise(&self.promised, len, || unsafe {
             let backed = self.settings.back(self.address().offset(offset), len);
             backed.inspect_err(|_| drop(self.discard(offset, len)))
         })?;
@@ -192,13 +175,13 @@ unsafe impl Reservation for Range {
         // SAFETY: the caller's promise.
         unsafe { self.discard(offset, len)? };
         self.committed.fetch_sub(len, Relaxed);
-        self.ledger.settle(len);
+        self.promised.refund(len);
         Ok(())
     }
 }
 
 impl Drop for Range {
     fn drop(&mut self) {
-        self.ledger.settle(*self.committed.get_mut());
+        self.promised.refund(*self.committed.get_mut());
     }
 }

@@ -32,7 +32,7 @@ use request::check;
 
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::symmetric::group::collective::{Gate, Intent, check_lengths};
+use crate::symmetric::group::collective::{Intent, Lockstep, check_lengths};
 use crate::symmetric::{Group, Patience};
 use crate::sync::{Deadline, lock};
 
@@ -53,7 +53,7 @@ pub struct MpiGroup {
     communicator: Handle,
     rank: usize,
     size: usize,
-    gate: Gate,
+    lockstep: Lockstep,
     is_closed: AtomicBool,
     /// Present if this group started MPI. Dropping the inner value finalizes.
     universe: Mutex<Option<ManuallyDrop<Universe>>>,
@@ -64,7 +64,7 @@ struct Handle(ffi::MPI_Comm);
 
 // SAFETY: a handle is only a name, and `check_caller` precedes every use.
 unsafe impl Send for Handle {}
-// SAFETY: as above; the gate also keeps calls on one communicator from overlapping.
+// SAFETY: as above; `lockstep` also keeps calls on one communicator from overlapping.
 unsafe impl Sync for Handle {}
 
 impl MpiGroup {
@@ -97,7 +97,7 @@ impl MpiGroup {
             communicator: Handle(copy),
             rank: communicator.rank() as usize,
             size: communicator.size() as usize,
-            gate: Gate::default(),
+            lockstep: Lockstep::default(),
             is_closed: AtomicBool::new(false),
             universe: Mutex::default(),
             origin: Origin::here(),
@@ -132,7 +132,7 @@ impl MpiGroup {
     /// A call from the wrong thread or process leaves the group whole, since it sent nothing.
     fn collective(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
         self.check_caller()?;
-        self.gate.pass(|| {
+        self.lockstep.run(|| {
             if self.is_closed.load(Ordering::Relaxed) {
                 return Err(Error::invalid("group", "it was closed"));
             }

@@ -12,7 +12,6 @@ use crate::backend::host::{Mapping, refusal};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Span};
 use crate::process::Origin;
-use crate::size::ByteSize;
 use crate::sync::lock;
 
 /// The registrations that one segment can have at once. Their stamps fit in any page.
@@ -151,11 +150,4 @@ impl Drop for Segment {
             segments.by_inode.remove(&self.inode);
         }
     }
-}
-
-/// The kernel promises a memfd any size, and kills a process when the promise falls due.
-pub(super) fn unbackable(requested: usize, held: usize, ceiling: usize) -> Error {
-    let (held, ceiling) = (ByteSize(held), ByteSize(ceiling));
-    let detail = format!("{held} is in use of the {ceiling} that memory and swap can back");
-    Error::Exhausted { call: "memfd_create", requested, detail }
 }

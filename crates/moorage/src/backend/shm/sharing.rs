@@ -7,9 +7,9 @@ use rustix::param::page_size;
 
 use super::file::{self, READ_WRITE};
 use super::locator::Locator;
-use super::segment::{Segment, unbackable};
+use super::segment::Segment;
 use super::words::{self, Tag};
-use crate::backend::host::backable_memory;
+use crate::backend::host::{backable_memory, unbackable};
 use crate::error::{Error, Result, byte_count};
 use crate::memory::{Address, Export, MemoryType, SharedMemory, Sharing};
 use crate::symmetric::group::collective::check_rank;
@@ -60,7 +60,7 @@ unsafe impl Sharing for Parts {
         }
         let total = byte_count(ranks, size)?;
         if size > self.ceiling {
-            return Err(unbackable(size, 0, self.ceiling));
+            return Err(unbackable("memfd_create", size, 0, self.ceiling));
         }
         let own = Segment::new(file::reserve(total, ALIGNMENT)?, rank * size, size)?;
         Ok(Box::new(Part { own, rank, ranks, passing: self.passing, borrowed: Vec::new() }))

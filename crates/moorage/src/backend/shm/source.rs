@@ -1,28 +1,26 @@
 //! Chunks that another process can map.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::param::page_size;
 
 use super::file;
-use super::segment::{Segment, unbackable};
-use crate::backend::host::backable_memory;
+use super::segment::Segment;
+use crate::backend::host::{backable_memory, unbackable};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::{Address, Allocation, MemoryType, Source};
-use crate::sync::{lock, unshared};
+use crate::sync::{Ceiling, lock, unshared};
 
 #[derive(Debug)]
 pub(super) struct SharedChunks {
     chunks: Mutex<HashMap<Address, Arc<Segment>>>,
-    promised: AtomicUsize,
-    ceiling: usize,
+    promised: Ceiling,
 }
 
 impl SharedChunks {
     pub(super) fn new() -> Self {
-        Self { chunks: Mutex::default(), promised: AtomicUsize::new(0), ceiling: backable_memory() }
+        Self { chunks: Mutex::default(), promised: Ceiling::new(backable_memory()) }
     }
 }
 
@@ -38,7 +36,7 @@ unsafe impl Source for SharedChunks {
     }
 
     fn capacity(&self) -> Option<usize> {
-        Some(self.ceiling)
+        Some(self.promised.limit())
     }
 
     fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation> {
@@ -47,13 +45,11 @@ unsafe impl Source for SharedChunks {
             return Err(Error::invalid("size", "an allocation cannot be empty"));
         }
         let len = round_up(size, page_size())?;
-        let add = |held: usize| held.checked_add(len).filter(|&total| total <= self.ceiling);
-        self.promised
-            .fetch_update(Relaxed, Relaxed, add)
-            .map_err(|held| unbackable(len, held, self.ceiling))?;
+        let refusal = |held| unbackable("memfd_create", len, held, self.promised.limit());
+        self.promised.charge(len).map_err(refusal)?;
         let segment = file::reserve(len, alignment)
             .and_then(|reservation| Segment::new(reservation, 0, len))
-            .inspect_err(|_| _ = self.promised.fetch_sub(len, Relaxed))?;
+            .inspect_err(|_| self.promised.refund(len))?;
         let address = segment.address();
         lock(&self.chunks).insert(address, segment);
         Ok(Allocation::new(address, len, 0))
@@ -62,7 +58,7 @@ unsafe impl Source for SharedChunks {
     unsafe fn release(&self, allocation: Allocation) -> Result<()> {
         let segment = lock(&self.chunks).remove(&allocation.address);
         let segment = segment.ok_or(Error::UnknownAddress(allocation.address))?;
-        self.promised.fetch_sub(segment.len(), Relaxed);
+        self.promised.refund(segment.len());
         Ok(())
     }
 }

@@ -137,12 +137,12 @@ impl Injection {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct CallCounter {
     pub(super) calls: Calls,
     armed: Vec<Injection>,
 }
 
-impl Ledger {
+impl CallCounter {
     pub(super) fn inject(&mut self, only: Option<Call>, n: usize) -> Injection {
         let trap = Trap { only, skip: Some(n), exhaustion: false, struck: None };
         let injection = Injection(Arc::new(Mutex::new(trap)));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 
 use super::SimBuilder;
-use super::calls::{Call, Ledger, refusal};
+use super::calls::{Call, CallCounter, refusal};
 use super::memory::Memory;
 use super::schedule::Schedule;
 use super::violations::Violations;
@@ -26,7 +26,7 @@ pub(super) struct Device {
     pub(super) origin: Origin,
     /// Cleared under `memory`, so that no fill or copy is under way once it reads false.
     alive: AtomicBool,
-    pub(super) ledger: Mutex<Ledger>,
+    pub(super) counter: Mutex<CallCounter>,
     pub(super) violations: Mutex<Violations>,
     pub(super) memory: Mutex<Memory>,
     pub(super) schedule: Mutex<Schedule>,
@@ -42,7 +42,7 @@ impl Device {
             ordinal,
             origin: Origin::here(),
             alive: AtomicBool::new(true),
-            ledger: Mutex::default(),
+            counter: Mutex::default(),
             violations: Mutex::default(),
             memory: Mutex::new(Memory::new(ordinal, &settings)),
             schedule: Mutex::default(),
@@ -94,7 +94,7 @@ impl Device {
 
     /// Begins every call.
     pub(super) fn enter(&self, call: Call, requested: usize) -> Result<()> {
-        let injected = lock(&self.ledger).count(call, requested);
+        let injected = lock(&self.counter).count(call, requested);
         self.origin.check()?;
         if !self.is_alive() {
             self.violation(call.name(), "called after shutdown");

@@ -199,17 +199,17 @@ impl Sim {
 
     /// The calls so far, those that failed included.
     pub fn calls(&self) -> Calls {
-        lock(&self.device.ledger).calls
+        lock(&self.device.counter).calls
     }
 
     /// Makes the `n`th call from now fail, counting from 0.
     pub fn fail_nth(&self, n: usize) -> Injection {
-        lock(&self.device.ledger).inject(None, n)
+        lock(&self.device.counter).inject(None, n)
     }
 
     /// Makes the `n`th call of one kind from now fail, counting from 0.
     pub fn fail_nth_of(&self, call: Call, n: usize) -> Injection {
-        lock(&self.device.ledger).inject(Some(call), n)
+        lock(&self.device.counter).inject(Some(call), n)
     }
 
     /// Every [misuse](self#violations) so far, oldest first. After 1,000, a last line counts the rest.

@@ -64,7 +64,6 @@
 mod api;
 mod context;
 mod domain;
-mod fork;
 mod network;
 mod peer;
 mod rma;

@@ -7,10 +7,10 @@ use std::{fmt, ptr, slice};
 
 use super::api::{self, *};
 use super::context::{self, Context, Mapping};
-use super::fork::ForkMark;
 use super::peer::Peer;
 use crate::error::{Error, Result};
 use crate::memory::MemoryType;
+use crate::process::Origin;
 use crate::sync::{lock, unshared};
 
 /// What every object of one [`Ucx`](super::Ucx) shares, so that they can drop in any order.
@@ -18,7 +18,7 @@ pub(super) struct Worker {
     pub(super) api: &'static Api,
     pub(super) address: Box<[u8]>,
     memory_types: u64,
-    fork_mark: ForkMark,
+    origin: Origin,
     /// Leaked in a forked child, where another thread may have left it half changed, and while
     /// requests are in progress, which UCX cannot cancel.
     state: ManuallyDrop<Mutex<State>>,
@@ -61,13 +61,13 @@ impl Worker {
             address
         };
         let state = ManuallyDrop::new(Mutex::new(state));
-        Ok(Self { api, address, memory_types, fork_mark: ForkMark::new(), state })
+        Ok(Self { api, address, memory_types, origin: Origin::here(), state })
     }
 
     /// The only way to reach UCX, and closed to a forked child.
     #[inline]
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.fork_mark.check()?;
+        self.origin.check()?;
         Ok(lock(&self.state))
     }
 
@@ -95,7 +95,7 @@ impl fmt::Debug for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.fork_mark.check().is_ok() && unshared(&mut self.state).is_idle() {
+        if self.origin.is_here() && unshared(&mut self.state).is_idle() {
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.state) };
         }

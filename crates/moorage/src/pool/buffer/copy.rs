@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, resolve_range};
 use crate::memory::Span;
 use crate::pool::buffer::Buffer;
 use crate::stream::Stream;
@@ -78,7 +78,7 @@ impl Buffer {
     }
 
     fn part(&self, range: Range<usize>) -> Result<Span> {
-        let reversed = || Error::invalid("range", format!("{range:?} ends before it starts"));
-        self.span().part(range.start, range.end.checked_sub(range.start).ok_or_else(reversed)?)
+        let range = resolve_range(range, self.len())?;
+        self.span().part(range.start, range.len())
     }
 }

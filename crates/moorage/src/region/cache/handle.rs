@@ -205,7 +205,7 @@ impl RegistrationCache {
     ///
     /// `whole` is mapped, and contains `span`.
     unsafe fn register(&self, span: Span, whole: Span, buffer_id: u64) -> Result<Cached<'_>> {
-        let (range, mut vacancy) = (range_of(whole), self.vacancy(whole)?);
+        let (range, mut unfilled) = (range_of(whole), self.claim_entry(whole)?);
         // Watched first, so that no change falls between the two.
         let watcher = self.watcher.filter(|_| span.memory.kind == Kind::Host);
         let lasting = watcher.is_none_or(|watcher| watcher.watch(&range));
@@ -219,9 +219,9 @@ impl RegistrationCache {
                 outcome => break Box::new(outcome?),
             }
         };
-        let (slot, mut index) = (vacancy.slot, lock(&self.index));
+        let (slot, mut index) = (unfilled.slot, lock(&self.index));
         let (entry, listed) = (&self.entries[slot as usize], index.end(slot) && lasting);
-        vacancy.filled = true;
+        unfilled.filled = true;
         // SAFETY: the index gave this vacant entry to this call alone.
         unsafe { entry.fill(Contents { span: whole, buffer_id, region }, listed) };
         index.misses += 1;
@@ -232,7 +232,7 @@ impl RegistrationCache {
         Ok(registered)
     }
 
-    fn vacancy(&self, whole: Span) -> Result<Vacancy<'_>> {
+    fn claim_entry(&self, whole: Span) -> Result<Unfilled<'_>> {
         let RegistrationCacheBuilder { max_entries, max_bytes, .. } = self.options;
         release_returned_regions();
         loop {
@@ -240,7 +240,7 @@ impl RegistrationCache {
             let (slot, seen) = (index.begin(&range_of(whole), max_bytes), index.departures);
             drop(index);
             if let Some(slot) = slot {
-                return Ok(Vacancy { cache: self, slot, len: whole.len, filled: false });
+                return Ok(Unfilled { cache: self, slot, len: whole.len, filled: false });
             }
             if whole.len > max_bytes || !self.make_room(seen) {
                 let detail =
@@ -280,8 +280,8 @@ impl RegistrationCache {
     fn deregister(&self, vacated: Vec<Vacated>) {
         let leave = |(slot, contents): Vacated| {
             OWED.set(OWED.get() + 1);
-            let vacancy = Vacancy { cache: self, slot, len: contents.span.len, filled: false };
-            Leaver { _contents: contents, _vacancy: vacancy, _debt: Debt }
+            let unfilled = Unfilled { cache: self, slot, len: contents.span.len, filled: false };
+            Leaver { _contents: contents, _unfilled: unfilled, _debt: Debt }
         };
         drop(vacated.into_iter().map(leave).collect::<Vec<_>>());
     }
@@ -335,14 +335,14 @@ impl RegistrationCache {
 }
 
 /// An empty entry that still counts against the limits. It goes back on drop unless it was filled.
-struct Vacancy<'a> {
+struct Unfilled<'a> {
     cache: &'a RegistrationCache,
     slot: u32,
     len: usize,
     filled: bool,
 }
 
-impl Drop for Vacancy<'_> {
+impl Drop for Unfilled<'_> {
     fn drop(&mut self) {
         if !self.filled && self.cache.origin.is_here() {
             lock(&self.cache.index).give_back(self.slot, self.len);
@@ -353,7 +353,7 @@ impl Drop for Vacancy<'_> {
 /// An entry on its way out. The fields drop in this order.
 struct Leaver<'a> {
     _contents: Contents,
-    _vacancy: Vacancy<'a>,
+    _unfilled: Unfilled<'a>,
     _debt: Debt,
 }
 

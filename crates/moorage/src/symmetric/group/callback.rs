@@ -4,7 +4,7 @@ use std::fmt::{self, Debug};
 use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
-use super::collective::{Gate, check_lengths, check_rank};
+use super::collective::{Lockstep, check_lengths, check_rank};
 use super::{Group, Patience};
 use crate::error::{Error, Result};
 use crate::sync::lock;
@@ -33,7 +33,7 @@ pub struct CallbackGroup {
     rank: usize,
     size: usize,
     all_gather: Mutex<Box<AllGather>>,
-    gate: Gate,
+    lockstep: Lockstep,
 }
 
 impl CallbackGroup {
@@ -52,7 +52,12 @@ impl CallbackGroup {
         all_gather: impl FnMut(&[u8], &mut [u8], Patience<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         check_rank(rank, size)?;
-        Ok(Self { rank, size, all_gather: Mutex::new(Box::new(all_gather)), gate: Gate::default() })
+        Ok(Self {
+            rank,
+            size,
+            all_gather: Mutex::new(Box::new(all_gather)),
+            lockstep: Lockstep::default(),
+        })
     }
 
     fn call(&self, mine: &[u8], all: &mut [u8], patience: Patience<'_>) -> Result<()> {
@@ -78,7 +83,7 @@ unsafe impl Group for CallbackGroup {
     }
 
     fn all_gather(&self, mine: &[u8], all: &mut [u8], patience: Patience<'_>) -> Result<()> {
-        self.gate.pass(|| {
+        self.lockstep.run(|| {
             check_lengths(mine, all, self.size)?;
             if mine.is_empty() {
                 // Many libraries return from an empty collective without waiting for anyone.

@@ -7,25 +7,40 @@ use crate::error::{Error, Result, byte_count};
 
 /// Lets one collective run at a time, and none after one has failed or panicked.
 #[derive(Debug, Default)]
-pub(crate) struct Gate {
+pub(crate) struct Lockstep {
     shut: AtomicBool,
     failure: OnceLock<Error>,
 }
 
-impl Gate {
+impl Lockstep {
     #[inline]
-    pub(crate) fn pass<T>(&self, collective: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn run<T>(&self, collective: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.shut.swap(true, Ordering::Acquire) {
             return Err(self.refusal());
         }
-        let value = collective().map_err(|cause| self.keep(cause))?;
+        let value = collective().map_err(|cause| self.poison(cause))?;
         self.shut.store(false, Ordering::Release);
         Ok(value)
     }
 
+    /// The first failure, if there was one.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))
+    }
+
+    /// Notes a failure, and returns the first. Collectives still run, so that one of them can tell
+    /// the other ranks, which then need not wait for their timeout.
     #[cold]
-    fn keep(&self, cause: Error) -> Error {
+    pub(crate) fn poison(&self, cause: Error) -> Error {
         self.failure.get_or_init(|| cause).clone()
+    }
+
+    /// As [`poison`](Self::poison), for a cause that every rank knows of. No collective runs again.
+    #[cold]
+    pub(crate) fn end(&self, cause: Error) -> Error {
+        self.shut.store(true, Ordering::Relaxed);
+        self.poison(cause)
     }
 
     #[cold]

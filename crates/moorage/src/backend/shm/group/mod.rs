@@ -22,7 +22,7 @@ use links::Links;
 
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::symmetric::group::collective::{Gate, Intent, check_lengths, check_rank};
+use crate::symmetric::group::collective::{Intent, Lockstep, check_lengths, check_rank};
 use crate::symmetric::{Group, Patience};
 
 /// A [`Group`] of processes or threads on one machine, which talk through shared memory.
@@ -57,9 +57,9 @@ use crate::symmetric::{Group, Patience};
 pub struct LocalGroup {
     board: Arc<Board>,
     rank: usize,
-    /// The last round that this rank posted. Touched only inside the gate.
+    /// The last round that this rank posted. Touched only during a collective.
     round: AtomicU64,
-    gate: Gate,
+    lockstep: Lockstep,
     spins: u32,
     links: Links,
     origin: Origin,
@@ -117,8 +117,9 @@ impl LocalGroup {
     }
 
     fn new(board: Arc<Board>, rank: usize, links: Links) -> Self {
-        let (round, gate, spins) = (AtomicU64::new(0), Gate::default(), wait::spins(&board));
-        Self { board, rank, round, gate, spins, links, origin: Origin::here() }
+        let (round, lockstep, spins) =
+            (AtomicU64::new(0), Lockstep::default(), wait::spins(&board));
+        Self { board, rank, round, lockstep, spins, links, origin: Origin::here() }
     }
 
     /// The first round, whose timeout has been running since `start`.
@@ -130,7 +131,8 @@ impl LocalGroup {
 
     #[inline]
     fn collective(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.gate.pass(|| body().inspect_err(|_| _ = self.board.report(Fault::failed(self.rank))))
+        self.lockstep
+            .run(|| body().inspect_err(|_| _ = self.board.report(Fault::failed(self.rank))))
     }
 
     /// Posts `bytes`, waits for every peer to post with the same intent, and returns the round.

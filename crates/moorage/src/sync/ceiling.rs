@@ -1,0 +1,33 @@
+//! A count of bytes that may not pass a limit.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+#[derive(Debug)]
+pub(crate) struct Ceiling {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Ceiling {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit, used: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    /// Counts `bytes` if they fit. Otherwise the error has the bytes that were in use.
+    pub(crate) fn charge(&self, bytes: usize) -> Result<(), usize> {
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
+        self.used.fetch_update(Relaxed, Relaxed, add).map(drop)
+    }
+
+    pub(crate) fn refund(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Relaxed);
+    }
+}
