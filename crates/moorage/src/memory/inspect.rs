@@ -7,6 +7,9 @@ use super::{Address, Span};
 use crate::error::{Error, Result};
 
 /// A driver's knowledge of its own allocations. Every call reaches the driver.
+///
+/// It is safe to implement, so wrong answers cause no harm by themselves. Whoever lets a transport
+/// act on them vouches for it, in the `unsafe` call that does so.
 pub trait Inspector: Send + Sync + Debug {
     /// The allocation that holds `address`, or `None` if this driver does not know it.
     ///

@@ -16,6 +16,10 @@ use crate::error::Result;
 ///
 /// Registering leaves the bytes as they are. Nothing reaches them through a registration after
 /// it was deregistered. `name` always gives the same answer.
+///
+/// The domain answers for each [`Registration`] that it gives: its key opens that span alone, with
+/// no rights beyond those asked for where the transport has rights, and `deregister` succeeds only
+/// once the registration has ended.
 pub unsafe trait Domain: Send + Sync + Debug {
     /// The name under which descriptors carry its keys. It means the same in another process,
     /// and is 1 to 255 bytes long.

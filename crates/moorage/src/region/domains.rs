@@ -51,7 +51,8 @@ impl Domains {
     /// # Safety
     ///
     /// A key opens a whole chunk, for as long as that is registered. Peers touch only ranges that
-    /// are on loan to them, in the way that the loan allows, until its ticket completes.
+    /// are on loan to them, in the way that the loan allows, until its ticket completes. An
+    /// [inspector](crate::memory::Inspector) that the domain was given tells the truth.
     #[must_use]
     pub unsafe fn expose(self, domain: Arc<dyn Domain>, access: Access) -> Self {
         self.change(domain, |wanted| wanted.access = access)

@@ -15,6 +15,6 @@ pub use stream::{CaptureScope, Stream};
 pub use ticket::Ticket;
 
 pub(crate) use fence::State;
-pub(crate) use staged::zeroed_vec;
+pub(crate) use staged::{copied_vec, zeroed_vec};
 pub(crate) use timeline::{Point, Timeline, destroy_stray_events};
 pub(crate) use uses::{Reading, Uses, Writing};

@@ -17,7 +17,7 @@ fn with_room<T>(len: usize) -> Result<Vec<T>> {
     vector.try_reserve_exact(len).map_err(|cause| Error::Exhausted {
         call: "the global allocator",
         requested: len.saturating_mul(size_of::<T>()),
-        detail: cause.to_string(),
+        detail: format!("{cause}; copy less at a time, or raise `ulimit -v`"),
     })?;
     Ok(vector)
 }
@@ -29,13 +29,19 @@ pub(crate) fn zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
+/// A copy of `bytes` for an upload to read.
+pub(crate) fn copied_vec(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut vector = with_room(bytes.len())?;
+    vector.extend_from_slice(bytes);
+    Ok(vector)
+}
+
 impl Stream {
     /// # Safety
     ///
     /// This stream may write `target`, which is as long as `bytes`.
     pub(crate) unsafe fn upload(&self, target: Span, bytes: &[u8]) -> Result<()> {
-        let mut staged = with_room(bytes.len())?;
-        staged.extend_from_slice(bytes);
+        let staged = copied_vec(bytes)?;
         // SAFETY: the caller's promise.
         unsafe { self.copy_staged(staged, |staged| (target, staged)) }.map(drop)
     }

@@ -3,7 +3,6 @@
 //! Peers may write the heap at any time, so its bytes are only ever reached through raw pointers.
 
 use std::collections::BTreeSet;
-use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::Duration;
 
@@ -11,11 +10,12 @@ use bytemuck::Pod;
 
 use super::handle::{Raw, Symmetric};
 use super::heap::SymmetricHeap;
+use super::racy_copy::racy_copy;
 use super::segment::Reach;
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, Span};
 use crate::region::{Access, Descriptor, Window};
-use crate::stream::Stream;
+use crate::stream::{Stream, copied_vec, zeroed_vec};
 use crate::sync::{Deadline, lock};
 
 /// Puts are flushed unasked beyond this many bytes, each counting as at least a kibibyte.
@@ -95,7 +95,7 @@ impl SymmetricHeap {
                     (Ok(word), Some(at)) => unsafe { AtomicU64::from_ptr(at) }
                         .store(u64::from_ne_bytes(word), Ordering::Release),
                     // SAFETY: the range is mapped, and no reference into it exists.
-                    _ => unsafe { copy_shared(address, bytes.as_ptr(), bytes.len()) },
+                    _ => unsafe { racy_copy(address, bytes.as_ptr(), bytes.len()) },
                 }
                 Ok(())
             }
@@ -113,7 +113,7 @@ impl SymmetricHeap {
         bytes: &[u8],
         rank: usize,
     ) -> Result<()> {
-        let (mut in_flight, staged) = (lock(&self.in_flight), bytes.to_vec());
+        let (staged, mut in_flight) = (copied_vec(bytes)?, lock(&self.in_flight));
         let local = Span::host(staged.as_slice());
         in_flight.staged.push(staged);
         in_flight.bytes += bytes.len().max(1024);
@@ -133,11 +133,11 @@ impl SymmetricHeap {
                     &unsafe { AtomicU64::from_ptr(at) }.load(Ordering::Acquire).to_ne_bytes(),
                 ),
                 // SAFETY: the range is mapped and initialised, and any bytes make a `T`.
-                None => unsafe { copy_shared(bytes.as_mut_ptr(), address, bytes.len()) },
+                None => unsafe { racy_copy(bytes.as_mut_ptr(), address, bytes.len()) },
             },
             _ if bytes.is_empty() => {}
             Route::Window(window) => {
-                let mut staged = std::mem::ManuallyDrop::new(vec![0; bytes.len()]);
+                let mut staged = std::mem::ManuallyDrop::new(zeroed_vec(bytes.len())?);
                 // SAFETY: the staged bytes leak unless the flush succeeds.
                 unsafe { window.get(Span::host(&raw mut staged[..]), source.raw.offset()) }?;
                 self.transfer(window.flush(self.council.timeout))?;
@@ -153,7 +153,7 @@ impl SymmetricHeap {
 
     /// All of `rank`'s copy of `source`.
     pub fn to_vec<T: Pod>(&self, source: Symmetric<T>, rank: usize) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); source.len()];
+        let mut elements = zeroed_vec(source.len())?;
         self.get(source, &mut elements, rank).map(|()| elements)
     }
 
@@ -272,22 +272,6 @@ impl SymmetricHeap {
         let enqueued = enqueue(stream);
         self.transfer(stream.synchronize()).and(enqueued)
     }
-}
-
-/// Copies bytes that another thread or process may be writing, which then come out mixed.
-///
-/// Such a race would be undefined in `ptr::copy`, and the compiler may read its source again later.
-/// A foreign function that it cannot identify does only what the machine does: relaxed accesses.
-///
-/// # Safety
-///
-/// Both ranges are mapped, and nothing else holds a reference into `target`.
-#[inline]
-unsafe fn copy_shared(target: *mut u8, source: *const u8, len: usize) {
-    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
-        libc::memmove;
-    // SAFETY: the static is readable, and the caller vouches for the ranges.
-    unsafe { (&raw const MEMMOVE).read_volatile()(target.cast(), source.cast(), len) };
 }
 
 #[inline]

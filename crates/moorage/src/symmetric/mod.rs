@@ -8,6 +8,7 @@ pub(crate) mod group;
 mod handle;
 mod heap;
 mod network;
+mod racy_copy;
 mod segment;
 mod size;
 

@@ -100,6 +100,9 @@ impl Verbs {
     /// Such memory is registered through its dma-buf or, failing that, by address, which needs a
     /// peer-memory module such as `nvidia-peermem`. The result has a new [`domain`](Self::domain)
     /// on the same protection domain.
+    ///
+    /// A key opens whatever dma-buf the inspector gave. So whoever exposes the keys to peers, or
+    /// posts work with them, vouches for the inspector too.
     #[must_use]
     pub fn with_inspector(self, inspector: Arc<dyn Inspector>) -> Self {
         let mut card = Arc::unwrap_or_clone(self.0);
