@@ -197,11 +197,16 @@ impl SymmetricHeap {
         }
         let largest_gap = self.ranges.holes().map(|hole| hole.size).max().unwrap_or(0);
         let allocated = self.allocated();
+        let setting = match self.options.grow_to {
+            0 => self.options.size_setting,
+            _ => "the heap's `grow_to`",
+        };
         Err(Error::Exhausted {
             call: "a symmetric allocation",
             requested: shape.bytes,
             detail: format!(
-                "every rank has {allocated} of {capacity} bytes in use, and a largest gap of {largest_gap}"
+                "every rank has {allocated} of {capacity} bytes in use, and a largest gap of \
+                 {largest_gap}; raise {setting}"
             ),
         })
     }

@@ -36,6 +36,8 @@ pub struct SymmetricHeapBuilder {
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
+    /// What sets the first segment's size, for the error of a full heap.
+    pub(super) size_setting: &'static str,
     pub(super) grow_to: usize,
     pub(super) checked: bool,
     pub(super) domains: Domains,
@@ -44,13 +46,20 @@ pub(super) struct Options {
 
 impl SymmetricHeapBuilder {
     pub(super) fn new(group: Arc<dyn Group>, carrier: Carrier) -> Self {
-        let options = Options { grow_to: 0, checked: true, domains: Domains::new(), stream: None };
+        let options = Options {
+            size_setting: "SHMEM_SYMMETRIC_SIZE",
+            grow_to: 0,
+            checked: true,
+            domains: Domains::new(),
+            stream: None,
+        };
         Self { group, carrier, size: None, timeout: Duration::from_secs(60), options }
     }
 
     /// The size of the first segment on each rank, which is rounded up to 2 MiB. The default is
     /// `SHMEM_SYMMETRIC_SIZE`, or `SMA_SYMMETRIC_SIZE`, or 64 MiB.
-    pub fn size(self, size: ByteSize) -> Self {
+    pub fn size(mut self, size: ByteSize) -> Self {
+        self.options.size_setting = "the heap's `size`";
         Self { size: Some(size), ..self }
     }
 

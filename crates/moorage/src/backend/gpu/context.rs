@@ -7,6 +7,7 @@ use super::Gpu;
 use super::driver::{Driver, Facts, Life, RELAXED, status};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MemoryType, Vendor};
+use crate::size::ByteSize;
 use crate::sync::lock;
 
 /// A device that is open until the process ends.
@@ -75,7 +76,9 @@ impl Context {
     ) -> Result<T> {
         self.call(work).map_err(|error| match error {
             Error::Driver { call, code, .. } if code == status::OUT_OF_MEMORY.into() => {
-                Error::Exhausted { call, requested, detail: format!("{self} is out of memory") }
+                let total = ByteSize(self.facts.total_memory);
+                let detail = format!("{self} is out of memory, and no setting raises its {total}");
+                Error::Exhausted { call, requested, detail }
             }
             other => other,
         })

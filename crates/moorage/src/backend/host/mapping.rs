@@ -104,7 +104,8 @@ pub(super) unsafe fn unmap(address: Address, len: usize) -> Result<()> {
 pub(crate) fn refusal(call: &'static str, requested: usize, errno: Errno) -> Error {
     let detail = match errno {
         Errno::NOMEM | Errno::AGAIN | Errno::NOSPC => {
-            "the kernel is out of memory, address space or mappings (vm.max_map_count)"
+            "the kernel is out of memory, address space (raise it with `ulimit -v`) or mappings \
+             (raise vm.max_map_count)"
         }
         Errno::MFILE | Errno::NFILE => "too many open files; raise the limit with `ulimit -n`",
         _ => return Error::os(call, errno),

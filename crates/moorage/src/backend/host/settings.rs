@@ -121,7 +121,10 @@ impl HostSourceBuilder {
             && !reserved
             && let Some(available) = limits::available_memory().filter(|&bytes| bytes < len)
         {
-            let detail = format!("the machine has {} available", ByteSize(available));
+            let detail = format!(
+                "the machine has {} available; free memory, or add swap",
+                ByteSize(available)
+            );
             return Err(Error::Exhausted { call: "mmap", requested: len, detail });
         }
         // SAFETY: the caller's promise.

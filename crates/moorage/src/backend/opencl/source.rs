@@ -58,7 +58,7 @@ impl Svm {
         let base = unsafe { (api.clSVMAlloc)(context.raw, self.flags, total, 0) };
         if base.is_null() {
             // The driver gives no status, but every other cause has been ruled out.
-            let detail = format!("{} memory has run out", self.memory);
+            let detail = format!("{} memory has run out, and no setting raises it", self.memory);
             return Err(Error::Exhausted { call: "clSVMAlloc", requested: total, detail });
         }
         Ok(Address::of(base))

@@ -117,7 +117,9 @@ impl Segment {
         let mut in_use = lock(&self.stamps_in_use);
         let place = in_use.iter().position(|used| !used).unwrap_or(in_use.len());
         if place == STAMPS {
-            let detail = format!("one shared chunk can have {STAMPS} registrations at once");
+            let detail = format!(
+                "one shared chunk can have {STAMPS} registrations at once, and no setting raises that"
+            );
             return Err(Error::Exhausted { call: "shm", requested: self.len, detail });
         }
         self.write_stamp(place, stamp)?;

@@ -83,7 +83,11 @@ impl Card {
         }
         let mut keys = lock(&self.keys);
         if keys.len() >= max_keys {
-            return Err(exhausted(call, len, format_args!("all {max_keys} keys are in use")));
+            return Err(exhausted(
+                call,
+                len,
+                format_args!("all {max_keys} keys are in use; raise `max_keys`"),
+            ));
         }
         lock(&keeper.memory).registered.add(span);
         keys.insert(key, Grant { span, access, keeper });

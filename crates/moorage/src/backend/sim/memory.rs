@@ -93,7 +93,11 @@ impl Memory {
         if span.memory.is_gpu() {
             let free = self.capacity.unwrap_or(usize::MAX) - self.device_bytes;
             if span.len > free {
-                let detail = format!("sim:{} has {} free", self.ordinal, ByteSize(free));
+                let detail = format!(
+                    "sim:{} has {} free; raise `SimBuilder::capacity`",
+                    self.ordinal,
+                    ByteSize(free)
+                );
                 return Err(exhausted(call, span.len, detail));
             }
             self.device_bytes += span.len;

@@ -107,7 +107,10 @@ impl Context {
             UCS_OK => {}
             // A card that is out of keys or of lockable memory shows as an I/O error.
             status @ (UCS_ERR_NO_MEMORY | UCS_ERR_EXCEEDS_LIMIT | UCS_ERR_IO_ERROR) => {
-                let detail = self.api.describe(status);
+                let detail = format!(
+                    "{}; UCX is out of memory, keys or lockable memory, which `ulimit -l` raises",
+                    self.api.describe(status)
+                );
                 return Err(Error::Exhausted { call: "ucp_mem_map", requested: len, detail });
             }
             status => return Err(self.api.error("ucp_mem_map", status)),

@@ -24,7 +24,7 @@ impl UcxSource {
         // UCX would fill /dev/shm before it found out.
         let memory = physical_memory();
         if len > memory {
-            let detail = format!("this machine has {}", ByteSize(memory));
+            let detail = format!("this machine has {} of memory in all", ByteSize(memory));
             return Err(Error::Exhausted { call: "ucp_mem_map", requested: len, detail });
         }
         let mut state = self.domain.0.lock()?;

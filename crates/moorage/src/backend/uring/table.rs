@@ -52,7 +52,7 @@ impl Table {
         let index = lock(&self.free).pop_front().ok_or_else(|| Error::Exhausted {
             call: CALL,
             requested: span.len,
-            detail: format!("all {} slots of the ring's buffer table are taken", self.slots),
+            detail: format!("all {} slots of the ring's buffer table are taken; raise `slots` of `Uring::on_ring`", self.slots),
         })?;
         if let Err(errno) = self.update(index, span.address.as_ptr(), span.len) {
             lock(&self.free).push_front(index);
@@ -122,9 +122,13 @@ fn fill_error(errno: Errno, span: Span) -> Error {
         (Errno::NOMEM, Some(limit)) => {
             Error::LockedMemoryLimit { requested, limit: limit as usize }
         }
-        (Errno::NOMEM, None) => {
-            Error::Exhausted { call: CALL, requested, detail: "the kernel is out of memory".into() }
-        }
+        (Errno::NOMEM, None) => Error::Exhausted {
+            call: CALL,
+            requested,
+            detail:
+                "the kernel is out of memory; add memory, or raise the control group's memory.max"
+                    .into(),
+        },
         (Errno::FAULT | Errno::OPNOTSUPP, _) => Error::invalid(
             "span",
             format_args!(

@@ -26,7 +26,10 @@ pub(super) fn of(call: &'static str, cause: io::Error, span: Span) -> Error {
         Some(libc::ENOMEM | libc::ENOSPC | libc::EAGAIN) => Error::Exhausted {
             call,
             requested: span.len,
-            detail: format!("the card or its driver is out of memory keys or mappings: {cause}"),
+            detail: format!(
+                "the card or its driver is out of memory keys or mappings: {cause}; fewer and \
+                 larger segments, by `PoolBuilder::step`, need fewer"
+            ),
         },
         _ => Error::os(call, cause),
     }

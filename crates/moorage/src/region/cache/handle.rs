@@ -117,6 +117,8 @@ impl RegistrationCache {
     /// - Before it is unmapped or freed, it is [invalidated](Self::invalidate). The
     ///   [watcher](RegistrationCacheBuilder::watch) does that for host memory, and an
     ///   [inspector](RegistrationCacheBuilder::inspector) for the rest.
+    /// - The cache's inspector, if it has one, tells the truth: the allocation that it names for the
+    ///   span is mapped, for as long as the span is. That whole allocation is registered.
     #[inline]
     pub unsafe fn get(&self, span: Span) -> Result<Cached<'_>> {
         if self.watcher.is_none()
@@ -165,7 +167,8 @@ impl RegistrationCache {
             Some(hit) if hit.is_hit(buffer_id) => hit,
             stale => {
                 stale.inspect(|stale| self.invalidate(stale.contents().span));
-                // SAFETY: the caller's promise covers the span's pages and its allocation.
+                // SAFETY: the caller vouches for the span's pages, and for the inspector that
+                // named its allocation.
                 match unsafe { self.register(span, whole, buffer_id) } {
                     // A card may have no room for a whole allocation, or refuse another part of it.
                     Err(_) if whole != span && span.memory.kind != Kind::Host => {
@@ -238,13 +241,16 @@ impl RegistrationCache {
         loop {
             let mut index = lock(&self.index);
             let (slot, seen) = (index.begin(&range_of(whole), max_bytes), index.departures);
+            let is_full = index.vacant.is_empty();
             drop(index);
             if let Some(slot) = slot {
                 return Ok(Unfilled { cache: self, slot, len: whole.len, filled: false });
             }
             if whole.len > max_bytes || !self.make_room(seen) {
-                let detail =
-                    format!("its {max_entries} entries and {max_bytes} bytes leave no room");
+                let detail = match is_full && whole.len <= max_bytes {
+                    true => format!("its {max_entries} entries leave no room; raise `max_entries`"),
+                    false => format!("its {max_bytes} bytes leave no room; raise `max_bytes`"),
+                };
                 return Err(Error::Exhausted {
                     call: "the registration cache",
                     requested: whole.len,
