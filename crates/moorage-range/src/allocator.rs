@@ -11,6 +11,8 @@ use crate::edit::Edit;
 use crate::error::Error;
 use crate::nodes::{Id, Nodes, TOP, USED};
 
+const QUICK_PROBES: usize = 32;
+
 /// Places blocks in a range of `u64` offsets.
 ///
 /// It takes nearly the smallest hole that fits, and the free run below the limit only when no hole
@@ -93,6 +95,19 @@ impl RangeAllocator {
     /// Constant time, unless it is about to fail or the alignment is the largest yet.
     #[inline(always)]
     pub fn alloc_aligned(&mut self, size: u64, alignment: u64) -> Result<Block, Error> {
+        self.alloc_probing(size, alignment, usize::MAX)
+    }
+
+    /// As [`alloc_aligned`](Self::alloc_aligned), but it fails in constant time too. Among many
+    /// holes that nearly fit, it may overlook one that does.
+    #[inline(always)]
+    pub fn alloc_quick(&mut self, size: u64, alignment: u64) -> Result<Block, Error> {
+        self.alloc_probing(size, alignment, QUICK_PROBES)
+    }
+
+    /// `probes` bounds the holes that are tried one by one, after the usual search has failed.
+    #[inline(always)]
+    fn alloc_probing(&mut self, size: u64, alignment: u64, probes: usize) -> Result<Block, Error> {
         let mask = alignment.wrapping_sub(1);
         if alignment == 0 || alignment & mask != 0 {
             return Err(Error::Alignment(alignment));
@@ -106,31 +121,31 @@ impl RangeAllocator {
             match self.search(size) {
                 Some(hole) => Some(self.edit().take_front(hole, size)),
                 None if self.nodes[TOP].size >= size => Some(self.edit().take_top(size)),
-                None => self.take_anywhere(size, 0),
+                None => self.take_anywhere(size, 0, probes),
             }
         } else {
             self.nodes.reserve_two()?;
-            self.take_padded(size, mask)
+            self.take_padded(size, mask, probes)
         };
         Ok(self.issue(id.ok_or(Error::Exhausted { size, alignment })?))
     }
 
     #[inline(never)]
-    fn take_padded(&mut self, size: u64, mask: u64) -> Option<Id> {
+    fn take_padded(&mut self, size: u64, mask: u64, probes: usize) -> Option<Id> {
         if mask > self.bins.boundary_mask() {
             self.bins.widen_boundary(&mut self.nodes.edit(), mask);
         }
         let hole = match self.search_aligned(size, mask) {
             Some(found) => found,
             None if self.nodes[TOP].holds(size, mask) => TOP,
-            None => return self.take_anywhere(size, mask),
+            None => return self.take_anywhere(size, mask, probes),
         };
         Some(self.edit().take_aligned(hole, mask, size))
     }
 
     #[cold]
-    fn take_anywhere(&mut self, size: u64, mask: u64) -> Option<Id> {
-        let hole = self.search_all(size, mask)?;
+    fn take_anywhere(&mut self, size: u64, mask: u64, probes: usize) -> Option<Id> {
+        let hole = self.search_all(size, mask, probes)?;
         Some(self.edit().take_aligned(hole, mask, size))
     }
 

@@ -108,6 +108,21 @@ impl Bins {
         core::iter::successors(self.first_from(bin), |bin| self.first_from(bin + 1))
     }
 
+    /// The bins with a hole, on both shelves, from the largest size down.
+    pub(crate) fn occupied_descending(&self) -> impl Iterator<Item = usize> {
+        let without_highest = |bits: &u64| Some(bits ^ 1 << bits.checked_ilog2()?);
+        let descending = move |bits: u64| {
+            core::iter::successors(Some(bits), without_highest)
+                .map_while(|bits| Some(bits.checked_ilog2()? as usize))
+        };
+        descending((self.summary | self.summary >> 32) & u64::from(u32::MAX))
+            .flat_map(move |word| {
+                let on_either = self.words[word] | self.words[word + SHELF / 64];
+                descending(on_either).map(move |bit| word * 64 + bit)
+            })
+            .flat_map(|class| [WITHOUT_BOUNDARY + class, WITH_BOUNDARY + class])
+    }
+
     #[inline(always)]
     pub(crate) fn link(&mut self, nodes: &mut Records, id: Id, bin: usize) {
         let bin = bin % BINS;

@@ -72,6 +72,23 @@ impl RangeAllocator {
         Ok(self.handle(rest))
     }
 
+    /// Undoes [`split_off`](Self::split_off): `lower` takes in `higher`, which lies just above it.
+    pub fn join(&mut self, lower: Block, higher: Block) -> Result<(), Error> {
+        let (id, above) = (self.check(lower)?, self.check(higher)?);
+        if self.nodes[id].higher != above {
+            return Err(Error::NotAllocated { offset: self.nodes[id].end() });
+        }
+        let Node { offset, size, higher: beyond, .. } = self.nodes[above];
+        self.nodes[id].size += size;
+        let mut nodes = self.nodes.edit();
+        nodes.join(id, beyond);
+        nodes.recycle(above);
+        if self.index.is_some() {
+            self.unindex_block(offset);
+        }
+        Ok(())
+    }
+
     /// Makes a block of its own of the part of a block from `at` on. Needs a spare.
     pub(crate) fn split(&mut self, id: Id, at: u64) -> Id {
         let node = &mut self.nodes[id];

@@ -68,13 +68,14 @@ impl RangeAllocator {
         Some(self.bins.head(bin))
     }
 
-    /// Tries every hole that is large enough, so that a request fails only if nothing fits.
+    /// Tries the holes that are large enough one by one, up to `probes` of them.
     #[cold]
-    pub(crate) fn search_all(&self, size: u64, mask: u64) -> Option<Id> {
+    pub(crate) fn search_all(&self, size: u64, mask: u64, probes: usize) -> Option<Id> {
         [WITHOUT_BOUNDARY, WITH_BOUNDARY]
             .into_iter()
             .flat_map(|shelf| self.bins.occupied_from(shelf + class_of(size)))
             .flat_map(|bin| self.bins.members(&self.nodes, bin))
+            .take(probes)
             .find(|&hole| self.nodes[hole].holds(size, mask))
     }
 }

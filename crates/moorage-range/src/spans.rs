@@ -39,6 +39,23 @@ impl RangeAllocator {
         Ok(())
     }
 
+    /// Turns the main range into an added span, and starts an empty main range at `base`.
+    pub fn move_main(&mut self, base: u64) -> Result<(), Error> {
+        self.nodes.reserve_one()?;
+        let top = self.nodes[TOP];
+        if self.base < top.end() {
+            self.spans.insert(self.base, top.end());
+        }
+        if top.size > 0 {
+            self.edit().add_hole(Node { higher: EDGE, ..top });
+        } else {
+            self.nodes[top.lower].higher = EDGE;
+        }
+        self.nodes[TOP] = Node { offset: base, ..Node::BLANK };
+        (self.base, self.offset_bits) = (base, self.offset_bits | base);
+        Ok(())
+    }
+
     /// Adds a range apart from the main one. No block ever reaches from one span into another,
     /// even where they touch. Logarithmic in the spans.
     pub fn add_span(&mut self, offset: u64, size: u64) -> Result<Hole, Error> {
@@ -62,6 +79,48 @@ impl RangeAllocator {
         self.spans.remove(&node.offset);
         self.edit().remove_hole(hole.node);
         Ok(())
+    }
+
+    /// Removes a hole from its added span. What lies on either side becomes a span of its own.
+    pub fn cut_out(&mut self, hole: Hole) -> Result<(), Error> {
+        let node = self.holding(hole, hole.offset, hole.size)?;
+        let span = self.spans.range(..=node.offset).next_back().map(|(&start, &end)| start..end);
+        let span = span.filter(|span| hole.node != TOP && node.end() <= span.end);
+        let span = span.ok_or(Error::Occupied { offset: hole.offset, size: hole.size })?;
+        self.spans.remove(&span.start);
+        let sides = [(span.start, node.offset), (node.end(), span.end)];
+        self.spans.extend(sides.into_iter().filter(|(start, end)| start < end));
+        (self.nodes[node.lower].higher, self.nodes[node.higher].lower) = (EDGE, EDGE);
+        self.edit().remove_hole(hole.node);
+        Ok(())
+    }
+
+    /// As [`free`](Self::free), and gives the hole that the block has become part of.
+    #[inline]
+    pub fn free_to_hole(&mut self, block: Block) -> Result<Hole, Error> {
+        let id = self.check(block)?;
+        let [below, above] = self.free_neighbours(id);
+        self.release(id);
+        Ok(self.hole(above.or(below).unwrap_or(id)))
+    }
+
+    /// The free ranges that touch a block, below and above it. Constant time.
+    pub fn holes_beside(&self, block: Block) -> Result<[Option<Hole>; 2], Error> {
+        let neighbours = self.free_neighbours(self.check(block)?);
+        Ok(neighbours.map(|id| id.map(|id| self.hole(id)).filter(|hole| hole.size != 0)))
+    }
+
+    #[inline]
+    fn free_neighbours(&self, id: Id) -> [Option<Id>; 2] {
+        let Node { lower, higher, .. } = self.nodes[id];
+        [lower, higher].map(|id| (id == TOP || self.nodes[id].is_hole()).then_some(id))
+    }
+
+    /// Every free range but the [top](Self::top), from the largest down. Sizes that are within 3% of
+    /// each other come in any order. Each takes constant time.
+    pub fn largest_holes(&self) -> impl Iterator<Item = Hole> {
+        let bins = self.bins.occupied_descending();
+        bins.flat_map(|bin| self.bins.members(&self.nodes, bin)).map(|id| self.hole(id))
     }
 
     /// Every free range, in an order that depends on the calls so far alone.

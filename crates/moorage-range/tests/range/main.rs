@@ -3,4 +3,5 @@
 mod golden;
 mod model;
 mod refusals;
+mod reshaping;
 mod shapes;
