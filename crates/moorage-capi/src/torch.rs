@@ -11,7 +11,8 @@ use std::time::Duration;
 use moorage::device::Transport;
 use moorage::pool::{PoolBuilder, Stats};
 use moorage::region::Domains;
-use moorage::{Access, Address, Buffer, ByteSize, Device, Error, Fence, Kind, Pool, Ticket};
+use moorage::stream::FenceSet;
+use moorage::{Access, Address, Buffer, ByteSize, Device, Error, Kind, Pool, Ticket};
 
 use crate::arguments::{create, handle, lock, offer};
 use crate::buffer::abandoned_fence;
@@ -30,7 +31,7 @@ struct Segment {
     buffer: Buffer,
     device: Device,
     /// Kept apart until the free, where fencing the stream would otherwise wait for them.
-    tickets: Vec<Fence>,
+    tickets: FenceSet,
 }
 
 fn open(number: c_int) -> Outcome<(Device, PoolBuilder)> {
@@ -107,7 +108,8 @@ pub extern "C" fn moorage_torch_alloc(
             let (device, pool) = pool_of(device)?;
             let buffer = pool.alloc_with(moorage::pool::Request::new(size).aligned(512))?;
             address = buffer.address().as_ptr::<c_void>();
-            lock(&SEGMENTS).insert(address.addr(), Segment { buffer, device, tickets: Vec::new() });
+            lock(&SEGMENTS)
+                .insert(address.addr(), Segment { buffer, device, tickets: FenceSet::default() });
         }
         Ok(())
     });
@@ -136,7 +138,7 @@ pub unsafe extern "C" fn moorage_torch_free(
         let stream = device.as_gpu().map(|gpu| unsafe { gpu.foreign_stream(stream as usize) });
         let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(&stream?).map(drop));
         tickets.extend(fenced.is_err().then(abandoned_fence));
-        tickets.into_iter().for_each(|ticket| buffer.hold_until(ticket));
+        tickets.unfinished().for_each(|ticket| buffer.hold_until(ticket));
         Ok(fenced?)
     });
 }
@@ -163,8 +165,7 @@ pub extern "C" fn moorage_torch_descriptor(
             segment.buffer.describe(access_of(access)?)?.part(address.addr() - start, size)?;
         if ticket.is_some() {
             let (promised, fence) = Ticket::new();
-            segment.tickets.retain(|earlier| earlier.poll() != Ok(true));
-            segment.tickets.push(fence);
+            segment.tickets.insert(fence);
             offer(ticket, handle(moorage_ticket(promised)));
         }
         Ok(moorage_descriptor(part))

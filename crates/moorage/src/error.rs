@@ -215,6 +215,37 @@ pub struct OutOfMemory {
     pub limit: Option<usize>,
     /// The driver's refusal, if no limit came first.
     pub cause: Option<Error>,
+    /// Which limit was met.
+    pub met: Limit,
+    /// What might have served the request, if its patience had lasted.
+    pub awaited: Option<Awaited>,
+    /// The threads whose caches could not be flushed, because the kernel has stopped allowing
+    /// `membarrier`. Their blocks count as live until each thread next uses the pool.
+    pub unreachable_caches: usize,
+}
+
+/// What kept a pool from growing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// The pool's own [`limit`](crate::pool::PoolBuilder::limit).
+    Pool,
+    /// A block pool's [`quota`](crate::pool::BlockPoolBuilder::quota), of this many blocks.
+    Quota(usize),
+    /// The [`Budget`](crate::pool::Budget) that it shares.
+    Budget,
+    /// The driver or a domain, whose error says more.
+    Driver,
+}
+
+/// What holds back pending memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Awaited {
+    /// Work on streams.
+    Streams,
+    /// The tickets of transfers or graphs.
+    Transfers,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -233,7 +264,25 @@ impl fmt::Display for OutOfMemory {
         if let Some(limit) = self.limit {
             write!(f, ", limit {}", ByteSize(limit))?;
         }
-        self.cause.iter().try_for_each(|cause| write!(f, "; {cause}"))
+        match self.met {
+            Limit::Pool => f.write_str("; the pool is at its limit, which `limit` raises"),
+            Limit::Quota(n) => write!(f, "; the pool is at its quota of {n}, which `quota` raises"),
+            Limit::Budget => f.write_str("; its budget is used up, which `Budget::new` sets"),
+            Limit::Driver => self.cause.iter().try_for_each(|cause| write!(f, "; {cause}")),
+        }?;
+        match self.awaited {
+            Some(Awaited::Streams) => {
+                f.write_str("; streams were still busy when `patience` ran out")
+            }
+            Some(Awaited::Transfers) => {
+                f.write_str("; transfers or graphs were still out when `ticket_patience` ran out")
+            }
+            None => Ok(()),
+        }?;
+        match self.unreachable_caches {
+            0 => Ok(()),
+            n => write!(f, "; the kernel refuses membarrier, so {n} thread caches count as live"),
+        }
     }
 }
 

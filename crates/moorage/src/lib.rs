@@ -29,6 +29,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Moorage supports 64-bit Linux only");
 
+mod deferred;
 mod error;
 #[cfg(doctest)]
 mod manual;
@@ -48,7 +49,7 @@ pub mod symmetric;
 pub mod typed;
 
 pub use device::Device;
-pub use error::{Error, OutOfMemory, Refusal, Rejected, Result};
+pub use error::{Awaited, Error, Limit, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Buffer, Pool, collect};
 pub use region::{Access, Descriptor};

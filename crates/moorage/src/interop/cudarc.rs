@@ -56,8 +56,7 @@ impl CudarcStream {
             return Err(Error::invalid("stream", "it is not of its GPU's primary context"));
         }
         // SAFETY: the result keeps cudarc's stream alive.
-        let ours =
-            unsafe { gpu.foreign_stream(stream.cu_stream() as usize) }?.keeping(stream.clone());
+        let ours = unsafe { gpu.lent_stream(stream.cu_stream() as usize, stream.clone()) }?;
         Ok(Self { theirs: stream, ours, gpu })
     }
 

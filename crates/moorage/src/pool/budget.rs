@@ -2,40 +2,33 @@
 
 use std::sync::Arc;
 
+use super::engine::Rivals;
 use crate::size::ByteSize;
 use crate::sync::Ceiling;
 
 /// A cap on the memory that a set of pools reserve together.
 ///
-/// When one of them meets it, the others give back their idle memory. Clones are the same budget.
+/// When one of them meets it, the others give back their idle memory. While it waits for
+/// pending memory, their requests queue behind it. Clones are the same budget.
 #[derive(Clone, Debug)]
-pub struct Budget(Arc<Ceiling>);
+pub struct Budget {
+    pub(super) ceiling: Arc<Ceiling>,
+    pub(super) rivals: Arc<Rivals>,
+}
 
 impl Budget {
     /// A budget of which nothing is used.
     pub fn new(limit: ByteSize) -> Self {
-        Self(Arc::new(Ceiling::new(limit.0)))
+        Self { ceiling: Arc::new(Ceiling::new(limit.0)), rivals: Arc::default() }
     }
 
     /// The cap, in bytes.
     pub fn limit(&self) -> usize {
-        self.0.limit()
+        self.ceiling.limit()
     }
 
     /// The bytes that its pools have reserved.
     pub fn used(&self) -> usize {
-        self.0.used()
-    }
-
-    pub(in crate::pool) fn charge(&self, bytes: usize) -> bool {
-        self.0.charge(bytes).is_ok()
-    }
-
-    pub(in crate::pool) fn refund(&self, bytes: usize) {
-        self.0.refund(bytes);
-    }
-
-    pub(in crate::pool) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.ceiling.used()
     }
 }

@@ -1,37 +1,28 @@
 //! A pool's options, and the checks on them.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{Error, Result, check_alignment, round_up};
+use super::budget::Budget;
+use super::engine::{Engine, OpenPool, Settings};
+use super::growth::{Accounts, Backing, Pages, Segments, Sizing};
+use super::pool::Pool;
+use crate::error::{Error, Result, check_alignment};
 use crate::memory::Source;
-use crate::pool::budget::Budget;
-use crate::pool::cache::Caches;
-use crate::pool::engine::trace::Recorder;
-use crate::pool::engine::{Backing, Shared};
-use crate::pool::growth::accounts::Ledger;
-use crate::pool::growth::pages::Pages;
-use crate::pool::growth::reservation::Reserved;
-use crate::pool::growth::segments::{Segments, Sizing};
-use crate::pool::heap::Heap;
-use crate::pool::pool::Pool;
-use crate::process::Origin;
 use crate::region::{Access, Domain, Domains};
 use crate::size::ByteSize;
-use crate::sync::CallLock;
-use crate::sync::spin::SpinLock;
 
 const DEFAULT_PAGE: usize = 2 << 20;
-/// Addresses reserved for each byte that a pool may commit. Holes cost only these.
-const ADDRESS_SLACK: usize = 4;
-const UNKNOWN_CAPACITY: usize = 256 << 30;
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+const DEFAULT_TICKET_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How a pool gets more memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Growth {
-    /// One address range, committed on demand. Any free page can be given back, so fragmentation
+    /// Address ranges, committed on demand. Any free page can be given back, so fragmentation
     /// costs addresses and not memory. It cannot be registered.
     Pages,
     /// Separate chunks, each registered once. A chunk goes back only when all of it is free.
@@ -45,20 +36,22 @@ pub enum Growth {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
-    pub(in crate::pool) source: Arc<dyn Source>,
-    pub(in crate::pool) domains: Domains,
-    pub(in crate::pool) alignment: usize,
+    pub(super) source: Arc<dyn Source>,
+    pub(super) domains: Domains,
+    pub(super) alignment: usize,
     growth: Option<Growth>,
     step: Option<usize>,
     limit: Option<usize>,
     budget: Option<Budget>,
     thread_cache: usize,
-    patience: Duration,
+    patience: Option<Duration>,
+    ticket_patience: Duration,
+    lazy_fences: bool,
     trace: Option<PathBuf>,
 }
 
 impl PoolBuilder {
-    pub(in crate::pool) fn new(source: Arc<dyn Source>) -> Self {
+    pub(super) fn new(source: Arc<dyn Source>) -> Self {
         Self {
             source,
             domains: Domains::new(),
@@ -68,7 +61,9 @@ impl PoolBuilder {
             limit: None,
             budget: None,
             thread_cache: 4 << 20,
-            patience: Duration::from_secs(2),
+            patience: None,
+            ticket_patience: DEFAULT_TICKET_PATIENCE,
+            lazy_fences: false,
             trace: None,
         }
     }
@@ -104,10 +99,25 @@ impl PoolBuilder {
         Self { thread_cache: size.0, ..self }
     }
 
-    /// How long to wait for pending streams before a request fails, and when the pool is dropped:
-    /// 2 seconds by default.
+    /// How long to wait for pending streams before a request fails, and when the pool is dropped.
+    /// By default a request waits 30 seconds, and the drop 2.
     pub fn patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+        Self { patience: Some(patience), ..self }
+    }
+
+    /// How long, within its [`patience`](Self::patience), a request waits for memory that tickets or
+    /// graphs hold back: 1 second by default. Raise it if other threads complete the tickets. It is
+    /// short because the waiting thread may be the one that would.
+    pub fn ticket_patience(self, ticket_patience: Duration) -> Self {
+        Self { ticket_patience, ..self }
+    }
+
+    /// Leaves the fences of plain guards lazy, although the pool [exposes](Self::expose) its memory.
+    ///
+    /// Such a pool otherwise records an event at the end of each use, so that lending a buffer never
+    /// waits for later work. Without that, end the last use with [`finish`](super::UseGuard::finish).
+    pub fn lazy_fences(self) -> Self {
+        Self { lazy_fences: true, ..self }
     }
 
     /// Records every allocation and free to a CSV file that `moorage replay` reads. That turns the
@@ -151,25 +161,25 @@ impl PoolBuilder {
         self.check()?;
         let by_pages = self.domains.is_empty() && self.source.prefers_pages();
         let backing = match self.growth {
-            Some(Growth::Pages) => Backing::Pages(self.reserve_pages()?),
-            None if by_pages => Backing::Pages(self.reserve_pages()?),
+            Some(Growth::Pages) => Backing::Pages(self.pages()?),
+            None if by_pages => Backing::Pages(self.pages()?),
             Some(Growth::PassThrough) => self.segments(Sizing::Exact),
             _ => self.segments(self.step.map_or(Sizing::Adaptive, Sizing::AtLeast)),
         };
-        Ok(Pool::open(self.assemble(backing)?))
+        Ok(Pool::new(self.open(backing, false)?))
     }
 
-    pub(in crate::pool) fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         check_alignment(self.alignment)?;
         self.domains.check(self.source.memory_type())
     }
 
-    pub(in crate::pool) fn segments(&self, sizing: Sizing) -> Backing {
+    pub(super) fn segments(&self, sizing: Sizing) -> Backing {
         let (source, domains) = (Arc::clone(&self.source), self.domains.clone());
-        Backing::Segments(Segments { source, domains, sizing })
+        Backing::Segments(Segments::new(source, domains, sizing))
     }
 
-    fn reserve_pages(&self) -> Result<Pages> {
+    fn pages(&self) -> Result<Pages> {
         let memory = self.source.memory_type();
         if !self.domains.is_empty() {
             return Err(Error::Unsupported("a pool with a domain cannot grow by pages".into()));
@@ -185,39 +195,28 @@ impl PoolBuilder {
                 ceiling.map_or(DEFAULT_PAGE, |most| DEFAULT_PAGE.min(1 << (most / 512 + 1).ilog2()))
             }
         };
-        let page = page.max(smallest);
-        let capacity = self.source.capacity().unwrap_or(UNKNOWN_CAPACITY);
-        let most = ceiling.map_or(capacity, |ceiling| ceiling.min(capacity));
-        let mut size = round_up(most.saturating_mul(ADDRESS_SLACK).clamp(1 << 30, 1 << 44), page)?;
-        // A process may have a limit on its addresses, as under `ulimit -v` or valgrind.
-        loop {
-            match Reserved::new(&self.source, size, page) {
-                Err(cause) if cause.is_exhaustion() && size > page => {
-                    size = round_up(size / 2, page)?
-                }
-                reserved => return reserved.map(|range| Pages::new(range, size, page)),
-            }
-        }
+        Ok(Pages::new(Arc::clone(&self.source), page.max(smallest), ceiling))
     }
 
-    pub(in crate::pool) fn assemble(self, backing: Backing) -> Result<Arc<Shared>> {
-        let base = if let Backing::Pages(pages) = &backing { pages.base() } else { 0 };
-        let trace = self.trace.or_else(Recorder::path_from_environment);
-        let recorder = trace.as_deref().map(Recorder::create).transpose()?;
-        let mut heap = Heap::new(base, !self.domains.is_empty());
-        heap.journal = recorder.as_ref().map(|_| Vec::new());
-        Ok(Arc::new(Shared {
-            alignment: self.alignment,
+    /// With `keyed`, each buffer knows its segment even if the pool has no domain.
+    pub(super) fn open(
+        self,
+        backing: Backing,
+        keyed: bool,
+    ) -> Result<(Arc<Engine>, Arc<OpenPool>)> {
+        let settings = Settings {
             memory: self.source.memory_type(),
+            alignment: self.alignment,
+            prompt_fences: self.domains.exposes() && !self.lazy_fences,
             reuses: self.growth != Some(Growth::PassThrough),
-            caches: Caches::new(if recorder.is_some() { 0 } else { self.thread_cache }),
-            heap: SpinLock::new(heap),
-            recorder: recorder.map(Mutex::new),
-            backing: CallLock::new(backing),
-            ledger: Ledger { limit: self.limit, budget: self.budget, ..Ledger::default() },
-            patience: self.patience,
-            origin: Origin::here(),
-            closed: false.into(),
-        }))
+            keyed: keyed || !self.domains.is_empty(),
+            thread_cache: self.thread_cache,
+            patience: self.patience.unwrap_or(DEFAULT_PATIENCE),
+            ticket_patience: self.ticket_patience,
+            closing_patience: self.patience.unwrap_or(DEFAULT_CLOSING_PATIENCE),
+        };
+        let (ceiling, rivals) = self.budget.map(|budget| (budget.ceiling, budget.rivals)).unzip();
+        let accounts = Accounts::new(self.limit, ceiling);
+        Engine::open(settings, backing, accounts, rivals.unwrap_or_default(), self.trace)
     }
 }

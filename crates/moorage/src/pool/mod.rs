@@ -1,8 +1,81 @@
 //! Pools: memory that is allocated and registered once, and then reused safely.
 //!
 //! A request goes to the calling thread's cache, then to the pool's heap, and only then to the
-//! driver. A dropped [`Buffer`] takes its fences along, and its bytes get a new owner only when
-//! those have passed, or when the new owner is on the same stream.
+//! driver. A dropped [`Buffer`] takes its fences along. Its bytes get a new owner only when those have
+//! passed, or when the new owner's stream is ordered after them.
+
+// # A map, for those who read the code
+//
+//     Pool, BlockPool (fixed/)        Buffer (buffer/)
+//               |  alloc.rs                 |  free.rs
+//               v                           v
+//     +--------------------------- engine/ ----------------------------+
+//     |   cache/                heap/                    growth/        |
+//     |   one stack for each    which addresses are      pages or       |
+//     |   thread and size  <->  free, and which fences   segments, and  | <-> driver
+//     |   class                 lie on them          <-> the limits     |
+//     +----------------------------------------------------------------+
+//
+// Imports run downwards. `cache` and `heap` know nothing of each other or of the engine, and `growth`
+// knows only the heap's plain types. The one cycle is that a lease points to its engine.
+//
+// An allocation is in `engine/alloc.rs`: the thread's cache, the heap's free space, whatever has
+// finished or is cached elsewhere, growth, and last the queue. A drop is in `engine/free.rs`: the
+// thread's cache if the block is small and has at most one fence, and otherwise the heap.
+//
+// ## Words
+//
+//     block        a run of bytes that a heap has placed; a buffer is a block with an owner
+//     lease        the record of a block that is out of the heap, in a buffer or in a cache
+//     hole         a run of free, committed bytes
+//     gap          a run of uncommitted pages between committed ones
+//     segment      one allocation from the driver; no block spans two
+//     arena        a heap and its lock; the base owns the memory, and the others borrow from it
+//     batch        blocks of one class on their way from one thread's cache to another's
+//     mark         the fences on free bytes
+//     idle         cached or free, with no unpassed fence; only idle memory goes back to the driver
+//     reclaim      to make cached and pending blocks free
+//     give back    to return memory to the driver
+//     trade        to give back idle memory so as to grow without a new peak
+//     gated        serving requests only in turn, because some are waiting
+//     rivals       pools that share a budget, or a driver's memory
+//     closed       having no handle left, though buffers may be
+//
+// ## The states of a block
+//
+//                   small, at most one fence             evicted or flushed
+//     live ------------------------------------> cached -------------------+
+//       |                                                                  |
+//       +--- only streams' fences --------------> free, under a mark <-----+
+//       |                                          |      ^      |
+//       |         a request that may not inherit   v      |      +--- they pass ---> free
+//       +--- a ticket or a graph ---------------> pending +
+//       |                                          |        they pass, or a request may inherit them
+//       +--- a fence has failed ---> quarantined <-+
+//
+// A cached or free block is live again once a request gets it, with the fences that it still has.
+//
+// ## Locks, in the order in which they are taken
+//
+//     1. serving     one for each budget, or pool without one; held while a queue is served
+//     2. growth      one for each pool, never two at once; held across driver calls
+//     3. trace       the recorder's file
+//     4. registry    the process's pools; a budget's members
+//     5. caches      the list of a pool's thread caches, and then one or all of those caches
+//     6. arenas      a thread's, and then the base
+//     7. leaves      a queue, a ticket's listeners, what a stream has waited for
+//
+// Only the first two are held across a driver call. A drop takes none before the fourth, and nor does
+// a warm request unless the pool is gated or records a trace.
+
+/// Emits a `tracing` event, if that feature is on. A subscriber may panic, so the books must be in
+/// order first.
+macro_rules! event {
+    ($level:ident, $($fields:tt)*) => {{
+        #[cfg(feature = "tracing")]
+        tracing::$level!(target: "moorage", $($fields)*);
+    }};
+}
 
 mod budget;
 mod buffer;
@@ -18,19 +91,10 @@ mod request;
 mod stats;
 
 pub use budget::Budget;
-pub use buffer::Buffer;
-pub use buffer::guards::{ReadGuard, UseGuard};
-pub use buffer::loan::{Loan, LoanFuture};
+pub use buffer::{Buffer, Loan, LoanFuture, ReadGuard, UseGuard};
 pub use builder::{Growth, PoolBuilder};
-pub use engine::lifecycle::collect;
-pub use fixed::BlockPool;
-pub use fixed::builder::BlockPoolBuilder;
-pub use fixed::waiting::Acquire;
+pub use engine::collect;
+pub use fixed::{Acquire, BlockPool, BlockPoolBuilder};
 pub use pool::Pool;
 pub use request::Request;
 pub use stats::Stats;
-
-/// The range allocator refuses a pool's calls only when its own records run out.
-fn bookkeeping(cause: moorage_range::Error) -> crate::Error {
-    crate::Error::invalid("pool bookkeeping", cause.to_string())
-}

@@ -3,17 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::buffer::Buffer;
+use super::builder::PoolBuilder;
+use super::engine::{Engine, OpenPool, Want};
+use super::request::Request;
+use super::stats::Stats;
 use crate::error::{Result, check_alignment, round_up};
 use crate::memory::{MemoryType, Source};
-use crate::pool::buffer::Buffer;
-use crate::pool::builder::PoolBuilder;
-use crate::pool::cache::class::{LARGEST_CACHED, UNCACHED, class_of};
-use crate::pool::engine::Shared;
-use crate::pool::engine::lease::Record;
-use crate::pool::engine::lifecycle::Owner;
-use crate::pool::heap::Need;
-use crate::pool::request::Request;
-use crate::pool::stats::Stats;
 use crate::size::ByteSize;
 use crate::stream::Stream;
 
@@ -35,9 +31,9 @@ use crate::stream::Stream;
 /// ```
 #[derive(Clone)]
 pub struct Pool {
-    shared: Arc<Shared>,
+    engine: Arc<Engine>,
     unit_shift: u32,
-    _owner: Arc<Owner>,
+    _open: Arc<OpenPool>,
 }
 
 impl Pool {
@@ -46,24 +42,26 @@ impl Pool {
         PoolBuilder::new(source)
     }
 
-    pub(in crate::pool) fn open(shared: Arc<Shared>) -> Self {
-        Self { _owner: Owner::enrol(&shared), unit_shift: shared.alignment.ilog2(), shared }
+    pub(super) fn new((engine, open): (Arc<Engine>, Arc<OpenPool>)) -> Self {
+        Self { unit_shift: engine.settings().alignment.ilog2(), engine, _open: open }
     }
 
     /// `len` bytes that nothing else uses, with unspecified contents.
     ///
-    /// Constant time and no driver call once warm. When memory is short it may block.
+    /// Constant time and no driver call once warm. When memory is short it queues behind earlier
+    /// requests, and may block for the pool's [patience](PoolBuilder::patience).
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        self.take(len, 1, None)
+        self.buffer(len, 1, None)
     }
 
-    /// As [`alloc`](Self::alloc), but it may reuse bytes on which `stream` still has work. The
-    /// buffer inherits that fence, so using it anywhere else is still safe.
+    /// As [`alloc`](Self::alloc), but it may reuse bytes whose unfinished work is on `stream`, or
+    /// is work that `stream` has [waited for](Stream::wait). The buffer inherits those fences, so
+    /// using it anywhere else is still safe.
     #[inline(always)]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Buffer> {
         stream.check()?;
-        self.take(len, 1, Some(stream))
+        self.buffer(len, 1, Some(stream))
     }
 
     /// Allocates with an alignment, a stream or zeroed contents.
@@ -71,7 +69,7 @@ impl Pool {
         let Request { len, alignment, stream, zeroed } = request;
         check_alignment(alignment)?;
         stream.map_or(Ok(()), Stream::check)?;
-        let mut buffer = self.take(len, alignment, stream)?;
+        let mut buffer = self.buffer(len, alignment, stream)?;
         match stream {
             Some(stream) if zeroed => buffer.fill(0, stream)?,
             None if zeroed => buffer.as_mut_slice()?.fill(0),
@@ -81,42 +79,18 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn take(&self, len: usize, alignment: usize, stream: Option<&Stream>) -> Result<Buffer> {
-        if (1..=LARGEST_CACHED).contains(&len) {
-            let (class, _) = class_of(len, self.unit_shift);
-            if let Some(record) = self.shared.caches.take(len, class, alignment, stream) {
-                return Ok(Buffer::new(record));
-            }
-        }
-        self.take_from_heap(len, alignment, stream).map(Buffer::new)
-    }
-
-    #[inline(never)]
-    fn take_from_heap(
-        &self,
-        len: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Result<Box<Record>> {
-        let shared = &self.shared;
-        let (class, size) = match len {
-            0 => return Ok(Record::dangling(shared, alignment)),
-            _ if !shared.reuses => (UNCACHED, len),
-            1..=LARGEST_CACHED => class_of(len, self.unit_shift),
-            _ => (UNCACHED, round_up(len, shared.alignment)?),
-        };
-        let need = Need { len, size, class, alignment: alignment.max(shared.alignment), stream };
-        shared.take(&need)
+    fn buffer(&self, len: usize, alignment: usize, stream: Option<&Stream>) -> Result<Buffer> {
+        let stream = stream.map(|stream| &stream.timeline);
+        self.engine.alloc(len, alignment, stream, self.unit_shift).map(Buffer::new)
     }
 
     /// Makes sure that a run of `size` bytes is free, so that requests up to that total need no
     /// driver call. Fails as an allocation of that size would.
     pub fn warm_up(&self, size: ByteSize) -> Result<()> {
-        let alignment = self.shared.alignment;
+        let alignment = self.engine.settings().alignment;
         let size = round_up(size.0, alignment)?;
         if size > 0 {
-            let need = Need { len: 0, size, class: UNCACHED, alignment, stream: None };
-            drop(Buffer::new(self.shared.take(&need)?));
+            self.engine.alloc_patiently(&Want::reserve(size, alignment))?;
         }
         Ok(())
     }
@@ -129,36 +103,37 @@ impl Pool {
 
     /// As [`trim`](Self::trim), but stops once no more than `keep` is reserved.
     pub fn trim_to(&self, keep: ByteSize) -> Result<usize> {
-        self.shared.trim(keep.0, None)
+        self.engine.trim(keep.0)
     }
 
     /// The bytes that it holds from the driver. One load.
     pub fn reserved(&self) -> usize {
-        self.shared.ledger.reserved()
+        self.engine.reserved()
     }
 
-    /// Its figures. Linear in its free blocks, and calls no driver.
+    /// Its figures. It calls no driver. Linear in the cached blocks, and in the holes while streams
+    /// still have work on free bytes.
     pub fn stats(&self) -> Stats {
-        self.shared.stats()
+        self.engine.stats()
     }
 
     /// Writes the latest frees to its [trace](PoolBuilder::trace), and reports any write that has
     /// failed. Each allocation writes too, and so does dropping the pool.
     pub fn flush_trace(&self) -> Result<()> {
-        self.shared.flush_trace()
+        self.engine.flush_trace()
     }
 
     /// The memory that it hands out.
     pub fn memory_type(&self) -> MemoryType {
-        self.shared.memory
+        self.engine.settings().memory
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
-            .field("memory", &self.shared.memory)
-            .field("reserved", &self.shared.ledger.reserved())
+            .field("memory", &self.engine.settings().memory)
+            .field("reserved", &self.engine.reserved())
             .finish_non_exhaustive()
     }
 }

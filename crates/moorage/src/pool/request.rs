@@ -6,10 +6,10 @@ use crate::stream::Stream;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
-    pub(in crate::pool) len: usize,
-    pub(in crate::pool) alignment: usize,
-    pub(in crate::pool) stream: Option<&'a Stream>,
-    pub(in crate::pool) zeroed: bool,
+    pub(super) len: usize,
+    pub(super) alignment: usize,
+    pub(super) stream: Option<&'a Stream>,
+    pub(super) zeroed: bool,
 }
 
 impl<'a> Request<'a> {

@@ -74,6 +74,11 @@ impl Domains {
         self.0.is_empty()
     }
 
+    /// Whether any of them gives peers rights.
+    pub(crate) fn exposes(&self) -> bool {
+        self.0.iter().any(|wanted| wanted.access != Access::LOCAL)
+    }
+
     fn change(mut self, domain: Arc<dyn Domain>, edit: impl FnOnce(&mut Wanted)) -> Self {
         let known = self.id_of(&domain);
         let all = Arc::make_mut(&mut self.0);

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::descriptor::Key;
 use super::handles::Handles;
 use super::{Access, Descriptor, DomainId, Domains, Registration};
+use crate::deferred::Deferred;
 use crate::error::{Error, Refusal, Rejected, Result};
 use crate::memory::{Chunk, Span};
 use crate::process::Origin;
-use crate::stream::{Fence, State, Ticket};
+use crate::stream::{Fence, FenceSet, State, Ticket};
 use crate::sync::{lock, unshared};
 
 /// Memory that is registered with a set of [`Domains`].
@@ -30,12 +31,12 @@ struct Held {
     handles: Handles,
     /// `None` for borrowed memory.
     chunk: Option<Chunk>,
-    loans: Mutex<Vec<Fence>>,
+    loans: Mutex<FenceSet>,
     origin: Origin,
 }
 
-/// Regions that were dropped while on loan.
-static ON_LOAN: Mutex<Vec<Held>> = Mutex::new(Vec::new());
+/// Regions that were dropped while on loan, and of whose loans one has since ended.
+static RETURNED: Deferred<Held> = Deferred::new();
 
 impl Region {
     /// Registers a chunk, and owns it from now on. Calls each domain.
@@ -123,14 +124,7 @@ impl Region {
         self.held.origin.check()?;
         let descriptor = self.describe(self.span, access)?;
         let (ticket, fence) = Ticket::new();
-        let mut loans = lock(&self.held.loans);
-        // Swept only when full, so that many loans at once cost constant time each.
-        if loans.len() == loans.capacity() {
-            loans.retain(|loan| loan.state() != State::Passed);
-            let unfinished = loans.len();
-            loans.reserve(unfinished);
-        }
-        loans.push(fence);
+        lock(&self.held.loans).insert(fence);
         Ok((descriptor, ticket))
     }
 
@@ -150,9 +144,9 @@ impl Region {
         if self.held.is_on_loan() { Err(Error::Busy("a loan")) } else { self.held.release() }
     }
 
-    /// Whether peers or transports may still use it under a loan.
-    pub(super) fn is_on_loan(&self) -> bool {
-        lock(&self.held.loans).iter().any(|loan| loan.state() != State::Passed)
+    /// The fence of a loan under which peers or transports may still use it.
+    pub(super) fn unfinished_loan(&self) -> Option<Fence> {
+        lock(&self.held.loans).next_unfinished()
     }
 }
 
@@ -162,9 +156,20 @@ impl Held {
     }
 
     fn is_on_loan(&mut self) -> bool {
-        let loans = unshared(&mut self.loans);
-        loans.retain(|loan| loan.state() != State::Passed);
-        !loans.is_empty()
+        unshared(&mut self.loans).next_unfinished().is_some()
+    }
+
+    /// Releases it now, or leaves it with the ticket of a loan that is out.
+    fn release_when_returned(mut self) {
+        let Some(loan) = unshared(&mut self.loans).next_unfinished() else {
+            return drop(self.release());
+        };
+        if loan.state() == State::Failed {
+            return std::mem::forget(self);
+        }
+        if let Err(ended) = loan.watch_ticket(move || RETURNED.push(self.origin, self)) {
+            ended();
+        }
     }
 
     fn release(&mut self) -> Result<()> {
@@ -177,22 +182,12 @@ impl Held {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let mut held = std::mem::replace(&mut self.held, Held::new(None));
-        if !held.origin.is_here() {
-            std::mem::forget(held);
-        } else if held.is_on_loan() {
-            lock(&ON_LOAN).push(held);
-        } else {
-            let _ = held.release();
-        }
+        let held = std::mem::replace(&mut self.held, Held::new(None));
+        if held.origin.is_here() { held.release_when_returned() } else { std::mem::forget(held) }
     }
 }
 
 /// Releases the dropped regions whose loans have since ended.
 pub(crate) fn release_returned_regions() {
-    let returned = |held: &mut Held| held.origin.is_here() && !held.is_on_loan();
-    let returned: Vec<_> = lock(&ON_LOAN).extract_if(.., returned).collect();
-    for mut held in returned {
-        let _ = held.release();
-    }
+    RETURNED.drain().for_each(Held::release_when_returned);
 }

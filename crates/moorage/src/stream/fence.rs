@@ -37,11 +37,6 @@ impl Fence {
         super::Ticket::new().1
     }
 
-    /// Whether both wait for one ticket.
-    pub(super) fn shares_ticket(&self, other: &Self) -> bool {
-        matches!((&self.0, &other.0), (Target::Ticket(a), Target::Ticket(b)) if Arc::ptr_eq(a, b))
-    }
-
     pub(super) fn of_ticket(signal: Arc<Signal>) -> Self {
         Self(Target::Ticket(signal))
     }
@@ -82,10 +77,12 @@ impl Fence {
         }
     }
 
-    /// Undoes [`wake_on_change`](Self::wake_on_change).
-    pub(crate) fn withdraw(&self, waker: &Waker) {
-        if let Target::Ticket(signal) = &self.0 {
-            drop(signal.withdraw(waker));
+    /// Has `watcher` called when the fence's ticket is completed or abandoned. Gives it back if that
+    /// has happened, or if the fence is no ticket's.
+    pub(crate) fn watch_ticket<W: FnOnce() + Send + 'static>(&self, watcher: W) -> Result<(), W> {
+        match &self.0 {
+            Target::Ticket(signal) => signal.watch(watcher),
+            _ => Err(watcher),
         }
     }
 

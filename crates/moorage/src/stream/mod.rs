@@ -1,6 +1,10 @@
 //! Ordered work on a device, and the fences that say when it is over.
 
 mod fence;
+mod fence_set;
+mod guards;
+mod kept;
+mod order;
 mod queue;
 mod staged;
 #[expect(clippy::module_inception, reason = "the file has the type of that name")]
@@ -10,11 +14,14 @@ mod timeline;
 mod uses;
 
 pub use fence::Fence;
+pub use fence_set::FenceSet;
 pub use queue::{Event, Ownership, Queue};
 pub use stream::{CaptureScope, Stream};
 pub use ticket::Ticket;
 
 pub(crate) use fence::State;
+pub(crate) use guards::{Ending, Reading, Writing};
+pub(crate) use kept::KeptStreams;
 pub(crate) use staged::{copied_vec, zeroed_vec};
 pub(crate) use timeline::{Point, Timeline, destroy_stray_events};
-pub(crate) use uses::{Reading, Uses, Writing};
+pub(crate) use uses::Uses;

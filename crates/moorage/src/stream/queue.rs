@@ -16,12 +16,16 @@ use crate::sync::Deadline;
 pub enum Ownership {
     /// Its work is over when the call that starts it returns, so it needs no events.
     Synchronous,
-    /// Moorage made it. Events are recorded only when someone asks, on any thread.
+    /// Moorage made it. A plain guard records no event until someone asks, on any thread.
     Owned,
     /// The caller made it. Each use records an event at once, on the calling thread.
     Foreign,
     /// As `Foreign`, but its handle means another stream on every other thread, where it is refused.
     PerThread,
+    /// The caller made it, and promises that it outlives the handle. It is as lazy as `Owned`, but
+    /// each use asks whether it is capturing, unless the caller
+    /// [reports](super::Stream::report_captures) that.
+    Kept,
 }
 
 /// A driver's stream. Wrap it in a [`Stream`](super::Stream) to use it.
@@ -63,7 +67,8 @@ pub unsafe trait Queue: Any + Send + Sync + Debug {
     /// and do not overlap.
     unsafe fn copy(&self, target: Span, source: Span) -> Result<()>;
 
-    /// Records an event after all work so far. Never called while the queue is capturing.
+    /// Records an event after all work so far. Never called while the queue is known to be
+    /// capturing. An event that an unannounced capture caught is only dropped.
     fn record(&self) -> Result<Arc<dyn Event>>;
 
     /// Makes later work wait for `event`, without blocking. Returns `false` if the event is not

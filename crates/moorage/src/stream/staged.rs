@@ -1,5 +1,7 @@
 //! Blocking copies between a Rust slice and memory that the CPU cannot reach.
 //!
+//! When one succeeds, all work that the stream had before it has passed too.
+//!
 //! They go through a vector. If waiting fails, the driver may still be at work, so the vector is
 //! leaked; a caller's slice could not be.
 
@@ -64,7 +66,7 @@ impl Stream {
         ends: impl FnOnce(Span) -> (Span, Span),
     ) -> Result<Vec<u8>> {
         if staged.is_empty() {
-            return Ok(staged);
+            return self.synchronize().map(|()| staged);
         }
         let (queue, mut staged) = (self.live_queue()?, ManuallyDrop::new(staged));
         let (target, source) = ends(Span::host(&raw mut staged[..]));

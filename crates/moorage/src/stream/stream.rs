@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use super::fence::{Fence, Target};
@@ -13,25 +13,40 @@ use crate::error::{Error, Result};
 use crate::memory::MemoryType;
 use crate::sync::Deadline;
 
+pub(super) const CAPTURING: Error = Error::Busy("a graph capture on this stream");
+
 /// An ordered line of asynchronous work on one device. Clones are the same stream.
 ///
-/// Two streams are never taken for one, even if the driver gives them the same handle. Dropping
-/// the last clone does not wait for its work, and its fences still pass.
+/// Two streams are never taken for one, even if the driver gives them the same handle, unless the
+/// caller [keeps](Ownership::Kept) it. Dropping the last clone does not wait for its work, and its
+/// fences still pass.
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub(crate) timeline: Arc<Timeline>,
     pub(super) ownership: Ownership,
-    owner: Arc<Owner>,
+    holder: Arc<QueueHolder>,
 }
 
+/// What the clones of a stream share. Unlike the timeline, it goes with the last of them.
 #[derive(Debug)]
-struct Owner {
+struct QueueHolder {
     queue: ManuallyDrop<Arc<dyn Queue>>,
     timeline: Arc<Timeline>,
     thread: ThreadId,
-    /// What keeps a foreign queue's handle valid.
-    #[cfg(feature = "cudarc")]
-    kept: std::sync::OnceLock<Arc<dyn Any + Send + Sync>>,
+}
+
+/// A reference to a stream that does not keep it.
+#[derive(Debug)]
+pub(super) struct WeakStream(Weak<QueueHolder>);
+
+impl WeakStream {
+    pub(super) fn upgrade(&self) -> Option<Stream> {
+        self.0.upgrade().map(Stream::of)
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
 }
 
 impl Stream {
@@ -39,17 +54,16 @@ impl Stream {
     pub fn new(queue: impl Queue) -> Self {
         destroy_stray_events();
         let queue: Arc<dyn Queue> = Arc::new(queue);
-        let ownership = queue.ownership();
-        let eager = matches!(ownership, Ownership::Foreign | Ownership::PerThread);
-        let timeline = Arc::new(Timeline::new(&queue, eager));
-        let owner = Owner {
-            queue: ManuallyDrop::new(queue),
-            timeline: Arc::clone(&timeline),
-            thread: thread::current().id(),
-            #[cfg(feature = "cudarc")]
-            kept: std::sync::OnceLock::new(),
-        };
-        Self { timeline, ownership, owner: Arc::new(owner) }
+        let (timeline, thread) = (Arc::new(Timeline::new(&queue)), thread::current().id());
+        Self::of(Arc::new(QueueHolder { queue: ManuallyDrop::new(queue), timeline, thread }))
+    }
+
+    fn of(holder: Arc<QueueHolder>) -> Self {
+        Self { timeline: Arc::clone(&holder.timeline), ownership: holder.queue.ownership(), holder }
+    }
+
+    pub(super) fn downgrade(&self) -> WeakStream {
+        WeakStream(Arc::downgrade(&self.holder))
     }
 
     /// The driver's handle, for launching kernels.
@@ -65,19 +79,39 @@ impl Stream {
         (self.queue() as &dyn Any).downcast_ref()
     }
 
-    /// A fence after all work enqueued so far. No driver call on a stream that Moorage made.
+    /// A fence after all work enqueued so far, and after no later work. Records an event.
     pub fn fence(&self) -> Result<Fence> {
         if self.ownership == Ownership::Synchronous {
             return Ok(Fence(Target::Passed));
         }
         self.check()?;
-        let epoch = if self.timeline.is_eager() {
-            self.refuse_capture()?;
-            self.timeline.close(self.queue())?
-        } else {
-            self.timeline.open_epoch()
+        let epoch = match self.live_queue()?.capture()? {
+            None => self.timeline.close(self.queue())?,
+            Some(_) if self.timeline.may_be_capturing() => return Err(CAPTURING),
+            // A capture that Moorage was not told of allows no event, so this one fence is lazy.
+            Some(_) => self.timeline.open_epoch(),
         };
         Ok(Point { timeline: Arc::clone(&self.timeline), epoch }.into())
+    }
+
+    /// Makes every use of a buffer on this stream end with an event, or with `false` undoes that.
+    ///
+    /// That costs each use a few driver calls. In return nothing that waits for a buffer ever waits
+    /// for later work too, as it must behind a plain guard on a lazy stream. Foreign streams always
+    /// behave like this.
+    pub fn set_eager(&self, eager: bool) {
+        self.timeline.set_eager(eager);
+    }
+
+    /// Stops each use of a [kept](Ownership::Kept) stream from asking the driver about captures, so
+    /// that a use calls no driver at all. It changes nothing on other streams.
+    ///
+    /// # Safety
+    ///
+    /// From now on, whoever captures a graph on the driver's stream does so inside a
+    /// [`capture_scope`](Self::capture_scope). That goes for all who keep the stream.
+    pub unsafe fn report_captures(&self) {
+        self.timeline.stop_asking();
     }
 
     /// Blocks until all work enqueued so far is over.
@@ -88,7 +122,8 @@ impl Stream {
     /// Makes later work on this stream wait for `fence`.
     ///
     /// Blocks only if the driver cannot do the waiting: for a ticket, for another driver's
-    /// stream, and during a graph capture.
+    /// stream, and during a graph capture. The stream remembers the wait: it never waits for that
+    /// point or an earlier one again, and may reuse bytes whose work lies before it.
     pub fn wait(&self, fence: &Fence) -> Result<()> {
         self.check()?;
         match &fence.0 {
@@ -100,11 +135,12 @@ impl Stream {
     /// Allows a graph capture on this stream while the scope lives. Calls the driver.
     ///
     /// Begin and end the capture through the driver, inside the scope. A buffer that is used
-    /// during the capture is then held until the graph is released. Foreign streams need no
-    /// scope, since each of their uses asks the driver.
+    /// during the capture is then held until the graph is released. A foreign stream needs no
+    /// scope, since each of its uses asks the driver. Nor does a kept one, unless its captures are
+    /// [reported](Self::report_captures).
     pub fn capture_scope(&self) -> Result<CaptureScope> {
         self.check()?;
-        self.timeline.begin_eager();
+        self.timeline.begin_private();
         let scope = CaptureScope(self.clone());
         // No event can be recorded once the capture begins, so earlier fences get theirs now.
         if self.capture()?.is_none() {
@@ -115,7 +151,7 @@ impl Stream {
 
     #[inline]
     pub(crate) fn queue(&self) -> &dyn Queue {
-        &**self.owner.queue
+        &**self.holder.queue
     }
 
     /// The queue, for a call that reaches the driver.
@@ -135,7 +171,7 @@ impl Stream {
 
     #[cold]
     fn check_thread_and_failure(&self) -> Result<()> {
-        if self.ownership == Ownership::PerThread && thread::current().id() != self.owner.thread {
+        if self.ownership == Ownership::PerThread && thread::current().id() != self.holder.thread {
             return Err(Error::WrongThread);
         }
         self.timeline.check()
@@ -161,39 +197,33 @@ impl Stream {
         Ok(())
     }
 
-    /// Keeps `owner` until the last clone of this new stream is dropped.
-    #[cfg(feature = "cudarc")]
-    pub(crate) fn keeping(self, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        self.owner.kept.get_or_init(|| owner);
-        self
-    }
-
     /// The fence of the graph being captured, if any.
     pub(super) fn capture(&self) -> Result<Option<Fence>> {
-        if self.timeline.is_eager() { self.live_queue()?.capture() } else { Ok(None) }
+        if self.timeline.may_be_capturing() { self.live_queue()?.capture() } else { Ok(None) }
     }
 
     pub(crate) fn refuse_capture(&self) -> Result<()> {
         match self.capture()? {
-            Some(_) => Err(Error::Busy("a graph capture on this stream")),
+            Some(_) => Err(CAPTURING),
             None => Ok(()),
         }
     }
 
+    /// Makes later work wait for `point`, unless it does already.
     pub(super) fn order_after(&self, point: &Point) -> Result<()> {
-        if point.is_on(&self.timeline) {
+        if point.is_behind(&self.timeline) {
             return Ok(());
         }
-        match point.event()? {
-            Some((_, event)) if !self.live_queue()?.wait_event(&*event)? => {
-                point.wait(Deadline::NEVER).map(drop)
-            }
-            _ => Ok(()),
+        let Some((closed, event)) = point.event()? else { return Ok(()) };
+        if self.live_queue()?.wait_event(&*event)? {
+            self.timeline.order.note_wait(&point.timeline, closed);
+            return Ok(());
         }
+        point.wait(Deadline::NEVER).map(drop)
     }
 }
 
-impl Drop for Owner {
+impl Drop for QueueHolder {
     fn drop(&mut self) {
         if !self.timeline.origin.is_here() {
             return;
@@ -202,16 +232,13 @@ impl Drop for Owner {
             self.timeline.fail(Error::ShutDown);
             return;
         }
-        // Fences that outlive the queue still need their event. The handle's own reference to
+        // Lazy fences that outlive the queue still need their event. The handle's own reference to
         // the timeline is gone by now, being the earlier field, so any other is a fence.
-        if self.queue.ownership() == Ownership::Owned && Arc::strong_count(&self.timeline) > 1 {
-            match self.queue.capture() {
-                Ok(None) => drop(self.timeline.close_for_good(&**self.queue)),
-                Ok(Some(_)) => drop(self.timeline.fail(Error::Busy("an unfinished graph capture"))),
-                Err(cause) => drop(self.timeline.fail(cause)),
-            }
+        let is_lazy = matches!(self.queue.ownership(), Ownership::Owned | Ownership::Kept);
+        if is_lazy && Arc::strong_count(&self.timeline) > 1 {
+            self.timeline.close_for_good(&**self.queue);
         }
-        // SAFETY: this is the owner's destructor, so the field is not read again.
+        // SAFETY: this is the holder's destructor, so the field is not read again.
         unsafe { ManuallyDrop::drop(&mut self.queue) };
     }
 }
@@ -223,6 +250,6 @@ pub struct CaptureScope(Stream);
 
 impl Drop for CaptureScope {
     fn drop(&mut self) {
-        self.0.timeline.end_eager();
+        self.0.timeline.end_private();
     }
 }

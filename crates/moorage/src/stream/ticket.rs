@@ -1,11 +1,12 @@
 //! A transport's promise to say when it has finished with some memory.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Waker;
 
 use super::fence::{Fence, State};
-use crate::sync::{Deadline, lock};
+use crate::sync::{Deadline, lock, wake};
 
 /// The completing half of a [`Fence`] that no stream controls.
 ///
@@ -47,10 +48,23 @@ const ABANDONED: u8 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Signal {
-    /// Leaves `PENDING` once, before `wakers` is locked, so that no waiter misses it.
+    /// Leaves `PENDING` once, before `listeners` is locked, so that none of them misses it.
     state: AtomicU8,
-    wakers: Mutex<Vec<Waker>>,
+    listeners: Mutex<Listeners>,
     settled: Condvar,
+}
+
+#[derive(Default)]
+struct Listeners {
+    /// The library's own, which give back what the ticket held.
+    watchers: Vec<Box<dyn FnOnce() + Send>>,
+    wakers: Vec<Waker>,
+}
+
+impl fmt::Debug for Listeners {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listeners").finish_non_exhaustive()
+    }
 }
 
 impl Signal {
@@ -64,14 +78,15 @@ impl Signal {
 
     fn settle(&self, state: u8) {
         self.state.store(state, Ordering::Release);
-        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        let Listeners { watchers, wakers } = std::mem::take(&mut *lock(&self.listeners));
+        watchers.into_iter().for_each(|watcher| watcher());
         self.settled.notify_all();
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(wake);
     }
 
     /// Has `waker` woken when the ticket settles, unless the state returned says that it has.
     pub(super) fn wake_when_settled(&self, waker: &Waker) -> State {
-        let mut wakers = lock(&self.wakers);
+        let wakers = &mut lock(&self.listeners).wakers;
         let state = self.state();
         if state == State::Pending && !wakers.iter().any(|known| known.will_wake(waker)) {
             wakers.push(waker.clone());
@@ -79,17 +94,19 @@ impl Signal {
         state
     }
 
-    /// Undoes [`wake_when_settled`](Self::wake_when_settled). The caller drops what it returns,
-    /// outside the lock.
-    pub(super) fn withdraw(&self, waker: &Waker) -> Option<Waker> {
-        let mut wakers = lock(&self.wakers);
-        let place = wakers.iter().position(|known| known.will_wake(waker))?;
-        Some(wakers.swap_remove(place))
+    /// Has `watcher` called when the ticket settles, or gives it back if it has.
+    pub(super) fn watch<W: FnOnce() + Send + 'static>(&self, watcher: W) -> Result<(), W> {
+        let mut listeners = lock(&self.listeners);
+        if self.state() != State::Pending {
+            return Err(watcher);
+        }
+        listeners.watchers.push(Box::new(watcher));
+        Ok(())
     }
 
     pub(super) fn wait(&self, deadline: Deadline) -> State {
-        let guard = lock(&self.wakers);
-        let pending = |_: &mut Vec<Waker>| self.state() == State::Pending;
+        let guard = lock(&self.listeners);
+        let pending = |_: &mut Listeners| self.state() == State::Pending;
         match deadline.remaining() {
             Some(timeout) => drop(self.settled.wait_timeout_while(guard, timeout, pending)),
             None => drop(self.settled.wait_while(guard, pending).map_err(PoisonError::into_inner)),

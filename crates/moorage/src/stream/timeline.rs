@@ -1,50 +1,75 @@
-//! A stream's history as numbered epochs, so that taking a fence is one load.
+//! A stream's history as numbered epochs, so that a lazy fence is one load.
 //!
 //! Work belongs to the epoch that is open when it is enqueued. Recording an event closes that
-//! epoch, and when the event completes, that epoch and all before it have passed.
+//! epoch, and when the event completes, that epoch and all before it have passed. A fence on an open
+//! epoch is *lazy*: its event is recorded when someone first asks, and so lands behind whatever the
+//! stream was given in the meantime.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::fence::State;
-use super::queue::{Event, Queue};
+use super::order::Order;
+use super::queue::{Event, Ownership, Queue};
+use crate::deferred::Deferred;
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::sync::{Deadline, lock, unshared};
+use crate::sync::Deadline;
+use crate::sync::modelled::{AtomicU64, AtomicUsize, Lock};
 
+/// An event, and the epoch that it closes.
 type Recorded = (u64, Arc<dyn Event>);
+
+/// In `mode`: every use ends with an event.
+const EAGER: usize = 1;
+/// In `mode`: a capture may begin unannounced, so every use asks the driver.
+const ASKS: usize = 2;
+/// In `mode`, once for each reason: only the stream's user may record, and so every use does. A
+/// foreign stream has one reason for good, since it may vanish, and each capture scope adds one.
+const PRIVATE: usize = 4;
+
+/// A stream that nobody polls is polled once it has this many events.
+const EVENT_BACKLOG: usize = 32;
 
 /// The identity of a stream. Fences keep it alive, so it cannot be mistaken for a later stream.
 #[derive(Debug)]
 pub(crate) struct Timeline {
+    /// No other stream of the process ever has it. It is never 0.
+    pub(crate) id: u64,
     open: AtomicU64,
     passed: AtomicU64,
-    /// While not 0, only the stream's user records: it is foreign, or a capture may begin.
-    eager: AtomicUsize,
+    mode: AtomicUsize,
     /// Once set, no further epoch passes.
     failure: OnceLock<Error>,
     /// Events not yet seen complete, by rising epoch. Held while recording, to keep that order.
-    events: Mutex<VecDeque<Recorded>>,
+    events: Lock<VecDeque<Recorded>>,
     /// Gone only after the last epoch in use was closed.
     queue: Weak<dyn Queue>,
+    /// The other streams that this one has waited for.
+    pub(crate) order: Order,
     /// The memory type that the queue last said it reaches, which saves asking again.
     pub(super) reached: AtomicU64,
     pub(super) origin: Origin,
 }
 
-/// A stream that nobody polls is polled once it has this many events.
-const EVENT_BACKLOG: usize = 32;
-
 impl Timeline {
-    pub(super) fn new(queue: &Arc<dyn Queue>, eager: bool) -> Self {
+    pub(super) fn new(queue: &Arc<dyn Queue>) -> Self {
+        static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+        let mode = match queue.ownership() {
+            Ownership::Synchronous | Ownership::Owned => 0,
+            Ownership::Kept => ASKS,
+            Ownership::Foreign | Ownership::PerThread => PRIVATE,
+        };
         Self {
+            id: IDS.fetch_add(1, Ordering::Relaxed),
             open: AtomicU64::new(1),
             passed: AtomicU64::new(0),
-            eager: AtomicUsize::new(eager.into()),
+            mode: AtomicUsize::new(mode),
             failure: OnceLock::new(),
-            events: Mutex::default(),
+            events: Lock::default(),
             queue: Arc::downgrade(queue),
+            order: Order::default(),
             reached: AtomicU64::new(u64::MAX),
             origin: Origin::here(),
         }
@@ -52,31 +77,67 @@ impl Timeline {
 
     /// The epoch of all work enqueued so far.
     ///
-    /// `close` advances the epoch before it records. So if the driver ordered that event before
-    /// our work, the driver's own synchronisation makes the new epoch visible here.
+    /// `record` advances the epoch before it calls the driver. So if the driver ordered that event
+    /// before our work, the driver's own synchronisation makes the new epoch visible here.
     #[inline]
     pub(super) fn open_epoch(&self) -> u64 {
         self.open.load(Ordering::Acquire)
     }
 
+    /// The latest epoch that is known to have passed.
     #[inline]
-    pub(super) fn is_eager(&self) -> bool {
-        self.eager.load(Ordering::Acquire) != 0
+    pub(crate) fn passed_epoch(&self) -> u64 {
+        self.passed.load(Ordering::Acquire)
     }
 
-    pub(super) fn begin_eager(&self) {
-        self.eager.fetch_add(1, Ordering::AcqRel);
+    /// Whether a use needs no driver call.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.mode.load(Ordering::Acquire) == 0
     }
 
-    pub(super) fn end_eager(&self) {
-        self.eager.fetch_sub(1, Ordering::AcqRel);
+    pub(super) fn records_each_use(&self) -> bool {
+        self.mode.load(Ordering::Acquire) & !ASKS != 0
+    }
+
+    pub(super) fn may_be_capturing(&self) -> bool {
+        self.mode.load(Ordering::Acquire) & !EAGER != 0
+    }
+
+    /// Whether only the stream's user may record, so that a lazy fence would never pass.
+    pub(super) fn is_private(&self) -> bool {
+        self.mode.load(Ordering::Acquire) >= PRIVATE
+    }
+
+    pub(super) fn set_eager(&self, eager: bool) {
+        match eager {
+            true => self.mode.fetch_or(EAGER, Ordering::AcqRel),
+            false => self.mode.fetch_and(!EAGER, Ordering::AcqRel),
+        };
+    }
+
+    pub(super) fn stop_asking(&self) {
+        self.mode.fetch_and(!ASKS, Ordering::AcqRel);
+    }
+
+    pub(super) fn begin_private(&self) {
+        self.mode.fetch_add(PRIVATE, Ordering::AcqRel);
+    }
+
+    pub(super) fn end_private(&self) {
+        self.mode.fetch_sub(PRIVATE, Ordering::AcqRel);
     }
 
     #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
+    /// Fails the stream for good, and returns its first failure.
     pub(super) fn fail(&self, cause: Error) -> Error {
         self.failure.get_or_init(|| cause).clone()
     }
@@ -84,35 +145,47 @@ impl Timeline {
     /// Records an event now, and returns the epoch that it closes.
     pub(super) fn close(&self, queue: &dyn Queue) -> Result<u64> {
         self.origin.check()?;
-        let mut events = lock(&self.events);
-        let (epoch, _) = self.record(queue, &mut events)?;
+        let mut events = self.events.lock();
+        let (epoch, event) = self.record(queue)?;
+        events.push_back((epoch, event));
         if events.len() > EVENT_BACKLOG {
             self.retire(&mut events, epoch)?;
         }
         Ok(epoch)
     }
 
-    /// As [`close`](Self::close), for a stream that takes no more work. The epoch stays the open
-    /// one, so a use whose guard was forgotten still gets a fence that can pass.
-    pub(super) fn close_for_good(&self, queue: &dyn Queue) -> Result<()> {
-        self.close(queue).map(|last| self.open.store(last, Ordering::Release))
+    /// Gives the lazy fences their event, or fails them. No thread calls the queue afterwards.
+    ///
+    /// The last epoch stays the open one, so a use whose guard was forgotten gets a fence that can pass.
+    pub(super) fn close_for_good(&self, queue: &dyn Queue) {
+        let mut events = self.events.lock();
+        let recorded = queue.capture().and_then(|graph| match graph {
+            Some(_) => Err(Error::Busy("an unfinished graph capture")),
+            None => self.record(queue),
+        });
+        match recorded {
+            Ok((epoch, event)) => {
+                events.push_back((epoch, event));
+                self.open.store(epoch, Ordering::Release);
+            }
+            Err(cause) => drop(self.fail(cause)),
+        }
     }
 
-    fn record(&self, queue: &dyn Queue, events: &mut VecDeque<Recorded>) -> Result<Recorded> {
+    /// The caller holds the lock on `events`.
+    fn record(&self, queue: &dyn Queue) -> Result<Recorded> {
         self.check()?;
         if !queue.is_alive() {
             return Err(self.fail(Error::ShutDown));
         }
         let epoch = self.open.fetch_add(1, Ordering::AcqRel);
-        let event = queue.record().map_err(|cause| self.fail(cause))?;
-        events.push_back((epoch, Arc::clone(&event)));
-        Ok((epoch, event))
+        Ok((epoch, queue.record().map_err(|cause| self.fail(cause))?))
     }
 
     /// The first event that covers `epoch`, recorded now if need be. `None` if the epoch has
-    /// passed, or if recording must wait for the stream's user.
+    /// passed, or if a capture stands in the way.
     fn cover(&self, epoch: u64, events: &mut VecDeque<Recorded>) -> Result<Option<Recorded>> {
-        if self.has_passed(epoch) {
+        if self.passed_epoch() >= epoch {
             return Ok(None);
         }
         self.check()?;
@@ -123,19 +196,28 @@ impl Timeline {
                 Err(self.fail(Error::ShutDown))
             };
         }
-        let Some(queue) = self.queue.upgrade().filter(|_| !self.is_eager()) else {
+        let Some(queue) = self.queue.upgrade().filter(|_| !self.is_private()) else {
             return Ok(None);
         };
-        if queue.is_alive() && queue.capture().map_err(|cause| self.fail(cause))?.is_some() {
+        let is_capturing = || -> Result<bool> {
+            Ok(queue.is_alive() && queue.capture().map_err(|cause| self.fail(cause))?.is_some())
+        };
+        if is_capturing()? {
             return Ok(None);
         }
-        self.record(&*queue, events).map(Some)
+        let recorded = self.record(&*queue)?;
+        // An unannounced capture may have begun since, and polling its event would spoil it.
+        if self.mode.load(Ordering::Acquire) & ASKS != 0 && is_capturing()? {
+            return Ok(None);
+        }
+        events.push_back(recorded.clone());
+        Ok(Some(recorded))
     }
 
     /// Queries events in order, until one is pending or `epoch` has passed.
     fn retire(&self, events: &mut VecDeque<Recorded>, epoch: u64) -> Result<()> {
-        while let Some((closed, event)) = events.front().filter(|_| !self.has_passed(epoch)) {
-            if !self.has_passed(*closed) && !event.query().map_err(|cause| self.fail(cause))? {
+        while let Some((closed, event)) = events.front().filter(|_| self.passed_epoch() < epoch) {
+            if self.passed_epoch() < *closed && !event.query().map_err(|cause| self.fail(cause))? {
                 break;
             }
             self.passed.fetch_max(*closed, Ordering::AcqRel);
@@ -144,46 +226,38 @@ impl Timeline {
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn has_failed(&self) -> bool {
-        self.failure.get().is_some()
-    }
-
-    #[inline]
-    fn has_passed(&self, epoch: u64) -> bool {
-        self.passed.load(Ordering::Acquire) >= epoch
+    fn wait_for(&self, (closed, event): Recorded, deadline: Deadline) -> Result<bool> {
+        if !event.wait(deadline.remaining()).map_err(|cause| self.fail(cause))? {
+            return Ok(false);
+        }
+        self.passed.fetch_max(closed, Ordering::AcqRel);
+        let mut events = self.events.lock();
+        let finished = events.partition_point(|(epoch, _)| *epoch <= closed);
+        events.drain(..finished);
+        Ok(true)
     }
 }
 
-/// Events of streams that are gone. The last fence may be dropped with a buffer or under a pool's
-/// lock, where no driver may be called, so they are destroyed later.
-static STRAY_EVENTS: Mutex<Vec<(Origin, Arc<dyn Event>)>> = Mutex::new(Vec::new());
+/// The events of streams that are gone. The last fence may be dropped with a buffer or under a
+/// pool's lock, where no driver may be called.
+static STRAY_EVENTS: Deferred<VecDeque<Recorded>> = Deferred::new();
 
 impl Drop for Timeline {
     fn drop(&mut self) {
-        let events = std::mem::take(unshared(&mut self.events));
-        if events.is_empty() {
-            return;
-        }
-        if self.origin.is_here() {
-            lock(&STRAY_EVENTS).extend(events.into_iter().map(|(_, event)| (self.origin, event)));
-        } else {
-            std::mem::forget(events);
+        let events = std::mem::take(self.events.unshared());
+        if !events.is_empty() {
+            STRAY_EVENTS.push(self.origin, events);
         }
     }
 }
 
 /// Destroys the events that dropped streams left behind. Calls drivers.
 pub(crate) fn destroy_stray_events() {
-    let strays = std::mem::take(&mut *lock(&STRAY_EVENTS));
-    for (origin, event) in strays {
-        if !origin.is_here() || !event.is_alive() {
-            std::mem::forget(event);
-        }
-    }
+    let events = STRAY_EVENTS.drain().flatten();
+    events.filter(|(_, event)| !event.is_alive()).for_each(std::mem::forget);
 }
 
-/// An epoch of one stream.
+/// An epoch of one stream. Epoch 0 has always passed.
 #[derive(Clone, Debug)]
 pub(crate) struct Point {
     pub(crate) timeline: Arc<Timeline>,
@@ -198,9 +272,10 @@ impl Point {
 
     #[inline]
     pub(crate) fn has_passed(&self) -> bool {
-        self.timeline.has_passed(self.epoch)
+        self.timeline.passed_epoch() >= self.epoch
     }
 
+    #[inline]
     pub(crate) fn state(&self) -> State {
         if self.has_passed() {
             State::Passed
@@ -211,11 +286,19 @@ impl Point {
         }
     }
 
+    /// Whether all work that `stream` gets from now on runs after this point. Calls no driver.
+    #[inline]
+    pub(crate) fn is_behind(&self, stream: &Arc<Timeline>) -> bool {
+        self.is_on(stream) || (!self.timeline.has_failed() && stream.order.has_waited_for(self))
+    }
+
     pub(crate) fn poll(&self) -> Result<bool> {
         if !self.has_passed() {
             self.timeline.origin.check()?;
-            let mut events = lock(&self.timeline.events);
-            if self.timeline.cover(self.epoch, &mut events)?.is_some() {
+            let mut events = self.timeline.events.lock();
+            self.timeline.cover(self.epoch, &mut events)?;
+            // Earlier epochs may pass even while a capture keeps this one from its event.
+            if events.front().is_some_and(|(_, event)| event.is_alive()) {
                 self.timeline.retire(&mut events, self.epoch)?;
             }
         }
@@ -228,20 +311,27 @@ impl Point {
             return Ok(None);
         }
         self.timeline.origin.check()?;
-        match self.timeline.cover(self.epoch, &mut lock(&self.timeline.events))? {
+        match self.timeline.cover(self.epoch, &mut self.timeline.events.lock())? {
             None if !self.has_passed() => Err(Error::Busy("a stream that is capturing a graph")),
             found => Ok(found),
         }
     }
 
     pub(crate) fn wait(&self, deadline: Deadline) -> Result<bool> {
-        let Some((closed, event)) = self.event()? else { return Ok(true) };
-        let timeline = &self.timeline;
-        if !event.wait(deadline.remaining()).map_err(|cause| timeline.fail(cause))? {
-            return Ok(false);
+        self.event()?.map_or(Ok(true), |event| self.timeline.wait_for(event, deadline))
+    }
+
+    /// Waits, for no time, for the next event on the way to this point. Unlike a poll, that runs the
+    /// work of a backend which makes progress only while it is waited for.
+    pub(crate) fn nudge(&self) -> Result<()> {
+        if self.event()?.is_some() {
+            let next = self.timeline.events.lock().front().cloned();
+            next.map(|next| self.timeline.wait_for(next, Deadline::now())).transpose()?;
         }
-        timeline.passed.fetch_max(closed, Ordering::AcqRel);
-        lock(&timeline.events).retain(|(later, _)| *later > closed);
-        Ok(true)
+        Ok(())
     }
 }
+
+#[cfg(all(loom, test))]
+#[path = "timeline_tests.rs"]
+mod tests;

@@ -1,287 +1,209 @@
-//! The work that may still touch one buffer.
+//! The work that may still touch one buffer. `guards.rs` begins and ends that work.
 
-use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::fence::{Fence, State};
-use super::queue::Ownership;
-use super::stream::Stream;
-use super::timeline::Point;
+use super::fence_set::FenceSet;
+use super::timeline::{Point, Timeline};
 use crate::error::Result;
 use crate::sync::{lock, unshared};
 
 /// The epoch of a use that has begun and not ended. It never passes.
-const OPEN: u64 = u64::MAX;
+pub(super) const OPEN: u64 = u64::MAX;
+
+/// In `streams`: the owner has done nothing, so `last` tells the whole story.
+pub(super) const UNTOUCHED: u64 = 0;
+/// In `streams`: the buffer has fences, but its owner has not used it on a stream.
+const NO_STREAM: u64 = u64::MAX - 1;
+/// In `streams`: the owner has used the buffer on more than one.
+const SEVERAL: u64 = u64::MAX;
 
 /// A use is noted before its work is enqueued, so a forgotten guard cannot hide it.
 #[derive(Debug, Default)]
+#[repr(C)]
 pub(crate) struct Uses {
-    /// The latest stream to have had the buffer to itself. That is all, for most buffers.
-    last: Option<Point>,
-    others: Mutex<Vec<Use>>,
+    /// The latest stream to have had the buffer to itself. That is all, for most buffers. A point
+    /// that has passed stays, which saves counting references when its stream comes again.
+    pub(super) last: Option<Point>,
+    /// The id of the one stream on which this owner has used the buffer, or a constant above.
+    pub(super) streams: AtomicU64,
+    pub(super) others: OnceLock<Box<Mutex<Others>>>,
 }
 
-#[derive(Clone, Debug)]
-enum Use {
-    /// A stream that only reads, and is ordered after `last`.
-    Read(Point),
+#[derive(Debug, Default)]
+pub(super) struct Others {
     /// Work that may write.
-    Fence(Fence),
-    /// A graph that has the address. It holds back reuse, but not the buffer's owner.
-    Graph(Fence),
+    pub(super) writes: FenceSet,
+    /// Streams that only read.
+    pub(super) reads: FenceSet,
+    /// The streams with read guards that have not ended, and how many each has, by id.
+    pub(super) readers: BTreeMap<u64, (Arc<Timeline>, usize)>,
+    /// Graphs that have the address. They hold back reuse, but not the buffer's owner.
+    pub(super) graphs: FenceSet,
 }
 
 /// What stands in for a use whose guard was forgotten.
-fn fence_of(point: &Point) -> Fence {
-    match point.epoch {
-        OPEN if point.timeline.is_eager() => Fence::abandoned(),
-        OPEN => Point { epoch: point.timeline.open_epoch(), ..point.clone() }.into(),
-        _ => point.clone().into(),
+fn forgotten_on(timeline: &Arc<Timeline>) -> Fence {
+    if timeline.is_private() {
+        return Fence::abandoned();
     }
-}
-
-impl Use {
-    fn has_passed(&self) -> bool {
-        match self {
-            Self::Read(point) => point.has_passed(),
-            Self::Fence(fence) | Self::Graph(fence) => fence.state() == State::Passed,
-        }
-    }
+    Point { timeline: Arc::clone(timeline), epoch: timeline.open_epoch() }.into()
 }
 
 impl Uses {
-    /// Whether [`last`](Self::last) tells the whole story.
-    #[inline(always)]
-    pub(crate) fn is_simple(&mut self) -> bool {
-        unshared(&mut self.others).is_empty() && self.last.as_ref().is_none_or(|p| p.epoch != OPEN)
-    }
-
     #[inline]
     pub(crate) fn last(&self) -> Option<&Point> {
         self.last.as_ref()
     }
 
-    /// Swaps the only use of a buffer that [is simple](Self::is_simple).
-    #[inline]
-    pub(crate) fn replace_last(&mut self, point: Option<Point>) -> Option<Point> {
-        std::mem::replace(&mut self.last, point)
+    /// The fence of `last`, unless it has passed. No write guard can be alive.
+    pub(super) fn last_fence(&self) -> Option<Fence> {
+        let last = self.last.as_ref().filter(|last| !last.has_passed())?;
+        Some(if last.epoch == OPEN { forgotten_on(&last.timeline) } else { last.clone().into() })
     }
 
-    /// Forgets what has passed, keeps one point for each stream, and closes forgotten uses.
-    pub(crate) fn tidy(&mut self) {
-        let others = std::mem::take(unshared(&mut self.others));
-        for next in self.last.take().map(Use::Read).into_iter().chain(others) {
-            match next {
-                Use::Read(point) => self.add(fence_of(&point)),
-                Use::Fence(fence) => self.add(fence),
-                Use::Graph(graph) => hold(unshared(&mut self.others), graph),
+    pub(super) fn others(&self) -> &Mutex<Others> {
+        self.others.get_or_init(Box::default)
+    }
+
+    pub(super) fn others_mut(&mut self) -> &mut Others {
+        self.others();
+        unshared(self.others.get_mut().expect("it was just set"))
+    }
+
+    /// Notes a use on a stream, and says whether the buffer has now been on more than one.
+    pub(super) fn note_stream(&self, timeline: &Timeline) -> bool {
+        let add = |streams| match streams {
+            UNTOUCHED | NO_STREAM => timeline.id,
+            _ if streams == timeline.id => streams,
+            _ => SEVERAL,
+        };
+        let (Ok(before) | Err(before)) = self
+            .streams
+            .fetch_update(Relaxed, Relaxed, |it| Some(add(it)).filter(|&new| new != it));
+        add(before) == SEVERAL
+    }
+
+    /// Gives the uses whose guards were forgotten a fence. `&mut self` shows that none is alive.
+    pub(super) fn close_forgotten(&mut self) {
+        if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
+            self.hold(forgotten_on(&last.timeline));
+        }
+        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
+            while let Some((_, (timeline, _))) = others.readers.pop_first() {
+                others.reads.insert(forgotten_on(&timeline));
             }
         }
     }
 
     /// Notes work that may write.
-    pub(crate) fn add(&mut self, fence: Fence) {
-        let others = unshared(&mut self.others);
-        others.retain(|other| !other.has_passed());
+    pub(crate) fn hold(&mut self, fence: Fence) {
         if fence.state() == State::Passed {
             return;
         }
-        let Some(point) = fence.point() else { return others.push(Use::Fence(fence)) };
-        let same_stream = |other: &Use| match other {
-            Use::Fence(other) => {
-                other.point().filter(|p| p.is_on(&point.timeline)).map(|p| p.epoch)
-            }
-            _ => None,
-        };
-        match &mut self.last {
-            None => self.last = Some(point.clone()),
-            Some(last) if last.is_on(&point.timeline) => last.epoch = last.epoch.max(point.epoch),
-            _ if others.iter().any(|other| same_stream(other) >= Some(point.epoch)) => {}
-            _ => {
-                others.retain(|other| same_stream(other).is_none());
-                others.push(Use::Fence(fence));
-            }
+        if *self.streams.get_mut() == UNTOUCHED {
+            *self.streams.get_mut() = NO_STREAM;
         }
+        match (&mut self.last, fence.point()) {
+            (Some(last), Some(point)) if last.is_on(&point.timeline) && last.epoch != OPEN => {
+                last.epoch = last.epoch.max(point.epoch);
+            }
+            (last, Some(point)) if last.as_ref().is_none_or(Point::has_passed) => {
+                *last = Some(point.clone());
+            }
+            _ => self.others_mut().writes.insert(fence),
+        }
+    }
+
+    /// Gives a block that has no fence the one of `epoch` on `timeline`.
+    #[inline(always)]
+    pub(crate) fn inherit(&mut self, timeline: &Arc<Timeline>, epoch: u64) {
+        match &mut self.last {
+            Some(last) if last.is_on(timeline) => last.epoch = epoch,
+            last => *last = Some(Point { timeline: Arc::clone(timeline), epoch }),
+        }
+    }
+
+    /// Forgets the fence of `last`, once a heap has taken it over.
+    #[inline(always)]
+    pub(crate) fn forget_last(&mut self) {
+        if let Some(last) = &mut self.last {
+            last.epoch = 0;
+        }
+    }
+
+    /// Ends the owner's time with the buffer, if [`last`](Self::last) tells the whole story.
+    #[inline(always)]
+    pub(crate) fn end_if_simple(&mut self) -> bool {
+        let streams = self.streams.get_mut();
+        // Not writing here lets a thread that frees share the cache line with one that allocates.
+        if *streams == UNTOUCHED {
+            return true;
+        }
+        let is_simple =
+            self.others.get_mut().is_none() && self.last.as_ref().is_none_or(|it| it.epoch != OPEN);
+        if is_simple {
+            *streams = UNTOUCHED;
+        }
+        is_simple
+    }
+
+    /// Ends the owner's time with the buffer. Returns the fences, unless one stream's point will
+    /// do for all of them, which is then [`last`](Self::last).
+    pub(crate) fn end(&mut self) -> Option<FenceSet> {
+        self.close_forgotten();
+        *self.streams.get_mut() = UNTOUCHED;
+        let Others { writes: mut all, reads, graphs, .. } =
+            std::mem::take(unshared(&mut *self.others.take()?));
+        all.extend(reads.unfinished().chain(graphs.unfinished()).chain(self.last_fence()));
+        if all.unfinished_ticket().is_some() || all.unfinished().nth(1).is_some() {
+            self.forget_last();
+            return Some(all);
+        }
+        self.last = all.into_points().next();
+        None
     }
 
     /// Every fence that must pass before the bytes get a new owner.
-    pub(crate) fn drain(&mut self) -> Vec<Fence> {
-        let others = unshared(&mut self.others).drain(..).map(|other| match other {
-            Use::Read(point) => fence_of(&point),
-            Use::Fence(fence) | Use::Graph(fence) => fence,
-        });
-        others.chain(self.last.take().as_ref().map(fence_of)).collect()
-    }
-
-    /// The unpassed work that may write, and with `reads` also the reads whose guards are gone.
-    pub(crate) fn unfinished(&self, reads: bool) -> Vec<Fence> {
-        let others = lock(&self.others);
-        let others = others.iter().filter_map(|other| match other {
-            Use::Read(point) if reads && point.epoch != OPEN => Some(point.clone().into()),
-            Use::Fence(fence) => Some(fence.clone()),
-            _ => None,
-        });
-        let all = self.last.iter().filter(|last| !last.has_passed()).map(fence_of).chain(others);
-        all.filter(|fence| fence.state() != State::Passed).collect()
-    }
-
-    /// Orders `stream` after all other work, and notes that it now reads and writes.
-    #[inline(always)]
-    pub(crate) fn write_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Writing<'a>> {
-        stream.check()?;
-        let mut captured = false;
-        let lazy = !stream.timeline.is_eager();
-        match &mut self.last {
-            Some(last)
-                if lazy
-                    && last.is_on(&stream.timeline)
-                    && unshared(&mut self.others).is_empty() =>
-            {
-                last.epoch = OPEN;
-            }
-            _ => captured = self.change_writer(stream)?,
+    pub(crate) fn all_fences(&mut self) -> FenceSet {
+        self.close_forgotten();
+        let mut all = FenceSet::default();
+        all.extend(self.last_fence());
+        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
+            let sets = [&others.writes, &others.reads, &others.graphs];
+            all.extend(sets.into_iter().flat_map(FenceSet::unfinished));
         }
-        Ok(Writing { uses: self, on: On { stream, captured, thread: PhantomData } })
+        all
     }
 
-    #[inline(never)]
-    fn change_writer(&mut self, stream: &Stream) -> Result<bool> {
-        self.tidy();
-        let graph = stream.follow(&self.unfinished(true))?;
-        let others = unshared(&mut self.others);
-        others.retain(|other| matches!(other, Use::Graph(_)));
-        self.last = stream.open_point();
-        Ok(graph.map(|graph| hold(others, graph)).is_some())
+    /// Whether some work on the buffer will never be known to have finished.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.last_fence().is_some_and(|last| last.state() == State::Failed)
+            || self
+                .others
+                .get()
+                .map(|others| lock(others))
+                .is_some_and(|others| others.writes.has_failed() || others.reads.has_failed())
     }
 
-    /// Orders `stream` after all work that may write, and notes that it now reads.
-    pub(crate) fn read_on<'a>(&'a self, stream: &'a Stream) -> Result<Reading<'a>> {
-        stream.check()?;
-        let graph = stream.follow(&self.unfinished(false))?;
-        let mut others = lock(&self.others);
-        others.retain(|other| !other.has_passed());
-        others.extend(stream.open_point().map(Use::Read));
-        let captured = graph.map(|graph| hold(&mut others, graph)).is_some();
-        Ok(Reading { uses: self, on: On { stream, captured, thread: PhantomData } })
-    }
-}
-
-fn hold(others: &mut Vec<Use>, graph: Fence) {
-    let known = |other: &Use| matches!(other, Use::Graph(held) if held.shares_ticket(&graph));
-    if graph.state() != State::Passed && !others.iter().any(known) {
-        others.push(Use::Graph(graph));
-    }
-}
-
-impl Stream {
-    fn open_point(&self) -> Option<Point> {
-        (self.ownership != Ownership::Synchronous)
-            .then(|| Point { timeline: Arc::clone(&self.timeline), epoch: OPEN })
+    /// Calls `settle` with each fence of work that may write. It must fail unless that has passed.
+    pub(crate) fn settle_writes(&self, settle: impl Fn(&Fence) -> Result<()>) -> Result<()> {
+        self.last_fence().iter().try_for_each(&settle)?;
+        let next = || lock(self.others.get()?).writes.next_unfinished();
+        std::iter::from_fn(next).try_for_each(|fence| settle(&fence))
     }
 
-    /// Makes later work wait for `fences`. Returns the graph being captured, which may run on any
-    /// stream, so that the waiting is then the CPU's.
-    fn follow(&self, fences: &[Fence]) -> Result<Option<Fence>> {
-        let graph = self.capture()?;
-        let by_driver = graph.is_none() && self.ownership != Ownership::Synchronous;
-        for fence in fences {
-            match fence.point() {
-                Some(point) if by_driver => self.order_after(point)?,
-                _ => fence.wait()?,
-            }
-        }
-        Ok(graph)
-    }
-}
-
-/// The stream of a use in progress.
-#[derive(Clone, Copy, Debug)]
-struct On<'a> {
-    stream: &'a Stream,
-    /// Whether the use began during a graph capture.
-    captured: bool,
-    /// A use ends on the thread where it began, since a per-thread stream differs elsewhere.
-    thread: PhantomData<*const ()>,
-}
-
-impl On<'_> {
-    /// The epoch of the work that will run, if any, and the graph that took the rest.
+    /// As [`settle_writes`](Self::settle_writes), for the work that only reads too.
     #[inline]
-    fn end(&self) -> (Option<u64>, Option<Fence>) {
-        let timeline = &self.stream.timeline;
-        if timeline.is_eager() { self.end_eagerly() } else { (Some(timeline.open_epoch()), None) }
-    }
-
-    /// A failure here fails the stream, so that the epoch given never passes.
-    fn end_eagerly(&self) -> (Option<u64>, Option<Fence>) {
-        let timeline = &self.stream.timeline;
-        let ended = self.stream.capture().and_then(|graph| match graph {
-            Some(_) => Ok(((!self.captured).then(|| timeline.open_epoch()), graph)),
-            None => Ok((Some(timeline.close(self.stream.queue())?), None)),
-        });
-        ended.unwrap_or_else(|cause| {
-            timeline.fail(cause);
-            (Some(timeline.open_epoch()), None)
-        })
-    }
-}
-
-/// An exclusive use in progress. Dropping it fences the work enqueued so far.
-#[derive(Debug)]
-pub(crate) struct Writing<'a> {
-    uses: &'a mut Uses,
-    on: On<'a>,
-}
-
-impl Drop for Writing<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        let timeline = &self.on.stream.timeline;
-        match &mut self.uses.last {
-            Some(last) if !timeline.is_eager() => last.epoch = timeline.open_epoch(),
-            Some(_) => self.uses.end_writing_eagerly(self.on),
-            None => {}
+    pub(crate) fn settle_all(&mut self, settle: impl Fn(&Fence) -> Result<()>) -> Result<()> {
+        if self.others.get_mut().is_none() && self.last.as_ref().is_none_or(Point::has_passed) {
+            return Ok(());
         }
-    }
-}
-
-impl Uses {
-    #[inline(never)]
-    fn end_writing_eagerly(&mut self, on: On) {
-        let (epoch, graph) = on.end_eagerly();
-        self.last = self.last.take().zip(epoch).map(|(last, epoch)| Point { epoch, ..last });
-        if let Some(graph) = graph {
-            hold(unshared(&mut self.others), graph);
-        }
-    }
-}
-
-/// A shared use in progress. Dropping it fences the work enqueued so far.
-#[derive(Debug)]
-pub(crate) struct Reading<'a> {
-    uses: &'a Uses,
-    on: On<'a>,
-}
-
-impl Drop for Reading<'_> {
-    fn drop(&mut self) {
-        let timeline = &self.on.stream.timeline;
-        let epoch_of = |other: &Use| match other {
-            Use::Read(point) if point.is_on(timeline) => Some(point.epoch),
-            _ => None,
-        };
-        let (epoch, graph) = self.on.end();
-        let mut others = lock(&self.uses.others);
-        let Some(mine) = others.iter().position(|other| epoch_of(other) == Some(OPEN)) else {
-            return;
-        };
-        others.swap_remove(mine);
-        if let Some(epoch) = epoch {
-            others.retain(|other| epoch_of(other).is_none_or(|earlier| earlier > epoch));
-            others.push(Use::Read(Point { timeline: Arc::clone(timeline), epoch }));
-        }
-        if let Some(graph) = graph {
-            hold(&mut others, graph);
-        }
+        self.close_forgotten();
+        self.settle_writes(&settle)?;
+        let next = || lock(self.others.get()?).reads.next_unfinished();
+        std::iter::from_fn(next).try_for_each(|fence| settle(&fence))
     }
 }

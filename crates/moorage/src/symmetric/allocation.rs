@@ -14,7 +14,7 @@ use super::heap::{Slot, SymmetricHeap};
 use crate::error::{Error, Result, byte_count, check_alignment, round_up};
 use crate::memory::Span;
 use crate::size::ByteSize;
-use crate::stream::{Fence, State};
+use crate::stream::Fence;
 use crate::sync::{Deadline, lock};
 
 /// Enough for any of C's types.
@@ -125,13 +125,7 @@ impl SymmetricHeap {
     /// Notes this rank's own work on an allocation, such as a kernel or a transfer by descriptor.
     /// Freeing, resizing and destroying wait for it.
     pub fn hold_until<T>(&self, part: Symmetric<T>, fence: Fence) -> Result<()> {
-        let mut fences = lock(&self.slot(part.raw)?.fences);
-        let superseded = |old: &Fence| match (old.point(), fence.point()) {
-            (Some(old), Some(new)) => old.is_on(&new.timeline) && old.epoch <= new.epoch,
-            _ => false,
-        };
-        fences.retain(|old| old.state() != State::Passed && !superseded(old));
-        fences.push(fence);
+        lock(&self.slot(part.raw)?.fences).insert(fence);
         Ok(())
     }
 
@@ -261,7 +255,8 @@ impl SymmetricHeap {
     pub(super) fn await_fences(&self, slot: &Slot) -> Result<()> {
         const TURN: std::time::Duration = std::time::Duration::from_micros(100);
         let after = self.council.timeout;
-        for fence in lock(&slot.fences).clone() {
+        let fences = lock(&slot.fences).clone();
+        for fence in fences.unfinished() {
             if !Deadline::after(after)
                 .poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))?
             {

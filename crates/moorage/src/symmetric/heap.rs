@@ -15,7 +15,7 @@ use super::segment::{Fabric, SEGMENT_ALIGNMENT, Segment};
 use crate::error::{Error, Result, round_up};
 use crate::memory::{MemoryType, Sharing};
 use crate::size::ByteSize;
-use crate::stream::Fence;
+use crate::stream::FenceSet;
 
 /// Memory in which each allocation has the same offset on every rank of a [`Group`].
 ///
@@ -60,7 +60,7 @@ pub(super) struct Slot {
     pub(super) block: Block,
     pub(super) alignment: usize,
     /// This rank's work on it.
-    pub(super) fences: Mutex<Vec<Fence>>,
+    pub(super) fences: Mutex<FenceSet>,
 }
 
 impl SymmetricHeap {

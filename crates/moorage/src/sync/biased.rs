@@ -1,77 +1,100 @@
 //! A lock that costs its one owner two plain stores, and a rare visitor a system call.
 //!
-//! The owner raises `busy` and reads `state`; a visitor sets `state` and reads `busy`. One of them
-//! must see the other, which takes a full barrier on both sides. `membarrier` lets the visitor run
-//! the owner's barrier for it. Where the kernel refuses that call, the owner pays for its own.
+//! The owner raises `busy` and then reads `state`. A visitor sets `state` and then reads `busy`. One
+//! of them must see the other, which takes a full barrier on both sides.
+//!
+//! While the lock is *biased*, the owner skips its barrier, and a visitor has the kernel run it, by
+//! `membarrier`. A visit takes the bias away, so the next visit needs no system call. The owner wins
+//! it back by entering often enough undisturbed.
+//!
+//! A process can lose `membarrier`, as by sandboxing itself. A visitor must then pass over a biased
+//! lock, until its owner has entered again and acknowledged that the bias is gone.
 
-#[cfg(all(loom, test))]
-use loom::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicBool, AtomicU8, fence},
-};
+use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering, compiler_fence};
-#[cfg(not(all(loom, test)))]
-use std::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicBool, AtomicU8, fence},
-};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-const VISITED: u8 = 1;
-/// The owner runs its own barrier.
-const FENCED: u8 = 2;
+use super::modelled::{AtomicBool, AtomicU8, Turns, fence, spin_until};
 
-/// Who pays for the owner's barrier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Barrier {
-    Visitor,
-    Owner,
-    /// Nobody, to show that the stress test notices.
-    #[cfg(all(test, not(loom)))]
-    Missing,
+/// In `state`: a visitor is inside, or about to be.
+const VISITED: u8 = 1;
+/// In `state`: the owner must run its own barrier.
+const UNBIASED: u8 = 2;
+/// In `state`: the owner is known to have seen `UNBIASED`.
+const ACKNOWLEDGED: u8 = 4;
+
+/// A pair of barriers that together order like two full ones.
+pub(crate) trait Barriers {
+    /// The undisturbed entries after which the owner gets the bias.
+    const ENTRIES_FOR_BIAS: u8 = u8::MAX;
+
+    /// The owner's, while the lock is biased.
+    fn light();
+    /// The visitor's. Returns whether it ran.
+    fn heavy() -> bool;
+    /// Whether `heavy` can be expected to run.
+    fn has_heavy() -> bool;
 }
 
-impl Barrier {
-    /// The cheapest that this kernel allows.
-    pub(crate) fn best() -> Self {
-        static BEST: OnceLock<Barrier> = OnceLock::new();
-        *BEST.get_or_init(|| match membarrier(MembarrierCommand::RegisterPrivateExpedited) {
-            Ok(()) => Self::Visitor,
-            Err(_) => Self::Owner,
-        })
+/// The kernel's `membarrier`.
+#[derive(Debug)]
+pub(crate) struct Kernel;
+
+/// Set once the kernel has refused a barrier that it had agreed to.
+static WITHDRAWN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+
+impl Barriers for Kernel {
+    #[inline(always)]
+    fn light() {
+        compiler_fence(Ordering::SeqCst);
     }
 
-    fn run(self) -> bool {
-        fence(Ordering::SeqCst);
-        self != Self::Visitor || membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+    fn heavy() -> bool {
+        let ran = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        WITHDRAWN.fetch_or(!ran, Ordering::Relaxed);
+        ran
+    }
+
+    /// The first call registers the process, which can take milliseconds.
+    fn has_heavy() -> bool {
+        static REGISTERED: OnceLock<bool> = OnceLock::new();
+        *REGISTERED.get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
+            && !WITHDRAWN.load(Ordering::Relaxed)
     }
 }
 
 /// The flags come first, on the value's first cache line.
 #[derive(Debug)]
 #[repr(C)]
-pub(crate) struct Gate<T> {
+pub(crate) struct BiasedLock<T, B = Kernel> {
     busy: AtomicBool,
     state: AtomicU8,
-    value: UnsafeCell<T>,
+    /// The owner's entries since the last visit.
+    undisturbed: AtomicU8,
+    value: Turns<T>,
+    barriers: PhantomData<fn(B)>,
 }
 
 // SAFETY: `enter` and `visit` give one thread at a time the value.
-unsafe impl<T: Send> Sync for Gate<T> {}
+unsafe impl<T: Send, B> Sync for BiasedLock<T, B> {}
 
-impl<T> Gate<T> {
-    pub(crate) fn new(value: T, barrier: Barrier) -> Self {
-        let state = if barrier == Barrier::Owner { FENCED } else { 0 };
-        Self { busy: false.into(), state: state.into(), value: UnsafeCell::new(value) }
+impl<T, B: Barriers> BiasedLock<T, B> {
+    /// It starts without the bias, which a thread that soon ends never needs.
+    pub(crate) fn new(value: T) -> Self {
+        let (busy, state) = (AtomicBool::new(false), AtomicU8::new(UNBIASED | ACKNOWLEDGED));
+        let (undisturbed, value) = (AtomicU8::new(0), Turns::new(value));
+        Self { busy, state, undisturbed, value, barriers: PhantomData }
     }
 
     /// Runs `work`, or gives `input` back if a visitor is inside. Never waits.
     ///
+    /// Its last access is the store that unlocks, so a visitor may free the lock from then on.
+    ///
     /// # Safety
     ///
-    /// Calls on one gate never overlap, and `work` does not unwind.
+    /// Calls on one lock never overlap, and `work` does not unwind.
     #[inline(always)]
     pub(crate) unsafe fn enter<I, R>(
         &self,
@@ -79,11 +102,11 @@ impl<T> Gate<T> {
         work: impl FnOnce(&mut T, I) -> R,
     ) -> Result<R, I> {
         self.busy.store(true, Ordering::Relaxed);
-        compiler_fence(Ordering::SeqCst);
-        let outcome = if self.state.load(Ordering::Acquire) == 0 || self.is_clear_after_fence() {
+        B::light();
+        let outcome = if self.state.load(Ordering::Acquire) == 0 || self.is_clear_without_bias() {
             // SAFETY: no visitor is inside, and any that comes now sees `busy` and waits.
             Ok(unsafe {
-                self.with(
+                self.value.with(
                     #[inline(always)]
                     |value| work(value, input),
                 )
@@ -96,60 +119,51 @@ impl<T> Gate<T> {
     }
 
     #[cold]
-    fn is_clear_after_fence(&self) -> bool {
+    fn is_clear_without_bias(&self) -> bool {
         fence(Ordering::SeqCst);
-        self.state.load(Ordering::Acquire) & VISITED == 0
+        let state = self.state.load(Ordering::Acquire);
+        if state & ACKNOWLEDGED == 0 {
+            self.state.fetch_or(ACKNOWLEDGED, Ordering::Release);
+        }
+        let entries = self.undisturbed.load(Ordering::Relaxed);
+        if entries < B::ENTRIES_FOR_BIAS {
+            self.undisturbed.store(entries + 1, Ordering::Relaxed);
+        } else if B::has_heavy() {
+            // This fails if a visitor has come. One that comes later finds the bias.
+            let unbiased = UNBIASED | ACKNOWLEDGED;
+            let _ = self.state.compare_exchange(unbiased, 0, Ordering::AcqRel, Ordering::Relaxed);
+        }
+        state & VISITED == 0
     }
 
-    /// Runs `work` on each gate's value, unless the kernel refuses the barrier.
+    /// Runs `work` on each lock's value. Returns the places of those that it had to pass over.
     ///
     /// # Safety
     ///
-    /// Visits to one gate never overlap, and the gates were made with this `barrier`.
-    pub(crate) unsafe fn visit(gates: &[&Self], barrier: Barrier, mut work: impl FnMut(&mut T)) {
-        for gate in gates {
-            gate.state.fetch_or(VISITED, Ordering::Relaxed);
-        }
-        let ordered = barrier.run();
-        for gate in gates {
-            if ordered {
-                gate.await_owner();
-                // SAFETY: the owner has left, and sees `VISITED` if it comes again.
-                unsafe { gate.with(&mut work) };
+    /// Visits to one lock never overlap.
+    pub(crate) unsafe fn visit(locks: &[&Self], mut work: impl FnMut(&mut T)) -> Vec<usize> {
+        let mut passed_over: Vec<usize> = (0..locks.len())
+            .filter(|&place| {
+                locks[place].state.fetch_or(VISITED | UNBIASED, Ordering::AcqRel) & ACKNOWLEDGED
+                    == 0
+            })
+            .collect();
+        if !passed_over.is_empty() && B::heavy() {
+            for place in passed_over.drain(..) {
+                locks[place].state.fetch_or(ACKNOWLEDGED, Ordering::Relaxed);
             }
-            gate.state.fetch_and(!VISITED, Ordering::Release);
         }
-    }
-}
-
-#[cfg(not(all(loom, test)))]
-impl<T> Gate<T> {
-    /// The caller must have the value to itself.
-    #[inline(always)]
-    unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: the caller's promise.
-        work(unsafe { &mut *self.value.get() })
-    }
-
-    fn await_owner(&self) {
-        let mut backoff = crate::sync::Backoff::default();
-        while self.busy.load(Ordering::Acquire) {
-            backoff.pause();
+        fence(Ordering::SeqCst);
+        for (place, lock) in locks.iter().enumerate() {
+            if passed_over.binary_search(&place).is_err() {
+                spin_until(|| !lock.busy.load(Ordering::Acquire));
+                // SAFETY: the owner has left, and sees `VISITED` if it comes again.
+                unsafe { lock.value.with(&mut work) };
+            }
+            lock.undisturbed.store(0, Ordering::Relaxed);
+            lock.state.fetch_and(!VISITED, Ordering::Release);
         }
-    }
-}
-
-#[cfg(all(loom, test))]
-impl<T> Gate<T> {
-    unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: the caller's promise, which loom checks.
-        self.value.with_mut(|value| work(unsafe { &mut *value }))
-    }
-
-    fn await_owner(&self) {
-        while self.busy.load(Ordering::Acquire) {
-            loom::thread::yield_now();
-        }
+        passed_over
     }
 }
 

@@ -2,12 +2,17 @@
 
 pub(crate) mod biased;
 mod ceiling;
+pub(crate) mod modelled;
 pub(crate) mod spin;
 pub(crate) mod thread_index;
+pub(crate) mod wait_queue;
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::ceiling::Ceiling;
@@ -25,6 +30,11 @@ pub(crate) fn unshared<T>(mutex: &mut Mutex<T>) -> &mut T {
     mutex.get_mut().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Wakes a task, perhaps from a drop. A waker's panic ends here, once the panic hook has shown it.
+pub(crate) fn wake(waker: Waker) {
+    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+}
+
 /// When a wait must end, if ever.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline(Option<Instant>);
@@ -32,8 +42,16 @@ pub(crate) struct Deadline(Option<Instant>);
 impl Deadline {
     pub(crate) const NEVER: Self = Self(None);
 
+    pub(crate) fn now() -> Self {
+        Self::after(Duration::ZERO)
+    }
+
     pub(crate) fn after(timeout: Duration) -> Self {
-        Self(Instant::now().checked_add(timeout))
+        Self::after_start(Instant::now(), timeout)
+    }
+
+    pub(crate) fn after_start(start: Instant, timeout: Duration) -> Self {
+        Self(start.checked_add(timeout))
     }
 
     pub(crate) fn remaining(self) -> Option<Duration> {
@@ -78,7 +96,7 @@ impl Backoff {
 
 /// A lock that is held across calls into a backend. If the backend calls back, that is an error
 /// rather than a deadlock.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct CallLock<T> {
     holder: AtomicUsize,
     value: Mutex<T>,
@@ -89,19 +107,29 @@ pub(crate) struct CallGuard<'a, T> {
     value: MutexGuard<'a, T>,
 }
 
+thread_local! {
+    /// Its address also tells this thread from others.
+    static CALL_LOCKS_HELD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whether this thread holds a [`CallLock`], as it does in a backend's callback.
+pub(crate) fn is_inside_backend_call() -> bool {
+    CALL_LOCKS_HELD.get() > 0
+}
+
 impl<T> CallLock<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { holder: AtomicUsize::new(0), value: Mutex::new(value) }
     }
 
     pub(crate) fn lock(&self) -> Result<CallGuard<'_, T>> {
-        thread_local!(static MARK: u8 = const { 0 });
-        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+        let thread = CALL_LOCKS_HELD.with(|held| std::ptr::from_ref(held).addr());
         if self.holder.load(Ordering::Relaxed) == thread {
             return Err(Error::Busy("the call into a backend from which this call came"));
         }
         let value = lock(&self.value);
         self.holder.store(thread, Ordering::Relaxed);
+        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() + 1);
         Ok(CallGuard { holder: &self.holder, value })
     }
 }
@@ -123,5 +151,6 @@ impl<T> DerefMut for CallGuard<'_, T> {
 impl<T> Drop for CallGuard<'_, T> {
     fn drop(&mut self) {
         self.holder.store(0, Ordering::Relaxed);
+        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() - 1);
     }
 }

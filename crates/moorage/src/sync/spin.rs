@@ -1,18 +1,27 @@
-//! The heap's lock. Unlocking is a plain store, which halves the cost of a `Mutex`.
+//! The lock on a heap. Unlocking is a plain store, which halves the cost of a `Mutex`.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::Backoff;
 use crate::error::Result;
 use crate::process::Origin;
-use crate::sync::Backoff;
 
 /// Guards work that is short and never calls a driver.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct SpinLock<T> {
-    locked: AtomicBool,
     origin: Origin,
+    cells: Cells<T>,
+}
+
+/// All that a guard refers to. It is wholly interior-mutable, so the reference may dangle once the
+/// guard has unlocked, which lets the next holder free the lock at once.
+#[derive(Debug)]
+#[repr(C)]
+struct Cells<T> {
+    locked: AtomicBool,
     value: UnsafeCell<T>,
 }
 
@@ -21,32 +30,40 @@ unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), origin: Origin::here(), value: value.into() }
+        Self { origin: Origin::here(), cells: Cells { locked: false.into(), value: value.into() } }
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        let was_locked = self.cells.locked.swap(true, Ordering::Acquire);
+        (!was_locked).then(|| SpinGuard(&self.cells))
     }
 
     /// Fails only in a forked child, where the holder may be a thread that no longer exists.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Result<SpinGuard<'_, T>> {
-        if self.locked.swap(true, Ordering::Acquire) {
-            self.contend()?;
-        }
-        Ok(SpinGuard(self))
+        self.try_lock().map_or_else(|| self.contend(), Ok)
     }
 
     #[cold]
-    fn contend(&self) -> Result<()> {
+    fn contend(&self) -> Result<SpinGuard<'_, T>> {
         let mut backoff = Backoff::default();
-        while self.locked.load(Ordering::Relaxed) || self.locked.swap(true, Ordering::Acquire) {
+        loop {
+            if !self.cells.locked.load(Ordering::Relaxed)
+                && let Some(guard) = self.try_lock()
+            {
+                return Ok(guard);
+            }
             if !backoff.is_spinning() {
                 self.origin.check()?;
             }
             backoff.pause();
         }
-        Ok(())
     }
 }
 
-pub(crate) struct SpinGuard<'a, T>(&'a SpinLock<T>);
+/// It stays on its thread, since `Cells` is not `Sync`.
+pub(crate) struct SpinGuard<'a, T>(&'a Cells<T>);
 
 impl<T> Deref for SpinGuard<'_, T> {
     type Target = T;

@@ -15,18 +15,33 @@ static TAKEN: [AtomicU64; THREADS / 64] = [const { AtomicU64::new(0) }; THREADS 
 thread_local! {
     /// It has no destructor, so reading it is one load and works while the thread ends.
     static INDEX: Cell<usize> = const { Cell::new(UNASKED) };
-    static LEASE: Lease = const { Lease };
+    static RETURN_AT_EXIT: ReturnAtExit = const { ReturnAtExit };
 }
 
-struct Lease;
+struct ReturnAtExit;
 
-impl Drop for Lease {
+impl Drop for ReturnAtExit {
     fn drop(&mut self) {
-        let index = INDEX.replace(NONE);
-        if let Some(word) = TAKEN.get(index / 64) {
-            word.fetch_and(!(1 << (index % 64)), Ordering::Release);
-        }
+        // Later destructors of this thread may drop buffers, and must not use the number any more.
+        give_back(INDEX.replace(NONE));
     }
+}
+
+fn give_back(index: usize) {
+    if let Some(word) = TAKEN.get(index / 64) {
+        word.fetch_and(!(1 << (index % 64)), Ordering::Release);
+    }
+}
+
+/// If no running thread has `index`, runs `work` while none can get it, and returns true.
+pub(crate) fn while_vacant(index: usize, work: impl FnOnce()) -> bool {
+    let bit = 1 << (index % 64);
+    let is_vacant = TAKEN[index / 64].fetch_or(bit, Ordering::Acquire) & bit == 0;
+    if is_vacant {
+        work();
+        give_back(index);
+    }
+    is_vacant
 }
 
 /// This thread's number, or one of at least [`THREADS`] if it has none.
@@ -38,15 +53,43 @@ pub(crate) fn current() -> usize {
 /// As [`current`], but gets a number if the thread never asked for one.
 pub(crate) fn claim() -> usize {
     if INDEX.get() == UNASKED {
-        INDEX.set(LEASE.try_with(|_| take_lowest()).ok().flatten().unwrap_or(NONE));
+        INDEX.set(RETURN_AT_EXIT.try_with(|_| claim_lowest()).ok().flatten().unwrap_or(NONE));
     }
     INDEX.get()
 }
 
-fn take_lowest() -> Option<usize> {
+fn claim_lowest() -> Option<usize> {
     TAKEN.iter().enumerate().find_map(|(place, word)| {
         let set_lowest = |bits: u64| bits.checked_add(1).map(|carried| bits | carried);
         let before = word.fetch_update(Ordering::Acquire, Ordering::Relaxed, set_lowest).ok()?;
         Some(place * 64 + before.trailing_ones() as usize)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+
+    struct Witness(Sender<usize>);
+
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            self.0.send(claim()).unwrap();
+        }
+    }
+
+    #[test]
+    fn an_ending_thread_stops_using_the_number_that_it_gave_back() {
+        thread_local!(static WITNESS: Cell<Option<Witness>> = const { Cell::new(None) });
+        let (sender, seen) = channel();
+        let life = move || {
+            // Destructors run in reverse order, so this one comes after the number has gone.
+            WITNESS.set(Some(Witness(sender)));
+            claim()
+        };
+        assert!(std::thread::spawn(life).join().unwrap() < THREADS);
+        assert!(seen.recv().unwrap() >= THREADS);
+    }
 }

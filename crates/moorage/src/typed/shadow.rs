@@ -62,7 +62,17 @@ struct Object {
 #[derive(Debug)]
 #[must_use = "only work that is enqueued while the guard lives is fenced"]
 pub struct ShadowGuard<'a> {
-    _slabs: Vec<UseGuard<'a>>,
+    slabs: Vec<UseGuard<'a>>,
+    stream: &'a Stream,
+}
+
+impl ShadowGuard<'_> {
+    /// As [`UseGuard::finish`], with one event for all objects.
+    pub fn finish(self) -> Result<Fence> {
+        let ending = self.stream.ending(true);
+        self.slabs.into_iter().for_each(|slab| slab.end_at(&ending));
+        ending.fence()
+    }
 }
 
 /// One multiplication. The keys are the pool's own addresses, so nobody can choose collisions.
@@ -125,10 +135,10 @@ impl ShadowPool {
         }
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
         let object = loop {
-            let (slab, offset) = self.slabs.take(len, alignment, on)?;
+            let (slab, offset) = self.slabs.alloc(len, alignment, on)?;
             let object = Object { serial, len, slab, offset };
             let Err(cause) = self.zero(object, on) else { break object };
-            self.slabs.put(slab, offset);
+            self.slabs.free(slab, offset);
             if !self.slabs.close_if_spoiled(slab) {
                 return Err(cause);
             }
@@ -143,13 +153,14 @@ impl ShadowPool {
         self.slabs[object.slab].device.fill_range(object.range(), 0, stream)
     }
 
-    /// Frees an object. Its memory is reused only after the work that `stream` has so far.
+    /// Frees an object. Its memory is reused only after the work that `stream` has so far. So is
+    /// its twin, which that work may read if it was enqueued under [`use_on`](Self::use_on).
     pub fn free<T: ?Sized>(&mut self, shadow: Shadow<T>, stream: &Stream) -> Result<()> {
         let object = self.object(shadow)?;
         drop(self.slabs[object.slab].device.use_on(stream)?);
         self.objects.remove(&shadow.address);
         self.changed.remove(&shadow.address);
-        self.slabs.put(object.slab, object.offset);
+        self.slabs.free(object.slab, object.offset);
         Ok(())
     }
 
@@ -246,15 +257,22 @@ impl ShadowPool {
         Ok(())
     }
 
-    /// Lets `stream`'s kernels read and write every object. Linear in the slabs.
+    /// Lets `stream`'s kernels read and write every object, and its copies read their twins. Linear
+    /// in the slabs.
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<ShadowGuard<'a>> {
-        let slabs = self.slabs.iter_mut().map(|slab| slab.device.use_on(stream));
-        Ok(ShadowGuard { _slabs: slabs.collect::<Result<_>>()? })
+        let slabs = self.slabs.iter_mut().map(|slab| {
+            slab.guarded = true;
+            slab.device.use_on(stream)
+        });
+        Ok(ShadowGuard { slabs: slabs.collect::<Result<_>>()?, stream })
     }
 
     /// As [`Buffer::hold_until`](crate::Buffer::hold_until), for every object's device half.
     pub fn hold_until(&mut self, fence: &Fence) {
-        self.slabs.iter_mut().for_each(|slab| slab.device.hold_until(fence.clone()));
+        for slab in self.slabs.iter_mut() {
+            slab.guarded = true;
+            slab.device.hold_until(fence.clone());
+        }
     }
 
     /// The number of objects.

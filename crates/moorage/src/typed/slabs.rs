@@ -1,13 +1,15 @@
 //! Pairs of a device buffer and a host buffer, cut into equal slots for shadow objects.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 
 use crate::error::{Result, round_up};
 use crate::pool::{Buffer, Pool, Request};
-use crate::stream::Stream;
+use crate::stream::{FenceSet, Stream};
 
 const SLAB: usize = 64 << 10;
+/// The slabs whose cooling slots one allocation polls, before it adds another.
+const SLABS_POLLED: usize = 8;
 /// A larger object has a slab to itself.
 const LARGEST_PACKED: usize = SLAB / 8;
 
@@ -18,7 +20,30 @@ pub(super) struct Slab {
     pub(super) stride: usize,
     /// Whether a stream may still be writing `host`.
     pub(super) downloading: bool,
+    /// Whether the caller has had work on it that Moorage did not see, and which may read a twin.
+    pub(super) guarded: bool,
     vacant: Vec<u16>,
+    /// Freed slots whose twins such work may still read, with its fences, oldest first.
+    cooling: VecDeque<(u16, FenceSet)>,
+}
+
+impl Slab {
+    /// Makes the slots vacant whose work has finished. It polls, and does not block.
+    fn reclaim_cooled(&mut self) {
+        let is_over = |fences: &FenceSet| fences.unfinished().all(|fence| fence.poll() == Ok(true));
+        while self.cooling.front().is_some_and(|(_, fences)| is_over(fences)) {
+            self.vacant.extend(self.cooling.pop_front().map(|(offset, _)| offset));
+        }
+    }
+}
+
+impl Drop for Slab {
+    /// A guard fences the device half, so the host half takes those fences back to its pool.
+    fn drop(&mut self) {
+        if self.guarded {
+            self.device.fences().unfinished().for_each(|fence| self.host.hold_until(fence));
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -31,6 +56,8 @@ pub(super) struct Slabs {
     unused_indices: Vec<u32>,
     /// The stride and index of each slab that has a vacant slot.
     open: BTreeSet<(usize, u32)>,
+    /// The same for each slab that has a cooling slot.
+    cooling: BTreeSet<(usize, u32)>,
 }
 
 /// Small objects get one of four sizes in each octave, which stays a multiple of `alignment`.
@@ -41,14 +68,20 @@ fn stride_of(len: usize, alignment: usize) -> Result<usize> {
 
 impl Slabs {
     pub(super) fn new(device: Pool, host: Pool) -> Self {
-        Self { device, host, slabs: Vec::new(), unused_indices: Vec::new(), open: BTreeSet::new() }
+        let (slabs, unused_indices, open, cooling) = Default::default();
+        Self { device, host, slabs, unused_indices, open, cooling }
     }
 
     /// A slab's index and an offset in it, for `len` bytes, which is not 0.
-    pub(super) fn take(&mut self, len: usize, alignment: usize, on: &Stream) -> Result<(u32, u16)> {
+    pub(super) fn alloc(
+        &mut self,
+        len: usize,
+        alignment: usize,
+        on: &Stream,
+    ) -> Result<(u32, u16)> {
         let stride = stride_of(len, alignment)?;
-        let index = match self.open.range((stride, 0)..=(stride, u32::MAX)).next() {
-            Some(&(_, index)) => index,
+        let index = match self.open_slab(stride) {
+            Some(index) => index,
             None => self.add(stride, alignment, on)?,
         };
         let offset = self[index].vacant.pop().unwrap_or_default();
@@ -56,6 +89,39 @@ impl Slabs {
             self.open.remove(&(stride, index));
         }
         Ok((index, offset))
+    }
+
+    /// A slab with a vacant slot. Cooling slots are looked at only when there is none.
+    fn open_slab(&mut self, stride: usize) -> Option<u32> {
+        let of_stride = (stride, 0)..=(stride, u32::MAX);
+        if self.open.range(of_stride.clone()).next().is_none() {
+            for key in self
+                .cooling
+                .range(of_stride.clone())
+                .take(SLABS_POLLED)
+                .copied()
+                .collect::<Vec<_>>()
+            {
+                self[key.1].reclaim_cooled();
+                self.relist(key);
+            }
+        }
+        self.open.range(of_stride).next().map(|&(_, index)| index)
+    }
+
+    fn relist(&mut self, key: (usize, u32)) {
+        let slab = self.slabs[key.1 as usize].as_ref();
+        let lists = [
+            (&mut self.open, slab.is_some_and(|slab| !slab.vacant.is_empty())),
+            (&mut self.cooling, slab.is_some_and(|slab| !slab.cooling.is_empty())),
+        ];
+        for (list, belongs) in lists {
+            if belongs {
+                list.insert(key)
+            } else {
+                list.remove(&key)
+            };
+        }
     }
 
     /// Lists the slab only once both halves exist, so a failure leaves no trace.
@@ -72,25 +138,34 @@ impl Slabs {
             self.slabs.push(None);
             self.slabs.len() as u32 - 1
         });
-        self.slabs[index as usize] =
-            Some(Slab { device, host, stride, downloading: false, vacant });
+        self.slabs[index as usize] = Some(Slab {
+            device,
+            host,
+            stride,
+            downloading: false,
+            guarded: false,
+            vacant,
+            cooling: VecDeque::new(),
+        });
         self.open.insert((stride, index));
         Ok(index)
     }
 
     /// Frees a slot. An empty slab goes back to the pools, with its fences.
-    pub(super) fn put(&mut self, index: u32, offset: u16) {
+    pub(super) fn free(&mut self, index: u32, offset: u16) {
         let slab = &mut self[index];
-        slab.vacant.push(offset);
-        let (key, empty) =
-            ((slab.stride, index), slab.vacant.len() * slab.stride == slab.host.len());
-        if empty {
-            self.open.remove(&key);
+        let mut fences = if slab.guarded { slab.device.fences() } else { FenceSet::default() };
+        if fences.next_unfinished().is_some() {
+            slab.cooling.push_back((offset, fences));
+        } else {
+            slab.vacant.push(offset);
+        }
+        let stride = slab.stride;
+        if (slab.vacant.len() + slab.cooling.len()) * stride == slab.host.len() {
             self.slabs[index as usize] = None;
             self.unused_indices.push(index);
-        } else {
-            self.open.insert(key);
         }
+        self.relist((stride, index));
     }
 
     /// Stops filling a slab if a failed stream has made it unusable, and says whether it did.

@@ -8,6 +8,7 @@ use super::driver::{Driver, Facts, Life, RELAXED, status};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MemoryType, Vendor};
 use crate::size::ByteSize;
+use crate::stream::KeptStreams;
 use crate::sync::lock;
 
 /// A device that is open until the process ends.
@@ -18,6 +19,7 @@ pub(crate) struct Context {
     pub(super) vendor: Vendor,
     pub(super) ordinal: u32,
     pub(super) facts: Facts,
+    pub(super) kept: KeptStreams,
     life: &'static Life,
     driver: Box<dyn Driver>,
 }
@@ -43,7 +45,14 @@ pub(crate) fn open<D: Driver + 'static>(
         return Ok(Gpu(found));
     }
     let (driver, facts) = start(number)?;
-    let context = Context { vendor, ordinal, facts, life, driver: Box::new(driver) };
+    let context = Context {
+        vendor,
+        ordinal,
+        facts,
+        kept: KeptStreams::default(),
+        life,
+        driver: Box::new(driver),
+    };
     let context = &*Box::leak(Box::new(context));
     open.push(context);
     Ok(Gpu(context))
@@ -82,6 +91,11 @@ impl Context {
             }
             other => other,
         })
+    }
+
+    /// Fails in a forked child, and once the driver has shut down.
+    pub(super) fn check(&self) -> Result<()> {
+        self.life.check()
     }
 
     pub(super) fn is_alive(&self) -> bool {

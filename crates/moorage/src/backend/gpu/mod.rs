@@ -179,6 +179,39 @@ impl Gpu {
         unsafe { GpuQueue::borrow(self.0, raw) }.map(Stream::new)
     }
 
+    /// As [`foreign_stream`](Self::foreign_stream), for a stream that `lender` keeps alive.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a default stream, or a stream of this driver that lives as long as `lender`.
+    #[cfg(feature = "cudarc")]
+    pub(crate) unsafe fn lent_stream(
+        &self,
+        raw: usize,
+        lender: Arc<dyn std::any::Any + Send + Sync>,
+    ) -> Result<Stream> {
+        // SAFETY: the queue keeps the lender, and so the stream.
+        unsafe { GpuQueue::borrow(self.0, raw) }.map(|queue| Stream::new(queue.lent_by(lender)))
+    }
+
+    /// As [`foreign_stream`](Self::foreign_stream), but the stream is
+    /// [kept](crate::stream::Ownership::Kept): a plain guard on it records no event.
+    ///
+    /// While the result or a clone lives, keeping `raw` again gives the same stream and calls no
+    /// driver. The per-thread stream cannot be kept. Dropping the last clone records an event; in the
+    /// middle of a capture it cannot, and the buffers that await the stream are quarantined.
+    ///
+    /// # Safety
+    ///
+    /// - `raw` is the legacy default stream, or a stream of this driver that is not destroyed until
+    ///   the last clone is dropped, whoever got it. Any thread may record events on it until then.
+    /// - A graph that it captures outside a [`capture_scope`](Stream::capture_scope) is launched only
+    ///   in order after the work that the stream had before the capture, as on the stream itself.
+    pub unsafe fn kept_stream(&self, raw: usize) -> Result<Stream> {
+        // SAFETY: the caller keeps the stream alive.
+        unsafe { GpuQueue::keep(self.0, raw) }
+    }
+
     /// What the driver knows of an address, on any of its GPUs and whoever allocated it.
     ///
     /// In a range that is mapped piece by piece, each mapping is an allocation of its own.

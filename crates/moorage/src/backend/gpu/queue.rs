@@ -9,7 +9,7 @@ use super::context::Context;
 use super::driver::{Capturing, Driver, Handle};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MemoryType, Span};
-use crate::stream::{Event, Fence, Ownership, Queue};
+use crate::stream::{Event, Fence, Ownership, Queue, Stream};
 use crate::sync::Deadline;
 
 /// With the symbols that we call, the null stream is the legacy one.
@@ -26,6 +26,8 @@ pub(super) struct GpuQueue {
     raw: usize,
     ownership: Ownership,
     captures: Captures,
+    /// What keeps a borrowed stream valid, if the caller left that to us.
+    _lender: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl GpuQueue {
@@ -57,9 +59,33 @@ impl GpuQueue {
         Ok(Self::new(context, raw, ownership))
     }
 
+    /// # Safety
+    ///
+    /// As for [`borrow`](Self::borrow).
+    pub(super) unsafe fn keep(context: &'static Context, raw: usize) -> Result<Stream> {
+        if raw == PER_THREAD_STREAM {
+            let reason = "the per-thread stream cannot be kept; wrap it with `foreign_stream`";
+            return Err(Error::invalid("stream", reason));
+        }
+        // The lock on the kept streams may be one that a parent held while it forked.
+        context.check()?;
+        context.kept.keep(if raw == LEGACY_STREAM { NULL_STREAM } else { raw }, || {
+            // SAFETY: the caller's promise.
+            let mut queue = unsafe { Self::borrow(context, raw) }?;
+            queue.ownership = Ownership::Kept;
+            Ok(queue)
+        })
+    }
+
+    #[cfg(feature = "cudarc")]
+    pub(super) fn lent_by(mut self, lender: Arc<dyn Any + Send + Sync>) -> Self {
+        self._lender = Some(lender);
+        self
+    }
+
     fn new(context: &'static Context, raw: usize, ownership: Ownership) -> Self {
         let stream = Handle(if raw == LEGACY_STREAM { NULL_STREAM } else { raw });
-        Self { context, stream, raw, ownership, captures: Captures::default() }
+        Self { context, stream, raw, ownership, captures: Captures::default(), _lender: None }
     }
 
     /// Fills memory that the driver does not know, in stream order.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags};
 
 use super::limits::{self, Limits, unbackable};
-use super::mapping::{Mapping, unmap};
+use super::mapping::{Mapping, refusal, unmap};
 use super::settings::{HostSourceBuilder, HugePages};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Vendor};
@@ -117,7 +118,14 @@ unsafe impl Source for SystemMemory {
             let reason = format!("{size} is not a positive multiple of the page size, {page}");
             return Err(Error::invalid("size", reason));
         }
-        let mapping = Mapping::private(size, page, self.granularity, MapFlags::NORESERVE)?;
+        let mapping = Mapping::private(size, page, self.granularity, MapFlags::NORESERVE);
+        let mapping = mapping.map_err(|cause| match cause {
+            // The arguments are valid, so this is how valgrind says that it has too few addresses.
+            Error::Driver { code, .. } if code == libc::EINVAL.into() => {
+                refusal("mmap", size, Errno::NOMEM)
+            }
+            cause => cause,
+        })?;
         self.settings.place(&mapping)?;
         if limits::transparent_page_size().is_some_and(|huge| page < huge) {
             // Huge pages would back neighbours that are not committed. A refusal only costs memory.

@@ -12,7 +12,7 @@ use crate::stream::{Ownership, Stream};
 use crate::sync::lock;
 
 impl Sim {
-    /// A stream that Moorage owns, and for which it records events only when asked.
+    /// A stream that Moorage owns.
     pub fn stream(&self) -> Result<Stream> {
         SimQueue::new(&self.device, Ownership::Owned).map(Stream::new)
     }
@@ -20,6 +20,18 @@ impl Sim {
     /// A stream that stands for one which the application made.
     pub fn foreign_stream(&self) -> Result<Stream> {
         SimQueue::new(&self.device, Ownership::Foreign).map(Stream::new)
+    }
+
+    /// The [kept](Ownership::Kept) stream for the [raw](Stream::raw) handle of another, which stands
+    /// for the application's. While it lives, keeping `raw` again gives the same stream.
+    ///
+    /// # Safety
+    ///
+    /// As on a GPU: the stream that has the handle outlives every clone of the result, and a graph that
+    /// it captures outside a capture scope is launched only after the work from before the capture.
+    pub unsafe fn kept_stream(&self, raw: usize) -> Result<Stream> {
+        self.device.check_alive()?;
+        self.device.kept.keep(raw, || SimQueue::keep(&self.device, raw))
     }
 
     /// The calling thread's default stream. Its raw handle is 2 on every thread.

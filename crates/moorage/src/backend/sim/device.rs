@@ -13,13 +13,14 @@ use super::violations::Violations;
 use crate::error::{Error, Result};
 use crate::memory::{Address, Inspected, Inspector, Kind, MemoryType, Span, Vendor};
 use crate::process::Origin;
+use crate::stream::KeptStreams;
 use crate::sync::lock;
 
 /// Lets a domain reach the memory of any simulated device, as a network card reaches any GPU.
 static DEVICES: Mutex<BTreeMap<u32, Weak<Device>>> = Mutex::new(BTreeMap::new());
 static NEXT_ORDINAL: AtomicU32 = AtomicU32::new(0);
 
-/// None of its locks is held while another of them is taken, or while a user's closure runs.
+/// None of its locks but `kept` is held while another is taken, or while a user's closure runs.
 pub(super) struct Device {
     pub(super) ordinal: u32,
     pub(super) settings: SimBuilder,
@@ -33,6 +34,7 @@ pub(super) struct Device {
     /// Signalled when `schedule` or `alive` changes.
     pub(super) changed: Condvar,
     pub(super) live_keys: AtomicUsize,
+    pub(super) kept: KeptStreams,
 }
 
 impl Device {
@@ -48,6 +50,7 @@ impl Device {
             schedule: Mutex::default(),
             changed: Condvar::new(),
             live_keys: AtomicUsize::new(0),
+            kept: KeptStreams::default(),
             settings,
         });
         lock(&DEVICES).insert(ordinal, Arc::downgrade(&device));

@@ -63,6 +63,7 @@
 //! - committing pages twice, or decommitting pages that are not committed;
 //! - polling or waiting for an event that was recorded during a graph capture;
 //! - using a per-thread stream on another thread, or a control on another device's stream;
+//! - using a kept stream after the stream that it stands for was destroyed;
 //! - a kernel that panics;
 //! - after [`Sim::shut_down`], any call, and destroying a stream, an event or a mapping.
 //!

@@ -51,6 +51,9 @@ impl SimQueue {
             schedule.handles += 1;
             (unique_id(), ((device.ordinal as usize) << 32) + (schedule.handles << 8))
         };
+        if ownership != Ownership::PerThread {
+            schedule.lines_by_handle.insert(raw, line);
+        }
         drop(schedule);
         let open = Arc::new(AtomicBool::new(true));
         let queue = Self { device: Arc::clone(device), line, ownership, raw, thread, open };
@@ -62,6 +65,16 @@ impl SimQueue {
                 .map_err(|cause| Error::os("pthread_create", cause))?;
         }
         Ok(queue)
+    }
+
+    /// A second queue on the stream that has this handle.
+    pub(super) fn keep(device: &Arc<Device>, raw: usize) -> Result<Self> {
+        let line = lock(&device.schedule).lines_by_handle.get(&raw).copied();
+        let unknown =
+            || Error::invalid("stream", format!("{raw:#x} is no stream of {device} to keep"));
+        let (thread, open) = (thread::current().id(), Arc::default());
+        let (device, line) = (Arc::clone(device), line.ok_or_else(unknown)?);
+        Ok(Self { device, line, ownership: Ownership::Kept, raw, thread, open })
     }
 
     /// Adds work to the stream, or to the graph that it is capturing.
@@ -83,6 +96,11 @@ impl SimQueue {
         if self.ownership == Ownership::PerThread && thread::current().id() != self.thread {
             self.device.violation(call.name(), "a per-thread stream was used on another thread");
             return Err(Error::WrongThread);
+        }
+        if self.ownership == Ownership::Kept
+            && lock(&self.device.schedule).lines_by_handle.get(&self.raw) != Some(&self.line)
+        {
+            return Err(self.device.violation(call.name(), "a kept stream was destroyed"));
         }
         match spans.iter().find(|span| !self.reaches(span.memory)) {
             Some(span) => {
@@ -168,13 +186,14 @@ unsafe impl Queue for SimQueue {
 
 impl Drop for SimQueue {
     fn drop(&mut self) {
-        if !self.device.may_destroy("a stream") {
+        if self.ownership == Ownership::Kept || !self.device.may_destroy("a stream") {
             return;
         }
         let mut schedule = lock(&self.device.schedule);
         self.open.store(false, Ordering::Relaxed);
         self.device.changed.notify_all();
         if self.ownership != Ownership::PerThread {
+            schedule.lines_by_handle.remove(&self.raw);
             schedule.spare_handles.push(self.raw);
             let unfinished = schedule.captures.remove(&self.line);
             // Its kernels may own anything, so they are dropped outside the lock.

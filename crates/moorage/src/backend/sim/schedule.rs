@@ -58,6 +58,8 @@ pub(super) struct Schedule {
     crashes: HashMap<LineId, (u64, Error)>,
     pub(super) captures: HashMap<LineId, Recording>,
     pub(super) handles: usize,
+    /// The streams that have a handle of their own.
+    pub(super) lines_by_handle: HashMap<usize, LineId>,
     pub(super) spare_handles: Vec<usize>,
 }
 

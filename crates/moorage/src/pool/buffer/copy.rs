@@ -1,10 +1,10 @@
-//! Fills and copies on a stream.
+//! Fills and copies on a stream. Each ends with an event, since someone is likely to wait for it.
 
 use std::ops::Range;
 
+use super::Buffer;
 use crate::error::{Error, Result, resolve_range};
 use crate::memory::Span;
-use crate::pool::buffer::Buffer;
 use crate::stream::Stream;
 
 impl Buffer {
@@ -16,12 +16,15 @@ impl Buffer {
     /// Sets the bytes of `range`, asynchronously.
     pub fn fill_range(&mut self, range: Range<usize>, byte: u8, stream: &Stream) -> Result<()> {
         let target = self.part(range)?;
-        let _writing = self.use_on(stream)?;
+        let writing = self.use_on(stream)?;
         if target.len == 0 {
             return Ok(());
         }
         // SAFETY: the guard keeps the bytes for this stream until the fill has finished.
-        unsafe { stream.live_queue()?.fill(target, byte) }
+        unsafe { stream.live_queue()?.fill(target, byte) }?;
+        let ending = stream.ending(true);
+        writing.end_at(&ending);
+        ending.check()
     }
 
     /// Copies all of `source`, which has the same length, asynchronously.
@@ -43,12 +46,16 @@ impl Buffer {
     ) -> Result<()> {
         let from = source.part(range)?;
         let target = self.span().part(offset, from.len)?;
-        let (_reading, _writing) = (source.read_on(stream)?, self.use_on(stream)?);
+        let (reading, writing) = (source.read_on(stream)?, self.use_on(stream)?);
         if target.len == 0 {
             return Ok(());
         }
         // SAFETY: two buffers never overlap, and the guards keep both until the copy has finished.
-        unsafe { stream.live_queue()?.copy(target, from) }
+        unsafe { stream.live_queue()?.copy(target, from) }?;
+        let ending = stream.ending(true);
+        reading.end_at(&ending);
+        writing.end_at(&ending);
+        ending.check()
     }
 
     /// Copies `bytes` to `offset`, and blocks until they have arrived.
@@ -59,9 +66,11 @@ impl Buffer {
             return Ok(());
         }
         stream.refuse_capture()?;
-        let _writing = self.use_on(stream)?;
+        let writing = self.use_on(stream)?;
         // SAFETY: the guard keeps the target for this stream.
-        unsafe { stream.upload(target, bytes) }
+        unsafe { stream.upload(target, bytes) }?;
+        writing.end_at(&stream.ending_in_the_past());
+        Ok(())
     }
 
     /// Fills `bytes` from `offset`, after all work that may write there. Blocks until then.
@@ -72,9 +81,11 @@ impl Buffer {
             return Ok(());
         }
         stream.refuse_capture()?;
-        let _reading = self.read_on(stream)?;
+        let reading = self.read_on(stream)?;
         // SAFETY: the guard keeps the source for this stream.
-        unsafe { stream.download(from, bytes) }
+        unsafe { stream.download(from, bytes) }?;
+        reading.end_at(&stream.ending_in_the_past());
+        Ok(())
     }
 
     fn part(&self, range: Range<usize>) -> Result<Span> {

@@ -2,25 +2,31 @@
 
 use std::ops::Range;
 
+use super::Buffer;
 use crate::error::Result;
 use crate::memory::Span;
-use crate::pool::buffer::Buffer;
-use crate::stream::{Reading, Stream, Writing};
+use crate::stream::{Ending, Fence, Reading, Stream, Writing};
 
 /// A buffer that one stream may read and write. Enqueue the work, and then drop the guard.
+///
+/// On a stream that Moorage owns or keeps, dropping it usually leaves a *lazy* fence: no event is
+/// recorded until someone asks, and whoever does then waits for the stream's later work too. If the
+/// CPU, a peer or another stream will wait for this buffer, end with [`finish`](Self::finish).
 #[derive(Debug)]
 #[must_use = "only work that is enqueued while the guard lives is fenced"]
 pub struct UseGuard<'a> {
     span: Span,
-    _use: Writing<'a>,
+    using: Writing<'a>,
 }
 
 /// A buffer that one stream may read. Enqueue the work, and then drop the guard.
+///
+/// Its fence is as lazy as a [`UseGuard`]'s.
 #[derive(Debug)]
 #[must_use = "only work that is enqueued while the guard lives is fenced"]
 pub struct ReadGuard<'a> {
     span: Span,
-    _use: Reading<'a>,
+    using: Reading<'a>,
 }
 
 impl Buffer {
@@ -30,20 +36,52 @@ impl Buffer {
     /// only for fences that a stream cannot wait for, such as tickets.
     #[inline(always)]
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
-        let span = self.span();
+        let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
         stream.check_reaches(span.memory)?;
-        Ok(UseGuard { span, _use: self.record.uses.write_on(stream)? })
+        Ok(UseGuard { span, using: self.lease.uses.write_on(stream, prompt)? })
     }
 
     /// Orders `stream` after all work that may write, and lets it read alongside other streams.
     pub fn read_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
-        let span = self.span();
+        let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
         stream.check_reaches(span.memory)?;
-        Ok(ReadGuard { span, _use: self.record.uses.read_on(stream)? })
+        Ok(ReadGuard { span, using: self.lease.uses.read_on(stream, prompt)? })
     }
 }
 
 impl UseGuard<'_> {
+    /// Ends the use with an event, so that nothing which waits for the buffer waits for later work.
+    /// Returns the fence of the work so far.
+    ///
+    /// ```
+    /// use moorage::{Kind, Pool, backend::sim::Sim};
+    ///
+    /// let gpu = Sim::new();
+    /// let (pool, stream) = (Pool::builder(gpu.source(Kind::Pinned)?).build()?, gpu.stream()?);
+    /// let mut buffer = pool.alloc_on(4096, &stream)?;
+    /// let guard = buffer.use_on(&stream)?;
+    /// gpu.enqueue(&stream, || ())?;
+    /// guard.finish()?;
+    /// let _later_work_that_never_ends = gpu.stall(&stream);
+    /// buffer.wait()?;
+    /// # Ok::<(), moorage::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The driver's, after which the buffer is quarantined. During a graph capture the work has no
+    /// fence, which is [`Error::Busy`](crate::Error::Busy); the use has then ended as a drop ends it.
+    pub fn finish(self) -> Result<Fence> {
+        let ending = self.using.stream().ending(true);
+        self.end_at(&ending);
+        ending.fence()
+    }
+
+    /// `ending` is of its stream, and was taken after its work was enqueued.
+    pub(crate) fn end_at(self, ending: &Ending) {
+        self.using.end_at(ending);
+    }
+
     pub(crate) fn narrow(self, bytes: Range<usize>) -> Result<Self> {
         Ok(Self { span: self.span.part(bytes.start, bytes.len())?, ..self })
     }
@@ -61,6 +99,18 @@ impl UseGuard<'_> {
 }
 
 impl ReadGuard<'_> {
+    /// As [`UseGuard::finish`].
+    pub fn finish(self) -> Result<Fence> {
+        let ending = self.using.stream().ending(true);
+        self.end_at(&ending);
+        ending.fence()
+    }
+
+    /// As [`UseGuard::end_at`].
+    pub(super) fn end_at(self, ending: &Ending) {
+        self.using.end_at(ending);
+    }
+
     pub(crate) fn narrow(self, bytes: Range<usize>) -> Result<Self> {
         Ok(Self { span: self.span.part(bytes.start, bytes.len())?, ..self })
     }

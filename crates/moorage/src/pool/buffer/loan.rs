@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
-use crate::pool::buffer::{Buffer, Unfinished};
 use crate::region::{Access, Descriptor, Registration};
 use crate::stream::{Fence, Ticket};
 
@@ -50,14 +50,14 @@ impl Buffer {
             Err(cause) => return Err(Rejected { value: self, cause }),
         };
         let (ticket, fence) = Ticket::new();
-        self.record.uses.add(fence.clone());
+        self.lease.uses.hold(fence.clone());
         Ok((Loan(Box::new(Lent { buffer: self, descriptor, fence })), ticket))
     }
 
     /// What a peer would need for `access`, without lending. It is for a transfer that you track
     /// yourself, with a [`Ticket`] whose fence you give to [`hold_until`](Self::hold_until).
     pub fn describe(&self, access: Access) -> Result<Descriptor> {
-        match &self.record.region {
+        match self.region() {
             Some(region) => region.describe(self.span(), access),
             None if self.is_empty() || access == Access::LOCAL => {
                 Ok(Descriptor::keyless(self.span(), access))
@@ -106,9 +106,7 @@ impl Loan {
     }
 
     fn into_buffer(self) -> Buffer {
-        let mut buffer = self.0.buffer;
-        buffer.record.uses.tidy();
-        buffer
+        self.0.buffer
     }
 }
 

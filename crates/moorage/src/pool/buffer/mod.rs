@@ -1,55 +1,64 @@
 //! A block of a pool, with its owner's access to the bytes.
 
-pub(super) mod beside;
-pub(super) mod copy;
-pub(super) mod guards;
-pub(super) mod loan;
+mod copy;
+mod guards;
+mod loan;
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
+pub use self::guards::{ReadGuard, UseGuard};
+pub use self::loan::{Loan, LoanFuture};
+use super::engine::Leased;
 use crate::error::{Error, Refusal, Result};
 use crate::memory::{Address, MemoryType, Span};
-use crate::pool::engine::lease::Record;
-use crate::pool::engine::recycle;
-use crate::region::{DomainId, Domains, Registration};
-use crate::stream::{Fence, State};
+use crate::region::{DomainId, Domains, Region, Registration};
+use crate::stream::{Fence, FenceSet, Stream};
 
 /// Bytes from a pool, together with the work that may still touch them.
 ///
 /// Drop it at any time, on any thread: that never blocks and never calls a driver, and the bytes
 /// are not reused before that work has finished.
 pub struct Buffer {
-    pub(in crate::pool) record: ManuallyDrop<Box<Record>>,
+    pub(super) lease: Leased,
 }
 
 /// What to do about work that has not finished.
 #[derive(Clone, Copy)]
-pub(in crate::pool) enum Unfinished {
+enum Unfinished {
     Await,
     Refuse,
 }
 
 impl Unfinished {
-    fn settle(self, fences: Vec<Fence>) -> Result<()> {
-        fences.iter().try_for_each(|fence| match self {
+    fn settle(self, fence: &Fence) -> Result<()> {
+        match self {
             Self::Await => fence.wait(),
             Self::Refuse if fence.poll()? => Ok(()),
             Self::Refuse => Err(Error::Busy("unfinished work on the buffer")),
-        })
+        }
     }
 }
 
 impl Buffer {
     #[inline(always)]
-    pub(in crate::pool) fn new(record: Box<Record>) -> Self {
-        Self { record: ManuallyDrop::new(record) }
+    pub(super) fn new(lease: Leased) -> Self {
+        Self { lease }
+    }
+
+    /// `len` more bytes from its pool, for an owner that must not keep a handle, because dropping the
+    /// last handle blocks. Not for a block pool's buffer.
+    pub(crate) fn alloc_beside(&self, len: usize, alignment: usize, on: &Stream) -> Result<Self> {
+        on.check()?;
+        let engine = &self.lease.engine;
+        let unit_shift = engine.settings().alignment.ilog2();
+        engine.alloc(len, alignment, Some(&on.timeline), unit_shift).map(Self::new)
     }
 
     /// The bytes that were asked for.
     #[inline]
     pub fn len(&self) -> usize {
-        self.record.len
+        self.lease.len
     }
 
     /// Whether it has no bytes. Its address is then aligned, but points at nothing.
@@ -61,13 +70,13 @@ impl Buffer {
     /// Where it starts. To hand the address to a kernel, see [`use_on`](Self::use_on).
     #[inline]
     pub fn address(&self) -> Address {
-        self.record.address
+        self.lease.address
     }
 
     /// Where it lives.
     #[inline]
     pub fn memory_type(&self) -> MemoryType {
-        self.record.home.memory
+        self.lease.engine.settings().memory
     }
 
     /// Its address, length and memory type.
@@ -98,7 +107,7 @@ impl Buffer {
 
     fn bytes(&self, unfinished: Unfinished) -> Result<&[u8]> {
         self.check_cpu_access()?;
-        unfinished.settle(self.record.uses.unfinished(false))?;
+        self.lease.uses.settle_writes(|fence| unfinished.settle(fence))?;
         // SAFETY: the CPU can reach the bytes, and its source initialised them. No writer is left,
         // and a new one needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(self.address().as_ptr(), self.len()) })
@@ -118,18 +127,23 @@ impl Buffer {
     }
 
     #[inline]
-    pub(in crate::pool) fn settle(&mut self, unfinished: Unfinished) -> Result<()> {
-        let uses = &mut self.record.uses;
-        if uses.is_simple() && uses.last().is_none_or(|last| last.has_passed()) {
-            return Ok(());
-        }
-        uses.tidy();
-        unfinished.settle(uses.unfinished(true))
+    fn settle(&mut self, unfinished: Unfinished) -> Result<()> {
+        self.lease.uses.settle_all(|fence| unfinished.settle(fence))
     }
 
     /// Whether it is behind a fence that will never pass.
     pub(crate) fn has_failed(&self) -> bool {
-        self.record.uses.unfinished(true).iter().any(|fence| fence.state() == State::Failed)
+        self.lease.uses.has_failed()
+    }
+
+    /// Every fence that must pass before its bytes get a new owner.
+    pub(crate) fn fences(&mut self) -> FenceSet {
+        self.lease.uses.all_fences()
+    }
+
+    /// Its segment, if that is registered.
+    fn region(&self) -> Option<&Arc<Region>> {
+        self.lease.region.as_ref().filter(|region| !region.domains().is_empty())
     }
 
     /// Blocks until all work on it has finished.
@@ -140,37 +154,28 @@ impl Buffer {
     /// Notes work that Moorage did not see and that ends with `fence`. Later uses, and reuse, come
     /// after it.
     pub fn hold_until(&mut self, fence: Fence) {
-        self.record.uses.tidy();
-        self.record.uses.add(fence);
+        self.lease.uses.hold(fence);
     }
 
     /// Its segment's handle of a backend's type, which has the transport's own keys.
     pub fn handle<R: Registration>(&self) -> Option<&R> {
-        self.record.region.as_ref()?.handle()
+        self.region()?.handle()
     }
 
     /// Its segment's handle in one of the pool's domains. Constant time.
     #[inline]
     pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
-        self.record.region.as_ref()?.registration(id)
+        self.lease.region.as_ref()?.registration(id)
     }
 
     /// Its pool's domains, unless the pool has none or the buffer is empty.
     pub fn domains(&self) -> Option<&Domains> {
-        self.record.region.as_ref().map(|region| region.domains())
+        self.region().map(|region| region.domains())
     }
 
     /// The preferred domains that would not register its segment, each with its cause.
     pub fn refusals(&self) -> &[Refusal] {
-        self.record.region.as_ref().map_or(&[], |region| region.refusals())
-    }
-}
-
-impl Drop for Buffer {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: this is the destructor, so the field is not read again.
-        recycle(unsafe { ManuallyDrop::take(&mut self.record) });
+        self.region().map_or(&[], |region| region.refusals())
     }
 }
 

@@ -1,140 +1,141 @@
-//! One thread's recently dropped buffers, by size class.
+//! One thread's recently dropped blocks, by size class.
+//!
+//! Each class is a stack of pointers. Nothing is written into a block's record on the way through, so
+//! a thread that frees what another allocates does not take that record's cache line away from it.
 
-use crate::pool::cache::class::CLASSES;
-use crate::pool::engine::lease::{Record, Records};
-use crate::stream::Stream;
+use super::class::CLASSES;
 
-/// How far down a class to look for a buffer whose fence allows reuse.
+/// How far down a class to look for a block whose fence allows reuse.
 const SEARCH_DEPTH: usize = 4;
-
-/// Classes are marked and evicted in groups of this many.
+/// Classes are flagged and evicted in groups of this many.
 const GROUP: usize = 8;
+/// A class with this many blocks is taken for a burst or a hand-off, and leaves as a batch.
+const SMALLEST_BATCH: usize = 16;
+const LARGEST_BATCH: usize = 256;
 
-/// What a hit on `latest` touches shares a cache line. The two counters are kept apart because
-/// they would get one wide update, which stalls on the narrow store before it.
-#[repr(C)]
-pub(in crate::pool) struct Cache {
-    /// Of the records in `classes`.
-    bytes: usize,
-    /// The record that came last, which the next request most often wants.
-    latest: Option<Box<Record>>,
-    pub(in crate::pool) hits: u64,
-    /// The group that was evicted from last, so that all take turns.
-    hand: usize,
-    /// Whether each group may have records.
-    stocked: [bool; CLASSES / GROUP],
-    classes: [Records; CLASSES],
+/// What a cache needs to know of a block.
+pub(in crate::pool) trait Cacheable {
+    fn class(&self) -> usize;
+    fn size(&self) -> usize;
 }
 
-impl Cache {
-    pub(in crate::pool) fn new() -> Self {
-        let (stocked, classes) = ([false; CLASSES / GROUP], [Records::EMPTY; CLASSES]);
-        Self { bytes: 0, latest: None, hits: 0, hand: 0, stocked, classes }
+/// The two counters that a hit changes are kept apart. Side by side they would get one wide update,
+/// which stalls on the narrow store before it.
+#[repr(C)]
+pub(in crate::pool) struct Cache<T> {
+    /// What is left of `capacity`.
+    room: usize,
+    /// It is 0 after a flush, until the owner has checked that it may cache again.
+    capacity: usize,
+    hits: u64,
+    /// The group that was evicted from last, so that all take turns.
+    hand: usize,
+    /// Whether each group may have blocks.
+    stocked: [bool; CLASSES / GROUP],
+    classes: [Vec<T>; CLASSES],
+}
+
+impl<T: Cacheable> Cache<T> {
+    pub(super) fn new() -> Self {
+        let (stocked, classes) = ([false; CLASSES / GROUP], [const { Vec::new() }; CLASSES]);
+        Self { room: 0, capacity: 0, hits: 0, hand: 0, stocked, classes }
     }
 
-    /// A record of `class`, for `len` bytes. Where the length repeats, the class is never needed.
+    /// The latest block of `class`, if it `suits`.
     #[inline(always)]
-    pub(in crate::pool) fn take(
-        &mut self,
-        len: usize,
-        class: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Option<Box<Record>> {
-        let record = match &self.latest {
-            Some(latest) if latest.len == len && latest.suits(alignment, stream) => {
-                self.latest.take()?
-            }
-            _ => {
-                self.list_latest();
-                let mut record = self.take_listed(class, alignment, stream)?;
-                record.len = len;
-                record
-            }
-        };
-        self.hits += 1;
-        Some(record)
-    }
-
-    #[inline(always)]
-    fn take_listed(
+    pub(in crate::pool) fn pop_latest(
         &mut self,
         class: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Option<Box<Record>> {
-        let class = &mut self.classes[class % CLASSES];
-        let record = match class.top()?.suits(alignment, stream) {
-            true => class.pop(),
-            false => search(class, alignment, stream),
-        }?;
-        self.bytes -= record.size;
-        Some(record)
+        suits: impl Fn(&T) -> bool,
+    ) -> Option<T> {
+        let block = self.classes[class % CLASSES].pop_if(|block| suits(block))?;
+        (self.room, self.hits) = (self.room + block.size(), self.hits + 1);
+        Some(block)
     }
 
-    /// Keeps `record`, or gives it back if that would exceed `capacity`.
-    #[inline(always)]
-    pub(in crate::pool) fn put(
-        &mut self,
-        record: Box<Record>,
-        capacity: usize,
-    ) -> Option<Box<Record>> {
-        self.list_latest();
-        self.put_as_latest(record, capacity)
+    /// As [`pop_latest`](Self::pop_latest), but it looks at a few earlier blocks too.
+    pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
+        let blocks = &mut self.classes[class % CLASSES];
+        let depth = blocks.iter().rev().take(SEARCH_DEPTH).position(suits)?;
+        let found = blocks.len() - 1 - depth;
+        blocks[found..].rotate_left(1);
+        self.pop_latest(class, |_| true)
     }
 
-    /// As [`put`](Self::put), but also gives it back if another record would have to move.
+    /// Keeps `block`, or gives it back if that would take any more than a few stores.
     #[inline(always)]
-    pub(in crate::pool) fn put_as_latest(
-        &mut self,
-        record: Box<Record>,
-        capacity: usize,
-    ) -> Option<Box<Record>> {
-        if self.latest.is_some() || self.bytes + record.size > capacity {
-            return Some(record);
+    pub(in crate::pool) fn try_push(&mut self, block: T) -> Option<T> {
+        let (class, size) = (block.class() % CLASSES, block.size());
+        let blocks = &mut self.classes[class];
+        if size > self.room || blocks.len() == blocks.capacity() {
+            return Some(block);
         }
-        // It was `None`; forgetting that keeps a destructor out of the fast path.
-        std::mem::forget(self.latest.replace(record));
+        blocks.push(block);
+        self.room -= size;
+        self.stocked[class / GROUP] = true;
         None
     }
 
-    #[inline(always)]
-    fn list_latest(&mut self) {
-        if let Some(record) = self.latest.take() {
-            let class = record.class % CLASSES;
-            self.bytes += record.size;
-            self.stocked[class / GROUP] = true;
-            self.classes[class].push(record);
+    /// Keeps blocks of one class, for which there is room.
+    pub(in crate::pool) fn extend(&mut self, class: usize, blocks: impl IntoIterator<Item = T>) {
+        let counted = blocks.into_iter().inspect(|block| self.room -= block.size());
+        self.classes[class % CLASSES].extend(counted);
+        self.stocked[class % CLASSES / GROUP] = true;
+    }
+
+    /// Lets a new or flushed cache hold `capacity` bytes.
+    pub(in crate::pool) fn open(&mut self, capacity: usize) {
+        if self.capacity == 0 {
+            (self.room, self.capacity) = (capacity, capacity);
         }
     }
 
-    /// Moves records to `evicted` until at most `keep` bytes are left.
-    pub(in crate::pool) fn evict(&mut self, keep: usize, evicted: &mut Records) {
-        self.list_latest();
-        while self.bytes > keep {
-            self.hand = (self.hand + 1) % self.stocked.len();
-            if !self.stocked[self.hand] {
-                continue;
-            }
-            for class in &mut self.classes[self.hand * GROUP..][..GROUP] {
-                while let Some(record) = class.pop() {
-                    self.bytes -= record.size;
-                    evicted.push(record);
-                    if self.bytes <= keep {
-                        return;
+    pub(in crate::pool) fn room(&self) -> usize {
+        self.room
+    }
+
+    /// The oldest blocks of `class`, if it has many.
+    pub(in crate::pool) fn evict_batch(&mut self, class: usize) -> Option<Vec<T>> {
+        let blocks = &mut self.classes[class % CLASSES];
+        let size = blocks.first()?.size();
+        let count = blocks.len().min(LARGEST_BATCH).min(self.capacity / 2 / size);
+        (count >= SMALLEST_BATCH).then(|| {
+            self.room += count * size;
+            blocks.drain(..count).collect()
+        })
+    }
+
+    /// Yields blocks until there is `room`, or the cache is empty.
+    pub(in crate::pool) fn evict(&mut self, room: usize) -> impl Iterator<Item = T> {
+        std::iter::from_fn(move || {
+            while self.room < room.min(self.capacity) {
+                if self.stocked[self.hand] {
+                    let group = &mut self.classes[self.hand * GROUP..][..GROUP];
+                    if let Some(block) = group.iter_mut().find_map(Vec::pop) {
+                        self.room += block.size();
+                        return Some(block);
                     }
+                    self.stocked[self.hand] = false;
                 }
+                self.hand = (self.hand + 1) % self.stocked.len();
             }
-            self.stocked[self.hand] = false;
+            None
+        })
+    }
+
+    /// Hands all blocks to `receive`, and takes no more until it is opened again.
+    pub(in crate::pool) fn flush(&mut self, receive: impl FnOnce(&mut dyn Iterator<Item = T>)) {
+        receive(&mut self.evict(usize::MAX));
+        if self.room == self.capacity {
+            (self.room, self.capacity) = (0, 0);
         }
     }
 
-    pub(in crate::pool) fn records(&self) -> impl Iterator<Item = &Record> {
-        self.classes.iter().flat_map(Records::iter).chain(self.latest.as_deref())
+    pub(in crate::pool) fn hits(&self) -> u64 {
+        self.hits
     }
-}
 
-#[cold]
-fn search(class: &mut Records, alignment: usize, stream: Option<&Stream>) -> Option<Box<Record>> {
-    class.take(SEARCH_DEPTH, |record| record.suits(alignment, stream))
+    pub(in crate::pool) fn blocks(&self) -> impl Iterator<Item = &T> {
+        self.classes.iter().flatten()
+    }
 }

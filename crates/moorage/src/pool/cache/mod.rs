@@ -1,180 +1,121 @@
-//! The thread caches of one pool. The pool owns them, so any thread can flush them all.
+//! The thread caches of one pool. The pool owns them, so any thread can reach them all.
 
-pub(super) mod class;
-pub(super) mod local;
+mod class;
+mod local;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
-use crate::pool::cache::local::Cache;
-use crate::pool::engine::lease::{Record, Records};
-use crate::stream::Stream;
-use crate::sync::biased::{Barrier, Gate};
+pub(super) use self::class::{UNCACHED, class_of, size_of_class};
+pub(super) use self::local::{Cache, Cacheable};
+use crate::sync::biased::{Barriers, BiasedLock, Kernel};
 use crate::sync::lock;
 use crate::sync::thread_index::{self, THREADS};
 
 /// Aligned so that two threads' caches never share a line.
 #[repr(align(128))]
-struct Padded(Gate<Cache>);
+struct Padded<T>(BiasedLock<Cache<T>>);
 
-/// A `OnceLock<Box<Padded>>` that takes one load to read.
-struct Slot(AtomicPtr<Padded>);
+pub(super) struct Caches<T> {
+    /// By thread index. Each is null, or a box that lives as long as this does.
+    slots: [AtomicPtr<Padded<T>>; THREADS],
+    /// The indices that have a cache. Held to visit, and to add one.
+    filled: Mutex<Vec<usize>>,
+    /// How many the last visit had to pass over.
+    unreachable: AtomicUsize,
+}
 
-impl Slot {
+/// The calling thread's cache. It stays on that thread.
+pub(super) struct OwnCache<'a, T>(&'a BiasedLock<Cache<T>>, std::marker::PhantomData<*const ()>);
+
+impl<T: Cacheable> OwnCache<'_, T> {
+    /// Runs `work`, or gives `input` back if another thread is visiting. Never waits.
+    ///
+    /// # Safety
+    ///
+    /// `work` does not unwind, and does not enter or visit a cache of this pool.
     #[inline(always)]
-    fn get(&self) -> Option<&Gate<Cache>> {
-        // SAFETY: the pointer is null, or a box that lives as long as the slot.
-        unsafe { self.0.load(Ordering::Acquire).as_ref() }.map(|padded| &padded.0)
-    }
-
-    /// Only the thread with this slot's index fills it.
-    fn fill(&self, barrier: Barrier) {
-        if self.get().is_none() {
-            let cache = Box::new(Padded(Gate::new(Cache::new(), barrier)));
-            self.0.store(Box::into_raw(cache), Ordering::Release);
-        }
+    pub(super) unsafe fn enter<I, R>(
+        self,
+        input: I,
+        work: impl FnOnce(&mut Cache<T>, I) -> R,
+    ) -> Result<R, I> {
+        // SAFETY: no other running thread has this index, and the caller promises the rest.
+        unsafe { self.0.enter(input, work) }
     }
 }
 
-impl Drop for Slot {
-    fn drop(&mut self) {
-        let cache = *self.0.get_mut();
-        if !cache.is_null() {
-            // SAFETY: it is the box that `fill` made.
-            drop(unsafe { Box::from_raw(cache) });
-        }
-    }
-}
-
-pub(in crate::pool) struct Caches {
-    /// The bytes that each may hold now: 0 while suspended.
-    capacity: AtomicUsize,
-    slots: [Slot; THREADS],
-    barrier: Barrier,
-    /// Held to visit or to add a cache.
-    control: Mutex<Control>,
-}
-
-struct Control {
-    full_capacity: usize,
-    suspensions: usize,
-}
-
-impl Caches {
-    pub(in crate::pool) fn new(capacity: usize) -> Self {
-        Self {
-            capacity: capacity.into(),
-            slots: [const { Slot(AtomicPtr::new(std::ptr::null_mut())) }; THREADS],
-            barrier: Barrier::best(),
-            control: Mutex::new(Control { full_capacity: capacity, suspensions: 0 }),
-        }
-    }
-
-    /// Runs `work` on this thread's cache, or gives `input` back if it has none to use now.
-    #[inline(always)]
-    fn with_own<I, R>(&self, input: I, work: impl FnOnce(&mut Cache, I) -> R) -> Result<R, I> {
-        match self.slots.get(thread_index::current()).and_then(Slot::get) {
-            // SAFETY: no other running thread has this index, and the closures in this file
-            // neither unwind nor come back here.
-            Some(gate) => unsafe { gate.enter(input, work) },
-            None => Err(input),
-        }
-    }
-
-    /// A block from this thread's cache that `stream`, or with `None` anyone, may use at once.
-    #[inline(always)]
-    pub(in crate::pool) fn take(
-        &self,
-        len: usize,
-        class: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Option<Box<Record>> {
-        self.with_own(
-            (),
-            #[inline(always)]
-            |cache, ()| cache.take(len, class, alignment, stream),
-        )
-        .ok()?
-    }
-
-    /// Keeps `record`, or gives it back. If it is kept, `self` is not touched afterwards.
-    #[inline(always)]
-    pub(in crate::pool) fn put(&self, record: Box<Record>) -> Option<Box<Record>> {
-        // Read inside the gate, so that no record slips in behind the flush of a suspension.
-        self.with_own(
-            record,
-            #[inline(always)]
-            |cache, record| cache.put(record, self.capacity()),
-        )
-        .unwrap_or_else(Some)
-    }
-
-    /// The commonest case of [`put`](Self::put), small enough to be part of every drop.
-    #[inline(always)]
-    pub(in crate::pool) fn put_as_latest(&self, record: Box<Record>) -> Option<Box<Record>> {
-        self.with_own(
-            record,
-            #[inline(always)]
-            |cache, record| cache.put_as_latest(record, self.capacity()),
-        )
-        .unwrap_or_else(Some)
+impl<T: Cacheable + Send> Caches<T> {
+    pub(super) fn new() -> Self {
+        // Registering with the kernel is slow, so it must not happen in a drop.
+        Kernel::has_heavy();
+        let slots = [const { AtomicPtr::new(std::ptr::null_mut()) }; THREADS];
+        Self { slots, filled: Mutex::default(), unreachable: AtomicUsize::new(0) }
     }
 
     #[inline(always)]
-    pub(in crate::pool) fn capacity(&self) -> usize {
-        self.capacity.load(Ordering::Relaxed)
+    fn at(&self, index: usize) -> Option<&BiasedLock<Cache<T>>> {
+        // SAFETY: the pointer is null, or a box that lives as long as `self`.
+        unsafe { self.slots.get(index)?.load(Ordering::Acquire).as_ref() }.map(|padded| &padded.0)
     }
 
-    /// Gives this thread a cache, or evicts from the one it has, so that `size` more bytes fit.
-    /// Never waits.
-    pub(in crate::pool) fn make_room(&self, size: usize) -> Records {
-        let mut evicted = Records::EMPTY;
-        let keep = (self.capacity() / 2).min(self.capacity().saturating_sub(size));
-        if self.with_own((), |cache, ()| cache.evict(keep, &mut evicted)).is_err()
-            && let Some(slot) = self.slots.get(thread_index::claim())
-            && let Ok(_no_visit) = self.control.try_lock()
+    #[inline(always)]
+    pub(super) fn own(&self) -> Option<OwnCache<'_, T>> {
+        self.at(thread_index::current()).map(|cache| OwnCache(cache, std::marker::PhantomData))
+    }
+
+    /// As [`own`](Self::own), but it makes the cache if that needs no waiting.
+    pub(super) fn own_or_new(&self) -> Option<OwnCache<'_, T>> {
+        let index = thread_index::claim();
+        if self.at(index).is_none()
+            && let Some(slot) = self.slots.get(index)
+            && let Ok(mut filled) = self.filled.try_lock()
         {
-            slot.fill(self.barrier);
+            filled.push(index);
+            let cache = Box::new(Padded(BiasedLock::new(Cache::new())));
+            slot.store(Box::into_raw(cache), Ordering::Release);
         }
-        evicted
+        self.own()
     }
 
-    /// Empties this thread's cache, which needs no barrier.
-    pub(in crate::pool) fn flush_own(&self) -> Records {
-        let mut flushed = Records::EMPTY;
-        let _ = self.with_own((), |cache, ()| cache.evict(0, &mut flushed));
-        flushed
-    }
-
-    pub(in crate::pool) fn flush_all(&self) -> Records {
-        let mut flushed = Records::EMPTY;
-        self.visit(|cache| cache.evict(0, &mut flushed));
-        flushed
-    }
-
-    /// Makes the caches refuse records until [`resume`](Self::resume). Flush them next.
-    pub(in crate::pool) fn suspend(&self) {
-        let mut control = lock(&self.control);
-        control.suspensions += 1;
-        self.capacity.store(0, Ordering::Relaxed);
-    }
-
-    pub(in crate::pool) fn resume(&self) {
-        let mut control = lock(&self.control);
-        control.suspensions -= 1;
-        if control.suspensions == 0 {
-            self.capacity.store(control.full_capacity, Ordering::Relaxed);
+    /// Runs `work` on every cache that can be reached. Not for a forked child.
+    ///
+    /// # Safety
+    ///
+    /// As for [`OwnCache::enter`].
+    pub(super) unsafe fn visit(&self, mut work: impl FnMut(&mut Cache<T>)) {
+        let filled = lock(&self.filled);
+        if let Some(own) = self.own() {
+            // SAFETY: the caller's promise. The lock keeps visitors out, so this is not refused.
+            let _ = unsafe { own.enter((), |cache, ()| work(cache)) };
         }
+        let own = thread_index::current();
+        let others = filled.iter().filter(|&&index| index != own);
+        let (indices, caches): (Vec<_>, Vec<_>) =
+            others.filter_map(|&index| Some((index, self.at(index)?))).unzip();
+        // SAFETY: the lock keeps visits apart.
+        let passed_over = unsafe { BiasedLock::visit(&caches, &mut work) };
+        // The cache of a thread that has ended needs no barrier: this thread can stand in for it.
+        let unreachable = passed_over.into_iter().filter(|&place| {
+            // SAFETY: the lock keeps visitors out, and no running thread has the cache's index.
+            let enter = || unsafe { _ = caches[place].enter((), |it, ()| work(it)) };
+            !thread_index::while_vacant(indices[place], enter)
+        });
+        self.unreachable.store(unreachable.count(), Ordering::Relaxed);
     }
 
-    /// Runs `work` on every thread's cache. Not for a forked child.
-    pub(in crate::pool) fn visit(&self, work: impl FnMut(&mut Cache)) {
-        let _only_visitor = lock(&self.control);
-        let gates: Vec<_> = self.slots.iter().filter_map(Slot::get).collect();
-        if !gates.is_empty() {
-            // SAFETY: the lock keeps visits apart, and each gate was made with this barrier.
-            unsafe { Gate::visit(&gates, self.barrier, work) };
+    /// How many caches the last visit could not reach, because the kernel refused `membarrier` and
+    /// their threads have not used the pool since.
+    pub(super) fn unreachable(&self) -> usize {
+        self.unreachable.load(Ordering::Relaxed)
+    }
+}
+
+impl<T> Drop for Caches<T> {
+    fn drop(&mut self) {
+        for cache in self.slots.iter_mut().map(|slot| *slot.get_mut()).filter(|it| !it.is_null()) {
+            // SAFETY: it is a box that `own_or_new` made.
+            drop(unsafe { Box::from_raw(cache) });
         }
     }
 }

@@ -1,114 +1,184 @@
-//! Every pool of the process, so that pools can make room for each other, and so that memory which
-//! outlives its pool's handles is released by someone other than a buffer's drop.
+//! Every pool of the process, from its making until all its memory is released.
+//!
+//! A pool is *closed* when its last handle goes. Buffers may outlive that, and their drops may call no
+//! driver. So a drop only marks a closed pool as *due*, and a later call *sweeps* it. The registry keeps
+//! each pool alive until a sweep has released everything, so no drop ever frees driver memory.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use crate::pool::engine::Shared;
-use crate::pool::growth::accounts::Shortage;
-use crate::pool::heap::Parked;
+use super::Engine;
+use super::waiting::await_progress;
+use crate::error::Result;
+use crate::memory::MemoryType;
+use crate::pool::growth::Shortage;
 use crate::region::release_returned_regions;
-use crate::stream::{Fence, State, destroy_stray_events};
+use crate::stream::destroy_stray_events;
 use crate::sync::{Deadline, lock};
 
-static POOLS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
-/// The pools in the list that have no handle.
-static ORPHANS: AtomicUsize = AtomicUsize::new(0);
+/// The closed pools whose streams one growing pool polls.
+const POLLED_PER_GROWTH: usize = 4;
 
-/// Shared by a pool's handles. Dropping it closes the pool.
-pub(in crate::pool) struct Owner(Arc<Shared>);
+/// All of its pools are by id.
+struct Registry {
+    open: BTreeMap<u64, Arc<Engine>>,
+    closed: BTreeMap<u64, Arc<Engine>>,
+    /// The closed pools to which something has come back.
+    due: BTreeSet<u64>,
+    /// The closed pools that wait for streams, which tell nobody when they finish.
+    polled: BTreeSet<u64>,
+    /// The one of those whose turn it was last.
+    turn: u64,
+}
 
-impl Owner {
-    pub(in crate::pool) fn enrol(pool: &Arc<Shared>) -> Arc<Self> {
-        lock(&POOLS).push(Arc::clone(pool));
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    open: BTreeMap::new(),
+    closed: BTreeMap::new(),
+    due: BTreeSet::new(),
+    polled: BTreeSet::new(),
+    turn: 0,
+});
+
+/// What a pool's handles share. Dropping it closes the pool.
+pub(in crate::pool) struct OpenPool(Arc<Engine>);
+
+impl OpenPool {
+    pub(super) fn enrol(pool: &Arc<Engine>) -> Arc<Self> {
+        lock(&REGISTRY).open.insert(pool.id, Arc::clone(pool));
+        pool.rivals.add(pool);
         Arc::new(Self(Arc::clone(pool)))
     }
 }
 
-impl Drop for Owner {
+impl Drop for OpenPool {
     fn drop(&mut self) {
         let pool = &self.0;
         if !pool.origin.is_here() {
             return;
         }
-        pool.caches.suspend();
-        drop(pool.heap.lock().map(|mut heap| heap.close()));
-        let _ = pool.trim(0, Some(Deadline::after(pool.patience)));
-        let _ = pool.flush_trace();
-        ORPHANS.fetch_add(1, Ordering::Relaxed);
-        pool.closed.store(true, Ordering::Release);
-        if is_empty(pool) {
-            unlist_if_unshared(pool);
+        pool.add_gate();
+        for arena in pool.arenas.all() {
+            drop(arena.lock().map(|mut arena| arena.drop_spares()));
+        }
+        // Its rivals can still reach it meanwhile.
+        let deadline = Deadline::after(pool.settings.closing_patience);
+        while pool.reclaim_all().is_ok() && !deadline.has_passed() {
+            let streams = pool.awaited_points();
+            if streams.is_empty() {
+                break;
+            }
+            await_progress(&streams, deadline, deadline, || true);
+        }
+        let mut registry = lock(&REGISTRY);
+        registry.open.remove(&pool.id);
+        registry.closed.insert(pool.id, Arc::clone(pool));
+        registry.due.insert(pool.id);
+        pool.is_closed.store(true, SeqCst);
+        drop(registry);
+        pool.rivals.remove(pool);
+        pool.sweep();
+    }
+}
+
+/// What a closed pool still has.
+#[derive(PartialEq)]
+enum Remains {
+    /// Buffers, or blocks behind tickets. Either makes the pool due when it comes back.
+    Holders,
+    Streams,
+    /// Nothing more will come free.
+    Settled,
+}
+
+impl Engine {
+    pub(super) fn mark_due_if_closed(&self) {
+        if self.is_closed.load(SeqCst) && !self.is_due.swap(true, SeqCst) {
+            let mut registry = lock(&REGISTRY);
+            if registry.closed.contains_key(&self.id) {
+                registry.due.insert(self.id);
+            }
         }
     }
-}
 
-/// Whether it has nothing left to release.
-fn is_empty(pool: &Shared) -> bool {
-    pool.ledger.reserved() <= pool.ledger.lost.load(Ordering::Relaxed)
-}
-
-/// Says whether it took a closed pool off the list. The caller holds one reference.
-fn unlist_if_unshared(pool: &Arc<Shared>) -> bool {
-    let mut pools = lock(&POOLS);
-    // Any third reference is a buffer's or a sweeper's, and must not become the last.
-    if Arc::strong_count(pool) == 2
-        && let Some(place) = pools.iter().position(|other| Arc::ptr_eq(other, pool))
-    {
-        pools.swap_remove(place);
-        ORPHANS.fetch_sub(1, Ordering::Relaxed);
-        return true;
+    fn remains(&self) -> Result<Remains> {
+        let mut remains = Remains::Settled;
+        for arena in self.arenas.all() {
+            let arena = arena.lock()?;
+            if arena.heap.awaited_streams() > 0 {
+                return Ok(Remains::Streams);
+            }
+            if arena.heap.issued() > 0 || arena.empty_buffers > 0 || arena.heap.awaits_tickets() {
+                remains = Remains::Holders;
+            }
+        }
+        Ok(remains)
     }
-    false
-}
 
-/// Whether no more of a closed pool's memory can ever come free. The caller holds one reference.
-fn has_settled(pool: &Arc<Shared>) -> bool {
-    let may_pass = |it: &Parked| it.fences.iter().map(Fence::state).max() == Some(State::Pending);
-    // Locking after the count shows what the last buffer's drop left in the heap.
-    Arc::strong_count(pool) == 2
-        && (pool.heap.lock())
-            .is_ok_and(|heap| heap.awaited_points().is_empty() && !heap.parked.iter().any(may_pass))
-}
-
-fn pools_that(wanted: impl Fn(&Shared) -> bool) -> Vec<Arc<Shared>> {
-    lock(&POOLS).iter().filter(|pool| wanted(pool) && pool.origin.is_here()).cloned().collect()
-}
-
-fn release_orphans() -> usize {
-    if ORPHANS.load(Ordering::Relaxed) == 0 {
-        return 0;
-    }
-    let release = |pool: Arc<Shared>| {
-        let settled = has_settled(&pool);
-        let released = pool.collect(None).and_then(|()| pool.give_back(usize::MAX));
-        let _ = pool.flush_trace();
-        if is_empty(&pool) {
-            unlist_if_unshared(&pool);
-        } else if settled && released.is_ok() && unlist_if_unshared(&pool) {
+    /// Releases what a closed pool has idle, and says how much that was.
+    ///
+    /// The pool stays listed meanwhile, so that a request which needs its memory waits for this.
+    fn sweep(self: &Arc<Self>) -> usize {
+        self.is_due.store(false, SeqCst);
+        // Asked before giving back, so that a pool which has settled is then known to have nothing idle.
+        let remains = self.reclaim_all().and_then(|()| self.remains());
+        let released = self.give_back_beyond(0);
+        self.write_trace();
+        let is_empty = self.reserved() <= self.accounts.lost();
+        let is_over = remains == Ok(Remains::Settled)
+            && if is_empty { self.dismantle().is_ok() } else { released.is_ok() };
+        let mut registry = lock(&REGISTRY);
+        if is_over || (released.is_ok() && !self.is_due.load(SeqCst)) {
+            registry.due.remove(&self.id);
+        }
+        if remains == Ok(Remains::Streams) && registry.closed.contains_key(&self.id) {
+            registry.polled.insert(self.id);
+        } else if is_over {
+            registry.polled.remove(&self.id);
             // What is left is in quarantine. It stays mapped, and costs later sweeps nothing.
-            std::mem::forget(pool);
+            std::mem::forget(registry.closed.remove(&self.id).filter(|_| !is_empty));
+        } else if self.remains() != Ok(Remains::Streams) {
+            // Asked again, since another sweep may have seen a later drop.
+            registry.polled.remove(&self.id);
         }
         released.unwrap_or(0)
-    };
-    pools_that(|pool| pool.closed.load(Ordering::Acquire)).into_iter().map(release).sum()
+    }
 }
 
-/// Trims the pools that compete with `pool` for what it lacks.
-pub(in crate::pool) fn squeeze_rivals(
-    pool: &Shared,
-    shortage: &Shortage,
-    deadline: Option<Deadline>,
-) {
-    release_returned_regions();
-    let competes = |other: &Shared| match (shortage, &pool.ledger.budget, &other.ledger.budget) {
-        (Shortage::Budget, Some(ours), Some(theirs)) => ours.is(theirs),
-        (Shortage::Driver(_), ..) => other.memory == pool.memory,
-        _ => false,
-    };
-    for rival in pools_that(|other| !std::ptr::eq(other, pool) && competes(other)) {
-        let _ = rival.trim(0, deadline);
+pub(super) fn open_pools_of(memory: MemoryType) -> Vec<Arc<Engine>> {
+    lock(&REGISTRY).open.values().filter(|pool| pool.settings.memory == memory).cloned().collect()
+}
+
+/// The closed pools that wait for streams, and compete with `pool` for what it lacks.
+pub(super) fn closed_rivals_of(pool: &Engine, shortage: &Shortage) -> Vec<Arc<Engine>> {
+    if !matches!(shortage, Shortage::Budget | Shortage::Driver(_)) {
+        return Vec::new();
     }
+    let registry = lock(&REGISTRY);
+    let polled = registry.polled.iter().filter_map(|id| registry.closed.get(id));
+    polled.filter(|other| pool.competes_with(other, shortage)).cloned().collect()
+}
+
+/// Sweeps the pools that are due, and up to `polled` of those that wait for streams, in turn.
+fn release_leftovers(polled: usize) -> usize {
+    release_returned_regions();
+    let mut registry = lock(&REGISTRY);
+    let in_turn =
+        registry.polled.range(registry.turn + 1..).chain(registry.polled.range(..=registry.turn));
+    let mut ids: Vec<u64> = in_turn.take(polled).copied().collect();
+    registry.turn = ids.last().copied().unwrap_or(0);
+    ids.retain(|id| !registry.due.contains(id));
+    let pools = ids.iter().chain(&registry.due).filter_map(|id| registry.closed.get(id));
+    let pools: Vec<_> = pools.filter(|pool| pool.origin.is_here()).cloned().collect();
+    drop(registry);
+    let released = pools.iter().map(Engine::sweep).sum();
+    destroy_stray_events();
+    released
+}
+
+/// As [`collect`], in a time that does not grow with the pools that still wait.
+pub(super) fn collect_some() {
+    release_leftovers(POLLED_PER_GROWTH);
 }
 
 /// Releases memory that outlived its pool or region and is now idle, and returns the bytes that
@@ -116,8 +186,5 @@ pub(in crate::pool) fn squeeze_rivals(
 ///
 /// Any pool that grows does the same, so most programs never need to call it.
 pub fn collect() -> usize {
-    release_returned_regions();
-    let released = release_orphans();
-    destroy_stray_events();
-    released
+    release_leftovers(usize::MAX)
 }

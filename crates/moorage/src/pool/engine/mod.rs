@@ -1,183 +1,171 @@
-//! The state that a pool's handles and buffers share, and the fast paths through it.
+//! What a pool's handles and buffers share. This is the only code that holds two locks at once.
+//!
+//! | File | Has |
+//! |---|---|
+//! | `alloc.rs` | An allocation, from the thread's cache to the point where the pool cannot grow |
+//! | `free.rs` | A drop |
+//! | `arena.rs` | A heap behind its lock, and how threads spread over several |
+//! | `reclaim.rs` | Making cached and pending blocks free, and trimming |
+//! | `grow.rs` | Moving memory between the driver and the heap |
+//! | `pressure.rs` | Serving requests for which there is no room |
+//! | `waiting.rs` | How long those wait, and what for |
+//! | `rivals.rs` | Pools that share a budget |
+//! | `lifecycle.rs` | Closing, and what outlives a pool |
 
-pub(super) mod lease;
-pub(super) mod lifecycle;
-pub(super) mod pressure;
-pub(super) mod trace;
+mod alloc;
+mod arena;
+mod figures;
+mod free;
+mod grow;
+mod lease;
+mod lifecycle;
+mod pressure;
+mod reclaim;
+mod rivals;
+mod trace;
+mod waiting;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
-use std::task::Waker;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use moorage_range::Block;
-
+pub(super) use self::alloc::Want;
+use self::arena::Arenas;
+use self::grow::Grower;
+use self::lease::Lease;
+pub(super) use self::lease::Leased;
+pub(super) use self::lifecycle::OpenPool;
+pub use self::lifecycle::collect;
+pub(super) use self::pressure::Refusal;
+use self::pressure::{Grant, Queued};
+pub(super) use self::rivals::Rivals;
+use self::trace::Recorder;
+pub(super) use self::waiting::{Wait, Waiter};
+use super::cache::Caches;
+use super::growth::{Accounts, Backing};
 use crate::error::Result;
 use crate::memory::MemoryType;
-use crate::pool::cache::Caches;
-use crate::pool::cache::class::UNCACHED;
-use crate::pool::engine::lease::{Record, Records};
-use crate::pool::engine::trace::Recorder;
-use crate::pool::growth::accounts::Ledger;
-use crate::pool::growth::pages::Pages;
-use crate::pool::growth::segments::Segments;
-use crate::pool::heap::{Heap, Need};
 use crate::process::Origin;
 use crate::sync::CallLock;
-use crate::sync::spin::{SpinGuard, SpinLock};
+use crate::sync::wait_queue::WaitQueue;
 
-/// Where a pool's memory comes from.
-pub(in crate::pool) enum Backing {
-    Pages(Pages),
-    Segments(Segments),
-}
-
-/// The registry holds a reference until all others are gone, so no buffer's drop frees this.
-#[repr(C)]
-pub(in crate::pool) struct Shared {
-    pub(in crate::pool) alignment: usize,
-    pub(in crate::pool) memory: MemoryType,
+/// A pool's options, once they are checked.
+pub(super) struct Settings {
+    pub(super) memory: MemoryType,
+    pub(super) alignment: usize,
+    /// Whether each use of a buffer ends with an event.
+    pub(super) prompt_fences: bool,
     /// False in pass-through mode.
-    pub(in crate::pool) reuses: bool,
-    pub(in crate::pool) caches: Caches,
-    pub(in crate::pool) heap: SpinLock<Heap>,
-    /// The growth lock: held across driver calls, so never taken by a drop or a warm request.
-    pub(in crate::pool) backing: CallLock<Backing>,
-    pub(in crate::pool) ledger: Ledger,
-    /// How long to wait for streams before giving up.
-    pub(in crate::pool) patience: Duration,
-    pub(in crate::pool) recorder: Option<Mutex<Recorder>>,
-    pub(in crate::pool) origin: Origin,
+    pub(super) reuses: bool,
+    /// Whether a lease needs to know its segment.
+    pub(super) keyed: bool,
+    pub(super) thread_cache: usize,
+    /// How long a request waits for streams.
+    pub(super) patience: Duration,
+    /// How long it waits for tickets, within that.
+    pub(super) ticket_patience: Duration,
+    /// How long the pool's drop waits for streams.
+    pub(super) closing_patience: Duration,
+}
+
+/// What every warm request reads comes first, and is hardly ever written.
+#[repr(C)]
+pub(super) struct Engine {
+    /// The reasons why no request may be served out of turn: one for each waiter, one while a rival
+    /// waits for the budget, and one for good once the pool is closed. While there is any, the pool is
+    /// *gated*: its thread caches take nothing, and each drop tells the waiters.
+    gates: AtomicUsize,
+    settings: Settings,
+    caches: Caches<Box<Lease>>,
+    arenas: Arenas,
+    /// The growth lock. It is held across driver calls, so no drop and no warm request takes it.
+    /// `None` once a closed pool has released everything.
+    grower: CallLock<Option<Grower>>,
+    accounts: Accounts,
+    waiters: WaitQueue<Queued, Grant>,
+    rivals: Arc<Rivals>,
+    recorder: Option<Mutex<Recorder>>,
+    id: u64,
+    origin: Origin,
     /// Whether its last handle is gone.
-    pub(in crate::pool) closed: AtomicBool,
+    is_closed: AtomicBool,
+    /// Whether it is closed, and something has come back to it since it was last swept.
+    is_due: AtomicBool,
 }
 
-impl Shared {
-    /// A block from anywhere but a thread cache.
+/// Tells a pool that the ticket of one of its pending blocks has settled.
+struct OnTicket(Weak<Engine>);
+
+impl Wake for OnTicket {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.0.upgrade().filter(|engine| engine.is_gated()).inspect(|engine| engine.notify());
+    }
+}
+
+impl Engine {
+    pub(super) fn open(
+        mut settings: Settings,
+        backing: Backing,
+        accounts: Accounts,
+        rivals: Arc<Rivals>,
+        trace: Option<PathBuf>,
+    ) -> Result<(Arc<Self>, Arc<OpenPool>)> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let trace = trace.or_else(Recorder::path_from_environment);
+        let recorder = trace.as_deref().map(Recorder::create).transpose()?;
+        if recorder.is_some() {
+            settings.thread_cache = 0;
+        }
+        let engine = Arc::new_cyclic(|engine| {
+            let on_ticket = Waker::from(Arc::new(OnTicket(Weak::clone(engine))));
+            Self {
+                gates: AtomicUsize::new(0),
+                caches: Caches::new(),
+                arenas: Arenas::new(backing.layout(), on_ticket, recorder.is_some()),
+                grower: CallLock::new(Some(Grower::new(backing))),
+                waiters: WaitQueue::new(),
+                recorder: recorder.map(Mutex::new),
+                id: IDS.fetch_add(1, Ordering::Relaxed),
+                origin: Origin::here(),
+                is_closed: false.into(),
+                is_due: false.into(),
+                settings,
+                accounts,
+                rivals,
+            }
+        });
+        engine.reserve_first_range()?;
+        let handle = OpenPool::enrol(&engine);
+        Ok((engine, handle))
+    }
+
     #[inline(always)]
-    pub(in crate::pool) fn take(self: &Arc<Self>, need: &Need) -> Result<Box<Record>> {
-        let record = match self.take_free(need)? {
-            Some(record) => record,
-            None => self.take_slowly(need)?,
-        };
-        if self.recorder.is_some() {
-            // The recorder keeps its failure for `flush_trace`, and the allocation stands.
-            let _ = self.flush_trace();
-        }
-        Ok(record)
+    pub(super) fn settings(&self) -> &Settings {
+        &self.settings
     }
 
-    /// A block from the memory that the pool has free.
+    pub(super) fn reserved(&self) -> usize {
+        self.accounts.reserved()
+    }
+
+    /// Whoever adds a gate locks each heap and cache afterwards. So an answer that is read under one
+    /// of those locks is never too late.
     #[inline(always)]
-    pub(in crate::pool) fn take_free(self: &Arc<Self>, need: &Need) -> Result<Option<Box<Record>>> {
-        Ok(self.take_from(&mut *self.heap.lock()?, need))
+    fn is_gated(&self) -> bool {
+        self.gates.load(Ordering::SeqCst) != 0
     }
 
-    #[inline(always)]
-    pub(in crate::pool) fn take_from(
-        self: &Arc<Self>,
-        heap: &mut Heap,
-        need: &Need,
-    ) -> Option<Box<Record>> {
-        if !self.reuses {
-            return None;
-        }
-        let (block, inherited) = heap.place(need)?;
-        let mut record = self.issue(heap, block, need);
-        if inherited.is_some() {
-            record.uses.replace_last(inherited);
-        }
-        Some(record)
+    fn add_gate(&self) {
+        self.gates.fetch_add(1, Ordering::SeqCst);
     }
 
-    #[inline(always)]
-    pub(in crate::pool) fn issue(
-        self: &Arc<Self>,
-        heap: &mut Heap,
-        block: Block,
-        need: &Need,
-    ) -> Box<Record> {
-        let mut record = heap.spare().unwrap_or_else(|| Record::empty(self));
-        heap.issue(&mut record, block, need);
-        record
+    fn remove_gate(&self) {
+        self.gates.fetch_sub(1, Ordering::SeqCst);
     }
-
-    /// Returns records to the heap. The caller keeps `self` alive by other means than these.
-    pub(in crate::pool) fn take_back_all(&self, mut records: Records) -> Result<()> {
-        if records.top().is_none() {
-            return Ok(());
-        }
-        let (mut heap, mut surplus) = (self.heap.lock()?, Records::EMPTY);
-        while let Some(record) = records.pop() {
-            heap.take_back(record).into_iter().for_each(|record| surplus.push(record));
-        }
-        unlock_and_wake(heap);
-        Ok(())
-    }
-}
-
-#[inline]
-pub(in crate::pool) fn unlock_and_wake(mut heap: SpinGuard<Heap>) {
-    if !heap.waiters.is_empty() {
-        let waiters = std::mem::take(&mut heap.waiters);
-        drop(heap);
-        waiters.into_iter().for_each(Waker::wake);
-    }
-}
-
-/// The pool of a record, for use while the record is moved into that pool.
-///
-/// # Safety
-///
-/// The reference is not used once the record is dropped, or once the cache or the heap that took
-/// it is unlocked: from then on another thread may free the pool.
-#[inline(always)]
-unsafe fn home_of<'a>(record: &Record) -> &'a Shared {
-    // SAFETY: the record's reference keeps the pool alive for as long as the caller promises.
-    unsafe { &*Arc::as_ptr(&record.home) }
-}
-
-/// Gives a dropped buffer's record back to its pool.
-#[inline(always)]
-pub(in crate::pool) fn recycle(mut record: Box<Record>) {
-    if record.class == UNCACHED || !record.uses.is_simple() {
-        return recycle_in_heap(record);
-    }
-    // SAFETY: putting touches the pool last when it leaves the cache.
-    if let Some(record) = unsafe { home_of(&record) }.caches.put_as_latest(record) {
-        recycle_in_lists(record);
-    }
-}
-
-#[inline(never)]
-fn recycle_in_lists(record: Box<Record>) {
-    // SAFETY: as in `recycle`.
-    if let Some(record) = unsafe { home_of(&record) }.caches.put(record) {
-        recycle_after_eviction(record);
-    }
-}
-
-#[inline(never)]
-fn recycle_after_eviction(record: Box<Record>) {
-    // SAFETY: the record is held until `put`, which touches the pool last when it leaves the cache.
-    let home = unsafe { home_of(&record) };
-    if record.size > home.caches.capacity() {
-        return recycle_in_heap(record);
-    }
-    // It fails only in a forked child, where the blocks do not matter.
-    let _ = home.take_back_all(home.caches.make_room(record.size));
-    if let Some(record) = home.caches.put(record) {
-        recycle_in_heap(record);
-    }
-}
-
-#[inline(never)]
-fn recycle_in_heap(record: Box<Record>) {
-    // SAFETY: unlocking is the last use, and a record that the heap does not keep outlives it.
-    let Ok(mut heap) = unsafe { home_of(&record) }.heap.lock() else {
-        return std::mem::forget(record);
-    };
-    let surplus = heap.take_back(record);
-    unlock_and_wake(heap);
-    drop(surplus);
 }

@@ -1,186 +1,228 @@
-//! What a pool does when nothing free fits, from the cheapest step to the last resort.
+//! Serving requests for which a pool has no room, in their order of arrival.
+//!
+//! Such a request joins the pool's queue, which gates the pool: from then on every request queues, and
+//! whatever comes free stays in the heap. Any thread in the queue may *serve* it, by climbing the ladder
+//! for the head. The head then gets a block or a refusal, or stays *blocked* on pending memory.
 
+use std::mem::discriminant;
 use std::sync::Arc;
+use std::task::Waker;
 
-use super::lifecycle;
-use crate::error::{Error, OutOfMemory, Result};
-use crate::pool::engine::lease::Record;
-use crate::pool::engine::{Backing, Shared};
-use crate::pool::growth::accounts::Shortage;
-use crate::pool::heap::Need;
-use crate::stream::Stream;
-use crate::sync::Deadline;
+use super::lease::Leased;
+use super::waiting::{Outlook, Patience};
+use super::{Engine, Want, lifecycle};
+use crate::error::{Awaited, Error};
+use crate::pool::growth::Shortage;
+use crate::pool::heap::{Effort, Need};
+use crate::stream::Timeline;
+use crate::sync::wait_queue::Turn;
+use crate::sync::{Deadline, wake};
 
-/// The steps after a failure to grow. The request is tried again after each.
-#[derive(Clone, Copy, Debug)]
-enum Step {
-    FlushCaches,
-    AwaitStreams,
-    GiveBackEnough,
-    GiveBackAll,
-    AskOtherPools,
-    AwaitOtherPools,
+/// A request in a queue.
+#[derive(Clone)]
+pub(super) struct Queued {
+    /// Its `need` has no stream, since that would be a borrow.
+    want: Want<'static>,
+    stream: Option<Arc<Timeline>>,
+    pub(super) patience: Patience,
 }
 
-impl Shared {
-    #[cold]
-    pub(in crate::pool) fn take_slowly(self: &Arc<Self>, need: &Need) -> Result<Box<Record>> {
-        use Step::*;
-        self.origin.check()?;
-        if !self.reuses {
-            self.collect(None)?;
-            self.give_back(usize::MAX)?;
-        }
-        let deadline = Deadline::after(self.patience);
-        let mut steps = [
-            FlushCaches,
-            AwaitStreams,
-            GiveBackEnough,
-            GiveBackAll,
-            AskOtherPools,
-            AwaitOtherPools,
-        ]
-        .into_iter();
-        loop {
-            let shortage = match self.take_or_grow(need) {
-                Ok(record) => return Ok(record),
-                Err(Shortage::Fatal(cause)) => return Err(cause),
-                Err(shortage) => shortage,
-            };
-            let hopeless = self.ledger.ceiling().is_some_and(|ceiling| need.size > ceiling);
-            let step = steps.next().filter(|_| !hopeless);
-            #[cfg(feature = "tracing")]
-            step.inspect(|step| tracing::debug!(target: "moorage", bytes = need.size, ?step, "a pool reclaims"));
-            match step {
-                Some(FlushCaches) => self.flush()?,
-                Some(AwaitStreams) => {
-                    if let Some(record) = self.take_as_streams_finish(need, deadline)? {
-                        return Ok(record);
-                    }
-                }
-                // Memory that will not go is counted as lost, and the rest may still do.
-                Some(GiveBackEnough) => drop(self.give_back(need.size)),
-                Some(GiveBackAll) => drop(self.flush().and_then(|()| self.give_back(usize::MAX))),
-                Some(AskOtherPools) => lifecycle::squeeze_rivals(self, &shortage, None),
-                Some(AwaitOtherPools) => lifecycle::squeeze_rivals(self, &shortage, Some(deadline)),
-                None => return Err(self.out_of_memory(need, shortage)),
-            }
+pub(super) type Grant = Result<Leased, Refusal>;
+
+/// Why a request got no block.
+pub(in crate::pool) struct Refusal {
+    pub(in crate::pool) shortage: Shortage,
+    /// What might have served it, had it waited longer.
+    pub(super) awaited: Option<Awaited>,
+}
+
+/// The head of a queue, which can be neither served nor refused yet.
+pub(super) struct Blocked {
+    pub(super) turn: Turn,
+    pub(super) is_task: bool,
+    pub(super) shortage: Shortage,
+    pub(super) outlook: Outlook,
+}
+
+/// What serving leaves to be done once its lock is free, because it runs other people's code.
+#[derive(Default)]
+struct Aftermath {
+    wakers: Vec<Waker>,
+    /// The grants of waiters that had left. Dropping a block wakes the next.
+    unclaimed: Vec<Grant>,
+}
+
+impl Drop for Aftermath {
+    fn drop(&mut self) {
+        self.wakers.drain(..).for_each(wake);
+    }
+}
+
+impl Queued {
+    pub(super) fn new(want: &Want, patience: Patience) -> Self {
+        let Need { size, alignment, stream, is_reserve } = want.need;
+        let need = Need { size, alignment, stream: None, is_reserve };
+        Self {
+            want: Want { need, len: want.len, class: want.class },
+            stream: stream.cloned(),
+            patience,
         }
     }
 
-    /// Uses whatever has come free, and grows if that is not enough. Waits for no stream.
-    pub(in crate::pool) fn take_or_grow(
+    fn want(&self) -> Want<'_> {
+        Want { need: Need { stream: self.stream.as_ref(), ..self.want.need }, ..self.want }
+    }
+}
+
+impl<T: Into<Shortage>> From<T> for Refusal {
+    fn from(shortage: T) -> Self {
+        Self { shortage: shortage.into(), awaited: None }
+    }
+}
+
+/// The shortage of an attempt that waiting might cure.
+fn curable(outcome: &Result<Leased, Shortage>) -> Option<&Shortage> {
+    outcome.as_ref().err().filter(|shortage| !matches!(shortage, Shortage::Fatal(_)))
+}
+
+impl Engine {
+    /// The ladder: every way to make room without waiting, from the cheapest to the dearest.
+    ///
+    /// `claim` is called before anything is taken from the rivals in a budget.
+    pub(super) fn climb(
         self: &Arc<Self>,
-        need: &Need,
-    ) -> Result<Box<Record>, Shortage> {
-        self.origin.check()?;
-        self.take_back_all(self.caches.flush_own())?;
-        self.heap.lock()?.unpark(need.stream);
-        if let Some(record) = self.take_free(need)? {
-            return Ok(record);
-        }
-        self.collect(need.stream)?;
-        lifecycle::collect();
-        let mut backing = self.backing.lock()?;
-        // Other threads can take new pages first, but each round makes the pool larger.
-        loop {
-            if let Some(record) = self.take_free(need)? {
-                return Ok(record);
-            }
-            match &mut *backing {
-                Backing::Pages(pages) => pages.grow(self, need)?,
-                Backing::Segments(segments) => return segments.grow(self, need),
-            }
-        }
-    }
-
-    /// Asks the streams how far they are, and frees what waited for them or only for `stream`.
-    pub(in crate::pool) fn collect(&self, stream: Option<&Stream>) -> Result<()> {
-        let points = self.heap.lock()?.awaited_points();
-        // A failure marks its stream, which quarantines the bytes.
-        points.iter().for_each(|point| drop(point.poll()));
-        let mut heap = self.heap.lock()?;
-        heap.taints.sweep();
-        heap.unpark(stream);
-        Ok(())
-    }
-
-    pub(in crate::pool) fn flush(&self) -> Result<()> {
-        self.take_back_all(self.caches.flush_all())
-    }
-
-    /// The streams take turns, so that a stalled one cannot hide the progress of another.
-    fn take_as_streams_finish(
-        self: &Arc<Self>,
-        need: &Need,
+        want: &Want,
         deadline: Deadline,
-    ) -> Result<Option<Box<Record>>> {
-        let mut found = None;
-        self.await_streams(deadline, || {
-            self.heap.lock()?.unpark(need.stream);
-            found = self.take_free(need)?;
-            Ok(found.is_some())
-        })?;
-        Ok(found)
-    }
-
-    /// Waits until no stream holds back memory, or `satisfied`, or the deadline.
-    pub(in crate::pool) fn await_streams(
-        &self,
-        deadline: Deadline,
-        mut satisfied: impl FnMut() -> Result<bool>,
-    ) -> Result<()> {
-        const TURN: std::time::Duration = std::time::Duration::from_millis(1);
-        let mut points = self.heap.lock()?.awaited_points();
-        while !points.is_empty() && !deadline.has_passed() {
-            points.retain(|point| point.wait(Deadline::after(TURN)) == Ok(false));
-            self.collect(None)?;
-            if satisfied()? {
-                break;
+        claim: impl FnOnce(),
+    ) -> Result<Leased, Shortage> {
+        event!(debug, bytes = want.need.size, "a pool reclaims");
+        // Everything that is cached, on its way between caches, or behind finished work.
+        if let Some(leased) = self.place_in_turn(want, deadline)? {
+            return Ok(leased);
+        }
+        // Growth, paid for with as much of the pool's own idle memory as a limit asks.
+        let mut outcome = self.grow_in_turn(want, Effort::Quick);
+        // A driver does not say how much it lacks. Memory that will not go is counted as lost.
+        for wanted in [want.need.size, usize::MAX] {
+            if matches!(outcome, Err(Shortage::Driver(_))) && self.give_back(wanted) != Ok(0) {
+                outcome = self.grow_in_turn(want, Effort::Quick);
             }
         }
-        Ok(())
-    }
-
-    /// Returns idle memory to the driver until `wanted` bytes are gone, and says how many are.
-    pub(in crate::pool) fn give_back(&self, wanted: usize) -> Result<usize> {
-        match &mut *self.backing.lock()? {
-            Backing::Pages(pages) => pages.give_back(self, wanted),
-            Backing::Segments(segments) => segments.give_back(self, wanted),
+        if curable(&outcome).is_some_and(|shortage| !matches!(shortage, Shortage::Quota(_))) {
+            outcome = self.grow_in_turn(want, Effort::Thorough);
         }
-    }
-
-    /// Gives back all that is idle beyond `keep` reserved bytes, after waiting until `deadline`.
-    pub(in crate::pool) fn trim(&self, keep: usize, deadline: Option<Deadline>) -> Result<usize> {
-        self.origin.check()?;
-        self.flush()?;
-        self.collect(None)?;
-        if let Some(deadline) = deadline {
-            self.await_streams(deadline, || Ok(false))?;
-        }
-        self.give_back(self.ledger.reserved().saturating_sub(keep))
-    }
-
-    pub(in crate::pool) fn out_of_memory(&self, need: &Need, shortage: Shortage) -> Error {
-        let stats = self.stats();
-        #[cfg(feature = "tracing")]
-        tracing::warn!(target: "moorage", bytes = need.size, ?stats, "a pool is out of memory");
-        let (limit, cause) = match shortage {
-            Shortage::Limit => (self.ledger.limit, None),
-            Shortage::Budget => (self.ledger.budget.as_ref().map(|budget| budget.limit()), None),
-            Shortage::Driver(cause) | Shortage::Fatal(cause) => {
-                (self.ledger.ceiling(), Some(cause))
-            }
+        // The idle memory of the pools that compete for what this one lacks.
+        let Some(shortage @ (Shortage::Budget | Shortage::Driver(_))) = curable(&outcome) else {
+            return outcome;
         };
-        Error::OutOfMemory(Box::new(OutOfMemory {
-            requested: if need.len == 0 { need.size } else { need.len },
-            live: stats.live,
-            pending: stats.pending,
-            quarantined: stats.quarantined,
-            reserved: stats.reserved,
-            largest_gap: stats.largest_gap,
-            limit,
-            cause,
-        }))
+        if matches!(shortage, Shortage::Budget) {
+            claim();
+        }
+        lifecycle::collect();
+        for rival in self.rivals_for(shortage) {
+            if rival.trim(0).is_ok_and(|released| released > 0) {
+                outcome = self.grow_in_turn(want, Effort::Thorough);
+                if curable(&outcome).is_none() {
+                    return outcome;
+                }
+            }
+        }
+        // Another thread may have been giving back while we looked.
+        self.grow_in_turn(want, Effort::Thorough)
+    }
+
+    /// A block from the memory that the pool has, for the head of the queue.
+    fn place_in_turn(
+        self: &Arc<Self>,
+        want: &Want,
+        deadline: Deadline,
+    ) -> Result<Option<Leased>, Error> {
+        self.reclaim(want.need.stream, Effort::Thorough, deadline, || {
+            let mut base = self.arenas.base().lock()?;
+            let lease = self.settings.reuses.then(|| base.place(self, want, Effort::Quick));
+            Ok(lease.flatten().map(Leased::new))
+        })
+    }
+
+    /// Serves the queue until it is empty, or gives the head that is blocked.
+    pub(super) fn serve(self: &Arc<Self>) -> Result<Option<Blocked>, Error> {
+        let mut aftermath = Aftermath::default();
+        let _serving = self.rivals.serving.lock()?;
+        while let Some((turn, _)) = self.waiters.head() {
+            let ahead = match self.rivals.claimant_before(turn, self) {
+                Some(rival) => match rival.serve_head(None, &mut aftermath) {
+                    Some(blocked) if matches!(blocked.shortage, Shortage::Budget) => Some(blocked),
+                    _ => continue,
+                },
+                None => None,
+            };
+            if let Some(blocked) = self.serve_head(ahead.as_ref(), &mut aftermath) {
+                return Ok(Some(blocked));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tries to serve the head. `ahead` is an earlier request of another pool that waits for the budget.
+    fn serve_head(
+        self: &Arc<Self>,
+        ahead: Option<&Blocked>,
+        aftermath: &mut Aftermath,
+    ) -> Option<Blocked> {
+        let Some((turn, request)) = self.waiters.head() else {
+            aftermath.wakers.extend(self.rivals.move_claim(self, None));
+            return None;
+        };
+        let (want, patience, changes) = (request.want(), request.patience, self.waiters.changes());
+        // A request that would otherwise fail may pass one that waits only for holders.
+        let defers =
+            ahead.is_some_and(|it| it.outlook.has_pending() || patience.waits_for_holders());
+        let attempt = || match defers {
+            false => self.climb(&want, patience.end_of_polling(), || self.rivals.claim(self, turn)),
+            // What the pool has idle now is of no use to the other, unless more is about to join it.
+            true if self.has_pending() => Err(Shortage::Budget),
+            true => self.place_in_turn(&want, patience.end_of_polling())?.ok_or(Shortage::Budget),
+        };
+        let mut outcome = attempt();
+        let mut awaited = None;
+        if let Some(shortage) = curable(&outcome).cloned().filter(|_| patience.may_wait()) {
+            let outlook = self.outlook(&shortage, &want, &patience);
+            if !patience.waits_for_pending(&outlook) {
+                // Memory may have gone from pending to idle between the attempt and the outlook.
+                outcome = attempt();
+            }
+            if let Some(now) = curable(&outcome) {
+                if patience.waits(&outlook) {
+                    let claim = matches!(now, Shortage::Budget).then_some(turn);
+                    aftermath.wakers.extend(self.rivals.set_claim(self, claim));
+                    let (is_task, shortage) = (patience.is_task(), now.clone());
+                    return Some(Blocked { turn, is_task, shortage, outlook });
+                }
+                let is_stale = discriminant(now) != discriminant(&shortage)
+                    || self.waiters.changes() != changes;
+                if is_stale && !patience.has_run_out() {
+                    return None;
+                }
+                awaited = outlook.awaited();
+            }
+        }
+        match self.waiters.grant(turn, outcome.map_err(|shortage| Refusal { shortage, awaited })) {
+            Ok(waker) => aftermath.wakers.extend(waker),
+            Err(grant) => aftermath.unclaimed.push(grant),
+        }
+        let next = self.waiters.head().map(|(turn, _)| turn);
+        aftermath.wakers.extend(self.rivals.move_claim(self, next));
+        None
+    }
+
+    /// Tells whoever waits for the pool that a block has come back. It calls no driver.
+    #[cold]
+    pub(super) fn notify(self: &Arc<Self>) {
+        if self.origin.is_here() {
+            self.mark_due_if_closed();
+            let claimant = self.rivals.claimant_before(Turn::MAX, self);
+            let pools = claimant.as_ref().into_iter().chain([self]);
+            pools.filter_map(|pool| pool.waiters.note_change()).for_each(wake);
+        }
     }
 }

@@ -5,48 +5,54 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::lease::Lease;
+use super::{Engine, Want};
 use crate::error::{Error, Result};
-use crate::pool::engine::Shared;
-use crate::stream::Timeline;
 use crate::sync::lock;
 
-/// Noted in memory under the heap's lock, since a drop must not write to a file.
-pub(in crate::pool) struct Entry {
+/// Noted in memory under the base arena's lock, since a drop must not write to a file.
+pub(super) struct Entry {
     is_free: bool,
     address: usize,
     len: usize,
-    /// Tells streams apart, and is 0 for none.
-    stream: usize,
+    /// The stream's id, or 0 for none.
+    stream: u64,
 }
 
 impl Entry {
-    pub(in crate::pool) fn new(
-        is_free: bool,
-        address: usize,
-        len: usize,
-        on: Option<&Arc<Timeline>>,
-    ) -> Self {
-        Self { is_free, address, len, stream: on.map_or(0, |it| Arc::as_ptr(it).addr()) }
+    /// Empty buffers and warm-ups have no entries.
+    fn new(is_free: bool, lease: &Lease, stream: Option<u64>) -> Option<Self> {
+        let (address, len) = (lease.address.0, lease.len);
+        (len != 0).then_some(Self { is_free, address, len, stream: stream.unwrap_or(0) })
+    }
+
+    pub(super) fn of_allocation(lease: &Lease, want: &Want) -> Option<Self> {
+        Self::new(false, lease, want.need.stream.map(|stream| stream.id))
+    }
+
+    pub(super) fn of_free(lease: &Lease) -> Option<Self> {
+        // Epoch 0 is what an earlier owner left behind.
+        let last = lease.uses.last().filter(|last| last.epoch != 0);
+        Self::new(true, lease, last.map(|last| last.timeline.id))
     }
 }
 
-pub(in crate::pool) struct Recorder {
+pub(super) struct Recorder {
     file: File,
     path: PathBuf,
     /// The ids of the live allocations, by address.
     ids: HashMap<usize, u64>,
     next_id: u64,
-    streams: HashMap<usize, usize>,
+    streams: HashMap<u64, usize>,
     /// After a failed write the file has a gap, so nothing more goes into it.
     failure: Option<Error>,
 }
 
 impl Recorder {
     /// Where `MOORAGE_TRACE` wants the next pool's trace, if it is set.
-    pub(in crate::pool) fn path_from_environment() -> Option<PathBuf> {
+    pub(super) fn path_from_environment() -> Option<PathBuf> {
         static POOLS: AtomicUsize = AtomicUsize::new(0);
         let pattern = std::env::var_os("MOORAGE_TRACE").filter(|value| !value.is_empty())?;
         let with_id =
@@ -61,7 +67,7 @@ impl Recorder {
         })
     }
 
-    pub(in crate::pool) fn create(path: &Path) -> Result<Self> {
+    pub(super) fn create(path: &Path) -> Result<Self> {
         let mut file = File::create(path).map_err(|cause| unwritable(path, &cause))?;
         file.write_all(b"op,id,size,stream\n").map_err(|cause| unwritable(path, &cause))?;
         let (ids, streams) = Default::default();
@@ -95,14 +101,25 @@ fn unwritable(path: &Path, cause: &std::io::Error) -> Error {
     Error::invalid("trace file", format!("cannot write {}: {cause}", path.display()))
 }
 
-impl Shared {
-    /// Writes what was noted since the last call, if the pool records.
+impl Engine {
     #[cold]
+    pub(super) fn note_in_trace(&self, entry: Option<Entry>) {
+        if let Ok(mut base) = self.arenas.base().lock() {
+            base.journal.get_or_insert_default().extend(entry);
+        }
+    }
+
+    /// Writes what was noted since the last call, if the pool records.
     pub(in crate::pool) fn flush_trace(&self) -> Result<()> {
         let Some(recorder) = &self.recorder else { return Ok(()) };
         self.origin.check()?;
         let mut recorder = lock(recorder);
-        let entries = self.heap.lock()?.journal.as_mut().map(std::mem::take);
+        let entries = self.arenas.base().lock()?.journal.as_mut().map(std::mem::take);
         recorder.write(entries.unwrap_or_default())
+    }
+
+    /// As [`flush_trace`](Self::flush_trace), which will report a failure that this meets.
+    pub(in crate::pool) fn write_trace(&self) {
+        let _ = self.flush_trace();
     }
 }

@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::BlockPool;
+use super::initialiser::Initialiser;
 use crate::error::{Error, Result, round_up};
 use crate::memory::Source;
 use crate::pool::budget::Budget;
 use crate::pool::buffer::Buffer;
 use crate::pool::builder::PoolBuilder;
-use crate::pool::fixed::{BlockPool, Initialiser};
-use crate::pool::growth::grid::Grid;
-use crate::pool::growth::segments::Sizing;
+use crate::pool::growth::{Grid, Sizing};
 use crate::region::Domains;
 use crate::size::ByteSize;
 
@@ -26,7 +27,7 @@ pub struct BlockPoolBuilder {
 }
 
 impl BlockPoolBuilder {
-    pub(in crate::pool) fn new(source: Arc<dyn Source>, len: usize) -> Self {
+    pub(super) fn new(source: Arc<dyn Source>, len: usize) -> Self {
         let pool = PoolBuilder::new(source).alignment(64);
         Self {
             pool,
@@ -65,7 +66,7 @@ impl BlockPoolBuilder {
         self,
         initialise: impl Fn(&mut Buffer) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { initialiser: Some(Arc::new(initialise)), ..self }
+        Self { initialiser: Some(Arc::new(Initialiser::new(initialise))), ..self }
     }
 
     /// Registers every segment with these domains.
@@ -81,6 +82,21 @@ impl BlockPoolBuilder {
     /// As [`PoolBuilder::thread_cache`].
     pub fn thread_cache(self, size: ByteSize) -> Self {
         Self { pool: self.pool.thread_cache(size), ..self }
+    }
+
+    /// As [`PoolBuilder::patience`].
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { pool: self.pool.patience(patience), ..self }
+    }
+
+    /// As [`PoolBuilder::ticket_patience`].
+    pub fn ticket_patience(self, patience: Duration) -> Self {
+        Self { pool: self.pool.ticket_patience(patience), ..self }
+    }
+
+    /// As [`PoolBuilder::lazy_fences`].
+    pub fn lazy_fences(self) -> Self {
+        Self { pool: self.pool.lazy_fences(), ..self }
     }
 
     /// Makes the pool, which holds no memory yet.
@@ -100,9 +116,8 @@ impl BlockPoolBuilder {
         pool.domains.check_size(pool.source.memory_type(), stride.saturating_add(lead))?;
         let backing =
             pool.segments(Sizing::Grid(Grid { stride, lead, quota, per_segment, blocks: 0 }));
-        let shared = pool.assemble(backing)?;
-        shared.heap.lock()?.fresh = initialiser.as_ref().map(|_| Default::default());
-        Ok(BlockPool::open(shared, len, stride, initialiser))
+        let (engine, open) = pool.open(backing, initialiser.is_some())?;
+        Ok(BlockPool { engine, len, stride, initialiser, _open: open })
     }
 }
 

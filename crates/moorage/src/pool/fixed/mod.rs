@@ -1,31 +1,30 @@
 //! The pool that serves one size.
 
-pub(super) mod builder;
-pub(super) mod staging;
-pub(super) mod waiting;
+mod builder;
+mod initialiser;
+mod staging;
+mod waiting;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::builder::BlockPoolBuilder;
+use self::initialiser::Initialiser;
+pub use self::waiting::Acquire;
+use super::buffer::Buffer;
+use super::cache::UNCACHED;
+use super::engine::{Engine, Leased, OpenPool, Refusal, Wait, Want};
+use super::growth::Shortage;
+use super::heap::Need;
+use super::stats::Stats;
 use crate::error::Result;
 use crate::memory::{MemoryType, Source};
-use crate::pool::buffer::Buffer;
-use crate::pool::cache::class::UNCACHED;
-use crate::pool::engine::Shared;
-use crate::pool::engine::lease::Record;
-use crate::pool::engine::lifecycle::{self, Owner};
-use crate::pool::fixed::builder::BlockPoolBuilder;
-use crate::pool::growth::accounts::Shortage;
-use crate::pool::heap::Need;
-use crate::pool::stats::Stats;
-use crate::stream::Stream;
-
-pub(in crate::pool) type Initialiser = dyn Fn(&mut Buffer) -> Result<()> + Send + Sync;
+use crate::stream::{Stream, Timeline};
 
 /// The one size class of a block pool.
 const CLASS: usize = 0;
 
-/// Hands out [`Buffer`]s of one size, under the same rules as a [`Pool`](crate::pool::Pool).
+/// Hands out [`Buffer`]s of one size, under the same rules as a [`Pool`](super::Pool).
 ///
 /// It keeps nothing inside the blocks, so it serves any memory type. Clones are the same pool.
 ///
@@ -41,11 +40,11 @@ const CLASS: usize = 0;
 /// ```
 #[derive(Clone)]
 pub struct BlockPool {
-    pub(in crate::pool) shared: Arc<Shared>,
+    engine: Arc<Engine>,
     len: usize,
     stride: usize,
     initialiser: Option<Arc<Initialiser>>,
-    _owner: Arc<Owner>,
+    _open: Arc<OpenPool>,
 }
 
 impl BlockPool {
@@ -54,77 +53,60 @@ impl BlockPool {
         BlockPoolBuilder::new(source, len)
     }
 
-    pub(in crate::pool) fn open(
-        shared: Arc<Shared>,
-        len: usize,
-        stride: usize,
-        initialiser: Option<Arc<Initialiser>>,
-    ) -> Self {
-        Self { _owner: Owner::enrol(&shared), shared, len, stride, initialiser }
-    }
-
-    /// A block, as [`Pool::alloc`](crate::pool::Pool::alloc) would give it. At the quota it waits a while
-    /// for streams, but not for other holders, and then is out of memory.
-    #[inline]
+    /// A block, as [`Pool::alloc`](super::Pool::alloc) would give it. At the quota it waits a while
+    /// for streams and tickets, but not for other holders, and then is out of memory.
+    #[inline(always)]
     pub fn acquire(&self) -> Result<Buffer> {
-        self.cached(None).map_or_else(|| self.take_from_heap(None), Ok)
+        self.cached(None).map_or_else(|| self.acquire_uncached(None), Ok)
     }
 
     /// As [`acquire`](Self::acquire), but it may reuse a block on which `stream` still has work.
-    #[inline]
+    #[inline(always)]
     pub fn acquire_on(&self, stream: &Stream) -> Result<Buffer> {
         stream.check()?;
-        self.cached(Some(stream)).map_or_else(|| self.take_from_heap(Some(stream)), Ok)
+        let stream = Some(&stream.timeline);
+        self.cached(stream).map_or_else(|| self.acquire_uncached(stream), Ok)
     }
 
-    /// A block, or `None` at the quota. It may grow the pool, but waits for no stream or holder.
-    #[inline]
+    /// A block, or `None` at the quota. It may grow the pool, but waits for no stream or holder, and
+    /// takes no block that an earlier request is waiting for.
+    #[inline(always)]
     pub fn try_acquire(&self) -> Result<Option<Buffer>> {
-        self.cached(None).map_or_else(|| self.try_heap(), |block| Ok(Some(block)))
+        self.cached(None).map_or_else(|| self.acquire_or_none(Wait::Never), |block| Ok(Some(block)))
     }
 
     #[inline(always)]
-    pub(in crate::pool) fn cached(&self, stream: Option<&Stream>) -> Option<Buffer> {
-        self.shared.caches.take(self.len, CLASS, 1, stream).map(Buffer::new)
+    fn cached(&self, stream: Option<&Arc<Timeline>>) -> Option<Buffer> {
+        self.engine.pop_cached(CLASS, 1, stream).map(Buffer::new)
     }
 
-    fn need<'a>(&self, stream: Option<&'a Stream>) -> Need<'a> {
-        Need { len: self.len, size: self.stride, class: CLASS, alignment: 1, stream }
+    fn want<'a>(&self, stream: Option<&'a Arc<Timeline>>) -> Want<'a> {
+        let need = Need { size: self.stride, alignment: 1, stream, is_reserve: false };
+        // A block that a cancelled request never prepared must not go to a cache.
+        let class = if self.initialiser.is_some() { UNCACHED } else { CLASS };
+        Want { need, len: self.len, class }
     }
 
     #[inline(never)]
-    fn take_from_heap(&self, stream: Option<&Stream>) -> Result<Buffer> {
-        self.prepare(self.shared.take(&self.need(stream))?)
+    fn acquire_uncached(&self, stream: Option<&Arc<Timeline>>) -> Result<Buffer> {
+        self.prepare(self.engine.alloc_patiently(&self.want(stream))?)
     }
 
+    /// `None` if the pool is still at its quota after the wait.
     #[inline(never)]
-    fn try_heap(&self) -> Result<Option<Buffer>> {
-        let (shared, need) = (&self.shared, self.need(None));
-        let mut taken = shared.take_free(&need)?.map_or_else(|| shared.take_or_grow(&need), Ok);
-        if let Err(shortage @ (Shortage::Limit | Shortage::Budget | Shortage::Driver(_))) = &taken {
-            shared.flush()?;
-            lifecycle::squeeze_rivals(shared, shortage, None);
-            taken = shared.take_or_grow(&need);
-        }
-        match taken {
-            Ok(record) => self.prepare(record).map(Some),
-            Err(Shortage::Limit) => Ok(None),
-            Err(Shortage::Fatal(cause)) => Err(cause),
-            Err(shortage) => Err(shared.out_of_memory(&need, shortage)),
+    fn acquire_or_none(&self, wait: Wait) -> Result<Option<Buffer>> {
+        let want = self.want(None);
+        match self.engine.alloc_warm(&want)?.map_or_else(|| self.engine.alloc_cold(&want, wait), Ok)
+        {
+            Ok(leased) => self.prepare(leased).map(Some),
+            Err(Refusal { shortage: Shortage::Quota(_), .. }) => Ok(None),
+            Err(refusal) => Err(self.engine.explain(refusal, &want)),
         }
     }
 
-    /// Runs the initialiser if the block is new.
-    fn prepare(&self, record: Box<Record>) -> Result<Buffer> {
-        let mut block = Buffer::new(record);
-        let Some(initialise) = &self.initialiser else { return Ok(block) };
-        let address = block.address().0 as u64;
-        if self.shared.heap.lock()?.fresh.as_ref().is_some_and(|fresh| fresh.contains(&address)) {
-            // A cache would hand the block out unprepared if the initialiser failed.
-            block.record.class = UNCACHED;
-            initialise(&mut block)?;
-            self.shared.heap.lock()?.fresh.as_mut().map(|fresh| fresh.remove(&address));
-        }
+    fn prepare(&self, leased: Leased) -> Result<Buffer> {
+        let mut block = Buffer::new(leased);
+        self.initialiser.iter().try_for_each(|initialiser| initialiser.prepare(&mut block))?;
         Ok(block)
     }
 
@@ -133,26 +115,26 @@ impl BlockPool {
         self.len
     }
 
-    /// As [`Pool::trim`](crate::pool::Pool::trim). A segment goes back when all its blocks are idle.
+    /// As [`Pool::trim`](super::Pool::trim). A segment goes back when all its blocks are idle.
     pub fn trim(&self) -> Result<usize> {
-        self.shared.trim(0, None)
+        self.engine.trim(0)
     }
 
-    /// As [`Pool::stats`](crate::pool::Pool::stats).
+    /// As [`Pool::stats`](super::Pool::stats).
     pub fn stats(&self) -> Stats {
-        self.shared.stats()
+        self.engine.stats()
     }
 
     /// The memory that it hands out.
     pub fn memory_type(&self) -> MemoryType {
-        self.shared.memory
+        self.engine.settings().memory
     }
 }
 
 impl fmt::Debug for BlockPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BlockPool")
-            .field("memory", &self.shared.memory)
+            .field("memory", &self.engine.settings().memory)
             .field("len", &self.len)
             .finish_non_exhaustive()
     }

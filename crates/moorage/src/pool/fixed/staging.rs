@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::BlockPool;
 use crate::error::{Result, check_bounds};
 use crate::pool::buffer::Buffer;
-use crate::pool::fixed::BlockPool;
 use crate::stream::Stream;
 
 /// The blocks in flight: enough for the CPU to fill one while the stream moves others.
@@ -31,7 +31,6 @@ impl BlockPool {
             block.as_mut_slice()?[..piece.len()].copy_from_slice(piece);
             let at = offset + index * self.block_len();
             target.copy_range_from(at, &block, 0..piece.len(), stream)?;
-            mark(stream)?;
             flying.push_back(block);
         }
         Ok(())
@@ -58,7 +57,6 @@ impl BlockPool {
             let Some(block) = spare.or_else(|| flying.pop_front().map(land)) else { break };
             let (mut block, at): (Buffer, _) = (block?, offset + index * self.block_len());
             block.copy_range_from(0, source, at..at + piece.len(), stream)?;
-            mark(stream)?;
             flying.push_back((block, piece));
         }
         flying.into_iter().try_for_each(|last| land(last).map(drop))
@@ -72,9 +70,4 @@ impl BlockPool {
             _ => self.try_acquire(),
         }
     }
-}
-
-/// Records an event now, so that waiting for this block does not also wait for later ones.
-fn mark(stream: &Stream) -> Result<()> {
-    stream.fence()?.poll().map(drop)
 }

@@ -1,15 +1,19 @@
 //! The count of what a pool holds from its driver, against its limits.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use crate::error::Error;
-use crate::pool::budget::Budget;
+use crate::error::{Error, Limit};
+use crate::sync::Ceiling;
 
 /// Why a pool could not grow.
+#[derive(Clone)]
 pub(in crate::pool) enum Shortage {
     /// Its own limit.
     Limit,
+    /// A block pool has this many blocks, and may have no more.
+    Quota(usize),
     Budget,
     /// The driver or a domain ran out.
     Driver(Error),
@@ -25,31 +29,74 @@ impl From<Error> for Shortage {
 
 /// Changed only under the pool's growth lock. Atomic so that reading never waits for a driver.
 #[derive(Debug, Default)]
-pub(in crate::pool) struct Ledger {
-    pub(in crate::pool) limit: Option<usize>,
-    pub(in crate::pool) budget: Option<Budget>,
-    pub(in crate::pool) reserved: AtomicUsize,
-    pub(in crate::pool) peak_reserved: AtomicUsize,
+pub(in crate::pool) struct Accounts {
+    limit: Option<usize>,
+    budget: Option<Arc<Ceiling>>,
+    reserved: AtomicUsize,
+    peak_reserved: AtomicUsize,
     /// Reserved bytes that the driver would not take back.
-    pub(in crate::pool) lost: AtomicUsize,
-    pub(in crate::pool) driver_calls: AtomicU64,
-    pub(in crate::pool) registrations: AtomicU64,
+    lost: AtomicUsize,
+    driver_calls: AtomicU64,
+    registrations: AtomicU64,
 }
 
 /// Room under the limits. What is not spent goes back on drop, so a panicking driver costs none.
 pub(in crate::pool) struct Charge<'a> {
-    ledger: &'a Ledger,
+    accounts: &'a Accounts,
     bytes: usize,
 }
 
-impl Ledger {
+impl Accounts {
+    pub(in crate::pool) fn new(limit: Option<usize>, budget: Option<Arc<Ceiling>>) -> Self {
+        Self { limit, budget, ..Self::default() }
+    }
+
     pub(in crate::pool) fn reserved(&self) -> usize {
         self.reserved.load(Relaxed)
     }
 
-    /// The lower of the limit and the budget's cap.
+    pub(in crate::pool) fn peak_reserved(&self) -> usize {
+        self.peak_reserved.load(Relaxed)
+    }
+
+    pub(in crate::pool) fn lost(&self) -> usize {
+        self.lost.load(Relaxed)
+    }
+
+    pub(in crate::pool) fn driver_calls(&self) -> u64 {
+        self.driver_calls.load(Relaxed)
+    }
+
+    pub(in crate::pool) fn registrations(&self) -> u64 {
+        self.registrations.load(Relaxed)
+    }
+
+    fn budget_limit(&self) -> Option<usize> {
+        self.budget.as_ref().map(|budget| budget.limit())
+    }
+
+    /// The lower of the limit and the budget's.
     pub(in crate::pool) fn ceiling(&self) -> Option<usize> {
-        self.limit.into_iter().chain(self.budget.as_ref().map(Budget::limit)).min()
+        self.limit.into_iter().chain(self.budget_limit()).min()
+    }
+
+    /// Which limit a shortage is of, and its bytes.
+    pub(in crate::pool) fn limit_behind(&self, shortage: &Shortage) -> (Limit, Option<usize>) {
+        match shortage {
+            Shortage::Limit => (Limit::Pool, self.limit),
+            Shortage::Quota(blocks) => (Limit::Quota(*blocks), None),
+            Shortage::Budget => (Limit::Budget, self.budget_limit()),
+            Shortage::Driver(_) | Shortage::Fatal(_) => (Limit::Driver, self.ceiling()),
+        }
+    }
+
+    /// Fails if `bytes` are more than a limit, so that nothing can make room for them.
+    pub(in crate::pool) fn check_possible(&self, bytes: usize) -> Result<(), Shortage> {
+        match self.ceiling().filter(|&ceiling| bytes > ceiling) {
+            None => Ok(()),
+            Some(_) if self.limit.is_some_and(|limit| bytes > limit) => Err(Shortage::Limit),
+            Some(_) => Err(Shortage::Budget),
+        }
     }
 
     /// The bytes that the limits leave.
@@ -62,14 +109,22 @@ impl Ledger {
         if self.limit.is_some_and(|limit| self.reserved().saturating_add(bytes) > limit) {
             return Err(Shortage::Limit);
         }
-        if self.budget.as_ref().is_some_and(|budget| !budget.charge(bytes)) {
+        if self.budget.as_ref().is_some_and(|budget| budget.charge(bytes).is_err()) {
             return Err(Shortage::Budget);
         }
-        Ok(Charge { ledger: self, bytes })
+        Ok(Charge { accounts: self, bytes })
     }
 
-    pub(in crate::pool) fn count_call(&self) {
+    pub(super) fn count_call(&self) {
         self.driver_calls.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn count_registrations(&self, count: usize) {
+        self.registrations.fetch_add(count as u64, Relaxed);
+    }
+
+    pub(super) fn lose(&self, bytes: usize) {
+        self.lost.fetch_add(bytes, Relaxed);
     }
 
     /// Gives back each piece, which comes with its size, and returns the bytes that are gone. A
@@ -81,8 +136,15 @@ impl Ledger {
     ) -> Result<usize, Error> {
         let (mut released, mut outcome, mut panic) = (0, Ok(()), None);
         for (bytes, piece) in pieces {
+            self.count_call();
             let gone = catch_unwind(AssertUnwindSafe(|| release(piece)));
-            released += self.release(bytes, matches!(gone, Ok(Ok(()))));
+            if matches!(gone, Ok(Ok(()))) {
+                self.reserved.fetch_sub(bytes, Relaxed);
+                self.budget.iter().for_each(|budget| budget.refund(bytes));
+                released += bytes;
+            } else {
+                self.lose(bytes);
+            }
             match gone {
                 Ok(gone) => outcome = outcome.and(gone),
                 Err(payload) => panic = panic.or(Some(payload)),
@@ -90,37 +152,23 @@ impl Ledger {
         }
         panic.map_or(outcome.map(|()| released), |payload| resume_unwind(payload))
     }
-
-    /// Notes the outcome of giving `bytes` back, and returns how many of them are gone.
-    pub(in crate::pool) fn release(&self, bytes: usize, succeeded: bool) -> usize {
-        self.count_call();
-        if !succeeded {
-            self.lost.fetch_add(bytes, Relaxed);
-            #[cfg(feature = "tracing")]
-            tracing::warn!(target: "moorage", bytes, "the driver would not take memory back");
-            return 0;
-        }
-        self.reserved.fetch_sub(bytes, Relaxed);
-        self.budget.iter().for_each(|budget| budget.refund(bytes));
-        #[cfg(feature = "tracing")]
-        tracing::debug!(target: "moorage", bytes, reserved = self.reserved(), "a pool gave back");
-        bytes
-    }
 }
 
 impl Charge<'_> {
+    pub(super) fn count_call(&self) {
+        self.accounts.count_call();
+    }
+
     /// Notes that the pool now holds `bytes` of it.
-    pub(in crate::pool) fn spend(&mut self, bytes: usize) {
+    pub(super) fn spend(&mut self, bytes: usize) {
         self.bytes -= bytes;
-        let reserved = self.ledger.reserved.fetch_add(bytes, Relaxed) + bytes;
-        self.ledger.peak_reserved.fetch_max(reserved, Relaxed);
-        #[cfg(feature = "tracing")]
-        tracing::debug!(target: "moorage", bytes, reserved, "a pool grew");
+        let reserved = self.accounts.reserved.fetch_add(bytes, Relaxed) + bytes;
+        self.accounts.peak_reserved.fetch_max(reserved, Relaxed);
     }
 }
 
 impl Drop for Charge<'_> {
     fn drop(&mut self) {
-        self.ledger.budget.iter().for_each(|budget| budget.refund(self.bytes));
+        self.accounts.budget.iter().for_each(|budget| budget.refund(self.bytes));
     }
 }

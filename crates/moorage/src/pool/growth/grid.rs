@@ -1,6 +1,6 @@
 //! How a block pool cuts its segments into equal blocks.
 
-use crate::pool::growth::accounts::Shortage;
+use super::accounts::Shortage;
 
 /// The first segment is small, so that a pool which is barely used costs little.
 const FIRST_SEGMENT: usize = 64 << 10;
@@ -20,18 +20,18 @@ pub(in crate::pool) struct Grid {
 
 impl Grid {
     /// The bytes that the next segment should have.
-    pub(in crate::pool) fn next_size(&self) -> Result<usize, Shortage> {
+    pub(super) fn next_size(&self) -> Result<usize, Shortage> {
         let doubling =
             self.blocks.saturating_mul(self.stride).clamp(FIRST_SEGMENT, LARGEST_SEGMENT);
         let wanted = self.per_segment.unwrap_or(doubling / self.stride).max(1);
         match wanted.min(self.quota - self.blocks) {
-            0 => Err(Shortage::Limit),
+            0 => Err(Shortage::Quota(self.quota)),
             count => Ok(count.saturating_mul(self.stride).saturating_add(self.lead)),
         }
     }
 
     /// Counts a new segment of `len` bytes, and returns the bytes of its blocks.
-    pub(in crate::pool) fn add_segment(&mut self, len: usize) -> usize {
+    pub(super) fn add_segment(&mut self, len: usize) -> usize {
         let count = ((len - self.lead) / self.stride).min(self.quota - self.blocks);
         self.blocks += count;
         count * self.stride

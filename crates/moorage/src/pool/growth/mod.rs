@@ -1,7 +1,33 @@
 //! Getting memory from a driver, and giving it back.
+//!
+//! A backing plans from what the engine tells it about the heap, and calls the driver. It never locks
+//! a heap: the engine moves the memory in and out.
 
-pub(super) mod accounts;
-pub(super) mod grid;
-pub(super) mod pages;
-pub(super) mod reservation;
-pub(super) mod segments;
+mod accounts;
+mod grid;
+mod pages;
+mod reservation;
+mod segments;
+mod watermark;
+
+pub(super) use self::accounts::{Accounts, Shortage};
+pub(super) use self::grid::Grid;
+pub(super) use self::pages::Pages;
+pub(super) use self::segments::{Segments, Sizing};
+pub(super) use self::watermark::Watermark;
+use super::heap::Layout;
+
+/// Where a pool's memory comes from.
+pub(super) enum Backing {
+    Pages(Pages),
+    Segments(Segments),
+}
+
+impl Backing {
+    pub(super) fn layout(&self) -> Layout {
+        match self {
+            Self::Pages(_) => Layout::Pages,
+            Self::Segments(_) => Layout::Segments,
+        }
+    }
+}

@@ -1,188 +1,189 @@
-//! Growth by pages: one range of addresses, committed where it is needed.
-//!
-//! The allocator's limit is the end of the committed part. A run that was given back below that
-//! stays allocated, as an absent block, so the fast path never meets an uncommitted page.
+//! Growth by pages: ranges of addresses, reserved on demand and committed where they are needed.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use moorage_range::Block;
+use rustix::process::{Resource, getrlimit};
 
-use crate::error::{Error, Result};
-use crate::pool::engine::Shared;
-use crate::pool::growth::accounts::Shortage;
-use crate::pool::growth::reservation::Reserved;
-use crate::pool::heap::{Heap, Need};
+use super::accounts::Charge;
+use super::reservation::AddressRange;
+use crate::error::{Error, Result, round_up};
+use crate::memory::Source;
+use crate::pool::heap::{Need, Vacancy};
+
+const FIRST_RANGE: usize = 1 << 30;
+/// A new range is this many times the others together, so that a pool has few.
+const RANGE_GROWTH: usize = 8;
+/// The most addresses in a range for each byte that the pool may commit. Holes cost only these.
+const ADDRESSES_PER_BYTE: usize = 4;
+/// Where the process has a limit on its addresses, a range takes at most this share in advance.
+const SHARE_OF_ADDRESS_LIMIT: usize = 64;
 
 pub(in crate::pool) struct Pages {
-    reservation: Reserved,
-    range: Range<u64>,
-    page: u64,
-    /// Uncommitted runs below the limit: the block and the end of each, by start.
-    absent: BTreeMap<u64, (Block, u64)>,
+    source: Arc<dyn Source>,
+    page: usize,
+    /// The most that the pool could ever commit.
+    most: usize,
+    /// By start.
+    ranges: BTreeMap<u64, AddressRange>,
 }
 
-/// A run of addresses that no buffer has.
-struct Vacancy {
-    range: Range<u64>,
-    committed: bool,
+/// Where a block is to lie, and what must be committed first.
+pub(in crate::pool) struct Plan {
+    pub(in crate::pool) place: Range<u64>,
+    pub(in crate::pool) missing: Vec<Range<u64>>,
 }
 
-fn size_of_run(run: &Range<u64>) -> usize {
+fn size_of(run: &Range<u64>) -> usize {
     (run.end - run.start) as usize
 }
 
+/// What `ulimit -v` has set.
+fn address_limit() -> Option<usize> {
+    getrlimit(Resource::As).current.map(|limit| limit as usize)
+}
+
+impl Plan {
+    pub(in crate::pool) fn cost(&self) -> usize {
+        self.missing.iter().map(size_of).sum()
+    }
+}
+
 impl Pages {
-    pub(in crate::pool) fn new(reservation: Reserved, size: usize, page: usize) -> Self {
-        let base = reservation.address.0 as u64;
-        let range = base..base + size as u64;
-        Self { reservation, range, page: page as u64, absent: BTreeMap::new() }
+    pub(in crate::pool) fn new(
+        source: Arc<dyn Source>,
+        page: usize,
+        ceiling: Option<usize>,
+    ) -> Self {
+        let most = ceiling.into_iter().chain(source.capacity()).min().unwrap_or(usize::MAX);
+        Self { source, page, most, ranges: BTreeMap::new() }
     }
 
-    pub(in crate::pool) fn base(&self) -> u64 {
-        self.range.start
+    pub(in crate::pool) fn page(&self) -> u64 {
+        self.page as u64
     }
 
-    /// Commits the fewest pages that make a hole for `need`.
-    pub(in crate::pool) fn grow(&mut self, pool: &Shared, need: &Need) -> Result<(), Shortage> {
-        let vacancies = self.vacancies(&*pool.heap.lock()?);
-        let runs = self.cheapest(&vacancies, need).ok_or_else(|| Error::Exhausted {
-            call: "placing a buffer in the pool's address range",
-            requested: need.size,
-            detail: format!("the range has {} bytes", size_of_run(&self.range)),
-        })?;
-        let mut charge = pool.ledger.charge(runs.iter().map(size_of_run).sum())?;
-        for run in runs {
-            pool.ledger.count_call();
-            // SAFETY: the run is absent or above the limit, and the growth lock keeps it so.
-            unsafe { self.reservation.live()?.commit(self.offset_of(&run), size_of_run(&run)) }?;
-            charge.spend(size_of_run(&run));
-            self.admit(&mut *pool.heap.lock()?, run).map_err(crate::pool::bookkeeping)?;
-        }
-        Ok(())
-    }
-
-    fn offset_of(&self, run: &Range<u64>) -> usize {
-        (run.start - self.range.start) as usize
-    }
-
-    /// In address order. Holes matter only where they touch uncommitted pages.
-    fn vacancies(&self, heap: &Heap) -> Vec<Vacancy> {
-        let holes: Vec<_> = match self.absent.is_empty() {
-            true => vec![heap.ranges.top()],
-            false => heap.ranges.holes().collect(),
-        };
-        let free = holes.iter().map(|hole| (hole.offset..hole.offset + hole.size, true));
-        let absent = self.absent.iter().map(|(&start, &(_, end))| (start..end, false));
-        let mut all: Vec<_> = (free.chain(absent))
-            .chain([(heap.ranges.limit()..self.range.end, false)])
-            .filter(|(range, _)| !range.is_empty())
-            .map(|(range, committed)| Vacancy { range, committed })
-            .collect();
-        all.sort_unstable_by_key(|vacancy| vacancy.range.start);
-        all
-    }
-
-    /// The runs to commit. Among equals it takes the shortest stretch, as best fit would.
-    fn cheapest(&self, vacancies: &[Vacancy], need: &Need) -> Option<Vec<Range<u64>>> {
+    /// The place for `need` that takes the fewest new pages. Among equals it takes the shortest
+    /// stretch, as best fit would.
+    pub(in crate::pool) fn plan(&self, need: &Need, stretches: &[Vec<Vacancy>]) -> Option<Plan> {
         let (size, alignment) = (need.size as u64, need.alignment as u64);
-        let stretches = vacancies.chunk_by(|lower, upper| lower.range.end == upper.range.start);
-        let candidates = stretches.flat_map(|stretch| {
-            let bounds = stretch[0].range.start..stretch[stretch.len() - 1].range.end;
-            let length = size_of_run(&bounds);
-            let starts = stretch.iter().flat_map(move |Vacancy { range, committed }| {
-                let flush_with_end = range.end.checked_sub(size).filter(|_| *committed);
+        let places = stretches.iter().filter_map(|stretch| {
+            let bounds = stretch.first()?.run.start..stretch.last()?.run.end;
+            let starts = stretch.iter().flat_map(move |Vacancy { run, committed }| {
+                let flush_with_end = run.end.checked_sub(size).filter(|_| *committed);
                 let from_end = flush_with_end.map(|start| start & !(alignment - 1));
-                [range.start.checked_next_multiple_of(alignment), from_end]
+                [run.start.checked_next_multiple_of(alignment), from_end]
             });
-            (starts.flatten())
+            let length = size_of(&bounds);
+            let places = (starts.flatten())
                 .filter_map(move |start| Some(start..start.checked_add(size)?))
-                .filter(move |place| bounds.start <= place.start && place.end <= bounds.end)
-                .map(move |place| (self.missing(stretch, place), length))
+                .filter(move |place| bounds.start <= place.start && place.end <= bounds.end);
+            Some(places.map(move |place| (place, stretch, length)))
         });
-        let cost = |runs: &[Range<u64>]| runs.iter().map(size_of_run).sum::<usize>();
-        candidates.min_by_key(|(runs, length)| (cost(runs), *length)).map(|(runs, _)| runs)
+        let cost =
+            |place, stretch| self.missing(stretch, place).map(|it| size_of(&it)).sum::<usize>();
+        let (place, stretch, _) = (places.flatten())
+            .map(|(place, stretch, length)| {
+                (place.clone(), stretch, (cost(place, stretch), length))
+            })
+            .filter(|(_, _, (cost, _))| *cost > 0)
+            .min_by_key(|(_, _, key)| *key)?;
+        Some(Plan { missing: self.missing(stretch, place.clone()).collect(), place })
     }
 
     /// The uncommitted pages under `place`.
-    fn missing(&self, stretch: &[Vacancy], place: Range<u64>) -> Vec<Range<u64>> {
-        let (start, end) = (place.start & !(self.page - 1), place.end.next_multiple_of(self.page));
-        let first = stretch.partition_point(|vacancy| vacancy.range.end <= start);
-        (stretch[first..].iter())
-            .take_while(|vacancy| vacancy.range.start < end)
-            .filter(|vacancy| !vacancy.committed)
-            .map(|vacancy| vacancy.range.start.max(start)..vacancy.range.end.min(end))
-            .collect()
+    fn missing(&self, stretch: &[Vacancy], place: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let (start, end) =
+            (place.start & !(self.page() - 1), place.end.next_multiple_of(self.page()));
+        (stretch.iter().filter(|vacancy| !vacancy.committed))
+            .map(move |vacancy| vacancy.run.start.max(start)..vacancy.run.end.min(end))
+            .filter(|run| !run.is_empty())
     }
 
-    /// Makes a committed run free.
-    fn admit(&mut self, heap: &mut Heap, run: Range<u64>) -> Result<(), moorage_range::Error> {
-        let limit = heap.ranges.limit();
-        if run.start >= limit {
-            heap.ranges.set_limit(run.end)?;
-            if run.start > limit {
-                let skipped = heap.ranges.alloc_in(heap.ranges.top(), limit, run.start - limit)?;
-                self.absent.insert(limit, (skipped, run.start));
+    /// Reserves a small range in advance. `None` if the process has no addresses to spare.
+    pub(in crate::pool) fn reserve_first(&mut self) -> Option<Result<Range<u64>>> {
+        let size = FIRST_RANGE.min(self.most_in_advance()) & !(self.page - 1);
+        let is_worth_it = size > self.page && address_limit().is_none();
+        is_worth_it
+            .then(|| self.add_range(size))
+            .filter(|it| !it.as_ref().is_err_and(Error::is_exhaustion))
+    }
+
+    /// Reserves another range, with room for `size` bytes at `alignment`.
+    pub(in crate::pool) fn reserve(&mut self, size: usize, alignment: usize) -> Result<Range<u64>> {
+        let padded = size.saturating_add(alignment.max(self.page));
+        let least = round_up(padded, self.page).map_err(|_| Self::no_addresses(size))?;
+        let held: usize = self.ranges.values().map(|range| range.size).sum();
+        let ample = held.max(least).saturating_mul(RANGE_GROWTH).max(FIRST_RANGE);
+        let mut ample = ample.min(self.most_in_advance());
+        loop {
+            let size = (ample & !(self.page - 1)).max(least);
+            match self.add_range(size) {
+                // Asking for much less, and not for all that is left, leaves the program some.
+                Err(cause) if cause.is_exhaustion() && size > least => ample /= RANGE_GROWTH,
+                added => return added,
             }
-            return Ok(());
         }
-        let Some((&start, &(mut block, end))) = self.absent.range(..=run.start).next_back() else {
-            return Ok(());
-        };
-        self.absent.remove(&start);
-        if start < run.start {
-            self.absent.insert(start, (block, run.start));
-            block = heap.ranges.split_off(block, run.start - start)?;
-        }
-        if run.end < end {
-            self.absent.insert(run.end, (heap.ranges.split_off(block, run.end - run.start)?, end));
-        }
-        heap.ranges.free(block)
     }
 
-    /// Gives back idle pages, from the smallest holes first, until `wanted` bytes are gone.
-    pub(in crate::pool) fn give_back(&mut self, pool: &Shared, wanted: usize) -> Result<usize> {
-        let claimed = self.claim_idle(&mut *pool.heap.lock()?, wanted);
-        let claimed = claimed.into_iter().map(|(block, run)| (size_of_run(&run), (block, run)));
-        let released = pool.ledger.release_each(claimed, |(block, run)| {
-            // SAFETY: the pages were free and untainted, and the block keeps buffers off them.
-            unsafe { self.reservation.live()?.decommit(self.offset_of(&run), size_of_run(&run)) }?;
-            self.absent.insert(run.start, (block, run.end));
-            Ok(())
+    /// Returns the usable part. That leaves out the last page, so that no two such parts touch.
+    fn add_range(&mut self, size: usize) -> Result<Range<u64>> {
+        let range = AddressRange::reserve(&self.source, size, self.page)?;
+        let usable = range.start..range.start + (size - self.page) as u64;
+        self.ranges.insert(range.start, range);
+        Ok(usable)
+    }
+
+    fn no_addresses(requested: usize) -> Error {
+        let detail = "no address space is that large".into();
+        Error::Exhausted { call: "reserving addresses", requested, detail }
+    }
+
+    /// The largest range that a pool reserves, unless one request needs more.
+    fn most_in_advance(&self) -> usize {
+        let limit = address_limit().map(|limit| limit / SHARE_OF_ADDRESS_LIMIT);
+        let useful =
+            self.most.saturating_mul(ADDRESSES_PER_BYTE).max(16 * self.page.min(FIRST_RANGE));
+        useful.min(limit.unwrap_or(1 << 44))
+    }
+
+    /// Gives up the ranges of which nothing is committed, but for a small one. `forget` is told of
+    /// each first.
+    pub(in crate::pool) fn release_empty_ranges(
+        &mut self,
+        mut forget: impl FnMut(u64) -> Result<()>,
+    ) {
+        let small = FIRST_RANGE.min(self.most_in_advance());
+        let kept = self.ranges.values().find(|range| range.size <= small).map(|range| range.start);
+        self.ranges.retain(|&start, range| {
+            range.committed > 0 || Some(start) == kept || forget(start).is_err()
         });
-        self.retract(&mut *pool.heap.lock()?).map_err(crate::pool::bookkeeping)?;
-        released
     }
 
-    fn claim_idle(&self, heap: &mut Heap, mut wanted: usize) -> Vec<(Block, Range<u64>)> {
-        heap.park_tainted();
-        let mut holes: Vec<_> = heap.ranges.holes().filter(|hole| hole.size >= self.page).collect();
-        holes.sort_unstable_by_key(|hole| hole.size);
-        let mut claimed = Vec::new();
-        for hole in holes {
-            let end = (hole.offset + hole.size) & !(self.page - 1);
-            let start = hole.offset.next_multiple_of(self.page);
-            let start = start.max(end.saturating_sub(wanted as u64) & !(self.page - 1));
-            if start < end
-                && heap.tainted(start..end).next().is_none()
-                && let Ok(block) = heap.ranges.alloc_in(hole, start, end - start)
-            {
-                wanted = wanted.saturating_sub((end - start) as usize);
-                claimed.push((block, start..end));
-            }
-        }
-        claimed
+    fn range_of(&mut self, run: &Range<u64>) -> Result<&mut AddressRange> {
+        let range = self.ranges.range_mut(..=run.start).next_back().map(|(_, range)| range);
+        range.ok_or_else(|| Error::invalid("pool bookkeeping", "pages lie in no range"))
     }
 
-    /// Lowers the limit past the absent runs that touch it.
-    fn retract(&mut self, heap: &mut Heap) -> Result<(), moorage_range::Error> {
-        while let Some(last) = self.absent.last_entry()
-            && last.get().1 == heap.ranges.limit()
-        {
-            let (start, (block, _)) = last.remove_entry();
-            heap.ranges.free(block)?;
-            heap.ranges.set_limit(start)?;
-        }
-        Ok(())
+    /// # Safety
+    ///
+    /// `run` is one that a plan found missing, and has not been committed since.
+    pub(in crate::pool) unsafe fn commit(
+        &mut self,
+        run: &Range<u64>,
+        charge: &mut Charge,
+    ) -> Result<()> {
+        charge.count_call();
+        // SAFETY: the caller's promise.
+        unsafe { self.range_of(run)?.commit(run) }.map(|()| charge.spend(size_of(run)))
+    }
+
+    /// # Safety
+    ///
+    /// The pages are committed, and nothing uses them any more.
+    pub(in crate::pool) unsafe fn decommit(&mut self, run: &Range<u64>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.range_of(run)?.decommit(run) }
     }
 }

@@ -1,37 +1,62 @@
-//! A reserved range that leaves its driver alone once that has shut down.
+//! One reserved range of addresses, which leaves its driver alone once that has shut down.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::memory::{Address, Reservation, Source};
+use crate::memory::{Reservation, Source};
 
-pub(in crate::pool) struct Reserved {
+pub(super) struct AddressRange {
     source: Arc<dyn Source>,
-    pub(in crate::pool) address: Address,
+    pub(super) start: u64,
+    pub(super) size: usize,
+    pub(super) committed: usize,
     /// `None` only while it is dropped.
-    range: Option<Box<dyn Reservation>>,
+    reservation: Option<Box<dyn Reservation>>,
 }
 
-impl Reserved {
-    pub(in crate::pool) fn new(source: &Arc<dyn Source>, size: usize, page: usize) -> Result<Self> {
+impl AddressRange {
+    pub(super) fn reserve(source: &Arc<dyn Source>, size: usize, page: usize) -> Result<Self> {
         if !source.is_alive() {
             return Err(Error::ShutDown);
         }
-        let range = source.reserve(size, page)?;
-        Ok(Self { source: Arc::clone(source), address: range.address(), range: Some(range) })
+        let reservation = source.reserve(size, page)?;
+        let (source, start) = (Arc::clone(source), reservation.address().0 as u64);
+        Ok(Self { source, start, size, committed: 0, reservation: Some(reservation) })
     }
 
-    /// The range, for a call that reaches the driver.
-    pub(in crate::pool) fn live(&self) -> Result<&dyn Reservation> {
-        self.range.as_deref().filter(|_| self.source.is_alive()).ok_or(Error::ShutDown)
+    /// # Safety
+    ///
+    /// `run` is whole pages of this range, none of which is committed.
+    pub(super) unsafe fn commit(&mut self, run: &Range<u64>) -> Result<()> {
+        let (offset, len) = self.locate(run);
+        // SAFETY: the caller's promise.
+        unsafe { self.live()?.commit(offset, len) }.map(|()| self.committed += len)
+    }
+
+    /// # Safety
+    ///
+    /// `run` is committed pages of this range, which nothing uses any more.
+    pub(super) unsafe fn decommit(&mut self, run: &Range<u64>) -> Result<()> {
+        let (offset, len) = self.locate(run);
+        // SAFETY: the caller's promise.
+        unsafe { self.live()?.decommit(offset, len) }.map(|()| self.committed -= len)
+    }
+
+    fn locate(&self, run: &Range<u64>) -> (usize, usize) {
+        ((run.start - self.start) as usize, (run.end - run.start) as usize)
+    }
+
+    fn live(&self) -> Result<&dyn Reservation> {
+        self.reservation.as_deref().filter(|_| self.source.is_alive()).ok_or(Error::ShutDown)
     }
 }
 
-impl Drop for Reserved {
+impl Drop for AddressRange {
     fn drop(&mut self) {
         if !self.source.is_alive() {
             // Their destructors could call the driver.
-            std::mem::forget((self.range.take(), Arc::clone(&self.source)));
+            std::mem::forget((self.reservation.take(), Arc::clone(&self.source)));
         }
     }
 }

@@ -1,95 +1,196 @@
-//! Which free bytes a stream may still be using.
+//! The fences on free bytes.
 //!
-//! A block with one pending stream goes straight back to the allocator, so that it merges with its
-//! neighbours and that stream can reuse it at once. A taint remembers the fence. Taints stay when
-//! their bytes are reused, so a steady loop on one stream only reads this map.
+//! While there are few marks they stay when their bytes are reused, which does no harm, since the new
+//! owner inherits them. A steady loop on one stream then never changes the map, and finds the same
+//! mark each time, through a memo.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::stream::Point;
+use super::run_map::RunMap;
+use crate::stream::{Point, State, Timeline, Uses};
 
-#[derive(Debug, Default)]
-pub(in crate::pool) struct Taints {
-    /// Disjoint ranges, by start.
-    ranges: BTreeMap<u64, Taint>,
-    /// The count at which passed taints are next swept out.
-    sweep_at: usize,
+/// With more marks than this, those under a new block are removed.
+const FEW_MARKS: usize = 64;
+/// With this many, a freed block becomes pending at once. That bounds what one search can run into.
+const MOST_MARKS: usize = 256;
+const MEMOS: usize = 32;
+/// Addresses that agree above this bit share a memo.
+const MEMO_SHIFT: u32 = 26;
+
+/// The points up to which streams may touch some bytes. Nearly always there is just one.
+#[derive(Clone)]
+pub(super) struct Mark {
+    first: Point,
+    rest: Option<Arc<[Point]>>,
 }
 
-#[derive(Debug)]
-struct Taint {
+impl From<Point> for Mark {
+    fn from(first: Point) -> Self {
+        Self { first, rest: None }
+    }
+}
+
+impl Mark {
+    pub(super) fn of(mut points: impl Iterator<Item = Point>) -> Option<Self> {
+        let (first, rest) = (points.next()?, points.collect::<Vec<_>>());
+        Some(Self { first, rest: (!rest.is_empty()).then(|| rest.into()) })
+    }
+
+    pub(super) fn any_point(&self) -> &Point {
+        &self.first
+    }
+
+    pub(super) fn unpassed(&self) -> impl Iterator<Item = &Point> {
+        let rest = self.rest.as_deref().unwrap_or_default();
+        std::iter::once(&self.first).chain(rest).filter(|point| !point.has_passed())
+    }
+
+    pub(super) fn state(&self) -> State {
+        self.unpassed().map(Point::state).max().unwrap_or(State::Passed)
+    }
+
+    /// A point that keeps the bytes from a request on `stream`.
+    pub(super) fn obstacle(&self, stream: Option<&Arc<Timeline>>) -> Option<&Point> {
+        self.unpassed().find(|point| !stream.is_some_and(|stream| point.is_behind(stream)))
+    }
+
+    fn is_same_point(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.first, &other.first);
+        (self.rest.is_none() && other.rest.is_none())
+            && (ours.epoch == theirs.epoch && ours.is_on(&theirs.timeline))
+    }
+}
+
+/// A run that had the mark of one point, when the map had `version`.
+#[derive(Clone, Copy, Default)]
+struct Memo {
+    start: u64,
     end: u64,
-    point: Point,
+    stream: u64,
+    epoch: u64,
+    version: u64,
 }
 
-impl Taint {
-    fn is(&self, point: &Point) -> bool {
-        self.point.epoch == point.epoch && self.point.is_on(&point.timeline)
-    }
+#[derive(Default)]
+pub(super) struct Marks {
+    runs: RunMap<Mark>,
+    /// Rises whenever bytes lose a mark or get another.
+    version: u64,
+    /// The frees until the marks that have passed are next forgotten.
+    frees_to_sweep: usize,
+    memos: [Memo; MEMOS],
 }
 
-impl Taints {
-    #[inline]
-    pub(in crate::pool) fn is_empty(&self) -> bool {
-        self.ranges.is_empty()
+fn memo_of(address: u64) -> usize {
+    (address >> MEMO_SHIFT) as usize % MEMOS
+}
+
+impl Marks {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.runs.len() == 0
     }
 
-    /// Makes `point`, which is ordered after whatever was there, the fence of `range`.
-    pub(in crate::pool) fn set(&mut self, range: Range<u64>, point: Point) {
-        let Range { mut start, mut end } = range;
-        let below = self.ranges.range(..=start).next_back();
-        if below.is_some_and(|(_, taint)| taint.end >= end && taint.is(&point)) {
-            return;
-        }
-        self.clear(start..end);
-        if let Some((&lower, taint)) = self.ranges.range(..start).next_back()
-            && taint.end == start
-            && taint.is(&point)
-        {
-            start = lower;
-        }
-        if self.ranges.get(&end).is_some_and(|taint| taint.is(&point)) {
-            end = self.ranges.remove(&end).map_or(end, |taint| taint.end);
-        }
-        self.ranges.insert(start, Taint { end, point });
-        if self.ranges.len() > self.sweep_at {
-            self.sweep();
+    /// The epoch of `stream` that is the only fence on all of `run`, if a memo knows it.
+    #[inline(always)]
+    pub(super) fn recall(&self, run: Range<u64>, stream: &Timeline) -> Option<u64> {
+        let memo = &self.memos[memo_of(run.start)];
+        let holds = memo.stream == stream.id && memo.version == self.version;
+        (holds && memo.start <= run.start && run.end <= memo.end).then_some(memo.epoch)
+    }
+
+    /// Whether a memo knows that `run` has the mark of `point` already.
+    #[inline(always)]
+    pub(super) fn has(&self, run: Range<u64>, point: &Point) -> bool {
+        self.recall(run, &point.timeline) == Some(point.epoch)
+    }
+
+    fn memorise(&mut self, near: u64, Range { start, end }: Range<u64>, mark: &Mark) {
+        if mark.rest.is_none() {
+            let (stream, epoch, version) = (mark.first.timeline.id, mark.first.epoch, self.version);
+            self.memos[memo_of(near)] = Memo { start, end, stream, epoch, version };
         }
     }
 
-    fn clear(&mut self, Range { start, end }: Range<u64>) {
-        while let Some((&first, taint)) = self.ranges.range_mut(..end).next_back()
-            && taint.end > start
-        {
-            let rest = (taint.end > end).then(|| Taint { point: taint.point.clone(), ..*taint });
-            if first < start {
-                taint.end = start;
-            } else {
-                self.ranges.remove(&first);
+    /// Whether a block that is being freed may leave a mark.
+    pub(super) fn has_room(&mut self) -> bool {
+        if self.frees_to_sweep == 0 {
+            self.runs.retain(|mark| mark.state() != State::Passed);
+            self.frees_to_sweep = self.runs.len() + FEW_MARKS;
+        }
+        self.frees_to_sweep -= 1;
+        self.runs.len() < MOST_MARKS
+    }
+
+    /// Gives `run` a mark, which is ordered after whatever it had.
+    pub(super) fn set(&mut self, run: Range<u64>, mark: Mark) {
+        let same_at = |address: Option<u64>| {
+            let (run, other) = self.runs.get(address?)?;
+            other.is_same_point(&mark).then_some(run)
+        };
+        let whole = match same_at(Some(run.start)) {
+            Some(whole) if run.end <= whole.end => whole,
+            inside => {
+                let below = inside.or_else(|| same_at(run.start.checked_sub(1)));
+                let end = same_at(Some(run.end)).map_or(run.end, |above| above.end);
+                let whole = below.map_or(run.start, |below| below.start)..end;
+                self.version += 1;
+                self.runs.insert(whole.clone(), mark.clone());
+                whole
             }
-            self.ranges.extend(rest.map(|rest| (end, rest)));
+        };
+        self.memorise(run.start, whole, &mark);
+    }
+
+    /// Gives `uses` the fences on `run`, if `stream` may inherit all of them. Otherwise returns a
+    /// mark that it may not, with all of that mark's bytes.
+    pub(super) fn inherit(
+        &mut self,
+        run: Range<u64>,
+        stream: Option<&Arc<Timeline>>,
+        uses: &mut Uses,
+    ) -> Result<(), (Range<u64>, Mark)> {
+        let mut marks = self.runs.overlapping(run.clone());
+        if let Some((marked, mark)) = marks.find(|(_, mark)| mark.obstacle(stream).is_some()) {
+            return Err((marked, mark.clone()));
         }
+        drop(marks);
+        let (mut lowest, mut any_passed) = (None, false);
+        for (marked, mark) in self.runs.overlapping(run.clone()) {
+            any_passed |= mark.unpassed().map(|it| uses.hold(it.clone().into())).count() == 0;
+            lowest = Some((marked, mark));
+        }
+        match lowest {
+            Some(_) if any_passed || self.runs.len() > FEW_MARKS => self.remove(run),
+            Some((marked, mark)) => self.memorise(run.start, marked, &mark.clone()),
+            None => {}
+        }
+        Ok(())
     }
 
-    /// Forgets the taints that have passed.
-    pub(in crate::pool) fn sweep(&mut self) {
-        self.ranges.retain(|_, taint| !taint.point.has_passed());
-        self.sweep_at = 2 * self.ranges.len() + 32;
+    pub(super) fn remove(&mut self, run: Range<u64>) {
+        self.version += 1;
+        self.runs.remove(run);
     }
 
-    /// The unpassed taints that overlap `range`, whole and from the highest down.
-    pub(in crate::pool) fn within(
-        &self,
-        range: Range<u64>,
-    ) -> impl Iterator<Item = (Range<u64>, &Point)> {
-        (self.ranges.range(..range.end).rev())
-            .take_while(move |(_, taint)| taint.end > range.start)
-            .filter(|(_, taint)| !taint.point.has_passed())
-            .map(|(&start, taint)| (start..taint.end, &taint.point))
+    pub(super) fn clear(&mut self) {
+        self.version += 1;
+        self.runs = RunMap::default();
     }
 
-    pub(in crate::pool) fn points(&self) -> impl Iterator<Item = &Point> {
-        self.ranges.values().map(|taint| &taint.point)
+    /// The marks on `run` that have not passed, cut to it, from the highest down.
+    pub(super) fn within(&self, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Mark)> {
+        (self.runs.overlapping(run.clone()))
+            .filter(|(_, mark)| mark.state() != State::Passed)
+            .map(move |(marked, mark)| (super::run_map::overlap(&marked, &run), mark))
+    }
+
+    /// The parts of `run` that no stream may touch, from the highest down. Some may be empty.
+    pub(super) fn idle_parts(&self, run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let (start, mut end) = (run.start, run.end);
+        let marked =
+            self.within(run).map(|(marked, _)| marked).chain(std::iter::once(start..start));
+        marked.map(move |marked| marked.end..std::mem::replace(&mut end, marked.start))
     }
 }

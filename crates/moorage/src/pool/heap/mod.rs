@@ -1,270 +1,263 @@
-//! The free and waiting blocks of a pool: everything behind its lock. It calls no driver.
+//! Where blocks go, and when their bytes may go to someone else.
+//!
+//! A heap is plain bookkeeping over addresses: it calls no driver and takes no lock of the pool.
+//! `space` knows which bytes are free. `marks` and `pending` know which of those a stream or a
+//! transfer may still touch. This file has placing and freeing, and `extents` has the calls with
+//! which memory comes and goes.
 
-pub(super) mod marks;
+#![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
+mod census;
+mod extents;
+mod gaps;
+mod history;
+mod idle_segments;
+mod marks;
+mod pending;
+mod run_map;
+mod space;
+
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
 
-use moorage_range::{Block, RangeAllocator};
+pub(super) use self::extents::Reach;
+use self::gaps::Gaps;
+pub(super) use self::gaps::Vacancy;
+pub(super) use self::history::History;
+use self::marks::{Mark, Marks};
+use self::pending::Pending;
+use self::space::Space;
+pub(super) use self::space::{Layout, Mixing, NewSegment, Place};
+use crate::stream::{FenceSet, Point, State, Timeline, Uses};
 
-use crate::memory::Address;
-use crate::pool::engine::lease::{Record, Records};
-use crate::pool::engine::trace::Entry;
-use crate::pool::heap::marks::Taints;
-use crate::region::Region;
-use crate::stream::{Fence, Point, State, Stream};
+/// The pending blocks that one call frees, so that no drop waits long for the lock.
+const RELEASE_BATCH: usize = 64;
 
-/// Records kept for reuse. Beyond this many, they go back to the global allocator.
-const SPARE_RECORDS: usize = 4096;
-
-/// What a request needs from the heap.
+/// What a request needs of a heap.
 #[derive(Clone, Copy)]
-pub(in crate::pool) struct Need<'a> {
-    /// The bytes that the caller asked for, or 0 for a warm-up, which is no allocation.
-    pub(in crate::pool) len: usize,
-    /// The bytes of the block.
-    pub(in crate::pool) size: usize,
-    pub(in crate::pool) class: usize,
-    pub(in crate::pool) alignment: usize,
-    pub(in crate::pool) stream: Option<&'a Stream>,
+pub(super) struct Need<'a> {
+    pub(super) size: usize,
+    pub(super) alignment: usize,
+    /// The stream that may inherit fences.
+    pub(super) stream: Option<&'a Arc<Timeline>>,
+    /// Whether the bytes are only being set aside, for later requests of any size.
+    pub(super) is_reserve: bool,
 }
 
-/// A block that stays out of the allocator until its fences allow reuse.
-pub(in crate::pool) struct Parked {
-    block: Block,
-    pub(in crate::pool) size: u64,
-    pub(in crate::pool) fences: Vec<Fence>,
+/// How long a search may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// The same time, whatever the backlog. It may overlook something.
+    Quick,
+    /// It overlooks nothing. For when the alternative is to fail.
+    Thorough,
 }
 
-pub(in crate::pool) struct Heap {
-    /// Its offsets are addresses.
-    pub(in crate::pool) ranges: RangeAllocator,
-    pub(in crate::pool) taints: Taints,
-    pub(in crate::pool) parked: Vec<Parked>,
-    /// The segments, by the first address that they give out.
-    pub(in crate::pool) segments: BTreeMap<u64, Arc<Region>>,
-    /// Whether buffers need to know their segment.
-    registered: bool,
-    /// The bytes in buffers and in thread caches.
-    pub(in crate::pool) issued: usize,
-    pub(in crate::pool) placements: u64,
-    /// Tasks and threads that wait for a block.
-    pub(in crate::pool) waiters: Vec<Waker>,
-    /// The blocks that a block pool's initialiser has yet to prepare.
-    pub(in crate::pool) fresh: Option<BTreeSet<u64>>,
-    /// What the recorder has yet to write.
-    pub(in crate::pool) journal: Option<Vec<Entry>>,
-    spares: Records,
-    spare_room: usize,
+/// `K` is what the owner keeps for each segment.
+pub(super) struct Heap<K> {
+    /// The bytes that were placed and not freed.
+    issued: usize,
+    history: History,
+    marks: Marks,
+    space: Space<K>,
+    pending: Pending,
+    gaps: Gaps,
+    /// The runs that other heaps have borrowed: the block and the end of each, by start.
+    lent: BTreeMap<u64, (Place, u64)>,
+    lent_bytes: usize,
+    borrowed_bytes: usize,
 }
 
-fn is_own(point: &Point, stream: Option<&Stream>) -> bool {
-    stream.is_some_and(|stream| point.is_on(&stream.timeline))
-}
-
-impl Heap {
-    pub(in crate::pool) fn new(base: u64, registered: bool) -> Self {
+impl<K: Clone> Heap<K> {
+    /// `on_ticket` is woken, on any thread, when the ticket of a pending block settles.
+    pub(super) fn new(layout: Layout, on_ticket: Waker) -> Self {
+        let (history, marks, gaps, lent) = Default::default();
+        let (space, pending) = (Space::new(layout), Pending::new(on_ticket));
         Self {
-            ranges: RangeAllocator::over(base..base),
-            taints: Taints::default(),
-            parked: Vec::new(),
-            segments: BTreeMap::new(),
-            registered,
             issued: 0,
-            placements: 0,
-            waiters: Vec::new(),
-            fresh: None,
-            journal: None,
-            spares: Records::EMPTY,
-            spare_room: SPARE_RECORDS,
+            history,
+            marks,
+            space,
+            pending,
+            gaps,
+            lent,
+            lent_bytes: 0,
+            borrowed_bytes: 0,
         }
     }
 
-    /// A free block, and the point on the request's own stream that it inherits.
+    /// Places a block. `uses`, which has no fence, gets those that the block inherits.
     #[inline(always)]
-    pub(in crate::pool) fn place(&mut self, need: &Need) -> Option<(Block, Option<Point>)> {
+    pub(super) fn place(&mut self, need: &Need, effort: Effort, uses: &mut Uses) -> Option<Place> {
+        let place = self.find(need, effort, uses)?;
+        self.count_issued(need.size);
+        Some(place)
+    }
+
+    #[inline(always)]
+    fn count_issued(&mut self, size: usize) {
+        self.issued += size;
+        self.history.note_placed(size, self.issued);
+    }
+
+    #[inline(always)]
+    fn find(&mut self, need: &Need, effort: Effort, uses: &mut Uses) -> Option<Place> {
         loop {
-            let block = self.ranges.alloc_aligned(need.size as u64, need.alignment as u64).ok()?;
-            if self.taints.is_empty() {
-                return Some((block, None));
+            let place = self.space.alloc(need, effort)?;
+            if self.marks.is_empty() {
+                return Some(place);
             }
-            if let Some(inherited) = self.inherit_or_park(block, need) {
-                return Some((block, inherited));
+            if let Some(stream) = need.stream
+                && let Some(epoch) = self.marks.recall(place.run(need.size), stream)
+            {
+                uses.inherit(stream, epoch);
+                return Some(place);
+            }
+            if self.inherit_or_set_aside(place, need, uses) {
+                return Some(place);
             }
         }
     }
 
-    /// `None` if another stream may still use part of the block. That part is then parked.
+    /// Hands the block's marks on to `uses`, and returns true. If the request may not inherit one of
+    /// them, the marked bytes become pending, and the rest of the block is free again.
     #[inline(never)]
-    fn inherit_or_park(&mut self, block: Block, need: &Need) -> Option<Option<Point>> {
-        let start = block.offset();
-        let end = start + need.size as u64;
-        let (mut latest, mut busy) = (None::<&Point>, None);
-        for (range, point) in self.taints.within(start..end) {
-            if !is_own(point, need.stream) {
-                busy = Some(range);
-                break;
-            } else if latest.is_none_or(|latest| latest.epoch < point.epoch) {
-                latest = Some(point);
-            }
-        }
-        let Some(busy) = busy else { return Some(latest.cloned()) };
-        // Parking all of the taint saves the next search from landing on the rest of it. The bytes
-        // on either side go back, or a failed stream would keep them too.
-        let size = (busy.end - start).min(self.ranges.room_of(block).unwrap_or(end - start));
-        let size = if self.ranges.resize(block, size).is_ok() { size } else { end - start };
-        let below = busy.start.saturating_sub(start);
-        if below > 0
-            && let Ok(tainted) = self.ranges.split_off(block, below)
-        {
-            self.free(block, below, None);
-            self.park_over_taints(tainted, size - below);
+    fn inherit_or_set_aside(&mut self, place: Place, need: &Need, uses: &mut Uses) -> bool {
+        let Err((marked, mark)) = self.marks.inherit(place.run(need.size), need.stream, uses)
+        else {
+            return true;
+        };
+        // All of the mark goes, or the next search would land on the rest of it.
+        let (place, size) = self.space.narrow_to(place, need.size, marked.clone());
+        let run = place.run(size);
+        if marked.start <= run.start && run.end <= marked.end {
+            self.pending.await_stream(place, size, mark, need.stream);
         } else {
-            self.park_over_taints(block, size);
+            self.pending.quarantine(size);
         }
-        None
+        self.marks.remove(run);
+        false
     }
 
-    fn park_over_taints(&mut self, block: Block, size: u64) {
-        let taints = self.taints.within(block.offset()..block.offset() + size);
-        let fences = taints.map(|(_, point)| point.clone().into()).collect();
-        self.parked.push(Parked { block, size, fences });
-    }
-
+    /// Frees a block on which at most one stream has work, up to `point`.
     #[inline(always)]
-    pub(in crate::pool) fn spare(&mut self) -> Option<Box<Record>> {
-        self.spares.pop().inspect(|_| self.spare_room += 1)
-    }
-
-    /// Makes `record` the record of `block`.
-    #[inline(always)]
-    pub(in crate::pool) fn issue(&mut self, record: &mut Record, block: Block, need: &Need) {
-        (record.class, record.size, record.len) = (need.class, need.size, need.len);
-        (record.address, record.block) = (Address(block.offset() as usize), Some(block));
-        if self.registered {
-            let segment = self.segments.range(..=block.offset()).next_back();
-            record.region = segment.map(|(_, region)| Arc::clone(region));
-        }
-        self.issued += need.size;
-        self.placements += u64::from(need.len != 0);
-        if let Some(journal) = self.journal.as_mut().filter(|_| need.len != 0) {
-            let stream = need.stream.map(|stream| &stream.timeline);
-            journal.push(Entry::new(false, record.address.0, need.len, stream));
-        }
-    }
-
-    /// Takes back a block with its fences. Returns the record if it is not kept as a spare.
-    #[inline(always)]
-    pub(in crate::pool) fn take_back(&mut self, mut record: Box<Record>) -> Option<Box<Record>> {
-        if let Some(block) = record.block.take() {
-            record.region = None;
-            self.issued -= record.size;
-            if let Some(journal) = self.journal.as_mut().filter(|_| record.len != 0) {
-                let stream = record.uses.last().map(|last| &last.timeline);
-                journal.push(Entry::new(true, record.address.0, record.len, stream));
+    pub(super) fn free(&mut self, place: Place, size: usize, point: Option<&Point>) {
+        self.count_freed(size);
+        match point {
+            Some(point) if !point.has_passed() && !self.marks.has(place.run(size), point) => {
+                self.free_behind_streams(place, size, point.clone().into());
             }
-            if record.uses.is_simple() {
-                self.free(block, record.size as u64, record.uses.replace_last(None));
-            } else {
-                self.park(block, &mut record);
-            }
-        } else {
-            // An empty buffer can have fences too, and the record's next block must not get them.
-            record.uses = Default::default();
+            _ => self.space.free(place),
         }
-        if self.spare_room == 0 {
-            return Some(record);
-        }
-        self.spare_room -= 1;
-        self.spares.push(record);
-        None
     }
 
+    /// Frees a block once all of `fences` allow it.
     #[cold]
-    fn park(&mut self, block: Block, record: &mut Record) {
-        record.uses.tidy();
-        let size = record.size as u64;
-        if record.uses.is_simple() {
-            self.free(block, size, record.uses.replace_last(None));
+    pub(super) fn free_behind(&mut self, place: Place, size: usize, fences: FenceSet) {
+        self.count_freed(size);
+        if fences.has_failed() {
+            self.pending.quarantine(size);
         } else {
-            self.parked.push(Parked { block, size, fences: record.uses.drain() });
+            self.free_behind_tickets(place, size, fences);
         }
     }
 
     #[inline(always)]
-    fn free(&mut self, block: Block, size: u64, point: Option<Point>) {
-        if let Some(point) = point.filter(|point| !point.has_passed()) {
-            self.taints.set(block.offset()..block.offset() + size, point);
-        }
-        let freed = self.ranges.free(block);
-        debug_assert!(freed.is_ok(), "a block has one record");
+    fn count_freed(&mut self, size: usize) {
+        self.issued -= size;
+        self.history.note_freed(size);
     }
 
-    /// Frees the parked blocks that wait for nothing, or only for `stream`.
-    pub(in crate::pool) fn unpark(&mut self, stream: Option<&Stream>) {
-        let mut parked = std::mem::take(&mut self.parked);
-        parked.retain_mut(|Parked { block, size, fences }| {
-            fences.retain(|fence| fence.state() != State::Passed);
-            let ready = fences.iter().all(|f| f.point().is_some_and(|at| is_own(at, stream)));
-            if ready {
-                let latest = fences.iter().filter_map(Fence::point).max_by_key(|at| at.epoch);
-                self.free(*block, *size, latest.cloned());
-            }
-            !ready
+    fn free_behind_tickets(&mut self, place: Place, size: usize, fences: FenceSet) {
+        let Some(fences) = self.pending.await_tickets(place, size, fences) else { return };
+        match Mark::of(fences.into_points()) {
+            Some(mark) => self.free_behind_streams(place, size, mark),
+            None => self.space.free(place),
+        }
+    }
+
+    /// A block that only streams may touch merges with its free neighbours at once, under a mark.
+    /// So a loop on one stream fragments the heap no more than a loop without streams.
+    #[inline(never)]
+    fn free_behind_streams(&mut self, place: Place, size: usize, mark: Mark) {
+        if self.marks.has_room() {
+            self.free_marked(place, size, mark);
+        } else {
+            self.marks.remove(place.run(size));
+            self.pending.await_stream(place, size, mark, None);
+        }
+    }
+
+    fn free_marked(&mut self, place: Place, size: usize, mark: Mark) {
+        match mark.state() {
+            State::Failed => return self.pending.quarantine(size),
+            State::Pending => self.set_mark(place.run(size), mark),
+            State::Passed => {}
+        }
+        self.space.free(place);
+    }
+
+    fn set_mark(&mut self, run: Range<u64>, mark: Mark) {
+        mark.unpassed().for_each(|point| self.pending.watch(point));
+        self.marks.set(run, mark);
+    }
+
+    /// Frees some of the blocks whose tickets have settled. Returns whether there were any.
+    pub(super) fn release_after_tickets(&mut self) -> bool {
+        let settled = self.pending.after_tickets(RELEASE_BATCH);
+        let any = !settled.is_empty();
+        for (place, size, fences) in settled {
+            self.free_behind_tickets(place, size, fences);
+        }
+        any
+    }
+
+    /// Frees some of the blocks that wait for `awaited` and need not any more, because it has passed
+    /// them or because `stream` is ordered after them. Returns whether there were any.
+    pub(super) fn release_after(&mut self, awaited: &Timeline, stream: Option<&Timeline>) -> bool {
+        if self.pending.give_up_if_failed(awaited) {
+            self.quarantine_failed_marks();
+            return false;
+        }
+        let behind = stream.map_or(0, |stream| match stream.id == awaited.id {
+            true => u64::MAX,
+            false => stream.order.latest_of(awaited),
         });
-        self.parked = parked;
-    }
-
-    /// Parks the free bytes that a stream may still use, so that every hole is idle.
-    pub(in crate::pool) fn park_tainted(&mut self) {
-        self.taints.sweep();
-        if self.taints.is_empty() {
-            return;
+        let ready = self.pending.up_to(awaited, behind.max(awaited.passed_epoch()), RELEASE_BATCH);
+        let any = !ready.is_empty();
+        ready.into_iter().for_each(|(place, size, mark)| self.free_marked(place, size, mark));
+        if self.pending.streams() == 0 {
+            self.marks.clear();
         }
-        for hole in self.ranges.holes().collect::<Vec<_>>() {
-            let parts = self.tainted(hole.offset..hole.offset + hole.size);
-            let parts: Vec<_> = parts.map(|(part, _)| part).collect();
-            for Range { start, end } in parts.into_iter().rev() {
-                if let Ok(block) = self.ranges.alloc_in(hole, start, end - start) {
-                    self.park_over_taints(block, end - start);
-                }
-            }
-        }
+        any
     }
 
-    /// The parts of `range` that have an unpassed taint, from the highest down.
-    pub(in crate::pool) fn tainted(
-        &self,
-        range: Range<u64>,
-    ) -> impl Iterator<Item = (Range<u64>, &Point)> {
-        let clip = move |part: Range<u64>| part.start.max(range.start)..part.end.min(range.end);
-        self.taints.within(range.start..range.end).map(move |(part, point)| (clip(part), point))
+    /// How many streams may hold back memory.
+    pub(super) fn awaited_streams(&self) -> usize {
+        self.pending.streams()
     }
 
-    /// The latest pending point of each stream that holds back memory.
-    pub(in crate::pool) fn awaited_points(&self) -> Vec<Point> {
-        let parked = self.parked.iter().flat_map(|parked| &parked.fences).filter_map(Fence::point);
-        let mut latest: Vec<Point> = Vec::new();
-        for point in self.taints.points().chain(parked).filter(|at| at.state() == State::Pending) {
-            match latest.iter_mut().find(|known| known.is_on(&point.timeline)) {
-                Some(known) => known.epoch = known.epoch.max(point.epoch),
-                None => latest.push(point.clone()),
-            }
-        }
-        latest
+    /// The latest point that holds back memory, on each of up to `count` streams. They take turns.
+    pub(super) fn next_awaited(&mut self, count: usize) -> Vec<Point> {
+        self.pending.next_awaited(count)
     }
 
-    /// Takes one entry of `waker` off the waiters.
-    pub(in crate::pool) fn delist(&mut self, waker: &Waker) -> Option<Waker> {
-        let place = self.waiters.iter().position(|waiter| waiter.will_wake(waker))?;
-        Some(self.waiters.swap_remove(place))
+    pub(super) fn awaits_tickets(&self) -> bool {
+        self.pending.has_tickets()
     }
 
-    /// Stops keeping spare records, each of which keeps the pool alive.
-    pub(in crate::pool) fn close(&mut self) -> Records {
-        self.spare_room = 0;
-        std::mem::take(&mut self.spares)
+    pub(super) fn issued(&self) -> usize {
+        self.issued
+    }
+
+    pub(super) fn history(&mut self) -> &mut History {
+        &mut self.history
+    }
+
+    /// What the owner keeps for the segment that has `address`.
+    pub(super) fn key_at(&self, address: u64) -> Option<&K> {
+        self.space.key_at(address)
     }
 }

@@ -10,6 +10,8 @@ use crate::region::Region;
 
 /// In `state`, beside the number of holders: look-ups may pin it.
 const LISTED: u64 = 1 << 63;
+/// In `state`, only beside `LISTED`: eviction passed it over, and its last holder must say when it goes.
+const AWAITED: u64 = 1 << 62;
 
 pub(super) struct Contents {
     /// The region's, where a hit reads it without another cache miss.
@@ -17,6 +19,15 @@ pub(super) struct Contents {
     /// The driver's id of the allocation, or 0.
     pub(super) buffer_id: u64,
     pub(super) region: Box<Region>,
+}
+
+/// What is left for the last holder of an entry to do.
+pub(super) enum Unpinned {
+    Nothing,
+    /// The entry was unlisted, and is now vacant.
+    Deregister(Contents),
+    /// Eviction is waiting to hear that the entry is idle.
+    Report,
 }
 
 #[derive(Default)]
@@ -72,30 +83,34 @@ impl Entry {
         unsafe { (*self.contents.get()).as_ref().unwrap_unchecked() }
     }
 
-    /// Gives the contents if this was the last pin of an unlisted entry, which is then vacant.
-    ///
     /// # Safety
     ///
     /// The caller has a pin, and gives it up.
     #[inline]
-    pub(super) unsafe fn unpin(&self) -> Option<Contents> {
-        self.vacate_if(self.state.fetch_sub(1, Ordering::AcqRel) == 1)
+    pub(super) unsafe fn unpin(&self) -> Unpinned {
+        match self.state.fetch_sub(1, Ordering::AcqRel) - 1 {
+            0 => self.vacate_if(true).map_or(Unpinned::Nothing, Unpinned::Deregister),
+            state if state == LISTED | AWAITED => Unpinned::Report,
+            _ => Unpinned::Nothing,
+        }
     }
 
     /// Stops new pins. Gives the contents if there are none, and the entry is then vacant.
     pub(super) fn unlist(&self) -> Option<Contents> {
-        self.vacate_if(self.state.fetch_and(!LISTED, Ordering::AcqRel) == LISTED)
+        let before = self.state.fetch_and(!(LISTED | AWAITED), Ordering::AcqRel);
+        self.vacate_if(before & !AWAITED == LISTED)
     }
 
-    /// As [`unlist`](Self::unlist), but leaves a pinned entry listed.
-    pub(super) fn unlist_if_idle(&self) -> Option<Contents> {
-        let swapped = self.state.compare_exchange(LISTED, 0, Ordering::AcqRel, Ordering::Relaxed);
-        self.vacate_if(swapped.is_ok())
+    /// As [`unlist`](Self::unlist) if it has no holder. Otherwise the last of them will report.
+    pub(super) fn unlist_or_await(&self) -> Option<Contents> {
+        let next = |state| Some(if state == LISTED { 0 } else { state | AWAITED });
+        self.vacate_if(
+            self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, next) == Ok(LISTED),
+        )
     }
 
-    /// Whether it is neither listed nor pinned.
-    pub(super) fn is_empty(&self) -> bool {
-        self.state.load(Ordering::Relaxed) == 0
+    pub(super) fn stop_awaiting(&self) {
+        self.state.fetch_and(!AWAITED, Ordering::Relaxed);
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::builder::RegistrationCacheBuilder;
-use super::entry::{Contents, Entry};
+use super::entry::{Contents, Entry, Unpinned};
 use super::index::{Index, Vacated};
 use super::watcher::Watcher;
 use crate::error::{Error, Result, round_up};
@@ -268,13 +268,13 @@ impl RegistrationCache {
             let mut index = lock(&self.index);
             if let Some(evicted) = index.evict(&self.entries) {
                 drop(index);
-                self.deregister_one(evicted);
+                self.deregister(vec![evicted]);
                 return true;
             }
             if index.departures != seen {
                 return true;
             }
-            if OWED.get() > 0 || !index.has_leavers(&self.entries) {
+            if OWED.get() > 0 || index.leavers == 0 {
                 return false;
             }
             drop(index);
@@ -287,14 +287,23 @@ impl RegistrationCache {
         let leave = |(slot, contents): Vacated| {
             OWED.set(OWED.get() + 1);
             let unfilled = Unfilled { cache: self, slot, len: contents.span.len, filled: false };
-            Leaver { _contents: contents, _unfilled: unfilled, _debt: Debt }
+            Leaver { _contents: contents, _unfilled: unfilled, _debt: Debt(self) }
         };
         drop(vacated.into_iter().map(leave).collect::<Vec<_>>());
     }
 
+    /// Does what the last holder of an entry must.
     #[cold]
-    fn deregister_one(&self, vacated: Vacated) {
-        self.deregister(vec![vacated]);
+    fn after_last_holder(&self, slot: u32, left: Unpinned) {
+        if !self.origin.is_here() {
+            return;
+        }
+        if let Unpinned::Deregister(contents) = left {
+            lock(&self.index).leavers += 1;
+            self.deregister(vec![(slot, contents)]);
+        } else {
+            lock(&self.index).reconsider(slot, &self.entries);
+        }
     }
 
     /// Makes later look-ups miss every registration that overlaps `span`, and deregisters those
@@ -360,14 +369,15 @@ impl Drop for Unfilled<'_> {
 struct Leaver<'a> {
     _contents: Contents,
     _unfilled: Unfilled<'a>,
-    _debt: Debt,
+    _debt: Debt<'a>,
 }
 
-/// One of [`OWED`].
-struct Debt;
+/// One of [`OWED`], and of the index's leavers.
+struct Debt<'a>(&'a RegistrationCache);
 
-impl Drop for Debt {
+impl Drop for Debt<'_> {
     fn drop(&mut self) {
+        lock(&self.0.index).leavers -= 1;
         OWED.set(OWED.get() - 1);
     }
 }
@@ -420,8 +430,9 @@ impl Drop for Cached<'_> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: `self` is a pin, and ends here.
-        if let Some(contents) = unsafe { self.entry.unpin() } {
-            self.cache.deregister_one((self.slot(), contents));
+        match unsafe { self.entry.unpin() } {
+            Unpinned::Nothing => {}
+            left => self.cache.after_last_holder(self.slot(), left),
         }
     }
 }

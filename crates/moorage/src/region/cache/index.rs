@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use super::entry::{Contents, Entry};
+use crate::stream::State;
+use crate::sync::lock;
 
 /// An entry that has just become vacant, with what must now be deregistered.
 pub(super) type Vacated = (u32, Contents);
@@ -28,7 +31,13 @@ pub(super) struct Index {
     /// By start. None contains another, so the ends are in order too. Ranges are never merged,
     /// since a merged range could take in memory that is gone.
     listed: BTreeMap<usize, Listed>,
+    /// The listed entries that eviction may look at.
     by_age: BTreeSet<(u64, usize)>,
+    /// The starts of the other listed entries, by slot. Eviction found them held or on loan, and does
+    /// not look at them again until that ends.
+    busy: BTreeMap<u32, usize>,
+    /// The slots of busy entries of whose loans one has ended.
+    returned: Arc<Mutex<Vec<u32>>>,
     filling: Vec<Filling>,
     pub(super) vacant: Vec<u32>,
     /// Of all entries that are not vacant.
@@ -37,6 +46,8 @@ pub(super) struct Index {
     pub(super) evictions: u64,
     /// How many entries have become vacant again.
     pub(super) departures: u64,
+    /// How many are being deregistered, and will then become vacant.
+    pub(super) leavers: usize,
 }
 
 impl Index {
@@ -72,12 +83,6 @@ impl Index {
         self.departures += 1;
     }
 
-    /// Whether some thread is deregistering an entry, and will give it back. Linear time.
-    pub(super) fn has_leavers(&self, entries: &[Entry]) -> bool {
-        let empty = entries.iter().filter(|entry| entry.is_empty()).count();
-        empty > self.vacant.len() + self.filling.len()
-    }
-
     /// Lists a filled entry in place of those that it contains.
     pub(super) fn list(
         &mut self,
@@ -106,36 +111,51 @@ impl Index {
         let unlist = |start| {
             let Listed { slot, age, .. } = self.listed.remove(&start)?;
             self.by_age.remove(&(age, start));
-            Some((slot, entries[slot as usize].unlist()?))
+            self.busy.remove(&slot);
+            let contents = entries[slot as usize].unlist()?;
+            self.leavers += 1;
+            Some((slot, contents))
         };
         starts.into_iter().filter_map(unlist).collect()
     }
 
+    /// Lets eviction look at an entry again, if it had found it busy.
+    pub(super) fn reconsider(&mut self, slot: u32, entries: &[Entry]) {
+        if let Some(start) = self.busy.remove(&slot) {
+            entries[slot as usize].stop_awaiting();
+            self.by_age.insert((self.listed[&start].age, start));
+        }
+    }
+
     /// Vacates the least recently used entry that is neither held nor on loan.
     pub(super) fn evict(&mut self, entries: &[Entry]) -> Option<Vacated> {
-        let (mut busy, mut evicted) = (Vec::new(), None);
+        let returned = std::mem::take(&mut *lock(&self.returned));
+        returned.into_iter().for_each(|slot| self.reconsider(slot, entries));
         // Bounded, because other threads can keep making entries younger.
         let mut refreshes = self.listed.len();
-        while evicted.is_none()
-            && let Some((age, start)) = self.by_age.pop_first()
-            && let Some(listed) = self.listed.get_mut(&start)
-        {
+        loop {
+            let (age, start) = self.by_age.pop_first()?;
+            let listed = self.listed.get_mut(&start)?;
             let (slot, entry) = (listed.slot, &entries[listed.slot as usize]);
             if entry.last_used() != age && refreshes > 0 {
                 (listed.age, refreshes) = (entry.last_used(), refreshes - 1);
                 self.by_age.insert((listed.age, start));
-            // SAFETY: the entry is listed, and only this lock's holder unlists.
-            } else if !unsafe { entry.contents() }.region.is_on_loan()
-                && let Some(contents) = entry.unlist_if_idle()
-            {
-                self.listed.remove(&start);
-                self.evictions += 1;
-                evicted = Some((slot, contents));
-            } else {
-                busy.push((age, start));
+                continue;
             }
+            // SAFETY: the entry is listed, and only this lock's holder unlists.
+            if let Some(loan) = unsafe { entry.contents() }.region.unfinished_loan() {
+                let returned = Arc::clone(&self.returned);
+                let watched = loan.watch_ticket(move || lock(&returned).push(slot));
+                if watched.is_err() && loan.state() == State::Passed {
+                    self.by_age.insert((age, start));
+                    continue;
+                }
+            } else if let Some(contents) = entry.unlist_or_await() {
+                self.listed.remove(&start);
+                (self.evictions, self.leavers) = (self.evictions + 1, self.leavers + 1);
+                return Some((slot, contents));
+            }
+            self.busy.insert(slot, start);
         }
-        self.by_age.extend(busy);
-        evicted
     }
 }

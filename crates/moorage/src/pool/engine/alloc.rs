@@ -1,0 +1,278 @@
+//! An allocation. It tries these in turn, and a warm one ends at the first or the second:
+//!
+//! 1. the calling thread's cache, with no lock and no atomic read-modify-write;
+//! 2. the free space of the thread's arena, under a spin lock;
+//! 3. what has come free since anyone looked: finished work, and the caches of all threads;
+//! 4. growth, in `grow.rs`;
+//! 5. the queue, in `pressure.rs`.
+
+use std::sync::Arc;
+
+use super::arena::BASE;
+use super::lease::{Lease, Leased};
+use super::pressure::Refusal;
+use super::waiting::Wait;
+use super::{Engine, lifecycle};
+use crate::error::{Result, round_up};
+use crate::memory::Address;
+use crate::pool::cache::{Cache, UNCACHED, class_of, size_of_class};
+use crate::pool::growth::Shortage;
+use crate::pool::heap::{Effort, Need};
+use crate::stream::Timeline;
+use crate::sync::Deadline;
+
+/// A thread's arena borrows at least this much at a time, and a quarter of what it has.
+const SMALLEST_RUN: usize = 4 << 20;
+/// For large blocks it borrows room for several, up to this much.
+const RUN_FOR_SEVERAL: usize = 64 << 20;
+
+/// A request, with the size and the class of its block worked out.
+#[derive(Clone, Copy)]
+pub(in crate::pool) struct Want<'a> {
+    pub(in crate::pool) need: Need<'a>,
+    /// The bytes that the caller asked for, or 0 if the block is no buffer.
+    pub(in crate::pool) len: usize,
+    pub(in crate::pool) class: usize,
+}
+
+impl Want<'_> {
+    /// A block that is freed at once, so that the pool has `size` bytes in one run.
+    pub(in crate::pool) fn reserve(size: usize, alignment: usize) -> Self {
+        Self {
+            need: Need { size, alignment, stream: None, is_reserve: true },
+            len: 0,
+            class: UNCACHED,
+        }
+    }
+}
+
+impl Engine {
+    /// A block of any size. `unit_shift` is the logarithm of the pool's alignment, which a caller can
+    /// keep closer at hand than the engine.
+    #[inline(always)]
+    pub(in crate::pool) fn alloc(
+        self: &Arc<Self>,
+        len: usize,
+        alignment: usize,
+        stream: Option<&Arc<Timeline>>,
+        unit_shift: u32,
+    ) -> Result<Leased> {
+        if let Some(class) = class_of(len, unit_shift)
+            && let Some(mut leased) = self.pop_cached(class, alignment, stream)
+        {
+            // Not writing here lets this thread share the cache line with one that frees.
+            if leased.len != len {
+                leased.len = len;
+            }
+            return Ok(leased);
+        }
+        self.alloc_uncached(len, alignment, stream)
+    }
+
+    /// Step 1: the block of `class` that this thread dropped last, if that plainly suits.
+    #[inline(always)]
+    pub(in crate::pool) fn pop_cached(
+        &self,
+        class: usize,
+        alignment: usize,
+        stream: Option<&Arc<Timeline>>,
+    ) -> Option<Leased> {
+        // SAFETY: popping neither unwinds nor enters a cache.
+        let popped = unsafe {
+            self.caches.own()?.enter(
+                (),
+                #[inline(always)]
+                |cache, ()| cache.pop_latest(class, |lease| lease.plainly_suits(alignment, stream)),
+            )
+        };
+        popped.ok()?.map(Leased::new)
+    }
+
+    #[inline(never)]
+    fn alloc_uncached(
+        self: &Arc<Self>,
+        len: usize,
+        alignment: usize,
+        stream: Option<&Arc<Timeline>>,
+    ) -> Result<Leased> {
+        let unit = self.settings.alignment;
+        let (unit_shift, alignment) = (unit.trailing_zeros(), alignment.max(unit));
+        let (class, size) = match class_of(len, unit_shift) {
+            _ if len == 0 => return self.alloc_empty(alignment),
+            _ if !self.settings.reuses => (UNCACHED, len),
+            Some(class) => (class, size_of_class(class, unit_shift)),
+            None => (UNCACHED, round_up(len, unit)?),
+        };
+        self.alloc_patiently(&Want {
+            need: Need { size, alignment, stream, is_reserve: false },
+            len,
+            class,
+        })
+    }
+
+    /// An empty buffer's address is aligned, and points at nothing.
+    #[cold]
+    fn alloc_empty(self: &Arc<Self>, alignment: usize) -> Result<Leased> {
+        self.arenas.base().lock()?.empty_buffers += 1;
+        let mut lease = Lease::new(self, BASE);
+        lease.address = Address(alignment);
+        Ok(Leased::new(lease))
+    }
+
+    /// Steps 2 to 5, waiting for as long as the pool's patience allows.
+    #[inline(always)]
+    pub(in crate::pool) fn alloc_patiently(self: &Arc<Self>, want: &Want) -> Result<Leased> {
+        match self.alloc_warm(want)? {
+            Some(leased) => Ok(leased),
+            None => self.alloc_cold(want, Wait::ForPending).map_err(|it| self.explain(it, want)),
+        }
+    }
+
+    /// Step 2.
+    #[inline(always)]
+    pub(in crate::pool) fn alloc_warm(self: &Arc<Self>, want: &Want) -> Result<Option<Leased>> {
+        if want.class != UNCACHED
+            && let Some(leased) = self.search_cache(want, |_| ())
+        {
+            return Ok(Some(leased));
+        }
+        let mut arena = self.arenas.lock_own()?;
+        if self.is_gated()
+            || !self.settings.reuses
+            || arena.has_batches()
+            || arena.journal.is_some()
+        {
+            return Ok(None);
+        }
+        Ok(arena.place(self, want, Effort::Quick).map(Leased::new))
+    }
+
+    /// Looks deeper into this thread's cache than step 1 does, after `stock` has added to it.
+    #[inline]
+    fn search_cache(
+        &self,
+        want: &Want,
+        stock: impl FnOnce(&mut Cache<Box<Lease>>),
+    ) -> Option<Leased> {
+        let Need { alignment, stream, .. } = want.need;
+        // SAFETY: neither closure unwinds or enters a cache.
+        let popped = unsafe {
+            self.caches.own()?.enter((), |cache, ()| {
+                stock(cache);
+                cache.pop(want.class, |lease| lease.suits(alignment, stream))
+            })
+        };
+        let mut leased = Leased::new(popped.ok()??);
+        leased.len = want.len;
+        Some(leased)
+    }
+
+    /// Steps 3 to 5.
+    #[cold]
+    pub(in crate::pool) fn alloc_cold(
+        self: &Arc<Self>,
+        want: &Want,
+        wait: Wait,
+    ) -> Result<Leased, Refusal> {
+        let leased = match self.alloc_unqueued(want)? {
+            Some(leased) => leased,
+            None => self.alloc_in_turn(want, wait)?,
+        };
+        self.write_trace();
+        Ok(leased)
+    }
+
+    /// Steps 3 and 4. `None` means that the request must queue.
+    pub(in crate::pool) fn alloc_unqueued(
+        self: &Arc<Self>,
+        want: &Want,
+    ) -> Result<Option<Leased>, Shortage> {
+        if let Some(leased) = self
+            .alloc_from_batch(want)
+            .map_or_else(|| self.alloc_nearby(want), |it| Ok(Some(it)))?
+        {
+            return Ok(Some(leased));
+        }
+        self.origin.check()?;
+        self.accounts.check_possible(want.need.size)?;
+        if self.is_gated() {
+            return Ok(None);
+        }
+        let place = || self.alloc_nearby(want);
+        let found = self.reclaim(want.need.stream, Effort::Quick, Deadline::NEVER, place)?;
+        if found.is_some() {
+            return Ok(found);
+        }
+        lifecycle::collect_some();
+        let grown = match self.grow_for_own_arena(want) {
+            Ok(None) => self.grow_out_of_turn(want),
+            found => found,
+        };
+        match grown {
+            Err(Shortage::Fatal(cause)) => Err(Shortage::Fatal(cause)),
+            grown => Ok(grown.unwrap_or(None)),
+        }
+    }
+
+    /// Moves a batch from this thread's arena to its cache, and gives one block of it.
+    fn alloc_from_batch(&self, want: &Want) -> Option<Leased> {
+        if want.class == UNCACHED || !self.arenas.lock_own().ok()?.has_batches() {
+            return None;
+        }
+        self.caches.own_or_new()?;
+        self.search_cache(want, |cache| {
+            let mut arena = self.arenas.lock_own().ok().filter(|_| !self.is_gated());
+            let Some(batch) = arena.as_mut().and_then(|arena| arena.batch_for(want)) else {
+                return;
+            };
+            drop(arena);
+            cache.open(self.settings.thread_cache);
+            self.arenas.free_cached(cache.evict(batch.len() * want.need.size));
+            cache.extend(want.class, batch);
+        })
+    }
+
+    /// A block from the free space of this thread's arena, which borrows from the base if it must.
+    fn alloc_nearby(self: &Arc<Self>, want: &Want) -> Result<Option<Leased>> {
+        let mut own = self.arenas.lock_own()?;
+        if self.is_gated() || !self.settings.reuses {
+            return Ok(None);
+        }
+        // Nobody has come for these batches, and their blocks keep holes from merging.
+        own.dissolve_batch();
+        let mut lease = own.place(self, want, Effort::Quick);
+        if lease.is_none() && own.number() != BASE {
+            let mut base = self.arenas.base().lock()?;
+            let count = blocks_to_borrow(want.need.size, own.heap.borrowed());
+            lease = match (!want.need.is_reserve)
+                .then(|| base.heap.lend(&want.need, count))
+                .flatten()
+            {
+                Some(run) => own.heap.borrow(run).map(|()| own.place(self, want, Effort::Quick))?,
+                None => base.place(self, want, Effort::Quick),
+            };
+        }
+        Ok(lease.map(Leased::new))
+    }
+
+    /// If this thread has an arena of its own, grows the base by enough for it to borrow.
+    fn grow_for_own_arena(self: &Arc<Self>, want: &Want) -> Result<Option<Leased>, Shortage> {
+        // A block pool's segments have room for several anyway.
+        if !self.arenas.is_spread() || !self.serves_any_size()? {
+            return Ok(None);
+        }
+        let count = blocks_to_borrow(want.need.size, self.arenas.lock_own()?.heap.borrowed());
+        let run = Want::reserve(count * want.need.size, want.need.alignment);
+        match (run.need.size <= self.accounts.room()).then(|| self.grow_out_of_turn(&run)) {
+            Some(Err(Shortage::Fatal(cause))) => return Err(Shortage::Fatal(cause)),
+            grown => drop(grown),
+        }
+        Ok(self.alloc_nearby(want)?)
+    }
+}
+
+/// How many blocks of `size` an arena should borrow room for, if it has `borrowed` bytes.
+fn blocks_to_borrow(size: usize, borrowed: usize) -> usize {
+    let bytes = size.saturating_mul(4).clamp(SMALLEST_RUN, RUN_FOR_SEVERAL).max(borrowed / 4);
+    (bytes / size).max(1)
+}

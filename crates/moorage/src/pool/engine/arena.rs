@@ -1,0 +1,296 @@
+//! A heap behind its lock, with the leases that go with it.
+//!
+//! A pool starts with one arena, the *base*, which owns all its memory. That packs best. If threads
+//! keep meeting at the base's lock, the pool *spreads*: each thread gets an arena of its own, which
+//! borrows runs of free memory from the base. Pressure or a trim gathers them again.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+
+use super::lease::Lease;
+use super::trace::Entry;
+use super::{Engine, Want};
+use crate::error::Result;
+use crate::memory::Address;
+use crate::pool::cache::UNCACHED;
+use crate::pool::heap::{Effort, Heap, Layout, Place};
+use crate::region::Region;
+use crate::stream::{FenceSet, Uses};
+use crate::sync::spin::{SpinGuard, SpinLock};
+use crate::sync::thread_index;
+
+pub(super) const BASE: usize = 0;
+/// Threads beyond this many share arenas.
+const THREAD_ARENAS: usize = 64;
+/// The pool spreads once this many of `CONTENTION_WINDOW` placements have found the base locked.
+const CONTENTION_TO_SPREAD: u32 = 64;
+const CONTENTION_WINDOW: u64 = 8192;
+/// Leases kept for reuse. Beyond this many, they go back to the global allocator.
+const SPARE_LEASES: usize = 4096;
+const MOST_BATCHES: usize = 64;
+
+/// Blocks of one class that left a full thread cache together, and can enter another together.
+pub(super) type Batch = Vec<Box<Lease>>;
+
+#[expect(clippy::vec_box, reason = "a lease moves by pointer")]
+#[repr(C)]
+pub(super) struct Arena {
+    number: usize,
+    spares: Vec<Box<Lease>>,
+    /// It is 0 once the pool is closed.
+    most_spares: usize,
+    batches: Vec<Batch>,
+    /// The buffers that it has placed.
+    pub(super) placements: u64,
+    /// What the recorder has yet to write, if the pool records.
+    pub(super) journal: Option<Vec<Entry>>,
+    pub(super) heap: Heap<Arc<Region>>,
+    /// The empty buffers that are out. Only the base has any.
+    pub(super) empty_buffers: usize,
+    /// `placements` when its contention was last counted from 0, or when it was last looked at.
+    watched_from: u64,
+    contention: u32,
+}
+
+/// Aligned so that two arenas never share a line.
+#[repr(align(128))]
+struct Padded(SpinLock<Arena>);
+
+#[repr(C)]
+pub(super) struct Arenas {
+    is_spread: AtomicBool,
+    /// No arena has a higher number.
+    highest: AtomicUsize,
+    of_threads: [OnceLock<Box<Padded>>; THREAD_ARENAS],
+    on_ticket: Waker,
+    base: Padded,
+}
+
+impl Arena {
+    fn new(number: usize, layout: Layout, on_ticket: &Waker) -> Self {
+        Self {
+            number,
+            spares: Vec::new(),
+            most_spares: SPARE_LEASES,
+            batches: Vec::new(),
+            placements: 0,
+            journal: None,
+            heap: Heap::new(layout, on_ticket.clone()),
+            empty_buffers: 0,
+            watched_from: 0,
+            contention: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn number(&self) -> usize {
+        self.number
+    }
+
+    /// A lease on a block from the free space.
+    #[inline(always)]
+    pub(super) fn place(
+        &mut self,
+        engine: &Arc<Engine>,
+        want: &Want,
+        effort: Effort,
+    ) -> Option<Box<Lease>> {
+        self.lease_with(
+            engine,
+            want,
+            #[inline(always)]
+            |heap, uses| heap.place(&want.need, effort, uses),
+        )
+    }
+
+    /// A lease on the block that `place` finds.
+    #[inline(always)]
+    pub(super) fn lease_with(
+        &mut self,
+        engine: &Arc<Engine>,
+        want: &Want,
+        place: impl FnOnce(&mut Heap<Arc<Region>>, &mut Uses) -> Option<Place>,
+    ) -> Option<Box<Lease>> {
+        let mut lease = self.spares.pop().unwrap_or_else(|| Lease::new(engine, self.number));
+        let Some(place) = place(&mut self.heap, &mut lease.uses) else {
+            self.keep_spare(lease);
+            return None;
+        };
+        (lease.class, lease.size, lease.len) = (want.class, want.need.size, want.len);
+        (lease.address, lease.place) = (Address(place.address() as usize), Some(place));
+        if engine.settings.keyed {
+            lease.region = self.heap.key_at(place.address()).cloned();
+        }
+        self.placements += u64::from(want.len != 0);
+        if let Some(journal) = &mut self.journal {
+            journal.extend(Entry::of_allocation(&lease, want));
+        }
+        Some(lease)
+    }
+
+    /// Gives a lease's block to the heap. `fences` are what [`Uses::end`] returned.
+    #[inline(always)]
+    pub(super) fn free(&mut self, lease: &mut Lease, fences: Option<FenceSet>) {
+        lease.region = None;
+        match (lease.place.take(), fences) {
+            (Some(place), None) => self.heap.free(place, lease.size, lease.uses.last()),
+            (Some(place), Some(fences)) => self.heap.free_behind(place, lease.size, fences),
+            (None, _) => self.empty_buffers -= 1,
+        }
+        lease.uses.forget_last();
+    }
+
+    /// Keeps a lease that has no block, or gives it back.
+    #[inline(always)]
+    pub(super) fn keep_spare(&mut self, lease: Box<Lease>) -> Option<Box<Lease>> {
+        if self.spares.len() >= self.most_spares {
+            return Some(lease);
+        }
+        self.spares.push(lease);
+        None
+    }
+
+    /// Frees a block from a cache. The caller keeps the engine alive by other means.
+    #[inline(always)]
+    fn free_cached(&mut self, mut lease: Box<Lease>) {
+        self.free(&mut lease, None);
+        self.keep_spare(lease);
+    }
+
+    #[inline(always)]
+    pub(super) fn has_batches(&self) -> bool {
+        !self.batches.is_empty()
+    }
+
+    /// The latest batch whose blocks `want` can use.
+    pub(super) fn batch_for(&mut self, want: &Want) -> Option<Batch> {
+        let suits =
+            |it: &Lease| it.class == want.class && it.suits(want.need.alignment, want.need.stream);
+        let place =
+            self.batches.iter().rposition(|batch| batch.last().is_some_and(|it| suits(it)))?;
+        (want.class != UNCACHED).then(|| self.batches.remove(place))
+    }
+
+    /// Frees the blocks of one batch, and says whether there was one.
+    pub(super) fn dissolve_batch(&mut self) -> bool {
+        self.batches
+            .pop()
+            .map(|it| it.into_iter().for_each(|lease| self.free_cached(lease)))
+            .is_some()
+    }
+
+    /// Whether it has placed nothing since the last call. Not for the base.
+    pub(super) fn was_still(&mut self) -> bool {
+        std::mem::replace(&mut self.watched_from, self.placements) == self.placements
+    }
+
+    /// Drops the spare leases, each of which keeps the engine alive, and keeps no more.
+    pub(super) fn drop_spares(&mut self) -> Batch {
+        self.most_spares = 0;
+        std::mem::take(&mut self.spares)
+    }
+}
+
+impl Arenas {
+    pub(super) fn new(layout: Layout, on_ticket: Waker, records: bool) -> Self {
+        let journal = records.then(Vec::new);
+        let base = Padded(SpinLock::new(Arena { journal, ..Arena::new(BASE, layout, &on_ticket) }));
+        let of_threads = [const { OnceLock::new() }; THREAD_ARENAS];
+        Self { is_spread: false.into(), highest: BASE.into(), of_threads, on_ticket, base }
+    }
+
+    #[inline(always)]
+    pub(super) fn base(&self) -> &SpinLock<Arena> {
+        &self.base.0
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, number: usize) -> &SpinLock<Arena> {
+        if number == BASE { self.base() } else { self.of_thread(number) }
+    }
+
+    #[inline]
+    fn of_thread(&self, number: usize) -> &SpinLock<Arena> {
+        let make = || {
+            self.highest.fetch_max(number, Ordering::SeqCst);
+            Box::new(Padded(SpinLock::new(Arena::new(number, Layout::Borrowed, &self.on_ticket))))
+        };
+        &self.of_threads[number - 1].get_or_init(make).0
+    }
+
+    /// The arenas other than the base.
+    pub(super) fn borrowers(&self) -> impl Iterator<Item = &SpinLock<Arena>> {
+        let made = &self.of_threads[..self.highest.load(Ordering::SeqCst)];
+        made.iter().filter_map(|arena| Some(&arena.get()?.0))
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &SpinLock<Arena>> {
+        std::iter::once(self.base()).chain(self.borrowers())
+    }
+
+    #[inline(always)]
+    pub(super) fn is_spread(&self) -> bool {
+        self.is_spread.load(Ordering::Relaxed)
+    }
+
+    /// Sends every thread back to the base.
+    pub(super) fn stop_spreading(&self) {
+        if self.is_spread() {
+            self.is_spread.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// Locks the arena in which the calling thread places its blocks.
+    #[inline(always)]
+    pub(super) fn lock_own(&self) -> Result<SpinGuard<'_, Arena>> {
+        if self.is_spread() {
+            return self.of_thread(1 + thread_index::claim() % THREAD_ARENAS).lock();
+        }
+        self.base().try_lock().map_or_else(|| self.contend_for_base(), Ok)
+    }
+
+    #[cold]
+    fn contend_for_base(&self) -> Result<SpinGuard<'_, Arena>> {
+        let mut base = self.base().lock()?;
+        if base.placements - base.watched_from > CONTENTION_WINDOW {
+            (base.watched_from, base.contention) = (base.placements, 0);
+        }
+        base.contention += 1;
+        // A trace needs one order of events.
+        if base.contention >= CONTENTION_TO_SPREAD {
+            base.contention = 0;
+            self.is_spread.store(base.journal.is_none(), Ordering::Relaxed);
+        }
+        Ok(base)
+    }
+
+    /// Frees blocks from a cache, each in its own arena. The caller keeps the engine alive by other
+    /// means than these.
+    pub(super) fn free_cached(&self, leases: impl Iterator<Item = Box<Lease>>) {
+        let mut locked: Option<SpinGuard<Arena>> = None;
+        for lease in leases {
+            if locked.as_ref().is_none_or(|arena| arena.number != lease.arena) {
+                drop(locked.take());
+                locked = self.get(lease.arena).lock().ok();
+            }
+            match &mut locked {
+                Some(arena) => arena.free_cached(lease),
+                // This is a forked child, where the blocks do not matter.
+                None => std::mem::forget(lease),
+            }
+        }
+    }
+
+    /// Leaves a batch with the arena that its blocks are from, where their thread will look next.
+    pub(super) fn return_batch(&self, batch: Batch) {
+        let number = batch.first().map_or(BASE, |lease| lease.arena);
+        if batch.iter().all(|lease| lease.arena == number)
+            && let Ok(mut arena) = self.get(number).lock()
+            && arena.batches.len() < MOST_BATCHES
+        {
+            return arena.batches.push(batch);
+        }
+        self.free_cached(batch.into_iter());
+    }
+}

@@ -1,0 +1,80 @@
+//! A pool's statistics, and the error that says where its memory is.
+
+use super::pressure::Refusal;
+use super::{Engine, Want};
+use crate::error::{Error, OutOfMemory};
+use crate::pool::growth::Shortage;
+use crate::pool::stats::Stats;
+use crate::stream::{Point, State};
+
+impl Engine {
+    pub(in crate::pool) fn stats(&self) -> Stats {
+        let mut stats = Stats {
+            quarantined: self.accounts.lost(),
+            reserved: self.accounts.reserved(),
+            peak_reserved: self.accounts.peak_reserved(),
+            driver_calls: self.accounts.driver_calls(),
+            registrations: self.accounts.registrations(),
+            ..Stats::default()
+        };
+        let mut in_caches = 0;
+        // Neither fails, except in a forked child.
+        if self.origin.is_here() && self.dissolve_batches().and(self.release_passed()).is_ok() {
+            // SAFETY: counting neither unwinds nor enters a cache.
+            unsafe {
+                self.caches.visit(|cache| {
+                    stats.cache_hits += cache.hits();
+                    for lease in cache.blocks() {
+                        in_caches += lease.size;
+                        *match lease.uses.last().map_or(State::Passed, Point::state) {
+                            State::Passed => &mut stats.cached,
+                            State::Pending => &mut stats.pending,
+                            State::Failed => &mut stats.quarantined,
+                        } += lease.size;
+                    }
+                });
+            }
+        }
+        stats.allocations = stats.cache_hits;
+        for arena in self.arenas.all().filter_map(|arena| arena.lock().ok()) {
+            let census = arena.heap.census();
+            stats.live += arena.heap.issued();
+            stats.allocations += arena.placements;
+            stats.pending += census.pending;
+            stats.quarantined += census.quarantined;
+            stats.largest_gap = stats.largest_gap.max(census.largest_gap);
+        }
+        stats.live = stats.live.saturating_sub(in_caches);
+        stats
+    }
+
+    /// The error for a request that got no block.
+    #[cold]
+    pub(in crate::pool) fn explain(
+        &self,
+        Refusal { shortage, awaited }: Refusal,
+        want: &Want,
+    ) -> Error {
+        let (met, limit) = self.accounts.limit_behind(&shortage);
+        let cause = match shortage {
+            Shortage::Fatal(cause) => return cause,
+            Shortage::Driver(cause) => Some(cause),
+            _ => None,
+        };
+        let stats = self.stats();
+        event!(warn, bytes = want.need.size, ?stats, "a pool is out of memory");
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            requested: if want.len == 0 { want.need.size } else { want.len },
+            live: stats.live,
+            pending: stats.pending,
+            quarantined: stats.quarantined,
+            reserved: stats.reserved,
+            largest_gap: stats.largest_gap,
+            limit,
+            cause,
+            met,
+            awaited,
+            unreachable_caches: self.caches.unreachable(),
+        }))
+    }
+}

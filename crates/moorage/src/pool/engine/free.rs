@@ -1,0 +1,129 @@
+//! A drop. It never blocks, calls no driver and does not panic.
+//!
+//! A small block with at most one stream's fence goes to the dropping thread's cache. Any other goes
+//! to the heap that it came from, which keeps it from other owners until its fences allow.
+//!
+//! The lease keeps its pool alive only until the cache or the arena that takes it is unlocked. After
+//! that another thread may close the pool and free it. So the functions here get the lease and not the
+//! engine, whose reference would have to stay valid until they return, and they end with the unlock.
+
+use std::sync::Arc;
+
+use super::Engine;
+use super::lease::Lease;
+use super::trace::Entry;
+use crate::pool::cache::{Cache, UNCACHED};
+use crate::stream::FenceSet;
+
+/// A full cache makes room for this share of its capacity, so that one lock serves many blocks.
+const EVICTED_DIVISOR: usize = 8;
+
+/// The pool of a lease, for use while the lease is moved into that pool.
+///
+/// # Safety
+///
+/// The reference is not used once the lease is dropped, or once the cache or the arena that took it
+/// is unlocked.
+#[inline(always)]
+unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
+    // SAFETY: the lease's reference keeps the engine alive for as long as the caller promises.
+    unsafe { &*Arc::as_ptr(&lease.engine) }
+}
+
+/// Gives a dropped buffer's block back to its pool.
+#[inline(always)]
+pub(super) fn free(mut lease: Box<Lease>) {
+    if lease.class == UNCACHED {
+        return free_to_heap(lease);
+    }
+    if lease.uses.end_if_simple() {
+        // SAFETY: leaving the cache is the last use of the engine, unless the lease comes back.
+        // Pushing neither unwinds nor enters a cache.
+        let refused = unsafe {
+            match engine_of(&lease).caches.own() {
+                Some(cache) => cache.enter(lease, Cache::try_push).unwrap_or_else(Some),
+                None => Some(lease),
+            }
+        };
+        let Some(refused) = refused else { return };
+        lease = refused;
+    }
+    free_small_slowly(lease);
+}
+
+/// The block has several uses, or the thread's cache is full, flushed or yet to be made.
+#[inline(never)]
+fn free_small_slowly(mut lease: Box<Lease>) {
+    // SAFETY: leaving the cache is the last use, unless the lease comes back.
+    let engine = unsafe { engine_of(&lease) };
+    let capacity = engine.settings.thread_cache;
+    if lease.size > capacity {
+        return free_to_heap(lease);
+    }
+    if let Some(fences) = lease.uses.end() {
+        return free_behind(lease, Some(fences));
+    }
+    let Some(cache) = engine.caches.own_or_new() else { return free_behind(lease, None) };
+    let engine = std::ptr::from_ref(engine);
+    let push = |cache: &mut Cache<Box<Lease>>, lease: Box<Lease>| {
+        // SAFETY: the cache is locked.
+        let engine = unsafe { &*engine };
+        // Asked inside the cache's lock, so that no block slips in behind a waiter's flush. Evicted
+        // blocks reach their heap inside it too, so that no flush misses them on their way.
+        if engine.is_gated() {
+            return Some(lease);
+        }
+        cache.open(capacity);
+        if cache.room() < lease.size {
+            cache.evict_batch(lease.class).map(|batch| engine.arenas.return_batch(batch));
+        }
+        if cache.room() < lease.size {
+            engine.arenas.free_cached(cache.evict(lease.size + capacity / EVICTED_DIVISOR));
+        }
+        cache.extend(lease.class, [lease]);
+        None
+    };
+    // SAFETY: `push` neither unwinds nor enters a cache.
+    if let Some(refused) = unsafe { cache.enter(lease, push) }.unwrap_or_else(Some) {
+        free_behind(refused, None);
+    }
+}
+
+#[inline(never)]
+fn free_to_heap(mut lease: Box<Lease>) {
+    if lease.engine.recorder.is_some() {
+        lease.engine.note_in_trace(Entry::of_free(&lease));
+    }
+    if lease.uses.end_if_simple() {
+        return free_in_arena(lease, None);
+    }
+    let fences = lease.uses.end();
+    free_behind(lease, fences);
+}
+
+#[inline(never)]
+fn free_behind(lease: Box<Lease>, fences: Option<FenceSet>) {
+    // A forked child must not touch a ticket's lock, whose holder may not exist there.
+    if lease.engine.origin.is_here() {
+        free_in_arena(lease, fences);
+    } else {
+        std::mem::forget((lease, fences));
+    }
+}
+
+#[inline(always)]
+fn free_in_arena(mut lease: Box<Lease>, fences: Option<FenceSet>) {
+    // SAFETY: unlocking is the last use. A lease that the arena does not keep outlives that.
+    let engine = unsafe { engine_of(&lease) };
+    let Ok(mut arena) = engine.arenas.get(lease.arena).lock() else {
+        return std::mem::forget((lease, fences));
+    };
+    arena.free(&mut lease, fences);
+    let awaited_by = engine.is_gated().then(|| Arc::clone(&lease.engine));
+    let surplus = arena.keep_spare(lease);
+    drop(arena);
+    drop(surplus);
+    if let Some(engine) = awaited_by {
+        engine.notify();
+    }
+}

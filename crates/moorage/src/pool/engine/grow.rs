@@ -1,0 +1,306 @@
+//! Moving memory between the driver and the base arena, under the growth lock.
+//!
+//! The arena is locked only between driver calls. Before a pool passes its earlier peak it *trades*:
+//! it gives back idle memory to pay for the new. It does not trade in a loop, whose next pass would
+//! only want that memory again.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::arena::Arena;
+use super::lease::Leased;
+use super::{Engine, Want};
+use crate::error::{Error, Result};
+use crate::pool::growth::{Backing, Pages, Segments, Shortage, Watermark};
+use crate::pool::heap::{Effort, Mixing, Need, Reach};
+use crate::sync::CallGuard;
+
+/// What the growth lock guards.
+pub(super) struct Grower {
+    backing: Backing,
+    watermark: Watermark,
+}
+
+/// Why a pool grows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    /// The program has not been here before.
+    Novel,
+    /// It has, with just as much live.
+    Loop,
+    /// The pool is short of memory, and the request is at the head of its queue.
+    Pressure(Effort),
+}
+
+impl Grower {
+    pub(super) fn new(backing: Backing) -> Self {
+        Self { backing, watermark: Watermark::default() }
+    }
+}
+
+fn size_of(run: &Range<u64>) -> usize {
+    (run.end - run.start) as usize
+}
+
+fn open<'a>(grower: &'a mut CallGuard<Option<Grower>>) -> Result<&'a mut Grower> {
+    grower.as_mut().ok_or(Error::ShutDown)
+}
+
+impl Engine {
+    /// A driver that cannot reserve addresses should fail the build. The kernel always can, so an
+    /// empty pool of host memory takes none.
+    pub(super) fn reserve_first_range(&self) -> Result<()> {
+        let mut grower = self.grower.lock()?;
+        let Backing::Pages(pages) = &mut open(&mut grower)?.backing else { return Ok(()) };
+        match (!self.settings.memory.is_host()).then(|| pages.reserve_first()).flatten() {
+            Some(range) => self.arenas.base().lock()?.heap.add_range(range?),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn serves_any_size(&self) -> Result<bool> {
+        Ok(match &open(&mut self.grower.lock()?)?.backing {
+            Backing::Pages(_) => true,
+            Backing::Segments(segments) => segments.serves_any_size(),
+        })
+    }
+
+    /// Grows for a request that has not queued. `None` means that it must, because others have.
+    pub(super) fn grow_out_of_turn(
+        self: &Arc<Self>,
+        want: &Want,
+    ) -> Result<Option<Leased>, Shortage> {
+        self.grow(want, None)
+    }
+
+    /// Grows for the head of the queue, and gives back idle memory if the limits ask for that.
+    pub(super) fn grow_in_turn(
+        self: &Arc<Self>,
+        want: &Want,
+        effort: Effort,
+    ) -> Result<Leased, Shortage> {
+        self.grow(want, Some(effort))?.ok_or(Shortage::Limit)
+    }
+
+    fn grow(
+        self: &Arc<Self>,
+        want: &Want,
+        in_turn: Option<Effort>,
+    ) -> Result<Option<Leased>, Shortage> {
+        let mut grower = self.grower.lock()?;
+        let Grower { backing, watermark } = open(&mut grower)?;
+        // Other threads can take the new memory first, but each round makes the pool larger.
+        loop {
+            let mut base = self.arenas.base().lock()?;
+            let occasion = match in_turn {
+                Some(effort) => Occasion::Pressure(effort),
+                None if self.is_gated() => return Ok(None),
+                None if base.heap.repeats(want.need.size) => Occasion::Loop,
+                None => Occasion::Novel,
+            };
+            match occasion {
+                Occasion::Pressure(_) => base.heap.allow(Mixing::All),
+                Occasion::Loop => base.heap.allow(Mixing::Large),
+                Occasion::Novel => {}
+            }
+            let effort = in_turn.unwrap_or(Effort::Quick);
+            if let Some(lease) =
+                self.settings.reuses.then(|| base.place(self, want, effort)).flatten()
+            {
+                return Ok(Some(Leased::new(lease)));
+            }
+            drop(base);
+            let before = self.accounts.driver_calls();
+            let grown = match backing {
+                Backing::Pages(pages) => self.add_pages(pages, watermark, want, occasion)?,
+                Backing::Segments(it) => self.add_segment(it, watermark, want, occasion)?,
+            };
+            if self.accounts.driver_calls() > before {
+                event!(debug, bytes = want.need.size, reserved = self.reserved(), "a pool grew");
+            }
+            if grown.is_some() {
+                return Ok(grown);
+            }
+        }
+    }
+
+    /// The bytes to give back before growing by `more`. `has_idle` says whether any could be.
+    fn excess(
+        &self,
+        watermark: &mut Watermark,
+        need: &Need,
+        more: usize,
+        occasion: Occasion,
+        has_idle: impl FnOnce(&Arena) -> bool,
+    ) -> Result<usize> {
+        let mut base = self.arenas.base().lock()?;
+        let in_use = base.heap.in_use().saturating_add(need.size);
+        let excess = watermark.excess(self.reserved(), more, in_use);
+        Ok(match occasion {
+            Occasion::Pressure(_) => more.saturating_sub(self.accounts.room()),
+            Occasion::Novel
+                if excess > 0
+                    && has_idle(&base)
+                    && !base.heap.history().repeats_sizes(need.size) =>
+            {
+                watermark.note_trade();
+                excess
+            }
+            _ => 0,
+        })
+    }
+
+    /// Commits the fewest pages that make room for `want`, and places it there.
+    fn add_pages(
+        self: &Arc<Self>,
+        pages: &mut Pages,
+        watermark: &mut Watermark,
+        want: &Want,
+        occasion: Occasion,
+    ) -> Result<Option<Leased>, Shortage> {
+        let (need, page) = (&want.need, pages.page());
+        let (reach, effort) = match occasion {
+            Occasion::Loop => (Reach::Top, Effort::Quick),
+            Occasion::Pressure(Effort::Thorough) => (Reach::Everywhere, Effort::Thorough),
+            _ => (Reach::Promising, Effort::Quick),
+        };
+        let stretches = self.arenas.base().lock()?.heap.stretches(need, reach, page);
+        let Some(plan) = pages.plan(need, &stretches) else {
+            let range = pages.reserve(need.size, need.alignment)?;
+            self.arenas.base().lock()?.heap.add_range(range)?;
+            return Ok(None);
+        };
+        let has_idle = |base: &Arena| base.heap.has_idle_pages(page, plan.place.clone());
+        let excess = self.excess(watermark, need, plan.cost(), occasion, has_idle)?;
+        if excess > 0 {
+            // Memory that will not go is counted as lost, and the request may still fit.
+            let _ = self.give_back_pages(pages, excess, plan.place.clone(), effort);
+        }
+        let (mut charge, mut placed) = (self.accounts.charge(plan.cost())?, None);
+        for (count, run) in (1..).zip(&plan.missing) {
+            // SAFETY: the plan found the run missing, and the growth lock has kept it so.
+            unsafe { pages.commit(run, &mut charge) }?;
+            let mut base = self.arenas.base().lock()?;
+            let at = (base.heap.add_pages(run.clone())?, plan.place.start);
+            if count == plan.missing.len() {
+                placed = base.lease_with(self, want, |heap, uses| heap.place_at(at, need, uses));
+            }
+        }
+        Ok(placed.map(Leased::new))
+    }
+
+    /// Adds a segment, and places `want` at its start.
+    fn add_segment(
+        self: &Arc<Self>,
+        segments: &mut Segments,
+        watermark: &mut Watermark,
+        want: &Want,
+        occasion: Occasion,
+    ) -> Result<Option<Leased>, Shortage> {
+        let need = &want.need;
+        let similar = self.arenas.base().lock()?.heap.bytes_made_for(need.size);
+        let plan = segments.plan(need, similar)?;
+        let more =
+            if matches!(occasion, Occasion::Pressure(_)) { plan.least } else { plan.preferred };
+        let excess =
+            self.excess(watermark, need, more, occasion, |it| it.heap.has_idle_segments())?;
+        let wanted = match occasion {
+            _ if !self.settings.reuses => usize::MAX,
+            // Idle segments that suit no request at a peak would only be split and pinned later.
+            Occasion::Novel if excess > 0 => usize::MAX,
+            _ => excess,
+        };
+        if wanted > 0 {
+            // Memory that will not go is counted as lost, and the request may still fit.
+            let _ = self.give_back_segments(segments, wanted, Effort::Quick);
+        }
+        let alignment = need.alignment.max(self.settings.alignment);
+        let segment = segments.obtain(need, plan, alignment, &self.accounts)?;
+        let (start, mut base) = (segment.run.start, self.arenas.base().lock()?);
+        if occasion == Occasion::Novel {
+            base.heap.sort_strictly();
+        }
+        let in_loop = occasion == Occasion::Loop && segments.serves_any_size();
+        let at = (base.heap.add_segment(segment, in_loop)?, start);
+        let placed = base.lease_with(self, want, |heap, uses| heap.place_at(at, need, uses));
+        Ok(placed.map(Leased::new))
+    }
+
+    /// Returns idle memory to the driver until `wanted` bytes are gone, and says how many are.
+    pub(super) fn give_back(&self, wanted: usize) -> Result<usize> {
+        self.give_back_from(&mut open(&mut self.grower.lock()?)?.backing, wanted)
+    }
+
+    /// As [`give_back`](Self::give_back), down to `keep` bytes. The pool then starts afresh: its
+    /// earlier peak and its loops no longer count.
+    pub(super) fn give_back_beyond(&self, keep: usize) -> Result<usize> {
+        let mut grower = self.grower.lock()?;
+        let Some(Grower { backing, watermark }) = &mut *grower else { return Ok(0) };
+        *watermark = Watermark::default();
+        let mut base = self.arenas.base().lock()?;
+        base.heap.history().forget();
+        base.heap.sort_strictly();
+        drop(base);
+        self.give_back_from(backing, self.reserved().saturating_sub(keep))
+    }
+
+    fn give_back_from(&self, backing: &mut Backing, wanted: usize) -> Result<usize> {
+        match backing {
+            Backing::Segments(segments) => {
+                self.give_back_segments(segments, wanted, Effort::Thorough)
+            }
+            Backing::Pages(pages) => {
+                let released = self.give_back_pages(pages, wanted, 0..0, Effort::Thorough);
+                pages.release_empty_ranges(|start| {
+                    self.arenas.base().lock()?.heap.remove_range(start)
+                });
+                released
+            }
+        }
+    }
+
+    fn give_back_pages(
+        &self,
+        pages: &mut Pages,
+        wanted: usize,
+        spared: Range<u64>,
+        effort: Effort,
+    ) -> Result<usize> {
+        let base = || self.arenas.base().lock();
+        let claimed = base()?.heap.claim_idle_pages(pages.page(), wanted, spared, effort);
+        let pieces = claimed.into_iter().map(|claimed| (size_of(&claimed.run), claimed));
+        self.report_release(self.accounts.release_each(pieces, |claimed| {
+            // SAFETY: the pages were free and had no mark, and the claim keeps blocks off them.
+            unsafe { pages.decommit(&claimed.run) }?;
+            base()?.heap.remove_pages(claimed)
+        }))
+    }
+
+    fn give_back_segments(
+        &self,
+        segments: &mut Segments,
+        wanted: usize,
+        effort: Effort,
+    ) -> Result<usize> {
+        let idle = self.arenas.base().lock()?.heap.claim_idle_segments(wanted, effort);
+        self.report_release(segments.release(idle, &self.accounts))
+    }
+
+    fn report_release(&self, released: Result<usize>) -> Result<usize> {
+        match &released {
+            Ok(0) => {}
+            Ok(_bytes) => {
+                event!(debug, bytes = _bytes, reserved = self.reserved(), "a pool gave back")
+            }
+            Err(_cause) => event!(warn, cause = %_cause, "the driver would not take memory back"),
+        }
+        released
+    }
+
+    /// Releases a closed pool's addresses, source and domains.
+    pub(super) fn dismantle(&self) -> Result<()> {
+        let grower = self.grower.lock()?.take();
+        drop(grower);
+        Ok(())
+    }
+}

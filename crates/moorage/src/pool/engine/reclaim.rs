@@ -1,0 +1,167 @@
+//! Turning cached and pending blocks into free space. Nothing here waits for a stream.
+
+use std::sync::Arc;
+
+use super::Engine;
+use super::arena::Arena;
+use crate::error::Result;
+use crate::pool::heap::Effort;
+use crate::stream::{Point, Timeline};
+use crate::sync::Deadline;
+use crate::sync::spin::SpinLock;
+
+/// The streams that are polled in one round. A quick reclaim ends after a round that finds nothing.
+const STREAMS_PER_ROUND: usize = 16;
+
+/// Tries the request again, and ends the reclaim if that works.
+macro_rules! retry {
+    ($attempt:expr) => {
+        if let Some(found) = $attempt? {
+            return Ok(Some(found));
+        }
+    };
+}
+
+impl Engine {
+    /// Frees what can be freed, cheapest first, until `attempt` gives something.
+    ///
+    /// That includes blocks whose work lies behind `stream`. It polls no stream after `deadline`.
+    pub(super) fn reclaim<T>(
+        &self,
+        stream: Option<&Arc<Timeline>>,
+        effort: Effort,
+        deadline: Deadline,
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        for arena in self.arenas.all() {
+            while arena.lock()?.heap.release_after_tickets() {
+                retry!(attempt());
+            }
+        }
+        self.flush_own_cache();
+        retry!(attempt());
+        self.flush_caches()?;
+        retry!(attempt());
+        let stream = stream.map(|stream| &**stream);
+        for arena in self.arenas.all() {
+            retry!(release_after_streams(arena, stream, effort, deadline, &mut attempt));
+        }
+        self.gather(effort)?;
+        attempt()
+    }
+
+    fn flush_own_cache(&self) {
+        if let Some(cache) = self.caches.own() {
+            // SAFETY: freeing neither unwinds nor enters a cache.
+            let _ =
+                unsafe { cache.enter((), |it, ()| it.flush(|all| self.arenas.free_cached(all))) };
+        }
+    }
+
+    /// Frees the blocks in every cache, and those on their way from one cache to another.
+    fn flush_caches(&self) -> Result<()> {
+        // SAFETY: freeing neither unwinds nor enters a cache.
+        unsafe { self.caches.visit(|cache| cache.flush(|all| self.arenas.free_cached(all))) };
+        self.dissolve_batches()
+    }
+
+    pub(super) fn dissolve_batches(&self) -> Result<()> {
+        for arena in self.arenas.all() {
+            while arena.lock()?.dissolve_batch() {}
+        }
+        Ok(())
+    }
+
+    /// Returns the free space of the threads' arenas to the base, where it can merge. A quick
+    /// gathering spares the arenas that are in use and not mostly empty.
+    fn gather(&self, effort: Effort) -> Result<()> {
+        if effort == Effort::Thorough {
+            self.arenas.stop_spreading();
+        }
+        for arena in self.arenas.borrowers() {
+            let mut arena = arena.lock()?;
+            let is_mostly_empty = arena.heap.borrowed() / 3 > arena.heap.issued();
+            if arena.was_still()
+                | is_mostly_empty
+                | !self.arenas.is_spread()
+                | (effort == Effort::Thorough)
+            {
+                arena.heap.return_holes(&mut self.arenas.base().lock()?.heap);
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the blocks whose fences are known to have passed. It calls no driver.
+    pub(super) fn release_passed(&self) -> Result<()> {
+        for arena in self.arenas.all() {
+            while arena.lock()?.heap.release_after_tickets() {}
+            let points = arena.lock()?.heap.next_awaited(usize::MAX);
+            release_after(arena, &points, None, &mut || Ok(None::<()>))?;
+        }
+        Ok(())
+    }
+
+    /// The latest point of each stream that holds back memory.
+    pub(super) fn awaited_points(&self) -> Vec<Point> {
+        let arenas = self.arenas.all().filter_map(|arena| arena.lock().ok());
+        arenas.flat_map(|mut arena| arena.heap.next_awaited(usize::MAX)).collect()
+    }
+
+    /// Gives back all that is idle beyond `keep` reserved bytes, and says how much that was.
+    pub(in crate::pool) fn trim(&self, keep: usize) -> Result<usize> {
+        self.reclaim_all()?;
+        self.give_back_beyond(keep)
+    }
+
+    pub(super) fn reclaim_all(&self) -> Result<()> {
+        self.origin.check()?;
+        self.reclaim(None, Effort::Thorough, Deadline::NEVER, || Ok(None::<()>)).map(drop)
+    }
+}
+
+/// Asks the streams how far they are, in turn, and frees what waited for them.
+fn release_after_streams<T>(
+    arena: &SpinLock<Arena>,
+    stream: Option<&Timeline>,
+    effort: Effort,
+    deadline: Deadline,
+    attempt: &mut impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let rounds = arena.lock()?.heap.awaited_streams().div_ceil(STREAMS_PER_ROUND);
+    if let Some(own) = stream.filter(|_| rounds > 0) {
+        while arena.lock()?.heap.release_after(own, stream) {
+            retry!(attempt());
+        }
+    }
+    for _ in 0..rounds {
+        let points = arena.lock()?.heap.next_awaited(STREAMS_PER_ROUND);
+        retry!(release_after(arena, &points, stream, attempt));
+        let passed = |point: &Point| (point.has_passed(), point.timeline.passed_epoch());
+        let before: Vec<_> = points.iter().map(|point| (false, passed(point).1)).collect();
+        // A failure marks its stream, which quarantines the bytes.
+        points.iter().for_each(|point| drop(point.poll()));
+        retry!(release_after(arena, &points, stream, attempt));
+        // Bytes with only a mark were free all along, and are now free for anyone.
+        retry!(attempt());
+        let in_vain = points.iter().map(passed).eq(before);
+        if (in_vain && effort == Effort::Quick) || deadline.has_passed() {
+            break;
+        }
+    }
+    Ok(None)
+}
+
+fn release_after<T>(
+    arena: &SpinLock<Arena>,
+    points: &[Point],
+    stream: Option<&Timeline>,
+    attempt: &mut impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    for point in points {
+        while arena.lock()?.heap.release_after(&point.timeline, stream) {
+            retry!(attempt());
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,84 @@
+//! The passes over all of a heap's free bytes. Only statistics, failures and long waits need them.
+
+use std::ops::Range;
+
+use super::Heap;
+use super::gaps::run_of;
+use super::marks::Mark;
+use crate::stream::State;
+
+/// A heap's bytes, by what they wait for.
+pub(in crate::pool) struct Census {
+    pub(in crate::pool) pending: usize,
+    pub(in crate::pool) quarantined: usize,
+    pub(in crate::pool) largest_gap: usize,
+}
+
+impl<K: Clone> Heap<K> {
+    fn free_runs(&self) -> impl Iterator<Item = Range<u64>> {
+        self.space.holes().map(|it| run_of(it.hole)).chain(self.space.idle_segments())
+    }
+
+    /// Constant time, unless free bytes have marks. Then it is linear in the holes.
+    pub(in crate::pool) fn census(&self) -> Census {
+        let (pending, quarantined) = (self.pending.bytes(), self.pending.quarantined());
+        if self.marks.is_empty() {
+            return Census {
+                pending,
+                quarantined,
+                largest_gap: self.space.largest_free() as usize,
+            };
+        }
+        let mut census = Census { pending, quarantined, largest_gap: 0 };
+        let size_of = |run: Range<u64>| (run.end - run.start) as usize;
+        for run in self.free_runs() {
+            for (marked, mark) in self.marks.within(run.clone()) {
+                match mark.state() {
+                    State::Failed => census.quarantined += size_of(marked),
+                    _ => census.pending += size_of(marked),
+                }
+            }
+            census.largest_gap =
+                self.marks.idle_parts(run).map(size_of).fold(census.largest_gap, usize::max);
+        }
+        census
+    }
+
+    /// The bytes that no wait will free.
+    pub(in crate::pool) fn unavailable(&self) -> usize {
+        self.issued + self.pending.quarantined()
+    }
+
+    /// Forgets the marks under live blocks, so that every awaited stream really holds back memory.
+    pub(in crate::pool) fn forget_stale_marks(&mut self) {
+        if self.marks.is_empty() {
+            return self.pending.forget_marks();
+        }
+        let on_free_bytes = self.free_runs().flat_map(|run| self.marks.within(run));
+        let kept: Vec<(_, Mark)> = on_free_bytes.map(|(run, mark)| (run, mark.clone())).collect();
+        self.marks.clear();
+        self.pending.forget_marks();
+        kept.into_iter().for_each(|(run, mark)| self.set_mark(run, mark));
+    }
+
+    /// Takes the free bytes that a failed stream may touch out of the heap for good.
+    pub(super) fn quarantine_failed_marks(&mut self) {
+        let failed_in = |heap: &Self, run| {
+            let failed = heap.marks.within(run).filter(|(_, mark)| mark.state() == State::Failed);
+            failed.map(|(marked, _)| marked).collect::<Vec<_>>()
+        };
+        let spoiled =
+            self.space.idle_segments().filter(|it| !failed_in(self, it.clone()).is_empty());
+        for segment in spoiled.collect::<Vec<_>>() {
+            self.space.open_segment(segment.start, false);
+        }
+        for hole in self.space.holes().collect::<Vec<_>>() {
+            for run in failed_in(self, run_of(hole.hole)).into_iter().rev() {
+                if self.space.alloc_in(hole, run.clone()).is_some() {
+                    self.pending.quarantine((run.end - run.start) as usize);
+                }
+            }
+        }
+        self.forget_stale_marks();
+    }
+}

@@ -1,0 +1,182 @@
+//! Blocks that stay out of the free space until a fence passes, indexed by that fence.
+//!
+//! A block waits for one fence at a time: first for its tickets, and then for its streams. A ticket
+//! reports when it settles. A stream cannot, so it has a *lane* of blocks in the order of their epochs.
+//! Either way, freeing costs in proportion to what is freed. A quarantined block is only a count.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use super::marks::Mark;
+use super::space::Place;
+use crate::stream::{FenceSet, Point, State, Timeline};
+use crate::sync::lock;
+
+pub(super) struct Pending {
+    /// By the id of their stream. A stream that has only marks has a lane too, with no blocks.
+    lanes: BTreeMap<u64, Lane>,
+    /// The id of the stream whose turn it was last.
+    turn: u64,
+    /// The blocks that wait for a ticket, by address.
+    behind_tickets: HashMap<u64, (Place, usize, FenceSet)>,
+    inbox: Arc<Inbox>,
+    bytes: usize,
+    quarantined: usize,
+}
+
+struct Lane {
+    /// The latest point that holds back a block or has a mark.
+    latest: Point,
+    /// By epoch and address.
+    blocks: BTreeMap<(u64, u64), (Place, usize, Mark)>,
+}
+
+struct Inbox {
+    /// The addresses of the blocks whose tickets have settled.
+    settled: Mutex<Vec<u64>>,
+    waker: Waker,
+}
+
+impl Pending {
+    pub(super) fn new(waker: Waker) -> Self {
+        let (lanes, behind_tickets) = Default::default();
+        let inbox = Arc::new(Inbox { settled: Mutex::default(), waker });
+        Self { lanes, turn: 0, behind_tickets, inbox, bytes: 0, quarantined: 0 }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn quarantined(&self) -> usize {
+        self.quarantined
+    }
+
+    pub(super) fn streams(&self) -> usize {
+        self.lanes.len()
+    }
+
+    pub(super) fn has_tickets(&self) -> bool {
+        !self.behind_tickets.is_empty()
+    }
+
+    /// The block stays allocated, so nothing is ever placed on it.
+    pub(super) fn quarantine(&mut self, size: usize) {
+        self.quarantined += size;
+    }
+
+    /// Keeps a block until one of its tickets settles. Gives the fences back if all have passed.
+    pub(super) fn await_tickets(
+        &mut self,
+        place: Place,
+        size: usize,
+        mut fences: FenceSet,
+    ) -> Option<FenceSet> {
+        while let Some(ticket) = fences.unfinished_ticket() {
+            if ticket.state() == State::Failed {
+                self.quarantine(size);
+                return None;
+            }
+            let (inbox, address) = (Arc::clone(&self.inbox), place.address());
+            let report = move || {
+                lock(&inbox.settled).push(address);
+                inbox.waker.wake_by_ref();
+            };
+            if ticket.watch_ticket(report).is_ok() {
+                self.bytes += size;
+                self.behind_tickets.insert(address, (place, size, fences));
+                return None;
+            }
+        }
+        Some(fences)
+    }
+
+    /// Gives up at most `count` of the blocks whose tickets have settled.
+    pub(super) fn after_tickets(&mut self, count: usize) -> Vec<(Place, usize, FenceSet)> {
+        if !self.has_tickets() {
+            return Vec::new();
+        }
+        let mut settled = lock(&self.inbox.settled);
+        let first = settled.len().saturating_sub(count);
+        let blocks = settled.drain(first..).filter_map(|it| self.behind_tickets.remove(&it));
+        blocks.inspect(|(_, size, _)| self.bytes -= size).collect()
+    }
+
+    /// Keeps a block until a point of `mark` has passed, if possible one that is not behind `stream`.
+    pub(super) fn await_stream(
+        &mut self,
+        place: Place,
+        size: usize,
+        mark: Mark,
+        stream: Option<&Arc<Timeline>>,
+    ) {
+        if mark.state() == State::Failed {
+            return self.quarantine(size);
+        }
+        let point = mark.obstacle(stream).unwrap_or(mark.any_point()).clone();
+        self.bytes += size;
+        self.lane(&point).blocks.insert((point.epoch, place.address()), (place, size, mark));
+    }
+
+    /// Notes that `point` has a mark, so that its stream is polled.
+    pub(super) fn watch(&mut self, point: &Point) {
+        self.lane(point);
+    }
+
+    /// Stops watching the streams that have no blocks, before the marks are noted afresh.
+    pub(super) fn forget_marks(&mut self) {
+        self.lanes.retain(|_, lane| {
+            lane.blocks.last_key_value().map(|(&(epoch, _), _)| lane.latest.epoch = epoch).is_some()
+        });
+    }
+
+    fn lane(&mut self, point: &Point) -> &mut Lane {
+        let new = || Lane { latest: point.clone(), blocks: BTreeMap::new() };
+        let lane = self.lanes.entry(point.timeline.id).or_insert_with(new);
+        lane.latest.epoch = lane.latest.epoch.max(point.epoch);
+        lane
+    }
+
+    /// Gives up at most `count` of the blocks that wait for `stream` to reach `epoch` or less.
+    pub(super) fn up_to(
+        &mut self,
+        stream: &Timeline,
+        epoch: u64,
+        count: usize,
+    ) -> Vec<(Place, usize, Mark)> {
+        let Some(lane) = self.lanes.get_mut(&stream.id) else { return Vec::new() };
+        let next = || Some(lane.blocks.first_entry().filter(|it| it.key().0 <= epoch)?.remove());
+        let blocks: Vec<_> = std::iter::from_fn(next).take(count).collect();
+        self.bytes -= blocks.iter().map(|(_, size, _)| size).sum::<usize>();
+        if lane.blocks.is_empty() && lane.latest.has_passed() {
+            self.lanes.remove(&stream.id);
+        }
+        blocks
+    }
+
+    /// Quarantines the lane of a stream that has failed, and says whether it did. Blocks that the
+    /// stream had passed by then must be given up first.
+    pub(super) fn give_up_if_failed(&mut self, stream: &Timeline) -> bool {
+        let is_lost = |lane: &Lane| {
+            let first = lane.blocks.first_key_value();
+            lane.latest.state() == State::Failed
+                && first.is_none_or(|(&(epoch, _), _)| epoch > stream.passed_epoch())
+        };
+        if !self.lanes.get(&stream.id).is_some_and(is_lost) {
+            return false;
+        }
+        let blocks = self.lanes.remove(&stream.id).into_iter().flat_map(|lane| lane.blocks);
+        let lost = blocks.map(|(_, (_, size, _))| size).sum();
+        self.bytes -= lost;
+        self.quarantine(lost);
+        true
+    }
+
+    pub(super) fn next_awaited(&mut self, count: usize) -> Vec<Point> {
+        let in_turn = self.lanes.range(self.turn + 1..).chain(self.lanes.range(..=self.turn));
+        let points: Vec<_> = in_turn.take(count).map(|(_, lane)| lane.latest.clone()).collect();
+        self.turn = points.last().map_or(0, |last| last.timeline.id);
+        points
+    }
+}
