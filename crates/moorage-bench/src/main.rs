@@ -1,5 +1,6 @@
 //! Times Moorage and a peer in interleaved rounds.
 
+mod backlog;
 mod blocks;
 mod cache;
 mod gpu;
@@ -8,6 +9,7 @@ mod patterns;
 mod pools;
 mod ranges;
 mod rounds;
+mod streams;
 mod ucx;
 mod uring;
 mod workload;
@@ -44,6 +46,17 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("pool-handoff", |_| against_fastest(patterns::Handoff)),
     ("pool-traces", pools::on_traces),
     ("stream-hit", |_| pools::stream_hit()),
+    ("stream-traces", streams::owned),
+    ("stream-traces-kept", streams::kept),
+    ("backlog-pending", |_| backlog::compare(backlog::pending)),
+    ("backlog-streams", |_| backlog::compare(backlog::streams)),
+    ("backlog-events", |_| backlog::compare(backlog::events)),
+    ("backlog-tickets", |_| backlog::compare(backlog::tickets)),
+    ("backlog-quarantine", |_| backlog::compare(backlog::quarantine)),
+    ("backlog-waiters", |_| backlog::compare(backlog::waiters)),
+    ("backlog-holes", |_| backlog::compare(backlog::holes)),
+    ("backlog-cache", |_| backlog::compare(backlog::cache_entries)),
+    ("backlog-pools", |_| backlog::compare(backlog::closed_pools)),
     ("shadow-lookup", |_| pools::shadow_lookup()),
     ("block-pool-1t", |_| blocks::one_thread()),
     ("block-pool-2t", |_| blocks::two_threads()),
@@ -127,9 +140,9 @@ fn run(chosen: &[&(&'static str, Benchmark)], traces: &Traces, json: bool) -> Re
     for &&(name, benchmark) in chosen {
         match benchmark(traces) {
             Ok(outcome) if json => report.results.push(Named { name, outcome }),
-            Ok(outcome) => writeln!(out, "{name:<20}{outcome}")?,
+            Ok(outcome) => writeln!(out, "{name:<22}{outcome}")?,
             Err(cause) if cause.is::<Missing>() => {
-                eprintln!("{name:<20}skipped: {cause}");
+                eprintln!("{name:<22}skipped: {cause}");
                 report.skipped.push(Skipped { name, reason: cause.to_string() });
             }
             Err(cause) => return Err(cause.context(name)),

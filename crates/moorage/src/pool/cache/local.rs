@@ -127,7 +127,7 @@ impl<T: Cacheable> Cache<T> {
     pub(in crate::pool) fn flush(&mut self, receive: impl FnOnce(&mut dyn Iterator<Item = T>)) {
         receive(&mut self.evict(usize::MAX));
         if self.room == self.capacity {
-            (self.room, self.capacity) = (0, 0);
+            (self.room, self.capacity, self.hand) = (0, 0, 0);
         }
     }
 

@@ -3,8 +3,8 @@
 mod class;
 mod local;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 pub(super) use self::class::{UNCACHED, class_of, size_of_class};
 pub(super) use self::local::{Cache, Cacheable};
@@ -89,6 +89,28 @@ impl<T: Cacheable + Send> Caches<T> {
             // SAFETY: the caller's promise. The lock keeps visitors out, so this is not refused.
             let _ = unsafe { own.enter((), |cache, ()| work(cache)) };
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.visit_others_in(&filled, work) };
+    }
+
+    /// As [`visit`](Self::visit), but it leaves out the calling thread's cache.
+    ///
+    /// # Safety
+    ///
+    /// As for [`OwnCache::enter`].
+    pub(super) unsafe fn visit_others(&self, work: impl FnMut(&mut Cache<T>)) {
+        // SAFETY: the caller's promise.
+        unsafe { self.visit_others_in(&lock(&self.filled), work) };
+    }
+
+    /// # Safety
+    ///
+    /// As for [`OwnCache::enter`].
+    unsafe fn visit_others_in(
+        &self,
+        filled: &MutexGuard<Vec<usize>>,
+        mut work: impl FnMut(&mut Cache<T>),
+    ) {
         let own = thread_index::current();
         let others = filled.iter().filter(|&&index| index != own);
         let (indices, caches): (Vec<_>, Vec<_>) =

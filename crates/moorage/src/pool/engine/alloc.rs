@@ -7,10 +7,12 @@
 //! 5. the queue, in `pressure.rs`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::arena::BASE;
 use super::lease::{Lease, Leased};
 use super::pressure::Refusal;
+use super::reclaim::Scope;
 use super::waiting::Wait;
 use super::{Engine, lifecycle};
 use crate::error::{Result, round_up};
@@ -136,6 +138,9 @@ impl Engine {
         {
             return Ok(Some(leased));
         }
+        if self.is_between_passes.load(Ordering::Relaxed) {
+            self.is_between_passes.store(false, Ordering::Relaxed);
+        }
         let mut arena = self.arenas.lock_own()?;
         if self.is_gated()
             || !self.settings.reuses
@@ -198,8 +203,11 @@ impl Engine {
         if self.is_gated() {
             return Ok(None);
         }
+        // A flush here would make this pass differ from the next, which then might not fit either.
+        let in_loop = self.arenas.base().lock()?.heap.repeats(want.need.size);
+        let scope = if in_loop { Scope::SparingOwnCache } else { Scope::Quick };
         let place = || self.alloc_nearby(want);
-        let found = self.reclaim(want.need.stream, Effort::Quick, Deadline::NEVER, place)?;
+        let found = self.reclaim(want.need.stream, scope, Deadline::NEVER, place)?;
         if found.is_some() {
             return Ok(found);
         }

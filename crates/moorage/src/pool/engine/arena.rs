@@ -266,8 +266,11 @@ impl Arenas {
     }
 
     /// Frees blocks from a cache, each in its own arena. The caller keeps the engine alive by other
-    /// means than these.
-    pub(super) fn free_cached(&self, leases: impl Iterator<Item = Box<Lease>>) {
+    /// means than these. Returns the arena of the last, still locked.
+    pub(super) fn free_cached(
+        &self,
+        leases: impl Iterator<Item = Box<Lease>>,
+    ) -> Option<SpinGuard<'_, Arena>> {
         let mut locked: Option<SpinGuard<Arena>> = None;
         for lease in leases {
             if locked.as_ref().is_none_or(|arena| arena.number != lease.arena) {
@@ -280,6 +283,7 @@ impl Arenas {
                 None => std::mem::forget(lease),
             }
         }
+        locked
     }
 
     /// Leaves a batch with the arena that its blocks are from, where their thread will look next.

@@ -8,8 +8,10 @@
 //! engine, whose reference would have to stay valid until they return, and they end with the unlock.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::Engine;
+use super::arena::BASE;
 use super::lease::Lease;
 use super::trace::Entry;
 use crate::pool::cache::{Cache, UNCACHED};
@@ -70,7 +72,7 @@ fn free_small_slowly(mut lease: Box<Lease>) {
         let engine = unsafe { &*engine };
         // Asked inside the cache's lock, so that no block slips in behind a waiter's flush. Evicted
         // blocks reach their heap inside it too, so that no flush misses them on their way.
-        if engine.is_gated() {
+        if engine.is_gated() || engine.is_between_passes.load(Ordering::Relaxed) {
             return Some(lease);
         }
         cache.open(capacity);
@@ -78,7 +80,12 @@ fn free_small_slowly(mut lease: Box<Lease>) {
             cache.evict_batch(lease.class).map(|batch| engine.arenas.return_batch(batch));
         }
         if cache.room() < lease.size {
-            engine.arenas.free_cached(cache.evict(lease.size + capacity / EVICTED_DIVISOR));
+            let evicted = cache.evict(lease.size + capacity / EVICTED_DIVISOR);
+            let arena = engine.arenas.free_cached(evicted);
+            if arena.is_some_and(|mut it| it.number() == BASE && it.heap.eviction_ends_pass()) {
+                engine.end_pass_in(cache);
+                return Some(lease);
+            }
         }
         cache.extend(lease.class, [lease]);
         None
@@ -119,11 +126,16 @@ fn free_in_arena(mut lease: Box<Lease>, fences: Option<FenceSet>) {
         return std::mem::forget((lease, fences));
     };
     arena.free(&mut lease, fences);
-    let awaited_by = engine.is_gated().then(|| Arc::clone(&lease.engine));
+    let ends_pass =
+        lease.class == UNCACHED && !engine.arenas.is_spread() && arena.heap.large_free_ends_pass();
+    let is_awaited = engine.is_gated();
+    let still_needed = (is_awaited || ends_pass).then(|| Arc::clone(&lease.engine));
     let surplus = arena.keep_spare(lease);
     drop(arena);
     drop(surplus);
-    if let Some(engine) = awaited_by {
-        engine.notify();
+    match still_needed {
+        Some(engine) if is_awaited => engine.notify(),
+        Some(engine) => engine.end_pass(),
+        None => {}
     }
 }

@@ -32,6 +32,12 @@ enum Occasion {
     Pressure(Effort),
 }
 
+impl Occasion {
+    fn effort(self) -> Effort {
+        if let Self::Pressure(effort) = self { effort } else { Effort::Quick }
+    }
+}
+
 impl Grower {
     pub(super) fn new(backing: Backing) -> Self {
         Self { backing, watermark: Watermark::default() }
@@ -101,9 +107,9 @@ impl Engine {
             match occasion {
                 Occasion::Pressure(_) => base.heap.allow(Mixing::All),
                 Occasion::Loop => base.heap.allow(Mixing::Large),
-                Occasion::Novel => {}
+                Occasion::Novel => base.heap.history().note_novelty(),
             }
-            let effort = in_turn.unwrap_or(Effort::Quick);
+            let effort = occasion.effort();
             if let Some(lease) =
                 self.settings.reuses.then(|| base.place(self, want, effort)).flatten()
             {
@@ -159,10 +165,10 @@ impl Engine {
         occasion: Occasion,
     ) -> Result<Option<Leased>, Shortage> {
         let (need, page) = (&want.need, pages.page());
-        let (reach, effort) = match occasion {
-            Occasion::Loop => (Reach::Top, Effort::Quick),
-            Occasion::Pressure(Effort::Thorough) => (Reach::Everywhere, Effort::Thorough),
-            _ => (Reach::Promising, Effort::Quick),
+        let reach = match occasion {
+            Occasion::Loop => Reach::Top,
+            Occasion::Pressure(Effort::Thorough) => Reach::Everywhere,
+            _ => Reach::Promising,
         };
         let stretches = self.arenas.base().lock()?.heap.stretches(need, reach, page);
         let Some(plan) = pages.plan(need, &stretches) else {
@@ -170,11 +176,22 @@ impl Engine {
             self.arenas.base().lock()?.heap.add_range(range)?;
             return Ok(None);
         };
+        // A new range reorders the heap's search, which must not happen inside a loop. So there are
+        // always addresses left for what a second pass may add.
+        let ahead = plan.cost().saturating_add(self.reserved() / 2);
+        let at_top = stretches[0].iter().filter(|it| !it.committed).map(|it| size_of(&it.run));
+        if occasion == Occasion::Novel
+            && at_top.sum::<usize>() < ahead
+            && let Some(range) = pages.reserve_ahead(ahead)
+        {
+            self.arenas.base().lock()?.heap.add_range(range)?;
+            return Ok(None);
+        }
         let has_idle = |base: &Arena| base.heap.has_idle_pages(page, plan.place.clone());
         let excess = self.excess(watermark, need, plan.cost(), occasion, has_idle)?;
         if excess > 0 {
             // Memory that will not go is counted as lost, and the request may still fit.
-            let _ = self.give_back_pages(pages, excess, plan.place.clone(), effort);
+            let _ = self.give_back_pages(pages, excess, plan.place.clone(), occasion.effort());
         }
         let (mut charge, mut placed) = (self.accounts.charge(plan.cost())?, None);
         for (count, run) in (1..).zip(&plan.missing) {
@@ -212,7 +229,7 @@ impl Engine {
         };
         if wanted > 0 {
             // Memory that will not go is counted as lost, and the request may still fit.
-            let _ = self.give_back_segments(segments, wanted, Effort::Quick);
+            let _ = self.give_back_segments(segments, wanted, occasion.effort());
         }
         let alignment = need.alignment.max(self.settings.alignment);
         let segment = segments.obtain(need, plan, alignment, &self.accounts)?;

@@ -77,6 +77,8 @@ pub(super) struct Engine {
     /// waits for the budget, and one for good once the pool is closed. While there is any, the pool is
     /// *gated*: its thread caches take nothing, and each drop tells the waiters.
     gates: AtomicUsize,
+    /// Set from the end of a loop's pass to the next request. Thread caches take nothing meanwhile.
+    is_between_passes: AtomicBool,
     settings: Settings,
     caches: Caches<Box<Lease>>,
     arenas: Arenas,
@@ -126,6 +128,7 @@ impl Engine {
             let on_ticket = Waker::from(Arc::new(OnTicket(Weak::clone(engine))));
             Self {
                 gates: AtomicUsize::new(0),
+                is_between_passes: false.into(),
                 caches: Caches::new(),
                 arenas: Arenas::new(backing.layout(), on_ticket, recorder.is_some()),
                 grower: CallLock::new(Some(Grower::new(backing))),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::lease::Leased;
+use super::reclaim::Scope;
 use super::waiting::{Outlook, Patience};
 use super::{Engine, Want, lifecycle};
 use crate::error::{Awaited, Error};
@@ -137,7 +138,7 @@ impl Engine {
         want: &Want,
         deadline: Deadline,
     ) -> Result<Option<Leased>, Error> {
-        self.reclaim(want.need.stream, Effort::Thorough, deadline, || {
+        self.reclaim(want.need.stream, Scope::Thorough, deadline, || {
             let mut base = self.arenas.base().lock()?;
             let lease = self.settings.reuses.then(|| base.place(self, want, Effort::Quick));
             Ok(lease.flatten().map(Leased::new))

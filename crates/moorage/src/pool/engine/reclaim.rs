@@ -1,10 +1,13 @@
 //! Turning cached and pending blocks into free space. Nothing here waits for a stream.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::Engine;
 use super::arena::Arena;
+use super::lease::Lease;
 use crate::error::Result;
+use crate::pool::cache::Cache;
 use crate::pool::heap::Effort;
 use crate::stream::{Point, Timeline};
 use crate::sync::Deadline;
@@ -12,6 +15,15 @@ use crate::sync::spin::SpinLock;
 
 /// The streams that are polled in one round. A quick reclaim ends after a round that finds nothing.
 const STREAMS_PER_ROUND: usize = 16;
+
+/// How far a reclaim goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// As `Quick`, but the calling thread keeps its cache.
+    SparingOwnCache,
+    Quick,
+    Thorough,
+}
 
 /// Tries the request again, and ends the reclaim if that works.
 macro_rules! retry {
@@ -29,18 +41,21 @@ impl Engine {
     pub(super) fn reclaim<T>(
         &self,
         stream: Option<&Arc<Timeline>>,
-        effort: Effort,
+        scope: Scope,
         deadline: Deadline,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        let effort = if scope == Scope::Thorough { Effort::Thorough } else { Effort::Quick };
         for arena in self.arenas.all() {
             while arena.lock()?.heap.release_after_tickets() {
                 retry!(attempt());
             }
         }
-        self.flush_own_cache();
-        retry!(attempt());
-        self.flush_caches()?;
+        if scope != Scope::SparingOwnCache {
+            self.with_own_cache(|cache| self.flush(cache));
+            retry!(attempt());
+        }
+        self.flush_caches(scope)?;
         retry!(attempt());
         let stream = stream.map(|stream| &**stream);
         for arena in self.arenas.all() {
@@ -50,18 +65,43 @@ impl Engine {
         attempt()
     }
 
-    fn flush_own_cache(&self) {
+    /// Empties the calling thread's cache, so that the next pass of a loop starts as this one did.
+    /// Cached blocks would lie elsewhere in each pass, and in some pass leave no room.
+    #[cold]
+    pub(super) fn end_pass(&self) {
+        self.with_own_cache(|cache| self.end_pass_in(cache));
+    }
+
+    #[cold]
+    pub(super) fn end_pass_in(&self, cache: &mut Cache<Box<Lease>>) {
+        self.is_between_passes.store(true, Ordering::Relaxed);
+        self.flush(cache);
+        // It fails only in a forked child.
+        let _ = self.dissolve_batches();
+    }
+
+    /// `work` only frees.
+    fn with_own_cache(&self, work: impl FnOnce(&mut Cache<Box<Lease>>)) {
         if let Some(cache) = self.caches.own() {
             // SAFETY: freeing neither unwinds nor enters a cache.
-            let _ =
-                unsafe { cache.enter((), |it, ()| it.flush(|all| self.arenas.free_cached(all))) };
+            let _ = unsafe { cache.enter((), |cache, ()| work(cache)) };
         }
     }
 
-    /// Frees the blocks in every cache, and those on their way from one cache to another.
-    fn flush_caches(&self) -> Result<()> {
+    fn flush(&self, cache: &mut Cache<Box<Lease>>) {
+        cache.flush(|all| drop(self.arenas.free_cached(all)));
+    }
+
+    /// Frees the blocks in the caches, and those on their way from one cache to another.
+    fn flush_caches(&self, scope: Scope) -> Result<()> {
+        let flush = |cache: &mut Cache<_>| self.flush(cache);
         // SAFETY: freeing neither unwinds nor enters a cache.
-        unsafe { self.caches.visit(|cache| cache.flush(|all| self.arenas.free_cached(all))) };
+        unsafe {
+            match scope {
+                Scope::SparingOwnCache => self.caches.visit_others(flush),
+                _ => self.caches.visit(flush),
+            }
+        }
         self.dissolve_batches()
     }
 
@@ -116,7 +156,7 @@ impl Engine {
 
     pub(super) fn reclaim_all(&self) -> Result<()> {
         self.origin.check()?;
-        self.reclaim(None, Effort::Thorough, Deadline::NEVER, || Ok(None::<()>)).map(drop)
+        self.reclaim(None, Scope::Thorough, Deadline::NEVER, || Ok(None::<()>)).map(drop)
     }
 }
 

@@ -12,7 +12,9 @@ use crate::error::{Error, Result, round_up};
 use crate::memory::Source;
 use crate::pool::heap::{Need, Vacancy};
 
-const FIRST_RANGE: usize = 1 << 30;
+const SMALLEST_RANGE: usize = 1 << 30;
+/// What a device's pool reserves when it is built. Fewer ranges pack better.
+const FIRST_DEVICE_RANGE: usize = 8 << 30;
 /// A new range is this many times the others together, so that a pool has few.
 const RANGE_GROWTH: usize = 8;
 /// The most addresses in a range for each byte that the pool may commit. Holes cost only these.
@@ -103,11 +105,17 @@ impl Pages {
 
     /// Reserves a small range in advance. `None` if the process has no addresses to spare.
     pub(in crate::pool) fn reserve_first(&mut self) -> Option<Result<Range<u64>>> {
-        let size = FIRST_RANGE.min(self.most_in_advance()) & !(self.page - 1);
+        let size = FIRST_DEVICE_RANGE.min(self.most_in_advance()) & !(self.page - 1);
         let is_worth_it = size > self.page && address_limit().is_none();
         is_worth_it
             .then(|| self.add_range(size))
             .filter(|it| !it.as_ref().is_err_and(Error::is_exhaustion))
+    }
+
+    /// Reserves another range before it is needed, if the process has `size` addresses to spare.
+    pub(in crate::pool) fn reserve_ahead(&mut self, size: usize) -> Option<Range<u64>> {
+        let is_worth_it = size < self.most_in_advance() && address_limit().is_none();
+        is_worth_it.then(|| self.reserve(size, self.page).ok()).flatten()
     }
 
     /// Reserves another range, with room for `size` bytes at `alignment`.
@@ -115,7 +123,7 @@ impl Pages {
         let padded = size.saturating_add(alignment.max(self.page));
         let least = round_up(padded, self.page).map_err(|_| Self::no_addresses(size))?;
         let held: usize = self.ranges.values().map(|range| range.size).sum();
-        let ample = held.max(least).saturating_mul(RANGE_GROWTH).max(FIRST_RANGE);
+        let ample = held.max(least).saturating_mul(RANGE_GROWTH).max(SMALLEST_RANGE);
         let mut ample = ample.min(self.most_in_advance());
         loop {
             let size = (ample & !(self.page - 1)).max(least);
@@ -144,7 +152,7 @@ impl Pages {
     fn most_in_advance(&self) -> usize {
         let limit = address_limit().map(|limit| limit / SHARE_OF_ADDRESS_LIMIT);
         let useful =
-            self.most.saturating_mul(ADDRESSES_PER_BYTE).max(16 * self.page.min(FIRST_RANGE));
+            self.most.saturating_mul(ADDRESSES_PER_BYTE).max(16 * self.page.min(SMALLEST_RANGE));
         useful.min(limit.unwrap_or(1 << 44))
     }
 
@@ -154,7 +162,7 @@ impl Pages {
         &mut self,
         mut forget: impl FnMut(u64) -> Result<()>,
     ) {
-        let small = FIRST_RANGE.min(self.most_in_advance());
+        let small = FIRST_DEVICE_RANGE.min(self.most_in_advance());
         let kept = self.ranges.values().find(|range| range.size <= small).map(|range| range.start);
         self.ranges.retain(|&start, range| {
             range.committed > 0 || Some(start) == kept || forget(start).is_err()

@@ -13,6 +13,8 @@ use crate::region::{Domains, Region};
 const SEGMENT_STEP: usize = 2 << 20;
 /// A new segment adds about this share to the segments for requests like its own.
 const GROWTH_DIVISOR: usize = 32;
+/// The sizes that are compared for a new segment.
+const CANDIDATES: usize = 32;
 
 pub(in crate::pool) struct Segments {
     source: Arc<dyn Source>,
@@ -35,6 +37,21 @@ pub(in crate::pool) enum Sizing {
 pub(in crate::pool) struct SegmentPlan {
     pub(in crate::pool) least: usize,
     pub(in crate::pool) preferred: usize,
+}
+
+/// A segment for requests of `size`, where those like it have `similar` bytes.
+///
+/// What is left over after a whole number of such requests serves only smaller ones. So among the
+/// sizes from half to twice the usual step, this takes the one that leaves the least.
+fn adaptive_size(size: usize, similar: usize) -> Option<usize> {
+    let step = similar / GROWTH_DIVISOR;
+    let count_in = |bytes: usize| (bytes.max(SEGMENT_STEP) / size).max(1);
+    let candidates = (count_in(step / 2)..=count_in(step * 2)).take(CANDIDATES);
+    let sized = |count: usize| {
+        let segment = (count * size).checked_next_multiple_of(SEGMENT_STEP)?;
+        Some(((segment - count * size) * 256 / segment, segment))
+    };
+    candidates.filter_map(sized).min().map(|(_, segment)| segment)
 }
 
 impl Segments {
@@ -64,11 +81,7 @@ impl Segments {
             Sizing::Exact => least,
             Sizing::AtLeast(step) => least.max(*step),
             Sizing::Grid(grid) => grid.next_size()?,
-            Sizing::Adaptive => {
-                // A whole number of such requests leaves no remainder that only smaller ones can use.
-                let count = ((similar / GROWTH_DIVISOR).max(SEGMENT_STEP) / need.size).max(1);
-                (count * need.size).checked_next_multiple_of(SEGMENT_STEP).unwrap_or(least)
-            }
+            Sizing::Adaptive => adaptive_size(need.size, similar).unwrap_or(least),
         };
         Ok(SegmentPlan { least, preferred: preferred.min(self.domains.max_registration(memory)) })
     }

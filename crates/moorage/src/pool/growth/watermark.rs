@@ -3,8 +3,9 @@
 //! Such an exchange is a *trade*. It keeps the footprint near the live bytes, at the price of driver
 //! calls.
 
-/// The reserved bytes may pass the live ones by this share without a trade.
+/// The reserved bytes may pass the live ones by this share without a trade, or by this many bytes.
 const SLACK_DIVISOR: usize = 256;
+const LEAST_SLACK: usize = 8 << 20;
 /// A pool that trades more often than this has sizes which never repeat. Each further trade buys it
 /// some slack, up to a bound, so that a small pool soon stops calling its driver.
 const FREE_TRADES: usize = 64;
@@ -26,7 +27,8 @@ impl Watermark {
         self.peak_reserved = self.peak_reserved.max(reserved);
         self.peak_in_use = self.peak_in_use.max(in_use);
         let bought = self.trades.saturating_sub(FREE_TRADES).saturating_mul(SLACK_PER_TRADE);
-        let slack = self.peak_in_use / SLACK_DIVISOR + bought.min(MOST_BOUGHT_SLACK);
+        let slack =
+            (self.peak_in_use / SLACK_DIVISOR).max(LEAST_SLACK) + bought.min(MOST_BOUGHT_SLACK);
         let allowed = self.peak_reserved.max(self.peak_in_use.saturating_add(slack));
         reserved.saturating_add(more).saturating_sub(allowed)
     }

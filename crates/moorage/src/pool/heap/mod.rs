@@ -34,6 +34,9 @@ use crate::stream::{FenceSet, Point, State, Timeline, Uses};
 
 /// The pending blocks that one call frees, so that no drop waits long for the lock.
 const RELEASE_BATCH: usize = 64;
+/// The start of a pass sorts holes only where that costs little beside the pass, and little in all.
+const REQUESTS_PER_SORTED_HOLE: usize = 4;
+const MOST_SORTED_HOLES: usize = 64;
 
 /// What a request needs of a heap.
 #[derive(Clone, Copy)]
@@ -91,6 +94,10 @@ impl<K: Clone> Heap<K> {
     /// Places a block. `uses`, which has no fence, gets those that the block inherits.
     #[inline(always)]
     pub(super) fn place(&mut self, need: &Need, effort: Effort, uses: &mut Uses) -> Option<Place> {
+        let holes = self.history.begin_pass() / REQUESTS_PER_SORTED_HOLE;
+        if holes > 1 {
+            self.space.sort_holes(holes.min(MOST_SORTED_HOLES));
+        }
         let place = self.find(need, effort, uses)?;
         self.count_issued(need.size);
         Some(place)
@@ -250,6 +257,18 @@ impl<K: Clone> Heap<K> {
 
     pub(super) fn issued(&self) -> usize {
         self.issued
+    }
+
+    /// Whether the large block that was just freed ends a pass in which caches may have blocks.
+    #[inline(always)]
+    pub(super) fn large_free_ends_pass(&mut self) -> bool {
+        self.history.large_free_ends_pass() && self.history.small(self.issued) > 0
+    }
+
+    /// Whether the blocks that were just evicted from a cache end a pass.
+    #[inline(always)]
+    pub(super) fn eviction_ends_pass(&mut self) -> bool {
+        self.history.eviction_ends_pass(self.issued)
     }
 
     pub(super) fn history(&mut self) -> &mut History {

@@ -267,6 +267,19 @@ impl<K: Clone> Space<K> {
         self.common.cut_out(hole).map(|()| self.segments.remove(run_of(hole)))
     }
 
+    /// Puts up to `most` of the largest common holes in a fixed order. Among holes of about one size
+    /// a search takes the newest, so each pass of a loop would otherwise choose differently.
+    #[cold]
+    pub(super) fn sort_holes(&mut self, most: usize) {
+        let mut holes: Vec<_> = self.common.largest_holes().take(most).collect();
+        holes.sort_unstable_by_key(|hole| std::cmp::Reverse(hole.offset));
+        for hole in holes {
+            let renewed = self.common.alloc_in(hole, hole.offset, hole.size);
+            let freed = renewed.and_then(|block| self.common.free(block));
+            debug_assert!(freed.is_ok(), "a whole hole needs no new record");
+        }
+    }
+
     pub(super) fn allow(&mut self, mixing: Mixing) {
         self.mixing = self.mixing.max(mixing);
     }
