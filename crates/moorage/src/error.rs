@@ -344,6 +344,10 @@ pub(crate) fn byte_count(count: usize, item_size: usize) -> Result<usize> {
 }
 
 /// Rounds `size` up to a multiple of `step`.
+#[inline(always)]
 pub(crate) fn round_up(size: usize, step: usize) -> Result<usize> {
-    byte_count(size.div_ceil(step), step).or(Err(Error::Overflow { count: size, item_size: 1 }))
+    match size.checked_next_multiple_of(step) {
+        Some(rounded) if isize::try_from(rounded).is_ok() => Ok(rounded),
+        _ => Err(Error::Overflow { count: size, item_size: 1 }),
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! Each class is a stack of pointers. Nothing is written into a block's record on the way through, so
 //! a thread that frees what another allocates does not take that record's cache line away from it.
+//! The block that came last is kept apart, since the next request most often wants it.
 
 use super::class::CLASSES;
 
@@ -12,6 +13,8 @@ const GROUP: usize = 8;
 /// A class with this many blocks is taken for a burst or a hand-off, and leaves as a batch.
 const SMALLEST_BATCH: usize = 16;
 const LARGEST_BATCH: usize = 256;
+/// The hits since its last flush that show a cache to be in use.
+const HITS_IN_USE: u64 = 16;
 
 /// What a cache needs to know of a block.
 pub(in crate::pool) trait Cacheable {
@@ -23,11 +26,13 @@ pub(in crate::pool) trait Cacheable {
 /// which stalls on the narrow store before it.
 #[repr(C)]
 pub(in crate::pool) struct Cache<T> {
-    /// What is left of `capacity`.
+    /// What the stacks leave of `capacity`. It is at least the size of `latest`.
     room: usize,
+    latest: Option<T>,
+    hits: u64,
     /// It is 0 after a flush, until the owner has checked that it may cache again.
     capacity: usize,
-    hits: u64,
+    hits_at_flush: u64,
     /// The group that was evicted from last, so that all take turns.
     hand: usize,
     /// Whether each group may have blocks.
@@ -38,7 +43,16 @@ pub(in crate::pool) struct Cache<T> {
 impl<T: Cacheable> Cache<T> {
     pub(super) fn new() -> Self {
         let (stocked, classes) = ([false; CLASSES / GROUP], [const { Vec::new() }; CLASSES]);
-        Self { room: 0, capacity: 0, hits: 0, hand: 0, stocked, classes }
+        Self {
+            room: 0,
+            latest: None,
+            hits: 0,
+            capacity: 0,
+            hits_at_flush: 0,
+            hand: 0,
+            stocked,
+            classes,
+        }
     }
 
     /// The latest block of `class`, if it `suits`.
@@ -48,6 +62,11 @@ impl<T: Cacheable> Cache<T> {
         class: usize,
         suits: impl Fn(&T) -> bool,
     ) -> Option<T> {
+        if let Some(block) = self.latest.take_if(|block| block.class() == class && suits(block)) {
+            self.hits += 1;
+            return Some(block);
+        }
+        self.stack_latest();
         let block = self.classes[class % CLASSES].pop_if(|block| suits(block))?;
         (self.room, self.hits) = (self.room + block.size(), self.hits + 1);
         Some(block)
@@ -55,6 +74,7 @@ impl<T: Cacheable> Cache<T> {
 
     /// As [`pop_latest`](Self::pop_latest), but it looks at a few earlier blocks too.
     pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
+        self.stack_latest();
         let blocks = &mut self.classes[class % CLASSES];
         let depth = blocks.iter().rev().take(SEARCH_DEPTH).position(suits)?;
         let found = blocks.len() - 1 - depth;
@@ -62,22 +82,37 @@ impl<T: Cacheable> Cache<T> {
         self.pop_latest(class, |_| true)
     }
 
-    /// Keeps `block`, or gives it back if that would take any more than a few stores.
+    /// Keeps `block`, or gives it back if that would take more than one store.
     #[inline(always)]
-    pub(in crate::pool) fn try_push(&mut self, block: T) -> Option<T> {
-        let (class, size) = (block.class() % CLASSES, block.size());
-        let blocks = &mut self.classes[class];
-        if size > self.room || blocks.len() == blocks.capacity() {
+    pub(in crate::pool) fn try_keep_as_latest(&mut self, block: T) -> Option<T> {
+        if self.latest.is_some() || block.size() > self.room {
             return Some(block);
         }
-        blocks.push(block);
-        self.room -= size;
-        self.stocked[class / GROUP] = true;
+        // It was `None`. Forgetting that keeps a destructor out of every drop.
+        std::mem::forget(self.latest.replace(block));
         None
+    }
+
+    /// Keeps `block`, or gives it back if there is no room.
+    #[inline(always)]
+    pub(in crate::pool) fn try_keep(&mut self, block: T) -> Option<T> {
+        self.stack_latest();
+        self.try_keep_as_latest(block)
+    }
+
+    #[inline(always)]
+    fn stack_latest(&mut self) {
+        if let Some(block) = self.latest.take() {
+            let class = block.class() % CLASSES;
+            self.room -= block.size();
+            self.stocked[class / GROUP] = true;
+            self.classes[class].push(block);
+        }
     }
 
     /// Keeps blocks of one class, for which there is room.
     pub(in crate::pool) fn extend(&mut self, class: usize, blocks: impl IntoIterator<Item = T>) {
+        self.stack_latest();
         let counted = blocks.into_iter().inspect(|block| self.room -= block.size());
         self.classes[class % CLASSES].extend(counted);
         self.stocked[class % CLASSES / GROUP] = true;
@@ -91,11 +126,12 @@ impl<T: Cacheable> Cache<T> {
     }
 
     pub(in crate::pool) fn room(&self) -> usize {
-        self.room
+        self.room - self.latest.as_ref().map_or(0, T::size)
     }
 
     /// The oldest blocks of `class`, if it has many.
     pub(in crate::pool) fn evict_batch(&mut self, class: usize) -> Option<Vec<T>> {
+        self.stack_latest();
         let blocks = &mut self.classes[class % CLASSES];
         let size = blocks.first()?.size();
         let count = blocks.len().min(LARGEST_BATCH).min(self.capacity / 2 / size);
@@ -107,6 +143,7 @@ impl<T: Cacheable> Cache<T> {
 
     /// Yields blocks until there is `room`, or the cache is empty.
     pub(in crate::pool) fn evict(&mut self, room: usize) -> impl Iterator<Item = T> {
+        self.stack_latest();
         std::iter::from_fn(move || {
             while self.room < room.min(self.capacity) {
                 if self.stocked[self.hand] {
@@ -128,7 +165,13 @@ impl<T: Cacheable> Cache<T> {
         receive(&mut self.evict(usize::MAX));
         if self.room == self.capacity {
             (self.room, self.capacity, self.hand) = (0, 0, 0);
+            self.hits_at_flush = self.hits;
         }
+    }
+
+    /// Whether its blocks are being reused, so that a flush would only have to be repeated.
+    pub(in crate::pool) fn is_in_use(&self) -> bool {
+        self.hits - self.hits_at_flush >= HITS_IN_USE
     }
 
     pub(in crate::pool) fn hits(&self) -> u64 {
@@ -136,6 +179,6 @@ impl<T: Cacheable> Cache<T> {
     }
 
     pub(in crate::pool) fn blocks(&self) -> impl Iterator<Item = &T> {
-        self.classes.iter().flatten()
+        self.classes.iter().flatten().chain(&self.latest)
     }
 }

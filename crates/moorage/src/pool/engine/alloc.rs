@@ -103,7 +103,7 @@ impl Engine {
             _ if len == 0 => return self.alloc_empty(alignment),
             _ if !self.settings.reuses => (UNCACHED, len),
             Some(class) => (class, size_of_class(class, unit_shift)),
-            None => (UNCACHED, round_up(len, unit)?),
+            None => (UNCACHED, round_up(len, 1 << unit_shift)?),
         };
         self.alloc_patiently(&Want {
             need: Need { size, alignment, stream, is_reserve: false },
@@ -203,9 +203,8 @@ impl Engine {
         if self.is_gated() {
             return Ok(None);
         }
-        // A flush here would make this pass differ from the next, which then might not fit either.
-        let in_loop = self.arenas.base().lock()?.heap.repeats(want.need.size);
-        let scope = if in_loop { Scope::SparingOwnCache } else { Scope::Quick };
+        let scope =
+            if self.spares_own_cache(want)? { Scope::SparingOwnCache } else { Scope::Quick };
         let place = || self.alloc_nearby(want);
         let found = self.reclaim(want.need.stream, scope, Deadline::NEVER, place)?;
         if found.is_some() {
@@ -220,6 +219,16 @@ impl Engine {
             Err(Shortage::Fatal(cause)) => Err(Shortage::Fatal(cause)),
             grown => Ok(grown.unwrap_or(None)),
         }
+    }
+
+    /// Whether the pool should rather grow than flush the calling thread's cache.
+    fn spares_own_cache(&self, want: &Want) -> Result<bool> {
+        // A pool with no room for a cache that is in use would flush it again and again.
+        let mut is_in_use = false;
+        self.with_own_cache(|cache| is_in_use = cache.is_in_use());
+        // In a loop, a flush makes this pass differ from the next, which then might not fit either.
+        Ok((is_in_use && want.class != UNCACHED)
+            || self.arenas.base().lock()?.heap.repeats(want.need.size))
     }
 
     /// Moves a batch from this thread's arena to its cache, and gives one block of it.

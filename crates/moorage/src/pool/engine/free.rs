@@ -35,22 +35,41 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
 /// Gives a dropped buffer's block back to its pool.
 #[inline(always)]
 pub(super) fn free(mut lease: Box<Lease>) {
-    if lease.class == UNCACHED {
-        return free_to_heap(lease);
+    if lease.class == UNCACHED || !lease.uses.end_if_simple() {
+        return free_otherwise(lease);
     }
-    if lease.uses.end_if_simple() {
-        // SAFETY: leaving the cache is the last use of the engine, unless the lease comes back.
-        // Pushing neither unwinds nor enters a cache.
-        let refused = unsafe {
-            match engine_of(&lease).caches.own() {
-                Some(cache) => cache.enter(lease, Cache::try_push).unwrap_or_else(Some),
-                None => Some(lease),
-            }
-        };
-        let Some(refused) = refused else { return };
-        lease = refused;
+    // This much is small enough to be part of every drop.
+    if let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) {
+        free_small(refused);
     }
-    free_small_slowly(lease);
+}
+
+#[inline(never)]
+fn free_small(lease: Box<Lease>) {
+    if let Some(refused) = offer_to_cache(lease, Cache::try_keep) {
+        free_small_slowly(refused);
+    }
+}
+
+/// Gives the lease back unless the thread's cache keeps it.
+#[inline(always)]
+fn offer_to_cache(
+    lease: Box<Lease>,
+    keep: impl FnOnce(&mut Cache<Box<Lease>>, Box<Lease>) -> Option<Box<Lease>>,
+) -> Option<Box<Lease>> {
+    // SAFETY: leaving the cache is the last use of the engine, unless the lease comes back. Keeping
+    // neither unwinds nor enters a cache.
+    unsafe {
+        match engine_of(&lease).caches.own() {
+            Some(cache) => cache.enter(lease, keep).unwrap_or_else(Some),
+            None => Some(lease),
+        }
+    }
+}
+
+#[inline(never)]
+fn free_otherwise(lease: Box<Lease>) {
+    if lease.class == UNCACHED { free_to_heap(lease) } else { free_small_slowly(lease) }
 }
 
 /// The block has several uses, or the thread's cache is full, flushed or yet to be made.

@@ -80,8 +80,8 @@ impl Engine {
         let _ = self.dissolve_batches();
     }
 
-    /// `work` only frees.
-    fn with_own_cache(&self, work: impl FnOnce(&mut Cache<Box<Lease>>)) {
+    /// `work` only reads and frees.
+    pub(super) fn with_own_cache(&self, work: impl FnOnce(&mut Cache<Box<Lease>>)) {
         if let Some(cache) = self.caches.own() {
             // SAFETY: freeing neither unwinds nor enters a cache.
             let _ = unsafe { cache.enter((), |cache, ()| work(cache)) };

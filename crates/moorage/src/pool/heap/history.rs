@@ -1,13 +1,14 @@
 //! The latest requests, from which a pool tells a loop from a program that is moving on.
 //!
 //! Giving back idle memory before a new peak keeps the footprint low. In a loop it only makes the next
-//! pass ask for that memory again. A warm request just appends to a ring here; the ring is searched
-//! only when the pool is about to call its driver anyway.
+//! pass ask for that memory again.
+
+use super::seen::Seen;
 
 /// Smaller requests pass through thread caches, so the heap sees them in no fixed order.
 pub(super) const LARGEST_SMALL: usize = 1 << 20;
-/// A loop with more large requests than this in a pass is not recognised.
-const REMEMBERED: usize = 1 << 15;
+/// The latest requests whose order is known.
+const REMEMBERED: usize = 512;
 /// This many sizes in the same order are a repetition, even if the live bytes differ.
 const TELLING_SEQUENCE: usize = 32;
 /// Such a repetition is looked for among this many requests.
@@ -16,10 +17,17 @@ const LONGEST_PERIOD: usize = 256;
 const CACHE_ALLOWANCE: usize = 8 << 20;
 
 /// A large request's size, and the bytes that large blocks had before it, in units of 256 bytes.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 struct Request {
     size: u32,
     live: u32,
+}
+
+impl Request {
+    #[inline(always)]
+    fn key(self) -> u64 {
+        u64::from(self.size) << 32 | u64::from(self.live)
+    }
 }
 
 #[derive(Default)]
@@ -39,6 +47,9 @@ pub(in crate::pool) struct History {
     small_pass_ended_at: Option<usize>,
     /// The least that a free has left of `large`, since the program last did something new.
     floor: Option<usize>,
+    seen: Seen,
+    /// Whether the latest large request had been seen before.
+    latest_repeats: bool,
     /// Request `n` is at `n % REMEMBERED`.
     ring: Vec<Request>,
     count: usize,
@@ -62,6 +73,7 @@ impl History {
             return;
         }
         let request = self.request(size);
+        self.latest_repeats = self.seen.insert(request.key());
         match self.ring.get_mut(self.count % REMEMBERED) {
             Some(oldest) => *oldest = request,
             None => self.ring.push(request),
@@ -129,12 +141,11 @@ impl History {
     /// does not where small blocks are piling up.
     pub(super) fn repeats(&self, size: usize, issued: usize) -> bool {
         if size > LARGEST_SMALL {
-            return size <= self.large_peak - self.large && self.ring.contains(&self.request(size));
+            return size <= self.large_peak - self.large
+                && self.seen.contains(self.request(size).key());
         }
-        let latest_repeats = |n| self.ring.iter().filter(|&&it| it == self.nth(n)).count() > 1;
         self.small(issued) + size <= 2 * self.small_peak_of_passes + CACHE_ALLOWANCE
-            && (self.small_pass_ended_at == Some(self.count)
-                || self.count.checked_sub(1).is_some_and(latest_repeats))
+            && (self.latest_repeats || self.small_pass_ended_at == Some(self.count))
     }
 
     /// Whether the sizes up to this one have come in this order before, as in a loop that keeps

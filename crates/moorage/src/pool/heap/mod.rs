@@ -15,6 +15,7 @@ mod idle_segments;
 mod marks;
 mod pending;
 mod run_map;
+mod seen;
 mod space;
 
 use std::collections::BTreeMap;

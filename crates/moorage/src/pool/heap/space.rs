@@ -48,11 +48,11 @@ pub(in crate::pool) enum Mixing {
     All,
 }
 
-/// The handle of a block.
+/// The handle of a block. It has no padding, whose copy would stall on the narrow stores around it.
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct Place {
     block: Block,
-    shelf: u8,
+    shelf: usize,
 }
 
 impl Place {
@@ -71,12 +71,12 @@ impl Place {
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct ShelvedHole {
     pub(super) hole: Hole,
-    shelf: u8,
+    shelf: usize,
 }
 
 impl ShelvedHole {
     pub(super) fn common(hole: Hole) -> Self {
-        Self { hole, shelf: COMMON as u8 }
+        Self { hole, shelf: COMMON }
     }
 }
 
@@ -138,14 +138,14 @@ impl<K: Clone> Space<K> {
         &mut self.common
     }
 
-    fn shelf(&mut self, shelf: u8) -> &mut RangeAllocator {
-        match usize::from(shelf).checked_sub(1) {
+    fn shelf(&mut self, shelf: usize) -> &mut RangeAllocator {
+        match shelf.checked_sub(1) {
             None => &mut self.common,
             Some(sized) => self.sized[sized].get_or_insert_with(|| RangeAllocator::new(0).into()),
         }
     }
 
-    fn shelves(&self) -> impl Iterator<Item = (u8, &RangeAllocator)> {
+    fn shelves(&self) -> impl Iterator<Item = (usize, &RangeAllocator)> {
         let all =
             std::iter::once(Some(&self.common)).chain(self.sized.iter().map(Option::as_deref));
         (0..).zip(all).filter_map(|(shelf, ranges)| Some((shelf, ranges?)))
@@ -157,7 +157,7 @@ impl<K: Clone> Space<K> {
             return self.search(need, effort);
         }
         let block = self.common.alloc_quick(need.size as u64, need.alignment as u64).ok()?;
-        Some(Place { block, shelf: COMMON as u8 })
+        Some(Place { block, shelf: COMMON })
     }
 
     /// Tries what suits the request's size first, and then what it may mix with. Whatever a loop has
@@ -189,7 +189,7 @@ impl<K: Clone> Space<K> {
                 None => &mut self.common,
                 Some(sized) => self.sized[sized].as_deref_mut()?,
             };
-            Some(Place { block: alloc_on(ranges, need, effort)?, shelf: shelf as u8 })
+            Some(Place { block: alloc_on(ranges, need, effort)?, shelf })
         })
     }
 
@@ -222,11 +222,11 @@ impl<K: Clone> Space<K> {
     /// Puts the idle segment that has `address` on its shelf, or for good on the common one.
     pub(super) fn open_segment(&mut self, address: u64, make_common: bool) -> Option<ShelvedHole> {
         let (run, segment) = self.segments.get(address)?;
-        let (rank, mut shelf) = (self.rank_of(segment), shelf_of(segment.made_for) as u8);
+        let (rank, mut shelf) = (self.rank_of(segment), shelf_of(segment.made_for));
         if make_common && rank != Rank::Common {
             let key = self.remove_segment(address)?.1;
             self.add_segment(NewSegment { run: run.clone(), key, made_for: None }, false);
-            shelf = COMMON as u8;
+            shelf = COMMON;
         }
         let hole = self.shelf(shelf).add_span(run.start, run.end - run.start).ok()?;
         self.idle.remove(if make_common { Rank::Common } else { rank }, &run);
