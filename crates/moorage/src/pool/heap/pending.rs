@@ -4,12 +4,14 @@
 //! reports when it settles. A stream cannot, so it has a *lane* of blocks in the order of their epochs.
 //! Either way, freeing costs in proportion to what is freed. A quarantined block is only a count.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::marks::Mark;
 use super::space::Place;
+use crate::process::Origin;
 use crate::stream::{FenceSet, Point, State, Timeline};
 use crate::sync::lock;
 
@@ -18,9 +20,11 @@ pub(super) struct Pending {
     lanes: BTreeMap<u64, Lane>,
     /// The id of the stream whose turn it was last.
     turn: u64,
-    /// The blocks that wait for a ticket, by address.
-    behind_tickets: HashMap<u64, (Place, usize, FenceSet)>,
+    /// A slot for each block that waits for a ticket. If that is abandoned, the block stays for good.
+    behind_tickets: Vec<Option<(Place, usize, FenceSet)>>,
+    vacant_slots: Vec<usize>,
     inbox: Arc<Inbox>,
+    /// It includes the bytes that `inbox` counts as abandoned.
     bytes: usize,
     quarantined: usize,
 }
@@ -32,25 +36,48 @@ struct Lane {
     blocks: BTreeMap<(u64, u64), (Place, usize, Mark)>,
 }
 
+/// What tickets have reported, from any thread.
 struct Inbox {
-    /// The addresses of the blocks whose tickets have settled.
-    settled: Mutex<Vec<u64>>,
+    /// The slots of the blocks whose tickets have completed.
+    completed: Mutex<Vec<usize>>,
+    /// Counted by whoever drops a ticket, so that no request has to work through them.
+    abandoned_blocks: AtomicUsize,
+    abandoned_bytes: AtomicUsize,
     waker: Waker,
+    origin: Origin,
+}
+
+impl Inbox {
+    fn report(&self, slot: usize, size: usize, state: State) {
+        // In a forked child, the lock's holder may not exist.
+        if !self.origin.is_here() {
+            return;
+        }
+        if state == State::Failed {
+            self.abandoned_bytes.fetch_add(size, SeqCst);
+            self.abandoned_blocks.fetch_add(1, SeqCst);
+        } else {
+            lock(&self.completed).push(slot);
+        }
+        self.waker.wake_by_ref();
+    }
 }
 
 impl Pending {
     pub(super) fn new(waker: Waker) -> Self {
-        let (lanes, behind_tickets) = Default::default();
-        let inbox = Arc::new(Inbox { settled: Mutex::default(), waker });
-        Self { lanes, turn: 0, behind_tickets, inbox, bytes: 0, quarantined: 0 }
+        let (lanes, behind_tickets, vacant_slots) = Default::default();
+        let (completed, abandoned_blocks, abandoned_bytes) = Default::default();
+        let origin = Origin::here();
+        let inbox = Arc::new(Inbox { completed, abandoned_blocks, abandoned_bytes, waker, origin });
+        Self { lanes, turn: 0, behind_tickets, vacant_slots, inbox, bytes: 0, quarantined: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes - self.inbox.abandoned_bytes.load(SeqCst)
     }
 
     pub(super) fn quarantined(&self) -> usize {
-        self.quarantined
+        self.quarantined + self.inbox.abandoned_bytes.load(SeqCst)
     }
 
     pub(super) fn streams(&self) -> usize {
@@ -58,7 +85,8 @@ impl Pending {
     }
 
     pub(super) fn has_tickets(&self) -> bool {
-        !self.behind_tickets.is_empty()
+        self.behind_tickets.len() - self.vacant_slots.len()
+            > self.inbox.abandoned_blocks.load(SeqCst)
     }
 
     /// The block stays allocated, so nothing is ever placed on it.
@@ -78,28 +106,29 @@ impl Pending {
                 self.quarantine(size);
                 return None;
             }
-            let (inbox, address) = (Arc::clone(&self.inbox), place.address());
-            let report = move || {
-                lock(&inbox.settled).push(address);
-                inbox.waker.wake_by_ref();
-            };
-            if ticket.watch_ticket(report).is_ok() {
+            let slot = self.vacant_slots.last().copied().unwrap_or(self.behind_tickets.len());
+            let (inbox, watched) = (Arc::clone(&self.inbox), ticket.clone());
+            if ticket.watch_ticket(move || inbox.report(slot, size, watched.state())).is_ok() {
+                if self.vacant_slots.pop().is_none() {
+                    self.behind_tickets.push(None);
+                }
                 self.bytes += size;
-                self.behind_tickets.insert(address, (place, size, fences));
+                self.behind_tickets[slot] = Some((place, size, fences));
                 return None;
             }
         }
         Some(fences)
     }
 
-    /// Gives up at most `count` of the blocks whose tickets have settled.
+    /// Gives up at most `count` of the blocks whose tickets have completed.
     pub(super) fn after_tickets(&mut self, count: usize) -> Vec<(Place, usize, FenceSet)> {
         if !self.has_tickets() {
             return Vec::new();
         }
-        let mut settled = lock(&self.inbox.settled);
-        let first = settled.len().saturating_sub(count);
-        let blocks = settled.drain(first..).filter_map(|it| self.behind_tickets.remove(&it));
+        let mut completed = lock(&self.inbox.completed);
+        let first = completed.len().saturating_sub(count);
+        self.vacant_slots.extend(&completed[first..]);
+        let blocks = completed.drain(first..).filter_map(|slot| self.behind_tickets[slot].take());
         blocks.inspect(|(_, size, _)| self.bytes -= size).collect()
     }
 
