@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use super::Engine;
+use super::reclaim::Scope;
 use super::waiting::await_progress;
 use crate::error::Result;
 use crate::memory::MemoryType;
@@ -26,7 +27,9 @@ struct Registry {
     closed: BTreeMap<u64, Arc<Engine>>,
     /// The closed pools to which something has come back.
     due: BTreeSet<u64>,
-    /// The closed pools that wait for streams, which tell nobody when they finish.
+    /// The closed pools that have blocks behind tickets.
+    lending: BTreeSet<u64>,
+    /// The closed pools that wait for streams or threads, which tell nobody when they finish.
     polled: BTreeSet<u64>,
     /// The one of those whose turn it was last.
     turn: u64,
@@ -36,6 +39,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     open: BTreeMap::new(),
     closed: BTreeMap::new(),
     due: BTreeSet::new(),
+    lending: BTreeSet::new(),
     polled: BTreeSet::new(),
     turn: 0,
 });
@@ -77,7 +81,7 @@ impl Drop for OpenPool {
         pool.is_closed.store(true, SeqCst);
         drop(registry);
         pool.rivals.remove(pool);
-        pool.sweep();
+        pool.sweep(Scope::Thorough);
     }
 }
 
@@ -86,7 +90,8 @@ impl Drop for OpenPool {
 enum Remains {
     /// Buffers, or blocks behind tickets. Either makes the pool due when it comes back.
     Holders,
-    Streams,
+    /// Blocks behind streams, or in a thread's cache that is out of reach.
+    Polled,
     /// Nothing more will come free.
     Settled,
 }
@@ -106,22 +111,28 @@ impl Engine {
         for arena in self.arenas.all() {
             let arena = arena.lock()?;
             if arena.heap.awaited_streams() > 0 {
-                return Ok(Remains::Streams);
+                return Ok(Remains::Polled);
             }
             if arena.heap.issued() > 0 || arena.empty_buffers > 0 || arena.heap.awaits_tickets() {
                 remains = Remains::Holders;
             }
         }
-        Ok(remains)
+        let is_hidden = remains == Remains::Holders && self.caches.unreachable() > 0;
+        Ok(if is_hidden { Remains::Polled } else { remains })
+    }
+
+    fn awaits_tickets(&self) -> bool {
+        self.arenas.all().any(|arena| arena.lock().is_ok_and(|it| it.heap.awaits_tickets()))
     }
 
     /// Releases what a closed pool has idle, and says how much that was.
     ///
     /// The pool stays listed meanwhile, so that a request which needs its memory waits for this.
-    fn sweep(self: &Arc<Self>) -> usize {
+    fn sweep(self: &Arc<Self>, scope: Scope) -> usize {
         self.is_due.store(false, SeqCst);
         // Asked before giving back, so that a pool which has settled is then known to have nothing idle.
-        let remains = self.reclaim_all().and_then(|()| self.remains());
+        let reclaimed = self.reclaim(None, scope, Deadline::NEVER, || Ok(None::<()>));
+        let remains = reclaimed.and_then(|_| self.remains());
         let released = self.give_back_beyond(0);
         self.write_trace();
         let is_empty = self.reserved() <= self.accounts.lost();
@@ -131,13 +142,18 @@ impl Engine {
         if is_over || (released.is_ok() && !self.is_due.load(SeqCst)) {
             registry.due.remove(&self.id);
         }
-        if remains == Ok(Remains::Streams) && registry.closed.contains_key(&self.id) {
+        if self.awaits_tickets() {
+            registry.lending.insert(self.id);
+        } else {
+            registry.lending.remove(&self.id);
+        }
+        if remains == Ok(Remains::Polled) && registry.closed.contains_key(&self.id) {
             registry.polled.insert(self.id);
         } else if is_over {
             registry.polled.remove(&self.id);
             // What is left is in quarantine. It stays mapped, and costs later sweeps nothing.
             std::mem::forget(registry.closed.remove(&self.id).filter(|_| !is_empty));
-        } else if self.remains() != Ok(Remains::Streams) {
+        } else if self.remains() != Ok(Remains::Polled) {
             // Asked again, since another sweep may have seen a later drop.
             registry.polled.remove(&self.id);
         }
@@ -149,18 +165,23 @@ pub(super) fn open_pools_of(memory: MemoryType) -> Vec<Arc<Engine>> {
     lock(&REGISTRY).open.values().filter(|pool| pool.settings.memory == memory).cloned().collect()
 }
 
-/// The closed pools that wait for streams, and compete with `pool` for what it lacks.
+/// The closed pools that compete with `pool` for what it lacks, and that it may wait for: those with
+/// busy streams, and one with tickets. One is enough to wait, and tickets need no polling.
 pub(super) fn closed_rivals_of(pool: &Engine, shortage: &Shortage) -> Vec<Arc<Engine>> {
     if !matches!(shortage, Shortage::Budget | Shortage::Driver(_)) {
         return Vec::new();
     }
     let registry = lock(&REGISTRY);
-    let polled = registry.polled.iter().filter_map(|id| registry.closed.get(id));
-    polled.filter(|other| pool.competes_with(other, shortage)).cloned().collect()
+    let rival = |id| registry.closed.get(id).filter(|other| pool.competes_with(other, shortage));
+    let lending =
+        registry.lending.iter().filter(|id| !registry.polled.contains(id)).find_map(rival);
+    registry.polled.iter().filter_map(rival).chain(lending).cloned().collect()
 }
 
-/// Sweeps the pools that are due, and up to `polled` of those that wait for streams, in turn.
-fn release_leftovers(polled: usize) -> usize {
+/// Sweeps the pools that are due, and those that wait for streams. A quick call takes only a few of
+/// those, and of their streams, in turn.
+fn release_leftovers(scope: Scope) -> usize {
+    let polled = if scope == Scope::Quick { POLLED_PER_GROWTH } else { usize::MAX };
     release_returned_regions();
     let mut registry = lock(&REGISTRY);
     let in_turn =
@@ -171,14 +192,14 @@ fn release_leftovers(polled: usize) -> usize {
     let pools = ids.iter().chain(&registry.due).filter_map(|id| registry.closed.get(id));
     let pools: Vec<_> = pools.filter(|pool| pool.origin.is_here()).cloned().collect();
     drop(registry);
-    let released = pools.iter().map(Engine::sweep).sum();
+    let released = pools.iter().map(|pool| pool.sweep(scope)).sum();
     destroy_stray_events();
     released
 }
 
-/// As [`collect`], in a time that does not grow with the pools that still wait.
-pub(super) fn collect_some() {
-    release_leftovers(POLLED_PER_GROWTH);
+/// As [`collect`], in a time that does not grow with the pools and streams that still wait.
+pub(super) fn collect_some() -> usize {
+    release_leftovers(Scope::Quick)
 }
 
 /// Releases memory that outlived its pool or region and is now idle, and returns the bytes that
@@ -186,5 +207,5 @@ pub(super) fn collect_some() {
 ///
 /// Any pool that grows does the same, so most programs never need to call it.
 pub fn collect() -> usize {
-    release_leftovers(usize::MAX)
+    release_leftovers(Scope::Thorough)
 }
