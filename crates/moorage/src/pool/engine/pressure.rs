@@ -4,6 +4,7 @@
 //! whatever comes free stays in the heap. Any thread in the queue may *serve* it, by climbing the ladder
 //! for the head. The head then gets a block or a refusal, or stays *blocked* on pending memory.
 
+use std::iter::once_with;
 use std::mem::discriminant;
 use std::sync::Arc;
 use std::task::Waker;
@@ -94,7 +95,7 @@ impl Engine {
         self: &Arc<Self>,
         want: &Want,
         deadline: Deadline,
-        claim: impl FnOnce(),
+        claim: impl Fn(),
     ) -> Result<Leased, Shortage> {
         event!(debug, bytes = want.need.size, "a pool reclaims");
         // Everything that is cached, on its way between caches, or behind finished work.
@@ -103,32 +104,42 @@ impl Engine {
         }
         // Growth, paid for with as much of the pool's own idle memory as a limit asks.
         let mut outcome = self.grow_in_turn(want, Effort::Quick);
+        // Behind the pool's limit there may be its budget, and behind that the driver.
+        for _ in 0..3 {
+            let Some(met) = curable(&outcome).filter(|it| !matches!(it, Shortage::Quota(_))) else {
+                break;
+            };
+            let kind = discriminant(met);
+            if matches!(met, Shortage::Budget) {
+                claim();
+            }
+            outcome = self.grow_despite(met, want);
+            if curable(&outcome).map(discriminant) == Some(kind) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Grows once idle memory has gone back: the pool's own, and then that of the pools which compete
+    /// for what it lacks.
+    fn grow_despite(self: &Arc<Self>, met: &Shortage, want: &Want) -> Result<Leased, Shortage> {
+        let is_driver = matches!(met, Shortage::Driver(_));
         // A driver does not say how much it lacks. Memory that will not go is counted as lost.
-        for wanted in [want.need.size, usize::MAX] {
-            if matches!(outcome, Err(Shortage::Driver(_))) && self.give_back(wanted) != Ok(0) {
-                outcome = self.grow_in_turn(want, Effort::Quick);
-            }
-        }
-        if curable(&outcome).is_some_and(|shortage| !matches!(shortage, Shortage::Quota(_))) {
-            outcome = self.grow_in_turn(want, Effort::Thorough);
-        }
-        // The idle memory of the pools that compete for what this one lacks.
-        let Some(shortage @ (Shortage::Budget | Shortage::Driver(_))) = curable(&outcome) else {
-            return outcome;
+        let own = [want.need.size, usize::MAX].into_iter().filter(|_| is_driver);
+        let own = own.map(|wanted| self.give_back(wanted) != Ok(0));
+        let closed = |collect: fn() -> usize| {
+            once_with(move || !matches!(met, Shortage::Limit) && collect() > 0)
         };
-        if matches!(shortage, Shortage::Budget) {
-            claim();
-        }
-        lifecycle::collect();
-        for rival in self.rivals_for(shortage) {
-            if rival.trim(0).is_ok_and(|released| released > 0) {
-                outcome = self.grow_in_turn(want, Effort::Thorough);
-                if curable(&outcome).is_none() {
-                    return outcome;
-                }
+        let open = once_with(|| self.rivals_for(met)).flatten().map(|it| it.trim(0) != Ok(0));
+        let rivals = closed(lifecycle::collect_some).chain(open).chain(closed(lifecycle::collect));
+        for _ in own.chain(rivals).filter(|&gave_back| gave_back) {
+            let outcome = self.grow_in_turn(want, Effort::Quick);
+            if curable(&outcome).map(discriminant) != Some(discriminant(met)) {
+                return outcome;
             }
         }
-        // Another thread may have been giving back while we looked.
+        // A search of every hole. It also finds what another thread gave back while we looked.
         self.grow_in_turn(want, Effort::Thorough)
     }
 

@@ -96,11 +96,19 @@ impl<K: Clone> Heap<K> {
     ) -> Vec<Vec<Vacancy>> {
         let ranges = self.space.common();
         let mut starts = vec![ranges.limit()];
+        let aligned = (need.alignment as u64).saturating_sub(page);
+        let best_gap = self.gaps.of_at_least((need.size as u64).saturating_add(aligned)).next();
         if reach == Reach::Everywhere {
-            starts.extend(self.gaps.of_at_least(0));
+            // Only a gap beside a hole can beat the best one, so look from whichever are fewer.
+            if ranges.holes().nth(self.gaps.count()).is_some() {
+                starts.extend(self.gaps.of_at_least(0));
+            } else {
+                let beside =
+                    |hole: Hole| [self.gaps.ending_at(hole.offset), Some(run_of(hole).end)];
+                starts.extend(ranges.holes().flat_map(beside).chain([best_gap]).flatten());
+            }
         } else if reach == Reach::Promising {
-            let aligned = (need.alignment as u64).saturating_sub(page);
-            starts.extend(self.gaps.of_at_least((need.size as u64).saturating_add(aligned)).next());
+            starts.extend(best_gap);
             let largest = ranges.largest_holes().take(HOLES_TO_EXTEND).chain([ranges.top()]);
             for hole in largest.filter(|hole| hole.size >= page) {
                 starts.push(self.gaps.ending_at(hole.offset).unwrap_or(run_of(hole).end));

@@ -41,6 +41,10 @@ impl Gaps {
         Some((block, end))
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.by_start.len()
+    }
+
     /// The start of the gap that ends at `address`.
     pub(super) fn ending_at(&self, address: u64) -> Option<u64> {
         let (&start, &(_, end)) = self.by_start.range(..address).next_back()?;
