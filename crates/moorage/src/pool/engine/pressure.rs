@@ -41,7 +41,7 @@ pub(in crate::pool) struct Refusal {
 /// The head of a queue, which can be neither served nor refused yet.
 pub(super) struct Blocked {
     pub(super) turn: Turn,
-    pub(super) is_task: bool,
+    pub(super) patience: Patience,
     pub(super) shortage: Shortage,
     pub(super) outlook: Outlook,
 }
@@ -207,8 +207,7 @@ impl Engine {
                 if patience.waits(&outlook) {
                     let claim = matches!(now, Shortage::Budget).then_some(turn);
                     aftermath.wakers.extend(self.rivals.set_claim(self, claim));
-                    let (is_task, shortage) = (patience.is_task(), now.clone());
-                    return Some(Blocked { turn, is_task, shortage, outlook });
+                    return Some(Blocked { turn, patience, shortage: now.clone(), outlook });
                 }
                 let is_stale = discriminant(now) != discriminant(&shortage)
                     || self.waiters.changes() != changes;

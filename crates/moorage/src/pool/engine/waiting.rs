@@ -232,6 +232,10 @@ impl<'a> Waiter<'a> {
         };
         let is_sure = queue.changes() == changes || self.patience.has_run_out();
         if head.turn != self.turn && !self.patience.waits(&head.outlook) && is_sure {
+            // If the head's time has run out too, this request is about to have its own turn.
+            if !head.patience.waits(&head.outlook) {
+                return Step::Again;
+            }
             let refusal = Refusal { shortage: head.shortage, awaited: head.outlook.awaited() };
             return Step::Done(self.leave().unwrap_or(Err(refusal)));
         }
@@ -253,7 +257,7 @@ impl<'a> Waiter<'a> {
     /// Blocks until it is woken, a stream makes progress, or it is time to look again.
     fn rest(&self, head: &Blocked) {
         // A task at the head may never be polled, so the threads behind it watch in its place.
-        let watches = head.turn == self.turn || head.is_task;
+        let watches = head.turn == self.turn || head.patience.is_task();
         let streams = if watches { &head.outlook.streams[..] } else { &[] };
         let until = Deadline::after(if streams.is_empty() { NAP } else { WATCH });
         let is_asleep = || self.engine.waiters.is_asleep(self.turn);
