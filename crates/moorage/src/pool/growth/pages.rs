@@ -124,7 +124,8 @@ impl Pages {
         let least = round_up(padded, self.page).map_err(|_| Self::no_addresses(size))?;
         let held: usize = self.ranges.values().map(|range| range.size).sum();
         let ample = held.max(least).saturating_mul(RANGE_GROWTH).max(SMALLEST_RANGE);
-        let mut ample = ample.min(self.most_in_advance());
+        // Each range wastes a page and a remainder, so even under a limit they grow with the pool.
+        let mut ample = ample.min(self.most_in_advance().max(held / RANGE_GROWTH));
         loop {
             let size = (ample & !(self.page - 1)).max(least);
             match self.add_range(size) {
@@ -148,7 +149,7 @@ impl Pages {
         Error::Exhausted { call: "reserving addresses", requested, detail }
     }
 
-    /// The largest range that a pool reserves, unless one request needs more.
+    /// The largest range that a pool reserves, unless one request needs more or it has many such.
     fn most_in_advance(&self) -> usize {
         let limit = address_limit().map(|limit| limit / SHARE_OF_ADDRESS_LIMIT);
         let useful =
