@@ -1,7 +1,7 @@
 //! Under loom, a lazy fence never passes before its work, whoever records the events and when.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::{Point, Timeline};
 use crate::error::Result;
@@ -72,13 +72,17 @@ unsafe impl Event for After {
     }
 }
 
+fn stream() -> (Arc<Counting>, Arc<dyn Queue>, Arc<Timeline>) {
+    let driver = Arc::new(Counting { enqueued: Lock::default(), run: Arc::new(AtomicU64::new(0)) });
+    let queue: Arc<dyn Queue> = driver.clone();
+    let timeline = Arc::new(Timeline::new(&queue));
+    (driver, queue, timeline)
+}
+
 /// A guard ends lazily, while another thread does `meanwhile` with an earlier point of the stream.
 fn a_fence_covers_its_work(meanwhile: fn(&Point, &dyn Queue)) {
     loom::model(move || {
-        let driver =
-            Arc::new(Counting { enqueued: Lock::default(), run: Arc::new(AtomicU64::new(0)) });
-        let queue: Arc<dyn Queue> = driver.clone();
-        let timeline = Arc::new(Timeline::new(&queue));
+        let (driver, queue, timeline) = stream();
         let now = || Point { timeline: Arc::clone(&timeline), epoch: timeline.open_epoch() };
         let earlier = now();
         let other = loom::thread::spawn(move || meanwhile(&earlier, &*queue));
@@ -107,4 +111,32 @@ fn loom_a_lazy_fence_covers_its_work_while_another_thread_waits() {
 #[test]
 fn loom_a_lazy_fence_covers_its_work_while_another_thread_records() {
     a_fence_covers_its_work(|earlier, queue| drop(earlier.timeline.close(queue)));
+}
+
+#[test]
+fn loom_a_fence_that_another_thread_saw_pass_shows_this_one_its_work() {
+    loom::model(|| {
+        let (driver, _, timeline) = stream();
+        *driver.enqueued.lock() += 1;
+        let point = Point { epoch: timeline.open_epoch(), timeline };
+        let (seen, run) = (point.clone(), Arc::clone(&driver.run));
+        let look = move || assert!(!seen.has_passed() || run.load(Relaxed) == 1);
+        let other = loom::thread::spawn(look);
+        driver.run.store(1, SeqCst);
+        assert!(point.poll().unwrap());
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn loom_a_late_waiter_for_an_early_fence_leaves_a_later_one_passed() {
+    loom::model(|| {
+        let (_, queue, timeline) = stream();
+        let close =
+            || Point { epoch: timeline.close(&*queue).unwrap(), timeline: timeline.clone() };
+        let (early, late) = (close(), close());
+        let other = loom::thread::spawn(move || early.wait(Deadline::NEVER));
+        assert!(late.wait(Deadline::NEVER).unwrap() && other.join().unwrap().unwrap());
+        assert!(late.has_passed());
+    });
 }

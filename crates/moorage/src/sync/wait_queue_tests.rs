@@ -91,6 +91,33 @@ fn loom_blocks_go_to_the_waiters_in_order() {
 }
 
 #[test]
+fn loom_one_change_that_serves_two_waiters_wakes_both() {
+    model(|| {
+        let pool = Pool::empty();
+        let waiters = [(); 2].map(|()| {
+            let (pool, turn) = (Arc::clone(&pool), pool.queue.join(()));
+            loom::thread::spawn(move || pool.wait(turn))
+        });
+        pool.free.lock().extend([2, 1]);
+        pool.queue.note_change().into_iter().for_each(Waker::wake);
+        assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [1, 2]);
+    });
+}
+
+#[test]
+fn loom_a_grant_that_follows_no_change_is_not_slept_through() {
+    model(|| {
+        let pool = Pool::empty();
+        let (waiting, turn) = (Arc::clone(&pool), pool.queue.join(()));
+        let waiter = loom::thread::spawn(move || waiting.wait(turn));
+        // A stream's progress is no change: whoever serves the queue comes upon it.
+        pool.free.lock().push(7);
+        pool.serve();
+        assert_eq!(waiter.join().unwrap(), 7);
+    });
+}
+
+#[test]
 fn loom_a_cancelled_head_passes_its_block_and_its_wake_up_on() {
     model(|| {
         let pool = Pool::empty();
