@@ -237,3 +237,7 @@ impl Engine {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+#[path = "pressure_tests.rs"]
+mod tests;

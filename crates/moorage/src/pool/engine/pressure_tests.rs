@@ -1,0 +1,80 @@
+//! Pressure on a pool that has spread over arenas, which only a test from the inside can ensure.
+
+use std::sync::{Arc, Barrier};
+use std::thread;
+use std::time::Duration;
+
+use crate::backend::sim::Sim;
+use crate::pool::engine::Engine;
+use crate::pool::growth::Sizing;
+use crate::pool::{Buffer, Pool};
+use crate::{Access, ByteSize, Kind};
+
+const THREADS: usize = 4;
+const BLOCK: usize = 64 << 10;
+const BLOCKS: usize = 256;
+
+/// A pool with room for exactly [`BLOCKS`], at whose lock two threads have met often enough.
+fn spread_pool(sim: &Sim) -> (Pool, Arc<Engine>) {
+    let builder = Pool::builder(sim.source(Kind::Device).unwrap()).limit(ByteSize(BLOCKS * BLOCK));
+    let segments = builder.segments(Sizing::Adaptive);
+    let (engine, open) = builder.open(segments, false).unwrap();
+    while !engine.arenas.is_spread() {
+        thread::scope(|scope| {
+            let _held = engine.arenas.base().lock().unwrap();
+            scope.spawn(|| drop(engine.arenas.lock_own()));
+            thread::sleep(Duration::from_millis(1));
+        });
+    }
+    (Pool::new((Arc::clone(&engine), open)), engine)
+}
+
+/// Each thread gets a few blocks from an arena of its own, and lets go of them through `end`. Then
+/// one request must get the whole pool.
+fn all_comes_back(sim: &Sim, end: impl Fn(Buffer) + Sync) {
+    let ((pool, engine), together) = (spread_pool(sim), Barrier::new(THREADS));
+    let work = || {
+        let blocks: Vec<_> = (0..8).map(|_| pool.alloc(BLOCK)).collect();
+        together.wait();
+        blocks.into_iter().map(Result::unwrap).for_each(&end);
+    };
+    thread::scope(|scope| (0..THREADS).for_each(|_| drop(scope.spawn(work))));
+    assert!(engine.arenas.borrowers().any(|arena| arena.lock().unwrap().heap.borrowed() > 0));
+    assert_eq!(pool.alloc(BLOCKS * BLOCK).unwrap().len(), BLOCKS * BLOCK);
+    assert_eq!(sim.violations(), [""; 0]);
+}
+
+#[test]
+fn what_other_arenas_have_borrowed_or_cached_serves_one_request() {
+    all_comes_back(&Sim::new(), drop);
+}
+
+#[test]
+fn what_other_arenas_keep_for_streams_serves_one_request() {
+    let sim = Sim::new();
+    all_comes_back(&sim, |mut block| block.fill(1, &sim.stream().unwrap()).unwrap());
+}
+
+#[test]
+fn what_other_arenas_kept_for_tickets_serves_one_request() {
+    all_comes_back(&Sim::new(), |block| {
+        let (loan, ticket) = block.lend(Access::LOCAL).unwrap();
+        drop(loan);
+        // SAFETY: there was no transfer.
+        unsafe { ticket.complete() };
+    });
+}
+
+#[test]
+fn threads_in_arenas_of_their_own_can_fill_the_limit_unevenly() {
+    for _ in 0..5 {
+        let (pool, _) = spread_pool(&Sim::new());
+        let fill = |count| (0..count).map(|_| pool.alloc(BLOCK).unwrap()).collect::<Vec<_>>();
+        let _held = thread::scope(|scope| {
+            [1, 3, 60, BLOCKS - 64]
+                .map(|it| scope.spawn(move || fill(it)))
+                .map(|it| it.join().unwrap())
+        });
+        assert_eq!(pool.stats().live, BLOCKS * BLOCK);
+    }
+}

@@ -1,0 +1,111 @@
+//! Other people's code that panics inside a pool's calls: wakers, and tracing subscribers.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+
+use moorage::backend::sim::Sim;
+use moorage::pool::Acquire;
+use moorage::{Access, Result};
+
+use crate::order::{blocks, ready};
+use crate::support::*;
+
+struct Panics;
+
+impl Wake for Panics {
+    fn wake(self: Arc<Self>) {
+        panic!("a waker");
+    }
+}
+
+fn wait_with_a_waker_that_panics<F: Future + Unpin>(mut future: F) -> F {
+    let waker = Waker::from(Arc::new(Panics));
+    assert!(Pin::new(&mut future).poll(&mut Context::from_waker(&waker)).is_pending());
+    future
+}
+
+#[test]
+fn a_waker_that_panics_harms_neither_a_drop_nor_a_ticket_nor_its_own_turn() -> Result<()> {
+    let (pool, task) = (blocks(&Sim::new(), 64).quota(2).build()?, Task::new());
+    let (held, (_, ticket)) = (pool.acquire()?, pool.acquire()?.lend(Access::LOCAL)?);
+    let mut line = [(); 2].map(|()| wait_with_a_waker_that_panics(pool.acquire_async()));
+    drop(held);
+    complete(ticket);
+    assert_disjoint(&line.each_mut().map(|future| ready(task.poll(future))));
+    Ok(())
+}
+
+#[test]
+fn a_waker_that_panics_harms_no_other_request_that_serves_or_leaves_the_queue() -> Result<()> {
+    let (pool, task) = (blocks(&Sim::new(), 64).quota(4).build()?, Task::new());
+    let held = [(); 4].map(|()| pool.acquire().unwrap());
+    let mut line: Vec<Acquire> =
+        (0..4).map(|_| wait_with_a_waker_that_panics(pool.acquire_async())).collect();
+    drop(line.remove(0));
+    drop(held);
+    let last = pool.try_acquire()?.unwrap();
+    let served: Vec<_> = line.iter_mut().map(|future| ready(task.poll(future))).collect();
+    assert_disjoint(served.iter().chain([&last]));
+    Ok(())
+}
+
+#[cfg(feature = "tracing")]
+mod subscriber {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use moorage::ByteSize;
+    use moorage::pool::{Budget, Growth};
+
+    use super::*;
+    use crate::process::alone;
+
+    /// The events until the subscriber panics, once.
+    static FUSE: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+    /// Makes each kind of event, and checks every step that does not panic.
+    fn grow_reclaim_fail_and_close(growth: Growth) {
+        let (sim, budget) = (Sim::new(), Budget::new(ByteSize(8 * MIB)));
+        let pools = [(); 2].map(|()| on_device(&sim, growth).budget(&budget).build().unwrap());
+        let survive = |step: &dyn Fn()| {
+            let _ = catch_unwind(AssertUnwindSafe(step)).inspect_err(|cause| {
+                assert_eq!(cause.downcast_ref(), Some(&"a subscriber"));
+                step();
+            });
+        };
+        for (pool, len) in [(0, 64), (0, 4 * MIB), (1, 6 * MIB), (1, 8 * MIB), (0, 8 * MIB)] {
+            survive(&|| drop(pools[pool].alloc(len).unwrap()));
+        }
+        survive(&|| drop(out_of_memory(pools[0].alloc(10 * MIB))));
+        survive(&|| _ = pools[0].trim().unwrap());
+        survive(&|| drop(pools[1].alloc(64).unwrap()));
+        let stats = pools.each_ref().map(|pool| pool.stats());
+        assert_eq!(stats.map(|it| it.live + it.quarantined), [0; 2]);
+        assert_eq!([stats[0].reserved + stats[1].reserved, budget.used()], [sim.device_bytes(); 2]);
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(pools)));
+        survive(&|| assert_all_released(&sim));
+    }
+
+    #[test]
+    fn a_subscriber_that_panics_at_any_event_leaves_the_books_in_order() {
+        alone(|| {
+            let writer = || match FUSE.fetch_sub(1, SeqCst) {
+                0 => panic!("a subscriber"),
+                _ => std::io::sink(),
+            };
+            let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+            subscriber.with_writer(writer).init();
+            for growth in MODES {
+                FUSE.store(usize::MAX, SeqCst);
+                grow_reclaim_fail_and_close(growth);
+                let events = usize::MAX - FUSE.load(SeqCst);
+                assert!(events > 10);
+                for event in 0..events {
+                    FUSE.store(event, SeqCst);
+                    grow_reclaim_fail_and_close(growth);
+                }
+            }
+        });
+    }
+}
