@@ -97,6 +97,23 @@ fn the_first_request_after_thousands_of_tickets_were_abandoned_has_none_of_them_
 }
 
 #[test]
+fn the_first_eviction_passes_over_none_of_the_entries_that_were_busy_all_along() {
+    alone(|| {
+        for set_up in
+            [backlogs::a_miss_beside_held_entries, backlogs::a_miss_beside_entries_on_loan]
+        {
+            let [usual, large] = [SMALL, LARGE].map(|size| {
+                let mut miss = set_up(&Sim::builder().address_only().build().unwrap(), size);
+                let before = asked()[0];
+                (0..20).for_each(|_| miss());
+                asked()[0] - before
+            });
+            assert!(large <= 2 * usual, "{usual} allocations became {large}");
+        }
+    });
+}
+
+#[test]
 fn a_block_that_comes_back_wakes_one_task_of_thousands() -> Result<()> {
     let pool = blocks(&Sim::new(), 64).quota(1).build()?;
     let mut held = pool.acquire()?;

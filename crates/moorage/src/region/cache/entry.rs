@@ -10,7 +10,7 @@ use crate::region::Region;
 
 /// In `state`, beside the number of holders: look-ups may pin it.
 const LISTED: u64 = 1 << 63;
-/// In `state`, only beside `LISTED`: eviction passed it over, and its last holder must say when it goes.
+/// In `state`, only beside `LISTED`: eviction passes it over, and its last holder must say when it goes.
 const AWAITED: u64 = 1 << 62;
 
 pub(super) struct Contents {
@@ -107,6 +107,12 @@ impl Entry {
         self.vacate_if(
             self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, next) == Ok(LISTED),
         )
+    }
+
+    /// Whether a listed entry has holders. If so, the last of them will report.
+    pub(super) fn await_if_held(&self) -> bool {
+        let next = |state| (state & !AWAITED != LISTED).then_some(state | AWAITED);
+        self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, next).is_ok()
     }
 
     pub(super) fn stop_awaiting(&self) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::entry::{Contents, Entry};
-use crate::stream::State;
+use crate::stream::{Fence, State};
 use crate::sync::lock;
 
 /// An entry that has just become vacant, with what must now be deregistered.
@@ -33,11 +33,13 @@ pub(super) struct Index {
     listed: BTreeMap<usize, Listed>,
     /// The listed entries that eviction may look at.
     by_age: BTreeSet<(u64, usize)>,
-    /// The starts of the other listed entries, by slot. Eviction found them held or on loan, and does
-    /// not look at them again until that ends.
+    /// The starts of the other listed entries, by slot. They were found held or on loan, and eviction
+    /// does not look at them until that ends.
     busy: BTreeMap<u32, usize>,
     /// The slots of busy entries of whose loans one has ended.
     returned: Arc<Mutex<Vec<u32>>>,
+    /// The start of the entry that was listed last.
+    latest: Option<usize>,
     filling: Vec<Filling>,
     pub(super) vacant: Vec<u32>,
     /// Of all entries that are not vacant.
@@ -92,6 +94,10 @@ impl Index {
     ) -> Vec<Vacated> {
         let inside = self.listed.range(range.clone()).take_while(|(_, it)| it.end <= range.end);
         let vacated = self.unlist(inside.map(|(&start, _)| start).collect(), entries);
+        self.reconsider_returned(entries);
+        if let Some(previous) = self.latest.replace(range.start) {
+            self.set_aside_if_busy(previous, entries);
+        }
         let age = entries[slot as usize].last_used();
         self.listed.insert(range.start, Listed { end: range.end, slot, age });
         self.by_age.insert((age, range.start));
@@ -127,10 +133,37 @@ impl Index {
         }
     }
 
-    /// Vacates the least recently used entry that is neither held nor on loan.
-    pub(super) fn evict(&mut self, entries: &[Entry]) -> Option<Vacated> {
+    fn reconsider_returned(&mut self, entries: &[Entry]) {
         let returned = std::mem::take(&mut *lock(&self.returned));
         returned.into_iter().for_each(|slot| self.reconsider(slot, entries));
+    }
+
+    /// Has `slot` reported when `loan` ends, and says whether the entry is busy until then or for good.
+    fn await_loan(&self, slot: u32, loan: &Fence) -> bool {
+        let returned = Arc::clone(&self.returned);
+        loan.watch_ticket(move || lock(&returned).push(slot)).is_ok()
+            || loan.state() != State::Passed
+    }
+
+    /// Each miss does this for the entry of the miss before. Otherwise the first eviction would have
+    /// to pass over all that have been busy from the start.
+    fn set_aside_if_busy(&mut self, start: usize, entries: &[Entry]) {
+        let Some(&Listed { slot, age, .. }) = self.listed.get(&start) else { return };
+        let entry = &entries[slot as usize];
+        // SAFETY: the entry is listed, and only this lock's holder unlists.
+        let is_busy = match unsafe { entry.contents() }.region.unfinished_loan() {
+            Some(loan) => self.await_loan(slot, &loan),
+            None => entry.await_if_held(),
+        };
+        if is_busy {
+            self.by_age.remove(&(age, start));
+            self.busy.insert(slot, start);
+        }
+    }
+
+    /// Vacates the least recently used entry that is neither held nor on loan.
+    pub(super) fn evict(&mut self, entries: &[Entry]) -> Option<Vacated> {
+        self.reconsider_returned(entries);
         // Bounded, because other threads can keep making entries younger.
         let mut refreshes = self.listed.len();
         loop {
@@ -144,9 +177,7 @@ impl Index {
             }
             // SAFETY: the entry is listed, and only this lock's holder unlists.
             if let Some(loan) = unsafe { entry.contents() }.region.unfinished_loan() {
-                let returned = Arc::clone(&self.returned);
-                let watched = loan.watch_ticket(move || lock(&returned).push(slot));
-                if watched.is_err() && loan.state() == State::Passed {
+                if !self.await_loan(slot, &loan) {
                     self.by_age.insert((age, start));
                     continue;
                 }
