@@ -8,6 +8,7 @@ use moorage::{Error, Kind, Stream};
 use moorage_doubles::Double;
 
 use crate::child::{on, on_all};
+use crate::pools::pool;
 use crate::rig::ILLEGAL_ADDRESS;
 use crate::{MIB, assert_says};
 
@@ -42,15 +43,20 @@ fn a_fence_passes_only_after_the_work_before_it() {
 }
 
 #[test]
-fn only_a_foreign_stream_records_at_once() {
+fn a_fence_records_at_once_and_a_plain_guard_only_on_a_foreign_stream() {
     on_all(|rig| {
-        let owned = rig.gpu.stream().unwrap();
+        let (pool, owned) = (pool(&rig.gpu, Kind::Device), rig.gpu.stream().unwrap());
         let foreign = wrap(&rig.gpu, owned.raw()).unwrap();
+        let [mut first, mut second] = [(); 2].map(|()| pool.alloc(256).unwrap());
         let calls = rig.calls(c"");
-        owned.fence().unwrap();
+        drop(first.use_on(&owned).unwrap());
         assert_eq!(rig.calls(c""), calls);
-        foreign.fence().unwrap();
+        drop(second.use_on(&foreign).unwrap());
         assert_eq!(rig.calls(c"EventRecord"), 1);
+        for (events, stream) in (2..).zip([&owned, &foreign]) {
+            stream.fence().unwrap();
+            assert_eq!(rig.calls(c"EventRecord"), events);
+        }
     });
 }
 
@@ -122,10 +128,12 @@ fn a_failed_event_never_reads_as_complete() {
     on_all(|rig| {
         for call in [c"EventCreate", c"EventRecord", c"EventQuery"] {
             let stream = rig.gpu.stream().unwrap();
-            let fence = stream.fence().unwrap();
             rig.fail(call, 0, ILLEGAL_ADDRESS);
-            assert_says(fence.poll(), call.to_str().unwrap());
-            assert_says(fence.wait(), "(code 700)");
+            let fence = stream.fence();
+            assert_eq!(fence.is_ok(), call == c"EventQuery");
+            assert_says(fence.clone().and_then(|it| it.poll()), call.to_str().unwrap());
+            assert_says(fence.and_then(|it| it.wait()), "(code 700)");
+            assert_says(stream.synchronize(), "(code 700)");
         }
     });
 }

@@ -1,6 +1,7 @@
 //! Backends, kernels and wakers that panic, or that call back into the pool.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
@@ -113,11 +114,11 @@ fn a_kernel_may_drop_a_buffer_while_the_pool_waits_for_it() -> Result<()> {
     Ok(())
 }
 
-struct Acquires(moorage::pool::BlockPool, Mutex<Option<Buffer>>);
+struct Acquires(moorage::pool::BlockPool, Mutex<Option<Result<Option<Buffer>>>>);
 
 impl Wake for Acquires {
     fn wake(self: Arc<Self>) {
-        *self.1.lock().unwrap() = self.0.try_acquire().unwrap();
+        *self.1.lock().unwrap() = Some(self.0.try_acquire());
     }
 }
 
@@ -125,9 +126,12 @@ impl Wake for Acquires {
 fn a_waker_may_use_the_pool_from_inside_a_drop() -> Result<()> {
     let pool = crate::blocks::blocks(&Sim::new(), Kind::Device, 64).quota(1).build()?;
     let (held, thief) = (pool.acquire()?, Arc::new(Acquires(pool.clone(), Mutex::default())));
-    let (waker, acquire) = (Waker::from(Arc::clone(&thief)), std::pin::pin!(pool.acquire_async()));
-    assert!(acquire.poll(&mut Context::from_waker(&waker)).is_pending());
+    let (waker, mut acquire) = (Waker::from(Arc::clone(&thief)), pool.acquire_async());
+    assert!(Pin::new(&mut acquire).poll(&mut Context::from_waker(&waker)).is_pending());
+    let address = held.address();
     drop(held);
-    assert!(thief.1.lock().unwrap().is_some());
+    // Its call came back, and left the block to the task that was first in line.
+    assert!(matches!(*thief.1.lock().unwrap(), Some(Ok(None))));
+    assert_eq!(Task::new().run(acquire)?.address(), address);
     Ok(())
 }

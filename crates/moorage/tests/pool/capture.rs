@@ -79,7 +79,9 @@ fn a_capture_that_begins_under_a_guard_holds_the_buffer() -> Result<()> {
 fn a_capture_with_no_scope_gets_no_event() -> Result<()> {
     let sim = Sim::new();
     let (pool, stream) = (fixed(&sim, Growth::Pages, 2 * MIB), sim.stream()?);
-    drop(filled(&pool, 2 * MIB, 1, &stream));
+    pool.alloc_on(2 * MIB, &stream)?
+        .use_on(&stream)
+        .and_then(|_lazy| sim.enqueue(&stream, || ()))?;
     sim.begin_capture(&stream)?;
     assert_eq!(out_of_memory(pool.alloc(1)).pending, 2 * MIB);
     drop(sim.end_capture(&stream)?);

@@ -12,7 +12,8 @@ use crate::support::*;
 
 /// One segment of device memory, which the device's own domain may write.
 fn exposed(sim: &Sim) -> Result<Pool> {
-    let builder = on_device(sim, Growth::Segments).limit(ByteSize(2 * MIB));
+    let builder =
+        on_device(sim, Growth::Segments).limit(ByteSize(2 * MIB)).ticket_patience(BRIEFLY);
     // SAFETY: the tests write only what is on loan.
     unsafe { builder.expose(sim.domain().domain(), Access::REMOTE_WRITE) }.build()
 }

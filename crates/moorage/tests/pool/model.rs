@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use moorage::backend::sim::Sim;
 use moorage::pool::{Growth, Request};
@@ -24,6 +25,7 @@ const STREAMS: usize = 3;
 enum Step {
     Alloc { len: usize, alignment: usize, stream: Option<usize> },
     Fill(Index, usize),
+    Launch(Index, usize),
     Copy { target: Index, source: Index, stream: usize },
     Check(Index),
     Drop(Index),
@@ -42,7 +44,8 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         8 => (len, alignment, prop::option::weighted(0.7, stream()))
             .prop_map(|(len, shift, stream)| Step::Alloc { len, alignment: 1 << shift, stream }),
-        7 => (buffer(), stream()).prop_map(|(buffer, stream)| Step::Fill(buffer, stream)),
+        5 => (buffer(), stream()).prop_map(|(buffer, stream)| Step::Fill(buffer, stream)),
+        4 => (buffer(), stream()).prop_map(|(buffer, stream)| Step::Launch(buffer, stream)),
         3 => (buffer(), buffer(), stream())
             .prop_map(|(target, source, stream)| Step::Copy { target, source, stream }),
         1 => buffer().prop_map(Step::Check),
@@ -61,7 +64,7 @@ struct Owned {
     contents: Option<Vec<u8>>,
 }
 
-/// A fill or one end of a copy.
+/// A kernel, a fill or one end of a copy.
 struct Work {
     bytes: Range<usize>,
     over: Arc<AtomicBool>,
@@ -93,7 +96,7 @@ impl Model {
     fn new(growth: Growth, cache: usize) -> Result<Self> {
         let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
         let builder = on_device(&sim, growth).limit(ByteSize(LIMIT)).step(ByteSize(2 * PAGE));
-        let pool = builder.thread_cache(ByteSize(cache)).build()?;
+        let pool = builder.thread_cache(ByteSize(cache)).ticket_patience(Duration::ZERO).build()?;
         let streams = std::array::from_fn(|number| make_stream(&sim, number));
         let (owned, work, lent) = Default::default();
         Ok(Self { sim, pool, streams, owned, work, lent, stamp: 0 })
@@ -140,6 +143,15 @@ impl Model {
         buffer.fill(self.stamp, &self.streams[stream])
     }
 
+    /// A kernel under a plain guard. Unlike a fill, that may leave a lazy fence.
+    fn launch(&mut self, place: usize, stream: usize) -> Result<()> {
+        let (mut owned, on) = (self.owned.remove(place), self.streams[stream].clone());
+        let bytes = bytes_of(&owned.buffer);
+        owned.buffer.use_on(&on).and_then(|_guard| self.note(&[bytes], stream))?;
+        self.owned.insert(place, owned);
+        Ok(())
+    }
+
     fn copy(&mut self, places: [usize; 2], stream: usize) -> Result<()> {
         if places[0] == places[1] || places.iter().any(|&it| self.owned[it].contents.is_none()) {
             return Ok(());
@@ -175,6 +187,7 @@ impl Model {
             }
             _ if count == 0 => {}
             Step::Fill(buffer, stream) => self.fill(buffer.index(count), stream)?,
+            Step::Launch(buffer, stream) => self.launch(buffer.index(count), stream)?,
             Step::Copy { target, source, stream } => {
                 self.copy([target.index(count), source.index(count)], stream)?;
             }

@@ -177,13 +177,13 @@ fn a_recycled_stream_handle_inherits_nothing() -> Result<()> {
 }
 
 #[test]
-fn only_a_foreign_stream_records_an_event_for_each_use() -> Result<()> {
+fn only_a_foreign_stream_records_an_event_for_each_plain_guard() -> Result<()> {
     let sim = Sim::new();
     let pool = on_device(&sim, Growth::Pages).build()?;
     for (stream, events) in [(sim.stream()?, 0), (sim.foreign_stream()?, 1)] {
         let mut buffer = pool.alloc(64)?;
         let before = sim.calls().of(Call::Record);
-        buffer.fill(0, &stream)?;
+        drop(buffer.use_on(&stream)?);
         assert_eq!(sim.calls().of(Call::Record) - before, events);
     }
     Ok(())

@@ -22,7 +22,9 @@ fn parts(sim: &Sim, growth: Growth) -> Result<[Box<dyn Any>; PARTS]> {
     drop((filled(&pool, 64, 1, &stream), pool.alloc(4 * MIB)?));
     let fence = stream.fence()?;
     assert!(!fence.poll()?);
-    let buffer = filled(&pool, 256, 2, &stream);
+    let mut buffer = filled(&pool, 256, 2, &stream);
+    // This fence is lazy, so it needs an event from whichever part is dropped first.
+    buffer.use_on(&stream).and_then(|_guard| sim.enqueue(&stream, || ()))?;
     Ok([Box::new(pool), Box::new(stream), Box::new(buffer), Box::new(fence), Box::new(loan)])
 }
 

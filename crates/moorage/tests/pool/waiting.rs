@@ -77,16 +77,20 @@ fn a_future_that_moves_to_another_task_wakes_that_one() -> Result<()> {
 
 #[test]
 fn cancelling_one_of_a_tasks_two_futures_leaves_the_other_waiting() -> Result<()> {
-    let (pool, task) = (with_quota(&Sim::new(), 1)?, Task::new());
-    let mut held = pool.acquire()?;
-    let (mut kept, mut cancelled) = (pool.acquire_async(), pool.acquire_async());
-    assert!(task.poll(&mut kept).is_pending() && task.poll(&mut cancelled).is_pending());
-    drop(held);
-    held = pool.acquire()?;
-    assert!(task.was_woken());
-    assert!(task.poll(&mut kept).is_pending() && task.poll(&mut cancelled).is_pending());
-    drop((cancelled, held));
-    assert!(task.was_woken() && task.poll(&mut kept).is_ready());
+    for (cancelled, block_comes_first) in [(0, false), (0, true), (1, false), (1, true)] {
+        let (pool, task) = (with_quota(&Sim::new(), 1)?, Task::new());
+        let mut held = Some(pool.acquire()?);
+        let mut futures = vec![pool.acquire_async(), pool.acquire_async()];
+        assert!(futures.iter_mut().all(|future| task.poll(future).is_pending()));
+        drop(held.take_if(|_| block_comes_first));
+        drop(futures.remove(cancelled));
+        if let Some(held) = held {
+            task.was_woken();
+            assert!(task.poll(&mut futures[0]).is_pending() && !task.was_woken());
+            drop(held);
+        }
+        assert!(task.was_woken() && matches!(task.poll(&mut futures[0]), Poll::Ready(Ok(_))));
+    }
     Ok(())
 }
 

@@ -125,17 +125,20 @@ fn a_failure_can_be_exhaustion_or_be_withdrawn() {
 }
 
 #[test]
-fn controls_and_fences_of_an_owned_stream_are_not_calls() {
+fn controls_are_not_calls_and_a_fence_is_two() {
     let sim = Sim::new();
     let (owned, foreign, chunk) =
         (sim.stream().unwrap(), sim.foreign_stream().unwrap(), chunk(&sim, 256));
     let before = sim.calls();
     sim.enqueue(&owned, || ()).unwrap();
-    drop((owned.fence().unwrap(), sim.stall(&owned)));
+    drop(sim.stall(&owned));
     assert!(sim.advance(&owned, 1) == 1 && holds(&sim, chunk.span(), Sim::DIRTY));
     assert_eq!(sim.calls(), before);
-    foreign.fence().unwrap();
-    assert_eq!(sim.calls().of(Call::Record), 1);
+    for (fences, stream) in (1..).zip([&owned, &foreign]) {
+        stream.fence().unwrap();
+        assert_eq!([Call::Capture, Call::Record].map(|call| sim.calls().of(call)), [fences; 2]);
+        assert_eq!(sim.calls().total(), before.total() + 2 * fences);
+    }
 }
 
 #[test]

@@ -20,12 +20,16 @@ fn a_failed_allocation_leaves_no_object_and_the_next_one_is_whole() -> Result<()
             struck.push(call);
             assert_fails(outcome, "an injected failure");
             assert_eq!((pool.len(), rig.device.stats().live, rig.pinned.stats().live), (0, 0, 0));
+            // Work that got no event fails its stream for good.
+            let is_lost = matches!(call, Call::Capture | Call::Record);
+            assert_eq!(stream.fence().is_err(), is_lost);
+            let stream = &if is_lost { rig.sim.stream()? } else { stream.clone() };
             let address = pool.alloc_bytes(len, 8, stream)?.address();
             assert!(
                 pool.twin(address)? == vec![0; len] && rig.settled(address, len) == vec![0; len]
             );
         }
-        assert_eq!(struck, [Call::Commit, Call::Allocate, Call::Fill]);
+        assert_eq!(struck, [Call::Commit, Call::Allocate, Call::Fill, Call::Capture, Call::Record]);
     }
     Ok(())
 }
