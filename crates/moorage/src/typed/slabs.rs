@@ -1,6 +1,6 @@
 //! Pairs of a device buffer and a host buffer, cut into equal slots for shadow objects.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 
 use crate::error::{Result, round_up};
@@ -58,6 +58,8 @@ pub(super) struct Slabs {
     open: BTreeSet<(usize, u32)>,
     /// The same for each slab that has a cooling slot.
     cooling: BTreeSet<(usize, u32)>,
+    /// The slab of each stride that was polled last. They take turns, since some may never cool.
+    polled_last: BTreeMap<usize, u32>,
 }
 
 /// Small objects get one of four sizes in each octave, which stays a multiple of `alignment`.
@@ -68,8 +70,8 @@ fn stride_of(len: usize, alignment: usize) -> Result<usize> {
 
 impl Slabs {
     pub(super) fn new(device: Pool, host: Pool) -> Self {
-        let (slabs, unused_indices, open, cooling) = Default::default();
-        Self { device, host, slabs, unused_indices, open, cooling }
+        let (slabs, unused_indices, open, cooling, polled_last) = Default::default();
+        Self { device, host, slabs, unused_indices, open, cooling, polled_last }
     }
 
     /// A slab's index and an offset in it, for `len` bytes, which is not 0.
@@ -95,18 +97,20 @@ impl Slabs {
     fn open_slab(&mut self, stride: usize) -> Option<u32> {
         let of_stride = (stride, 0)..=(stride, u32::MAX);
         if self.open.range(of_stride.clone()).next().is_none() {
-            for key in self
-                .cooling
-                .range(of_stride.clone())
-                .take(SLABS_POLLED)
-                .copied()
-                .collect::<Vec<_>>()
-            {
-                self[key.1].reclaim_cooled();
-                self.relist(key);
-            }
+            self.poll_cooling(stride);
         }
         self.open.range(of_stride).next().map(|&(_, index)| index)
+    }
+
+    fn poll_cooling(&mut self, stride: usize) {
+        let turn = (stride, self.polled_last.get(&stride).map_or(0, |last| last + 1));
+        let (later, earlier) = (turn..=(stride, u32::MAX), (stride, 0)..turn);
+        let in_turn = self.cooling.range(later).chain(self.cooling.range(earlier));
+        for key in in_turn.take(SLABS_POLLED).copied().collect::<Vec<_>>() {
+            self[key.1].reclaim_cooled();
+            self.relist(key);
+            self.polled_last.insert(stride, key.1);
+        }
     }
 
     fn relist(&mut self, key: (usize, u32)) {
