@@ -10,9 +10,9 @@ use crate::rig::{OUT_OF_MEMORY, Rig, raw};
 use crate::streams::wrap;
 use crate::{MIB, assert_says};
 
-const USER_OBJECTS: &[Double] = &[Cuda, Hip6, Hip7];
+pub(crate) const USER_OBJECTS: &[Double] = &[Cuda, Hip6, Hip7];
 
-fn check_held_until_released(rig: &Rig, stream: &Stream, len: usize) {
+pub(crate) fn check_held_until_released(rig: &Rig, stream: &Stream, len: usize) {
     let (pool, other) = (pool(&rig.gpu, Kind::Device), rig.gpu.stream().unwrap());
     rig.begin_capture(stream.raw());
     let mut buffer = pool.alloc_on(len, stream).unwrap();
