@@ -6,13 +6,14 @@ use std::time::Duration;
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
 use moorage::pool::{Loan, Request};
-use moorage::{Access, Buffer, Descriptor, Stream, Ticket};
+use moorage::{Access, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
 
 use crate::model::Work;
+use crate::oracle::{Ask, BLOCK_LEN, BLOCKS, HoldId, POOLS};
 use crate::world::World;
 
 /// The calls of pools and streams. The peer's transfers are left alone, since they are a check.
-const FALLIBLE: [Call; 10] = [
+const FALLIBLE: [Call; 11] = [
     Call::Allocate,
     Call::Release,
     Call::Commit,
@@ -22,6 +23,7 @@ const FALLIBLE: [Call; 10] = [
     Call::Record,
     Call::Query,
     Call::WaitEvent,
+    Call::Capture,
     Call::Fill,
 ];
 
@@ -29,6 +31,7 @@ pub(crate) struct Held {
     buffer: Buffer,
     /// What may still touch it, under this owner or earlier ones.
     works: Vec<Work>,
+    hold: HoldId,
 }
 
 /// A peer's write, which may come long after the loan was given up.
@@ -37,6 +40,7 @@ struct Transfer {
     ticket: Ticket,
     work: Work,
     loan: Option<Loan>,
+    hold: HoldId,
 }
 
 pub(crate) struct Actor<'a> {
@@ -44,6 +48,8 @@ pub(crate) struct Actor<'a> {
     random: fastrand::Rng,
     held: Vec<Held>,
     transfers: Vec<Transfer>,
+    /// The latest kernel whose guard it finished, and the fence that it got.
+    finished: Option<(Work, Fence)>,
 }
 
 fn range_of(span: Span) -> Range<usize> {
@@ -53,6 +59,7 @@ fn range_of(span: Span) -> Range<usize> {
 impl Held {
     pub(crate) fn drop_in(self, world: &World) {
         world.model.release(range_of(self.buffer.span()), self.works);
+        world.oracle.end(self.hold, || drop(self.buffer));
     }
 }
 
@@ -63,6 +70,7 @@ impl<'a> Actor<'a> {
             random: fastrand::Rng::with_seed(seed),
             held: Vec::new(),
             transfers: Vec::new(),
+            finished: None,
         }
     }
 
@@ -76,7 +84,7 @@ impl<'a> Actor<'a> {
 
     fn step(&mut self) -> Option<()> {
         let world = self.world;
-        match self.random.u32(..200) {
+        match self.random.u32(..212) {
             0..60 if self.held.len() < 24 => self.allocate()?,
             0..105 => self.pick()?.drop_in(world),
             105..150 => self.launch()?,
@@ -96,17 +104,10 @@ impl<'a> Actor<'a> {
             190..196 => self.held.extend(world.mailbox.lock().unwrap().pop()),
             196 => drop(world.pools[self.random.usize(..3)].trim()),
             197 => drop(world.blocks.trim()),
-            198 => {
-                let new = if self.random.bool() {
-                    world.sim.stream()
-                } else {
-                    world.sim.foreign_stream()
-                };
-                let _old = std::mem::replace(
-                    &mut *world.streams[self.random.usize(..3)].lock().unwrap(),
-                    new.ok()?,
-                );
-            }
+            198..200 => world.streams.replace_one(&world.sim, &mut self.random).ok()?,
+            200 => self.stream().set_eager(self.random.u8(..3) == 0),
+            201..206 => self.stream().wait(&self.stream().fence().ok()?).ok()?,
+            206..211 => self.follow_finished()?,
             _ => {
                 let injections = world.injections.as_ref()?;
                 let failure =
@@ -122,7 +123,7 @@ impl<'a> Actor<'a> {
     }
 
     fn stream(&mut self) -> Stream {
-        self.world.streams[self.random.usize(..3)].lock().unwrap().clone()
+        self.world.streams.any(&mut self.random)
     }
 
     fn pick(&mut self) -> Option<Held> {
@@ -131,29 +132,54 @@ impl<'a> Actor<'a> {
 
     fn allocate(&mut self) -> Option<()> {
         let (world, stream) = (self.world, (self.random.u8(..3) > 0).then(|| self.stream()));
-        let octave = 1 << self.random.u32(..22);
-        let len = if self.random.bool() { octave } else { self.random.usize(octave..2 * octave) };
-        let alignment = self.random.choice([1, 1, 1, 4096, 1 << 17])?;
-        let request = stream.iter().fold(Request::new(len).aligned(alignment), Request::on);
-        let buffer = match (world.pools.get(self.random.usize(..4)), &stream) {
-            (Some(pool), _) => pool.alloc_with(request).ok().inspect(|it| {
-                world.model.require(
-                    it.len() == len && it.address().0.is_multiple_of(alignment),
-                    "a buffer has the wrong shape",
-                );
-            }),
-            (None, Some(stream)) => world.blocks.acquire_on(stream).ok(),
-            (None, None) => world.blocks.try_acquire().ok()?,
-        }?;
-        let works = world.model.acquire(range_of(buffer.span()));
-        world
-            .model
-            .require(!works.iter().any(|it| it.is_transfer), "memory was reused during a transfer");
-        world
-            .model
-            .require(stream.is_some() || works.is_empty(), "memory was reused before its fence");
-        self.held.push(Held { buffer, works });
+        let (pool, octave) = (self.random.usize(..POOLS), 1 << self.random.u32(..22));
+        let (len, alignment) = match (pool, self.random.bool()) {
+            (BLOCKS, _) => (BLOCK_LEN, 64),
+            (_, is_round) => (
+                if is_round { octave } else { self.random.usize(octave..2 * octave) },
+                self.random.choice([1, 1, 1, 4096, 1 << 17])?,
+            ),
+        };
+        let ask = Ask { pool, len, alignment, began: world.oracle.tick() };
+        let buffer = match self.request(ask, stream.as_ref()) {
+            Ok(buffer) => buffer?,
+            Err(_) if world.injections.is_some() => return None,
+            Err(Error::OutOfMemory(error)) => return Some(world.oracle.refused(ask, error.met)),
+            Err(cause) => panic!("{cause}"),
+        };
+        let (start, model) = (buffer.address().0, &world.model);
+        let mut segments = world.card.registered().into_iter().map(|(span, _)| range_of(span));
+        let hold = world.oracle.served(ask, start, segments.find(|it| it.contains(&start)));
+        let works = model.acquire(range_of(buffer.span()));
+        let has_its_shape = buffer.len() == len && start.is_multiple_of(alignment);
+        model.require(has_its_shape, "a buffer has the wrong shape");
+        model.require(!works.iter().any(|it| it.is_transfer), "memory was reused in a transfer");
+        model.require(stream.is_some() || works.is_empty(), "memory was reused before its fence");
+        self.held.push(Held { buffer, works, hold });
         Some(())
+    }
+
+    fn request(&mut self, ask: Ask, stream: Option<&Stream>) -> Result<Option<Buffer>> {
+        let world = self.world;
+        let request = Request::new(ask.len).aligned(ask.alignment);
+        match (world.pools.get(ask.pool), stream) {
+            (Some(pool), _) => pool.alloc_with(stream.into_iter().fold(request, Request::on)),
+            (None, Some(stream)) => world.blocks.acquire_on(stream),
+            (None, None) if self.random.bool() => world.blocks.acquire(),
+            // It waits for nothing, so the oracle can judge it only if nothing is pending.
+            (None, None)
+                if world.threads == 1 && world.injections.is_none() && self.random.bool() =>
+            {
+                assert!(world.sim.finish_all());
+                let block = world.blocks.try_acquire()?;
+                if block.is_none() {
+                    world.oracle.refused(ask, Limit::Quota(0));
+                }
+                return Ok(block);
+            }
+            (None, None) => return Ok(world.blocks.try_acquire().unwrap_or(None)),
+        }
+        .map(Some)
     }
 
     /// Enqueues a kernel which, when it runs, checks what must have run before it.
@@ -169,21 +195,38 @@ impl<'a> Actor<'a> {
             this.finish();
         };
         let enqueue = || self.world.sim.enqueue(&stream, kernel);
+        let finishes = self.random.u8(..4) == 0;
         let launched = match work.only_reads {
-            true => held.buffer.read_on(&stream).and_then(|_guard| enqueue()),
-            false => held.buffer.use_on(&stream).and_then(|_guard| enqueue()),
+            true => (held.buffer.read_on(&stream))
+                .and_then(|guard| enqueue().map(|()| finishes.then(|| guard.finish()))),
+            false => (held.buffer.use_on(&stream))
+                .and_then(|guard| enqueue().map(|()| finishes.then(|| guard.finish()))),
         };
-        if launched.is_ok() && !work.only_reads {
+        if let Ok(Some(Ok(fence))) = &launched {
+            self.finished = Some((work.clone(), fence.clone()));
+        }
+        // A fill records an event, so the other fences stay lazy only without one.
+        if launched.is_ok() && !work.only_reads && self.random.u8(..3) == 0 {
             // The simulator reports a fill of memory that was released meanwhile.
             let _ = held.buffer.fill(0, &stream);
         }
-        held.works.extend(launched.ok().map(|()| work));
+        held.works.extend(launched.ok().map(|_| work));
         self.held.push(held);
         Some(())
     }
 
+    /// Polls the fence of a finished guard, and has a stream wait for it.
+    fn follow_finished(&mut self) -> Option<()> {
+        let ((work, fence), model) = (self.finished.take()?, self.world.model.clone());
+        model.require(fence.poll() != Ok(true) || work.is_done(), "a fence passed early");
+        let stream = self.stream();
+        stream.wait(&fence).ok()?;
+        let kernel = move || model.require(work.is_done(), "a kernel overtook an awaited fence");
+        self.world.sim.enqueue(&stream, kernel).ok()
+    }
+
     fn lend(&mut self) -> Option<()> {
-        let Held { buffer, works } = self.pick()?;
+        let Held { buffer, works, hold } = self.pick()?;
         match buffer.lend(Access::REMOTE_WRITE) {
             Ok((loan, ticket)) => {
                 self.world
@@ -195,9 +238,10 @@ impl<'a> Actor<'a> {
                     ticket,
                     work: Work::new(true, false),
                     loan: Some(loan),
+                    hold,
                 });
             }
-            Err(refused) => self.held.push(Held { buffer: refused.value, works }),
+            Err(refused) => self.held.push(Held { buffer: refused.value, works, hold }),
         }
         Some(())
     }
@@ -218,11 +262,16 @@ impl<'a> Actor<'a> {
             return Some(());
         }
         transfer.work.finish();
+        let Transfer { ticket, loan, hold, .. } = transfer;
         // SAFETY: the write was flushed.
-        unsafe { transfer.ticket.complete() };
-        self.held.extend(
-            transfer.loan.map(|loan| Held { buffer: loan.wait().unwrap(), works: Vec::new() }),
-        );
+        let complete = || unsafe { ticket.complete() };
+        match loan {
+            Some(loan) => {
+                complete();
+                self.held.push(Held { buffer: loan.wait().unwrap(), works: Vec::new(), hold });
+            }
+            None => world.oracle.end(hold, complete),
+        }
         Some(())
     }
 }

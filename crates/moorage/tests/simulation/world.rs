@@ -6,62 +6,95 @@ use std::time::Duration;
 use moorage::backend::sim::{Injection, Sim, SimDomain};
 use moorage::pool::{BlockPool, Budget, Growth, Stats};
 use moorage::region::Domains;
-use moorage::{Access, ByteSize, Kind, Pool, Stream};
+use moorage::{Access, ByteSize, Kind, Limit, Pool};
 
 use crate::actor::{Actor, Held};
 use crate::model::Model;
+use crate::oracle::{BLOCK_LEN, Limits, Oracle, Pieces};
+use crate::streams::Streams;
 
 const OPERATIONS_PER_THREAD: u64 = 2000;
+const MIB: usize = 1 << 20;
+const PAGE: usize = 64 << 10;
+
+/// Worlds take these in turn: one with room to spare, and then some that meet each limit often.
+const LIMITS: [Limits; 4] = [
+    Limits { pool: 10 * MIB, budget: 16 * MIB, capacity: 24 * MIB, quota: 12, keys: 12 },
+    Limits { pool: 2 * MIB, budget: 3 * MIB, capacity: 24 * MIB, quota: 4, keys: 12 },
+    Limits { pool: 4 * MIB, budget: 6 * MIB, capacity: 7 * MIB, quota: 6, keys: 12 },
+    Limits { pool: 5 * MIB, budget: 5 * MIB, capacity: 12 * MIB, quota: 8, keys: 4 },
+];
 
 pub(crate) struct World {
     pub(crate) sim: Sim,
     pub(crate) card: SimDomain,
     pub(crate) pools: [Pool; 3],
     pub(crate) blocks: BlockPool,
-    pub(crate) streams: [Mutex<Stream>; 3],
+    pub(crate) streams: Streams,
     pub(crate) model: Arc<Model>,
+    pub(crate) oracle: Oracle,
+    pub(crate) threads: u64,
     /// Buffers on their way from one thread to another.
     pub(crate) mailbox: Mutex<Vec<Held>>,
     /// `None` in a world where nothing fails and no ticket is abandoned.
     pub(crate) injections: Option<Mutex<Vec<Injection>>>,
     budget: Budget,
+    limits: Limits,
+}
+
+pub(crate) struct Outcome {
+    pub(crate) operations: u64,
+    /// The limit of each refusal that the oracle judged.
+    pub(crate) refusals: Vec<Limit>,
 }
 
 impl World {
     fn new(seed: u64) -> Self {
-        let sim = Sim::builder()
-            .address_only()
-            .capacity(ByteSize::mib(24))
-            .page_size(ByteSize::kib(64))
-            .build()
-            .unwrap();
-        let card = sim.domain_builder().name("card").max_keys(12).build().unwrap();
+        let (limits, fails) = (LIMITS[(seed / 8) as usize % LIMITS.len()], seed % 4 >= 2);
+        let sim = Sim::builder().address_only().capacity(ByteSize(limits.capacity));
+        let sim = sim.page_size(ByteSize(PAGE)).build().unwrap();
+        let card = sim.domain_builder().name("card").max_keys(limits.keys).build().unwrap();
         let spare = sim.domain_builder().name("spare").max_keys(2).build().unwrap();
         // SAFETY: the peer is this test, which writes only what is on loan.
         let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_WRITE) }
             .prefer(spare.domain());
-        let (source, budget) = (sim.source(Kind::Device).unwrap(), Budget::new(ByteSize::mib(16)));
+        let (source, budget) =
+            (sim.source(Kind::Device).unwrap(), Budget::new(ByteSize(limits.budget)));
+        // No stream stalls, so the long patience never runs out, and the oracle need excuse nothing.
+        // A ticket may be the waiting thread's own.
+        let (patience, for_tickets) = match fails {
+            true => (Duration::from_millis(5), Duration::from_millis(1)),
+            false => (Duration::from_secs(60), Duration::ZERO),
+        };
         let pool = || {
-            Pool::builder(source.clone())
-                .patience(Duration::from_millis(5))
-                .thread_cache(ByteSize::kib(256))
+            let builder = Pool::builder(source.clone()).thread_cache(ByteSize::kib(256));
+            builder.patience(patience).ticket_patience(for_tickets)
+        };
+        let (third, pieces) = match seed % 8 < 4 {
+            true => (pool().growth(Growth::Pages).step(ByteSize(2 * MIB)), Pieces::Pages(2 * MIB)),
+            false => (pool().growth(Growth::PassThrough), Pieces::Buffers),
         };
         let pools = [
-            pool().budget(&budget).limit(ByteSize::mib(10)),
+            pool().budget(&budget).limit(ByteSize(limits.pool)).step(ByteSize(PAGE)),
             pool().budget(&budget).domains(domains.clone()).step(ByteSize::kib(512)),
-            pool().growth(if seed % 8 < 4 { Growth::Pages } else { Growth::PassThrough }),
+            third,
         ];
+        let blocks = BlockPool::builder(source, BLOCK_LEN).quota(limits.quota).domains(domains);
+        let blocks = blocks.lazy_fences().patience(patience).ticket_patience(for_tickets);
+        let pieces = [Pieces::Pages(PAGE), Pieces::Segments, pieces, Pieces::Segments];
         Self {
             pools: pools.map(|builder| builder.build().unwrap()),
-            blocks: BlockPool::builder(source, 20_000).quota(12).domains(domains).build().unwrap(),
-            streams: [sim.stream(), sim.stream(), sim.foreign_stream()]
-                .map(|it| it.unwrap().into()),
+            blocks: blocks.build().unwrap(),
+            streams: Streams::new(&sim),
             model: Arc::default(),
+            oracle: Oracle::new(limits, pieces),
+            threads: if seed.is_multiple_of(2) { 1 } else { 3 },
             mailbox: Mutex::default(),
-            injections: (seed % 4 >= 2).then(Mutex::default),
+            injections: fails.then(Mutex::default),
             sim,
             card,
             budget,
+            limits,
         }
     }
 
@@ -94,20 +127,21 @@ impl World {
         assert_eq!(self.budget.used(), all[0].reserved + all[1].reserved);
         let registered: usize = self.card.registered().iter().map(|(span, _)| span.len).sum();
         assert!(registered <= all[1].reserved + all[3].reserved);
-        assert!(all[0].peak_reserved <= 10 << 20 && all[1].peak_reserved <= 16 << 20);
+        assert!(all[0].peak_reserved <= self.limits.pool);
+        assert!(all[1].peak_reserved <= self.limits.budget);
     }
 }
 
-/// Returns how many operations it ran.
-pub(crate) fn run(seed: u64) -> u64 {
-    let (world, threads) = (&World::new(seed), if seed.is_multiple_of(2) { 1 } else { 3 });
+pub(crate) fn run(seed: u64) -> Outcome {
+    let world = &World::new(seed);
     std::thread::scope(|scope| {
-        for thread in 0..threads {
+        for thread in 0..world.threads {
             scope.spawn(move || Actor::new(world, seed * 4 + thread).run(OPERATIONS_PER_THREAD));
         }
     });
     world.settle_accounts();
     // Quarantined memory would stay for good, and the next world needs the addresses.
     world.sim.shut_down();
-    threads * OPERATIONS_PER_THREAD
+    let refusals = world.oracle.judge().unwrap_or_else(|verdict| panic!("{verdict}"));
+    Outcome { operations: world.threads * OPERATIONS_PER_THREAD, refusals }
 }
