@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     launch.arg(&mut elements).arg(&7u32).arg(&LEN);
     // SAFETY: these are the kernel's arguments, and the array has that many elements.
     unsafe { launch.launch(LaunchConfig::for_num_elems(LEN)) }?;
+    // The stream is cudarc's, so this records an event at once, as `finish` would.
     drop(elements);
 
     let expected = Vec::from_iter(7..LEN + 7);

@@ -52,6 +52,7 @@ unsafe impl Pod for Node {}
 fn run() -> Result<()> {
     let device = OpenCl::open(0)?;
     let (stream, kernel) = (device.stream()?, Kernel::build(&device, SOURCE, "accumulate")?);
+    let downloads = device.stream()?;
     let pool = |kind| Pool::builder(device.source(kind)?).build();
     let mut objects = ShadowPool::new(pool(Kind::Device)?, pool(Kind::Pinned)?)?;
     println!("on {}", device.name());
@@ -64,7 +65,7 @@ fn run() -> Result<()> {
         nodes.push(node);
     }
     nodes.reverse();
-    accumulate(&mut objects, &nodes, &kernel, &stream)?;
+    accumulate(&mut objects, &nodes, &kernel, &stream, &downloads)?;
 
     // Take out every tenth node. Only the nodes before them change, and only those are uploaded.
     for ten in nodes.chunks_exact(10) {
@@ -72,7 +73,7 @@ fn run() -> Result<()> {
         objects.free(ten[9], &stream)?;
     }
     let rest: Vec<_> = nodes.chunks(10).flat_map(|ten| ten.iter().copied().take(9)).collect();
-    accumulate(&mut objects, &rest, &kernel, &stream)
+    accumulate(&mut objects, &rest, &kernel, &stream, &downloads)
 }
 
 /// Runs the kernel over the list that starts at `nodes[0]`, and checks what it wrote.
@@ -81,6 +82,7 @@ fn accumulate(
     nodes: &[Shadow<Node>],
     kernel: &Kernel,
     stream: &Stream,
+    downloads: &Stream,
 ) -> Result<()> {
     let uploaded = objects.upload_changed(stream)?;
     // OpenCL wants to be told where a kernel may follow pointers.
@@ -89,8 +91,10 @@ fn accumulate(
     let guard = objects.use_on(stream)?;
     // SAFETY: the list ends and holds only live objects, which the guard gives to this stream.
     unsafe { kernel.launch(stream, 1, &arguments, &addresses) }?;
-    drop(guard);
-    objects.download_all(stream)?;
+    // Another stream waits for this kernel. After a plain drop it would also wait for whatever
+    // `stream` was given in the meantime.
+    guard.finish()?;
+    objects.download_all(downloads)?;
 
     // The CPU follows the same pointers, through the twins. Reading one waits for its download.
     let (mut at, mut visited, mut total) = (addresses[0], 0, 0);
