@@ -6,7 +6,7 @@ use std::time::Duration;
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
 use moorage::pool::{Loan, Request};
-use moorage::{Access, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
+use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
 
 use crate::model::Work;
 use crate::oracle::{Ask, BLOCK_LEN, BLOCKS, HoldId, POOLS};
@@ -76,6 +76,10 @@ impl<'a> Actor<'a> {
 
     pub(crate) fn run(mut self, operations: u64) {
         for _ in 0..operations {
+            if self.world.threads > 1 && self.random.u32(..500) == 0 {
+                self.world.rush(&self.world.pools[self.random.usize(..3)]);
+            }
+            let _floor = self.world.floor.read().unwrap();
             self.step();
         }
         while self.end_transfer().is_some() {}
@@ -144,7 +148,10 @@ impl<'a> Actor<'a> {
         let buffer = match self.request(ask, stream.as_ref()) {
             Ok(buffer) => buffer?,
             Err(_) if world.injections.is_some() => return None,
-            Err(Error::OutOfMemory(error)) => return Some(world.oracle.refused(ask, error.met)),
+            Err(Error::OutOfMemory(error)) if error.awaited != Some(Awaited::Streams) => {
+                world.oracle.refused(ask, error.met);
+                return None;
+            }
             Err(cause) => panic!("{cause}"),
         };
         let (start, model) = (buffer.address().0, &world.model);

@@ -1,6 +1,6 @@
 //! One device with its pools and streams, from the first operation to the last account.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex, RwLock};
 use std::time::Duration;
 
 use moorage::backend::sim::{Injection, Sim, SimDomain};
@@ -16,6 +16,7 @@ use crate::streams::Streams;
 const OPERATIONS_PER_THREAD: u64 = 2000;
 const MIB: usize = 1 << 20;
 const PAGE: usize = 64 << 10;
+const THREAD_CACHE: usize = 256 << 10;
 
 /// Worlds take these in turn: one with room to spare, and then some that meet each limit often.
 const LIMITS: [Limits; 4] = [
@@ -34,6 +35,8 @@ pub(crate) struct World {
     pub(crate) model: Arc<Model>,
     pub(crate) oracle: Oracle,
     pub(crate) threads: u64,
+    /// Each step holds it for reading, so that a [rush](Self::rush) meets no request that is judged.
+    pub(crate) floor: RwLock<()>,
     /// Buffers on their way from one thread to another.
     pub(crate) mailbox: Mutex<Vec<Held>>,
     /// `None` in a world where nothing fails and no ticket is abandoned.
@@ -64,10 +67,10 @@ impl World {
         // A ticket may be the waiting thread's own.
         let (patience, for_tickets) = match fails {
             true => (Duration::from_millis(5), Duration::from_millis(1)),
-            false => (Duration::from_secs(60), Duration::ZERO),
+            false => (Duration::from_secs(20), Duration::ZERO),
         };
         let pool = || {
-            let builder = Pool::builder(source.clone()).thread_cache(ByteSize::kib(256));
+            let builder = Pool::builder(source.clone()).thread_cache(ByteSize(THREAD_CACHE));
             builder.patience(patience).ticket_patience(for_tickets)
         };
         let (third, pieces) = match seed % 8 < 4 {
@@ -89,6 +92,7 @@ impl World {
             model: Arc::default(),
             oracle: Oracle::new(limits, pieces),
             threads: if seed.is_multiple_of(2) { 1 } else { 3 },
+            floor: RwLock::default(),
             mailbox: Mutex::default(),
             injections: fails.then(Mutex::default),
             sim,
@@ -96,6 +100,16 @@ impl World {
             budget,
             limits,
         }
+    }
+
+    /// Two threads contend for a pool's heap, after which it may give each thread an arena.
+    pub(crate) fn rush(&self, pool: &Pool) {
+        let (_alone, start) = (self.floor.write().unwrap(), Barrier::new(2));
+        let churn = || {
+            start.wait();
+            (0..500).try_for_each(|_| pool.alloc(THREAD_CACHE + 1).map(drop))
+        };
+        std::thread::scope(|scope| drop((scope.spawn(churn), churn())));
     }
 
     pub(crate) fn stats(&self) -> Vec<Stats> {
