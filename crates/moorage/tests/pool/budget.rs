@@ -81,3 +81,17 @@ fn pools_that_squeeze_each_other_neither_deadlock_nor_overspend() -> Result<()> 
     assert_eq!(budget.used(), 0);
     Ok(())
 }
+
+#[test]
+fn a_request_that_lacks_budget_and_then_device_memory_gets_both_from_rivals() -> Result<()> {
+    let sim = Sim::builder().capacity(ByteSize(5 * MIB)).build()?;
+    let (budget, stream) = (Budget::new(ByteSize(4 * MIB)), sim.stream()?);
+    let member = || on_device(&sim, Growth::Pages).budget(&budget).build();
+    let (asker, member, outsider) = (member()?, member()?, on_device(&sim, Growth::Pages).build()?);
+    drop(member.alloc(2 * MIB)?);
+    // The block is small, so it waits for its stream in a thread cache, where no heap knows of it.
+    drop(filled(&outsider, 256, 1, &stream));
+    assert_eq!(asker.alloc(4 * MIB)?.len(), 4 * MIB);
+    assert_eq!((member.reserved(), outsider.reserved()), (0, 0));
+    Ok(())
+}
