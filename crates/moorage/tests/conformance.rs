@@ -1,5 +1,6 @@
 //! The conformance checks pass a sound backend, and notice one that breaks its contract.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use moorage::backend::host::{Host, HostSourceBuilder};
@@ -54,9 +55,16 @@ fn every_kind_of_simulated_stream_conforms() {
         let source = sim.source(Kind::Device).unwrap();
         report.check_queue("owned", &source, || sim.stream());
         report.check_queue("foreign", &source, || sim.foreign_stream());
+        let theirs = RefCell::new(Vec::new());
+        report.check_queue("kept", &source, || {
+            let stream = sim.foreign_stream()?;
+            theirs.borrow_mut().push(stream.clone());
+            // SAFETY: the application's streams outlive the checks, which capture nothing.
+            unsafe { sim.kept_stream(stream.raw()) }
+        });
         assert_eq!(sim.violations(), [""; 0]);
     }
-    assert_eq!((report.passed(), report.failed()), (24, 0), "{report}");
+    assert_eq!((report.passed(), report.failed()), (36, 0), "{report}");
 }
 
 #[test]

@@ -17,7 +17,8 @@ pub(crate) fn launch(rig: &Rig, buffer: &mut Buffer, stream: &Stream, value: u8)
 fn a_prompt_fence_passes_while_later_work_is_stuck() {
     on_all(|rig| {
         let (pool, stream) = (pool(&rig.gpu, Kind::Device), rig.gpu.stream().unwrap());
-        let uses: [&dyn Fn(&mut Buffer, u8); 3] = [
+        type Write<'a> = &'a dyn Fn(&mut Buffer, u8);
+        let uses: [Write; 3] = [
             &|buffer, value| {
                 let guard = buffer.use_on(&stream).unwrap();
                 rig.fill(stream.raw(), guard.span(), value);

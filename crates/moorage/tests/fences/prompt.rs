@@ -197,7 +197,8 @@ fn a_streams_fence_passes_with_the_work_before_it() -> Result<()> {
 
 #[test]
 fn each_fill_and_copy_records_one_event_for_both_its_ends() -> Result<()> {
-    let operations: [fn(&mut Buffer, &Buffer, &Stream) -> Result<()>; 4] = [
+    type Operation = fn(&mut Buffer, &Buffer, &Stream) -> Result<()>;
+    let operations: [Operation; 4] = [
         |target, _, stream| target.fill(1, stream),
         |target, _, stream| target.fill_range(8..16, 1, stream),
         |target, source, stream| target.copy_from(source, stream),
