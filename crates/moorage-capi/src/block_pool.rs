@@ -84,7 +84,8 @@ pub extern "C" fn moorage_block_pool_destroy(pool: Option<Box<moorage_block_pool
 }
 
 /// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
-/// returns MOORAGE_TIMEOUT if none comes.
+/// returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
+/// and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_block_pool_acquire(
     pool: Option<&moorage_block_pool>,

@@ -9,6 +9,9 @@ mod architecture {}
 #[doc = include_str!("../../../docs/backends.md")]
 mod backends {}
 
+#[doc = include_str!("../../../docs/fences.md")]
+mod fences {}
+
 #[doc = include_str!("../../../docs/pools.md")]
 mod pools {}
 

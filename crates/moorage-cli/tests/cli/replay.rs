@@ -12,7 +12,7 @@ const PEAK: u64 = 2_952_621_624;
 #[test]
 fn the_example_replays_with_a_tight_footprint() {
     for (flags, most) in
-        [("host", 1.05), ("sim --growth segments", 1.15), ("sim --domains sim", 1.15)]
+        [("host", 1.025), ("sim --growth segments", 1.1), ("sim --domains sim", 1.1)]
     {
         let report = json(&mut replay(&example(), &format!("--device {flags}")));
         let totals =
@@ -21,7 +21,10 @@ fn the_example_replays_with_a_tight_footprint() {
         let footprint = report["peak_reserved_bytes"].as_f64().unwrap() / PEAK as f64;
         assert!((1.0..most).contains(&footprint), "{report}");
         assert!(report["driver_calls"].as_u64() < Some(410), "{report}");
-        assert_eq!(report["registrations"] == report["driver_calls"], flags.contains("domains"));
+        // The other calls give idle segments back.
+        let [registrations, calls] =
+            ["registrations", "driver_calls"].map(|key| report[key].as_u64().unwrap());
+        assert_eq!((calls / 2..=calls).contains(&registrations), flags.contains("domains"));
     }
 }
 

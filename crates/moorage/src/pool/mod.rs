@@ -63,7 +63,8 @@
 //     4. registry    the process's pools; a budget's members
 //     5. caches      the list of a pool's thread caches, and then one or all of those caches
 //     6. arenas      a thread's, and then the base
-//     7. leaves      a queue, a ticket's listeners, what a stream has waited for
+//     7. leaves      a queue, what a stream has waited for, a ticket's listeners and then the lists
+//                    to which they report
 //
 // Only the first two are held across a driver call. A drop takes none before the fourth, and nor does
 // a warm request unless the pool is gated or records a trace.

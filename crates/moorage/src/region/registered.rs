@@ -167,7 +167,11 @@ impl Held {
         if loan.state() == State::Failed {
             return std::mem::forget(self);
         }
-        if let Err(ended) = loan.watch_ticket(move || RETURNED.push(self.origin, self)) {
+        let give_back = move || {
+            RETURNED.push(self.origin, self);
+            None
+        };
+        if let Err(ended) = loan.watch_ticket(give_back) {
             ended();
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::ticket::Signal;
+use super::ticket::{Signal, Watcher};
 use super::timeline::Point;
 use crate::error::{Error, Result};
 use crate::sync::Deadline;
@@ -46,7 +46,7 @@ impl Fence {
         match &self.0 {
             Target::Passed => Ok(true),
             Target::Stream(point) => point.poll(),
-            Target::Ticket(signal) => ticket_outcome(signal.state()),
+            Target::Ticket(signal) => ticket_outcome(signal.reported_state()),
         }
     }
 
@@ -79,7 +79,7 @@ impl Fence {
 
     /// Has `watcher` called when the fence's ticket is completed or abandoned. Gives it back if that
     /// has happened, or if the fence is no ticket's.
-    pub(crate) fn watch_ticket<W: FnOnce() + Send + 'static>(&self, watcher: W) -> Result<(), W> {
+    pub(crate) fn watch_ticket<W: Watcher>(&self, watcher: W) -> Result<(), W> {
         match &self.0 {
             Target::Ticket(signal) => signal.watch(watcher),
             _ => Err(watcher),

@@ -44,7 +44,7 @@ pub unsafe trait Queue: Any + Send + Sync + Debug {
     /// Whose it is.
     fn ownership(&self) -> Ownership;
 
-    /// The driver's handle, for launching kernels. It is never used as an identity.
+    /// The driver's handle, for launching kernels. Only a kept stream is known by it.
     fn raw(&self) -> usize;
 
     /// Whether it can fill and copy memory of this type, [`MemoryType::HOST`] always among them.

@@ -1,7 +1,7 @@
 //! A transport's promise to say when it has finished with some memory.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Waker;
 
@@ -48,16 +48,23 @@ const ABANDONED: u8 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Signal {
-    /// Leaves `PENDING` once, before `listeners` is locked, so that none of them misses it.
+    /// Leaves `PENDING` once, under the lock of `listeners`, so that none of them misses it.
     state: AtomicU8,
+    /// Whether the watchers have run.
+    is_reported: AtomicBool,
     listeners: Mutex<Listeners>,
     settled: Condvar,
 }
 
+/// The library's own code, which gives back what a ticket held, and names whom to wake for that. It
+/// runs under the ticket's lock, so it only adds to a list.
+pub(crate) trait Watcher: FnOnce() -> Option<Waker> + Send + 'static {}
+
+impl<W: FnOnce() -> Option<Waker> + Send + 'static> Watcher for W {}
+
 #[derive(Default)]
 struct Listeners {
-    /// The library's own, which give back what the ticket held.
-    watchers: Vec<Box<dyn FnOnce() + Send>>,
+    watchers: Vec<Box<dyn Watcher>>,
     wakers: Vec<Waker>,
 }
 
@@ -76,12 +83,24 @@ impl Signal {
         }
     }
 
+    /// As [`state`](Self::state), but whoever sees it settled also finds what it held.
+    pub(super) fn reported_state(&self) -> State {
+        let state = self.state();
+        if state != State::Pending && !self.is_reported.load(Ordering::Acquire) {
+            drop(lock(&self.listeners));
+        }
+        state
+    }
+
     fn settle(&self, state: u8) {
+        let mut listeners = lock(&self.listeners);
         self.state.store(state, Ordering::Release);
-        let Listeners { watchers, wakers } = std::mem::take(&mut *lock(&self.listeners));
-        watchers.into_iter().for_each(|watcher| watcher());
+        let Listeners { watchers, wakers } = std::mem::take(&mut *listeners);
+        let of_watchers: Vec<_> = watchers.into_iter().filter_map(|watcher| watcher()).collect();
+        self.is_reported.store(true, Ordering::Release);
+        drop(listeners);
         self.settled.notify_all();
-        wakers.into_iter().for_each(wake);
+        of_watchers.into_iter().chain(wakers).for_each(wake);
     }
 
     /// Has `waker` woken when the ticket settles, unless the state returned says that it has.
@@ -95,7 +114,7 @@ impl Signal {
     }
 
     /// Has `watcher` called when the ticket settles, or gives it back if it has.
-    pub(super) fn watch<W: FnOnce() + Send + 'static>(&self, watcher: W) -> Result<(), W> {
+    pub(super) fn watch<W: Watcher>(&self, watcher: W) -> Result<(), W> {
         let mut listeners = lock(&self.listeners);
         if self.state() != State::Pending {
             return Err(watcher);
@@ -111,6 +130,6 @@ impl Signal {
             Some(timeout) => drop(self.settled.wait_timeout_while(guard, timeout, pending)),
             None => drop(self.settled.wait_while(guard, pending).map_err(PoisonError::into_inner)),
         }
-        self.state()
+        self.reported_state()
     }
 }

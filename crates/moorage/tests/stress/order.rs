@@ -218,3 +218,33 @@ fn a_pool_cannot_take_back_the_budget_that_a_rival_is_waiting_for() -> Result<()
     }
     Ok(())
 }
+
+#[test]
+fn whoever_sees_a_ticket_complete_finds_its_block() -> Result<()> {
+    let pool = blocks(&Sim::new(), 4096).quota(1).build()?;
+    let (sender, tickets) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| tickets.into_iter().for_each(complete));
+        for _ in 0..5000 {
+            let (ticket, fence) = moorage::Ticket::new();
+            pool.try_acquire()?.expect("the block is back").hold_until(fence.clone());
+            sender.send(ticket).unwrap();
+            while !fence.poll()? {
+                thread::yield_now();
+            }
+        }
+        drop(sender);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_task_that_was_served_but_not_polled_keeps_no_cache_shut() -> Result<()> {
+    let (pool, task) = (blocks(&Sim::new(), 4096).quota(2).build()?, Task::new());
+    let (held, mut served) = ([pool.acquire()?, pool.acquire()?], pool.acquire_async());
+    assert!(task.poll(&mut served).is_pending());
+    drop(held);
+    (0..10).try_for_each(|_| pool.acquire().map(drop))?;
+    assert_eq!(pool.stats().cache_hits, 9);
+    Ok(())
+}

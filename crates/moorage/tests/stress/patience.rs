@@ -167,3 +167,11 @@ fn no_patience_means_that_neither_a_request_nor_a_drop_waits() -> Result<()> {
     assert_eq!(sim.queued(&stream), 1);
     Ok(())
 }
+
+#[test]
+fn an_endless_timeout_ends_at_once_on_a_device_that_is_too_small() -> Result<()> {
+    let sim = Sim::builder().capacity(moorage::ByteSize(MIB)).build()?;
+    let pool = crate::order::blocks(&sim, 2 * MIB).build()?;
+    assert_eq!(out_of_memory(pool.acquire_timeout(Duration::MAX)).requested, 2 * MIB);
+    Ok(())
+}

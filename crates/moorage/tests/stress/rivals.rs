@@ -1,7 +1,7 @@
 //! Pools that share a budget or a device take each other's idle memory, and wait for what is pending.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{Budget, Growth, PoolBuilder};
@@ -153,5 +153,63 @@ fn busy_rivals_are_never_refused_what_exactly_suffices_for_all() -> Result<()> {
         drop(pools);
         assert_all_released(&sim);
     }
+    Ok(())
+}
+
+#[test]
+fn a_pool_with_room_serves_while_a_rival_waits_for_the_budget() -> Result<()> {
+    let (sim, budget, task) = (Sim::new(), Budget::new(ByteSize(4 * MIB)), Task::new());
+    let pool = blocks(&sim, 2 * MIB).budget(&budget).build()?;
+    let rival = on_device(&sim, Growth::Segments).budget(&budget);
+    for (patience, stream) in [(PATIENTLY, None), (Duration::ZERO, Some(sim.stream()?))] {
+        let rival = rival.clone().patience(patience).ticket_patience(patience).build()?;
+        let (_own, _live) = (pool.acquire()?, rival.alloc(64)?);
+        let (_, ticket) = rival.alloc(64)?.lend(Access::LOCAL)?;
+        stream.iter().for_each(|stream| drop(filled(&rival, 64, 1, stream)));
+        let mut waiting = pool.acquire_async();
+        assert!(task.poll(&mut waiting).is_pending());
+        let start = Instant::now();
+        assert_eq!(rival.alloc(4096)?.len(), 4096);
+        assert!(start.elapsed() < PATIENTLY / 2);
+        complete(ticket);
+        sim.finish_all();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_request_too_large_for_the_device_does_not_wait_for_a_rivals_later_work() -> Result<()> {
+    let sim = Sim::builder().address_only().capacity(ByteSize(16 * MIB)).build()?;
+    let builder = on_device(&sim, Growth::Pages);
+    let (pool, rival, stream) = (builder.clone().build()?, builder.build()?, sim.stream()?);
+    let _live = rival.alloc(8 * MIB)?;
+    drop(filled(&rival, 2 * MIB, 1, &stream));
+    let start = Instant::now();
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.alloc(12 * MIB));
+        // The rival's stream is always one fill behind.
+        while !waiter.is_finished() {
+            drop(filled(&rival, 2 * MIB, 1, &stream));
+            sim.advance(&stream, 1);
+        }
+        assert_eq!(out_of_memory(waiter.join().unwrap()).requested, 12 * MIB);
+    });
+    assert!(start.elapsed() < PATIENTLY / 2 && sim.finish_all());
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_request_loses_its_claim_when_its_pool_closes() -> Result<()> {
+    let (sim, budget, task) = (Sim::new(), Budget::new(ByteSize(4 * MIB)), Task::new());
+    let [first, second] = [(); 2].map(|()| blocks(&sim, 2 * MIB).budget(&budget).build().unwrap());
+    let (held, _own) = (first.acquire()?, second.acquire()?);
+    let mut forgotten = first.acquire_async();
+    assert!(Task::new().poll(&mut forgotten).is_pending());
+    std::mem::forget(forgotten);
+    let mut waiting = second.acquire_async();
+    assert!(task.poll(&mut waiting).is_pending());
+    drop((first, held));
+    assert!(task.was_woken());
+    assert_eq!(ready(task.poll(&mut waiting)).len(), 2 * MIB);
     Ok(())
 }

@@ -28,6 +28,10 @@ impl Mapping {
         if alignment <= page {
             return Self::anonymous(len, ProtFlags::READ | ProtFlags::WRITE, flags);
         }
+        // The padding of such a mapping costs nothing, and valgrind is slow to change rights.
+        if flags.contains(MapFlags::NORESERVE) {
+            return Self::aligned(len, alignment, page, ProtFlags::READ | ProtFlags::WRITE, flags);
+        }
         let mapping = Self::inaccessible(len, alignment, page, flags)?;
         let access = MprotectFlags::READ | MprotectFlags::WRITE;
         // SAFETY: the range is ours, and only gains rights.
@@ -43,9 +47,19 @@ impl Mapping {
         page: usize,
         flags: MapFlags,
     ) -> Result<Self> {
+        Self::aligned(len, alignment, page, ProtFlags::empty(), flags)
+    }
+
+    fn aligned(
+        len: usize,
+        alignment: usize,
+        page: usize,
+        access: ProtFlags,
+        flags: MapFlags,
+    ) -> Result<Self> {
         let padded = len.checked_add(alignment.saturating_sub(page));
         let padded = padded.ok_or(Error::Overflow { count: len, item_size: 1 })?;
-        let mut mapping = Self::anonymous(padded, ProtFlags::empty(), flags)?;
+        let mut mapping = Self::anonymous(padded, access, flags)?;
         let head = mapping.address.0.wrapping_neg() & (alignment - 1);
         // SAFETY: nobody has seen the mapping yet, and each trimmed end leaves it at once.
         unsafe {

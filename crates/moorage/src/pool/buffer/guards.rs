@@ -32,8 +32,9 @@ pub struct ReadGuard<'a> {
 impl Buffer {
     /// Orders `stream` after all earlier work on the buffer, and lets it read and write.
     ///
-    /// On the stream that used the buffer last, if Moorage owns it, this calls no driver. It blocks
-    /// only for fences that a stream cannot wait for, such as tickets.
+    /// On the stream that used the buffer last, if Moorage owns it, this calls no driver, though the
+    /// end of the guard may: see [`UseGuard`]. It blocks only for fences that a stream cannot wait
+    /// for, such as tickets.
     #[inline(always)]
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);

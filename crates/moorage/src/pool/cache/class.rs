@@ -49,7 +49,7 @@ mod tests {
             for size in 1..=LARGEST_CACHED {
                 let class = class_of(size, unit_shift).unwrap();
                 let block = size_of_class(class, unit_shift);
-                assert!(block >= size && block % (1 << unit_shift) == 0);
+                assert!(block >= size && block.is_multiple_of(1 << unit_shift));
                 assert!(block < size + (size / 32).max(1 << unit_shift) + 1);
                 assert!(sizes[class] == 0 || sizes[class] == block);
                 sizes[class] = block;

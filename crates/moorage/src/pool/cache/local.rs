@@ -8,8 +8,6 @@ use super::class::CLASSES;
 
 /// How far down a class to look for a block whose fence allows reuse.
 const SEARCH_DEPTH: usize = 4;
-/// Classes are flagged and evicted in groups of this many.
-const GROUP: usize = 8;
 /// A class with this many blocks is taken for a burst or a hand-off, and leaves as a batch.
 const SMALLEST_BATCH: usize = 16;
 const LARGEST_BATCH: usize = 256;
@@ -33,16 +31,16 @@ pub(in crate::pool) struct Cache<T> {
     /// It is 0 after a flush, until the owner has checked that it may cache again.
     capacity: usize,
     hits_at_flush: u64,
-    /// The group that was evicted from last, so that all take turns.
+    /// The class that was evicted from last, so that all take turns.
     hand: usize,
-    /// Whether each group may have blocks.
-    stocked: [bool; CLASSES / GROUP],
+    /// A bit for each class that may have blocks.
+    stocked: [u64; CLASSES / 64],
     classes: [Vec<T>; CLASSES],
 }
 
 impl<T: Cacheable> Cache<T> {
     pub(super) fn new() -> Self {
-        let (stocked, classes) = ([false; CLASSES / GROUP], [const { Vec::new() }; CLASSES]);
+        let (stocked, classes) = ([0; CLASSES / 64], [const { Vec::new() }; CLASSES]);
         Self {
             room: 0,
             latest: None,
@@ -105,7 +103,7 @@ impl<T: Cacheable> Cache<T> {
         if let Some(block) = self.latest.take() {
             let class = block.class() % CLASSES;
             self.room -= block.size();
-            self.stocked[class / GROUP] = true;
+            self.stocked[class / 64] |= 1 << (class % 64);
             self.classes[class].push(block);
         }
     }
@@ -115,7 +113,7 @@ impl<T: Cacheable> Cache<T> {
         self.stack_latest();
         let counted = blocks.into_iter().inspect(|block| self.room -= block.size());
         self.classes[class % CLASSES].extend(counted);
-        self.stocked[class % CLASSES / GROUP] = true;
+        self.stocked[class % CLASSES / 64] |= 1 << (class % 64);
     }
 
     /// Lets a new or flushed cache hold `capacity` bytes.
@@ -146,15 +144,19 @@ impl<T: Cacheable> Cache<T> {
         self.stack_latest();
         std::iter::from_fn(move || {
             while self.room < room.min(self.capacity) {
-                if self.stocked[self.hand] {
-                    let group = &mut self.classes[self.hand * GROUP..][..GROUP];
-                    if let Some(block) = group.iter_mut().find_map(Vec::pop) {
-                        self.room += block.size();
-                        return Some(block);
-                    }
-                    self.stocked[self.hand] = false;
+                let word = &mut self.stocked[self.hand / 64];
+                let ahead = *word >> (self.hand % 64);
+                if ahead == 0 {
+                    self.hand = (self.hand / 64 + 1) * 64 % CLASSES;
+                    continue;
                 }
-                self.hand = (self.hand + 1) % self.stocked.len();
+                self.hand += ahead.trailing_zeros() as usize;
+                let blocks = &mut self.classes[self.hand];
+                *word &= !(u64::from(blocks.len() <= 1) << (self.hand % 64));
+                if let Some(block) = blocks.pop() {
+                    self.room += block.size();
+                    return Some(block);
+                }
             }
             None
         })

@@ -65,7 +65,13 @@ impl<T: Cacheable + Send> Caches<T> {
     }
 
     /// As [`own`](Self::own), but it makes the cache if that needs no waiting.
+    #[inline(always)]
     pub(super) fn own_or_new(&self) -> Option<OwnCache<'_, T>> {
+        self.own().or_else(|| self.make_own())
+    }
+
+    #[cold]
+    fn make_own(&self) -> Option<OwnCache<'_, T>> {
         let index = thread_index::claim();
         if self.at(index).is_none()
             && let Some(slot) = self.slots.get(index)
@@ -136,7 +142,7 @@ impl<T: Cacheable + Send> Caches<T> {
 impl<T> Drop for Caches<T> {
     fn drop(&mut self) {
         for cache in self.slots.iter_mut().map(|slot| *slot.get_mut()).filter(|it| !it.is_null()) {
-            // SAFETY: it is a box that `own_or_new` made.
+            // SAFETY: it is a box that `make_own` made.
             drop(unsafe { Box::from_raw(cache) });
         }
     }

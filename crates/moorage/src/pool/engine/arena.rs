@@ -14,9 +14,9 @@ use super::{Engine, Want};
 use crate::error::Result;
 use crate::memory::Address;
 use crate::pool::cache::UNCACHED;
-use crate::pool::heap::{Effort, Heap, Layout, Place};
+use crate::pool::heap::{Effort, Heap, Layout, ShelvedHole};
 use crate::region::Region;
-use crate::stream::{FenceSet, Uses};
+use crate::stream::FenceSet;
 use crate::sync::spin::{SpinGuard, SpinLock};
 use crate::sync::thread_index;
 
@@ -100,27 +100,40 @@ impl Arena {
             engine,
             want,
             #[inline(always)]
-            |heap, uses| heap.place(&want.need, effort, uses),
+            |heap, lease| heap.place(&want.need, effort, &mut lease.uses, &mut lease.place),
         )
     }
 
-    /// A lease on the block that `place` finds.
-    #[inline(always)]
-    pub(super) fn lease_with(
+    /// A lease on a block at an address in a hole that was just added, unless another has taken it.
+    pub(super) fn place_at(
         &mut self,
         engine: &Arc<Engine>,
         want: &Want,
-        place: impl FnOnce(&mut Heap<Arc<Region>>, &mut Uses) -> Option<Place>,
+        at: (ShelvedHole, u64),
+    ) -> Option<Box<Lease>> {
+        self.lease_with(engine, want, |heap, lease| {
+            lease.place = heap.place_at(at, &want.need, &mut lease.uses);
+        })
+    }
+
+    /// A lease on the block that `place` gives it.
+    #[inline(always)]
+    fn lease_with(
+        &mut self,
+        engine: &Arc<Engine>,
+        want: &Want,
+        place: impl FnOnce(&mut Heap<Arc<Region>>, &mut Lease),
     ) -> Option<Box<Lease>> {
         let mut lease = self.spares.pop().unwrap_or_else(|| Lease::new(engine, self.number));
-        let Some(place) = place(&mut self.heap, &mut lease.uses) else {
+        place(&mut self.heap, &mut lease);
+        let Some(address) = lease.place.as_ref().map(|place| place.address()) else {
             self.keep_spare(lease);
             return None;
         };
         (lease.class, lease.size, lease.len) = (want.class, want.need.size, want.len);
-        (lease.address, lease.place) = (Address(place.address() as usize), Some(place));
+        lease.address = Address(address as usize);
         if engine.settings.keyed {
-            lease.region = self.heap.key_at(place.address()).cloned();
+            lease.region = self.heap.key_at(address).cloned();
         }
         self.placements += u64::from(want.len != 0);
         if let Some(journal) = &mut self.journal {

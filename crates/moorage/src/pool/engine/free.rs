@@ -18,7 +18,7 @@ use crate::pool::cache::{Cache, UNCACHED};
 use crate::stream::FenceSet;
 
 /// A full cache makes room for this share of its capacity, so that one lock serves many blocks.
-const EVICTED_DIVISOR: usize = 8;
+const EVICTED_DIVISOR: usize = 4;
 
 /// The pool of a lease, for use while the lease is moved into that pool.
 ///
@@ -81,7 +81,9 @@ fn free_small_slowly(mut lease: Box<Lease>) {
     if lease.size > capacity {
         return free_to_heap(lease);
     }
-    if let Some(fences) = lease.uses.end() {
+    if !lease.uses.end_if_simple()
+        && let Some(fences) = lease.uses.end()
+    {
         return free_behind(lease, Some(fences));
     }
     let Some(cache) = engine.caches.own_or_new() else { return free_behind(lease, None) };
@@ -95,8 +97,10 @@ fn free_small_slowly(mut lease: Box<Lease>) {
             return Some(lease);
         }
         cache.open(capacity);
-        if cache.room() < lease.size {
-            cache.evict_batch(lease.class).map(|batch| engine.arenas.return_batch(batch));
+        if cache.room() < lease.size
+            && let Some(batch) = cache.evict_batch(lease.class)
+        {
+            engine.arenas.return_batch(batch);
         }
         if cache.room() < lease.size {
             let evicted = cache.evict(lease.size + capacity / EVICTED_DIVISOR);

@@ -200,7 +200,7 @@ impl Engine {
             let mut base = self.arenas.base().lock()?;
             let at = (base.heap.add_pages(run.clone())?, plan.place.start);
             if count == plan.missing.len() {
-                placed = base.lease_with(self, want, |heap, uses| heap.place_at(at, need, uses));
+                placed = base.place_at(self, want, at);
             }
         }
         Ok(placed.map(Leased::new))
@@ -239,7 +239,7 @@ impl Engine {
         }
         let in_loop = occasion == Occasion::Loop && segments.serves_any_size();
         let at = (base.heap.add_segment(segment, in_loop)?, start);
-        let placed = base.lease_with(self, want, |heap, uses| heap.place_at(at, need, uses));
+        let placed = base.place_at(self, want, at);
         Ok(placed.map(Leased::new))
     }
 

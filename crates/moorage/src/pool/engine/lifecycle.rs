@@ -14,9 +14,10 @@ use super::waiting::await_progress;
 use crate::error::Result;
 use crate::memory::MemoryType;
 use crate::pool::growth::Shortage;
+use crate::pool::heap::Effort;
 use crate::region::release_returned_regions;
 use crate::stream::destroy_stray_events;
-use crate::sync::{Deadline, lock};
+use crate::sync::{Deadline, lock, wake};
 
 /// The closed pools whose streams one growing pool polls.
 const POLLED_PER_GROWTH: usize = 4;
@@ -80,8 +81,9 @@ impl Drop for OpenPool {
         registry.due.insert(pool.id);
         pool.is_closed.store(true, SeqCst);
         drop(registry);
-        pool.rivals.remove(pool);
+        let next_claimant = pool.rivals.remove(pool);
         pool.sweep(Scope::Thorough);
+        next_claimant.into_iter().for_each(wake);
     }
 }
 
@@ -133,7 +135,8 @@ impl Engine {
         // Asked before giving back, so that a pool which has settled is then known to have nothing idle.
         let reclaimed = self.reclaim(None, scope, Deadline::NEVER, || Ok(None::<()>));
         let remains = reclaimed.and_then(|_| self.remains());
-        let released = self.give_back_beyond(0);
+        // The last buffer may have gone back to a thread's arena since the reclaim.
+        let released = self.gather(Effort::Thorough).and_then(|()| self.give_back_beyond(0));
         self.write_trace();
         let is_empty = self.reserved() <= self.accounts.lost();
         let is_over = remains == Ok(Remains::Settled)

@@ -6,7 +6,7 @@
 
 use std::iter::once_with;
 use std::mem::discriminant;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use super::lease::Leased;
@@ -16,7 +16,7 @@ use super::{Engine, Want, lifecycle};
 use crate::error::{Awaited, Error};
 use crate::pool::growth::Shortage;
 use crate::pool::heap::{Effort, Need};
-use crate::stream::Timeline;
+use crate::stream::{Point, Timeline};
 use crate::sync::wait_queue::Turn;
 use crate::sync::{Deadline, wake};
 
@@ -27,6 +27,8 @@ pub(super) struct Queued {
     want: Want<'static>,
     stream: Option<Arc<Timeline>>,
     pub(super) patience: Patience,
+    /// The work that held back other pools' memory when the driver first refused.
+    pub(super) work_of_rivals: Arc<OnceLock<Vec<Point>>>,
 }
 
 pub(super) type Grant = Result<Leased, Refusal>;
@@ -68,10 +70,11 @@ impl Queued {
             want: Want { need, len: want.len, class: want.class },
             stream: stream.cloned(),
             patience,
+            work_of_rivals: Arc::default(),
         }
     }
 
-    fn want(&self) -> Want<'_> {
+    pub(super) fn want(&self) -> Want<'_> {
         Want { need: Need { stream: self.stream.as_ref(), ..self.want.need }, ..self.want }
     }
 }
@@ -189,24 +192,31 @@ impl Engine {
         // A request that would otherwise fail may pass one that waits only for holders.
         let defers =
             ahead.is_some_and(|it| it.outlook.has_pending() || patience.waits_for_holders());
-        let attempt = || match defers {
+        let attempt = |is_last: bool| match defers {
             false => self.climb(&want, patience.end_of_polling(), || self.rivals.claim(self, turn)),
             // What the pool has idle now is of no use to the other, unless more is about to join it.
-            true if self.has_pending() => Err(Shortage::Budget),
+            true if !is_last && self.awaits_streams() => Err(Shortage::Budget),
             true => self.place_in_turn(&want, patience.end_of_polling())?.ok_or(Shortage::Budget),
         };
-        let mut outcome = attempt();
+        let mut outcome = attempt(!patience.may_wait());
         let mut awaited = None;
         if let Some(shortage) = curable(&outcome).cloned().filter(|_| patience.may_wait()) {
-            let outlook = self.outlook(&shortage, &want, &patience);
-            if !patience.waits_for_pending(&outlook) {
+            let outlook = self.outlook(&shortage, &request);
+            let waits = patience.waits(&outlook);
+            if !outlook.has_streams() || !patience.waits_for_pending(&outlook) {
                 // Memory may have gone from pending to idle between the attempt and the outlook.
-                outcome = attempt();
+                outcome = attempt(!waits);
             }
             if let Some(now) = curable(&outcome) {
-                if patience.waits(&outlook) {
+                if waits {
                     let claim = matches!(now, Shortage::Budget).then_some(turn);
                     aftermath.wakers.extend(self.rivals.set_claim(self, claim));
+                    // A task that has left meanwhile could not take this claim with it.
+                    let head = self.waiters.head().map(|(turn, _)| turn);
+                    if head != Some(turn) {
+                        aftermath.wakers.extend(self.rivals.move_claim(self, head));
+                        return None;
+                    }
                     return Some(Blocked { turn, patience, shortage: now.clone(), outlook });
                 }
                 let is_stale = discriminant(now) != discriminant(&shortage)
@@ -218,7 +228,10 @@ impl Engine {
             }
         }
         match self.waiters.grant(turn, outcome.map_err(|shortage| Refusal { shortage, awaited })) {
-            Ok(waker) => aftermath.wakers.extend(waker),
+            Ok(waker) => {
+                self.remove_gate();
+                aftermath.wakers.extend(waker);
+            }
             Err(grant) => aftermath.unclaimed.push(grant),
         }
         let next = self.waiters.head().map(|(turn, _)| turn);

@@ -14,7 +14,7 @@ use crate::sync::Deadline;
 use crate::sync::spin::SpinLock;
 
 /// The streams that are polled in one round. A quick reclaim ends after a round that finds nothing.
-const STREAMS_PER_ROUND: usize = 16;
+const STREAMS_PER_ROUND: usize = 8;
 
 /// How far a reclaim goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,7 +114,7 @@ impl Engine {
 
     /// Returns the free space of the threads' arenas to the base, where it can merge. A quick
     /// gathering spares the arenas that are in use and not mostly empty.
-    fn gather(&self, effort: Effort) -> Result<()> {
+    pub(super) fn gather(&self, effort: Effort) -> Result<()> {
         if effort == Effort::Thorough {
             self.arenas.stop_spreading();
         }

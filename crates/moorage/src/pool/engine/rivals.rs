@@ -62,9 +62,13 @@ impl Rivals {
         }
     }
 
-    /// A closed pool is gated for good, so it may keep the gate of a claim.
-    pub(super) fn remove(&self, pool: &Engine) {
-        lock(&self.members).pools.remove(&pool.id);
+    /// A closed pool is gated for good, so it may keep the gate of another's claim. It has a claim of
+    /// its own only if a task's request was forgotten. Returns whom to wake.
+    #[must_use]
+    pub(super) fn remove(&self, pool: &Arc<Engine>) -> Option<Waker> {
+        let mut members = lock(&self.members);
+        members.pools.remove(&pool.id);
+        members.set_claim(pool, None)
     }
 
     /// Gives `pool` a claim for its head.

@@ -1,5 +1,6 @@
 //! A request's stay in the queue: what it waits for, for how long, and how it sleeps.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -55,11 +56,17 @@ pub(super) struct Outlook {
     could_serve: bool,
     /// Whether the pool has buffers out, or a quota. Otherwise no drop is sure to wake a task.
     has_holders: bool,
+    /// Whether the driver is short, and the pool knows of nothing that could come back.
+    is_hopeless: bool,
 }
 
 impl Outlook {
     pub(super) fn has_pending(&self) -> bool {
         self.tickets || !self.streams.is_empty()
+    }
+
+    pub(super) fn has_streams(&self) -> bool {
+        !self.streams.is_empty()
     }
 
     pub(super) fn awaited(&self) -> Option<Awaited> {
@@ -113,7 +120,7 @@ impl Patience {
 
     pub(super) fn waits(&self, outlook: &Outlook) -> bool {
         match self.wait {
-            Wait::UpTo(_) => !self.has_run_out(),
+            Wait::UpTo(_) => !self.has_run_out() && !outlook.is_hopeless,
             Wait::AsTask => outlook.has_holders || self.waits_for_pending(outlook),
             Wait::Never | Wait::ForPending => self.waits_for_pending(outlook),
         }
@@ -121,18 +128,14 @@ impl Patience {
 }
 
 impl Engine {
-    /// Whether a stream or a ticket holds back any of its memory.
-    pub(super) fn has_pending(&self) -> bool {
-        let mut arenas = self.arenas.all().filter_map(|arena| arena.lock().ok());
-        arenas.any(|arena| arena.heap.awaited_streams() > 0 || arena.heap.awaits_tickets())
+    /// Whether a stream holds back any of its memory.
+    pub(super) fn awaits_streams(&self) -> bool {
+        self.arenas.all().any(|arena| arena.lock().is_ok_and(|it| it.heap.awaited_streams() > 0))
     }
 
-    pub(super) fn outlook(
-        self: &Arc<Self>,
-        shortage: &Shortage,
-        want: &Want,
-        patience: &Patience,
-    ) -> Outlook {
+    pub(super) fn outlook(self: &Arc<Self>, shortage: &Shortage, request: &Queued) -> Outlook {
+        let (want, patience) = (request.want(), request.patience);
+        let mut of_rivals = Vec::new();
         let (mut streams, mut tickets, mut has_holders) = (Vec::new(), false, false);
         let mut unavailable = want.need.size;
         let (rivals, closed) =
@@ -144,7 +147,8 @@ impl Engine {
                 if patience.arrived.elapsed() > LONG_WAIT {
                     arena.heap.forget_stale_marks();
                 }
-                streams.append(&mut arena.heap.next_awaited(usize::MAX));
+                let awaited = arena.heap.next_awaited(usize::MAX);
+                if is_own { &mut streams } else { &mut of_rivals }.extend(awaited);
                 // Only a pool in the same budget tells us when its ticket settles.
                 tickets |= arena.heap.awaits_tickets()
                     && (is_own || matches!(shortage, Shortage::Budget) || !patience.is_task());
@@ -152,6 +156,14 @@ impl Engine {
                 unavailable = unavailable.saturating_add(arena.heap.unavailable());
             }
         }
+        // The pools on one device are not gated for each other, so theirs may be work without end.
+        if matches!(shortage, Shortage::Driver(_)) {
+            let first = request.work_of_rivals.get_or_init(|| of_rivals.clone());
+            let awaited: BTreeSet<_> = of_rivals.iter().map(|point| point.timeline.id).collect();
+            let is_awaited = |it: &&Point| !it.has_passed() && awaited.contains(&it.timeline.id);
+            of_rivals = first.iter().filter(is_awaited).cloned().collect();
+        }
+        streams.append(&mut of_rivals);
         let could_serve = match shortage {
             Shortage::Limit | Shortage::Budget => {
                 self.accounts.limit_behind(shortage).1 >= Some(unavailable)
@@ -159,7 +171,10 @@ impl Engine {
             _ => true,
         };
         has_holders |= matches!(shortage, Shortage::Quota(_));
-        Outlook { streams, tickets, could_serve, has_holders }
+        let is_hopeless = matches!(shortage, Shortage::Driver(_))
+            && streams.is_empty()
+            && !(has_holders || tickets);
+        Outlook { streams, tickets, could_serve, has_holders, is_hopeless }
     }
 
     /// Queues a request, and blocks until it is served or refused.
@@ -270,6 +285,9 @@ impl<'a> Waiter<'a> {
         self.is_queued = false;
         drop(queue.rouse(self.turn));
         let left = queue.leave(self.turn);
+        if left.is_err() {
+            engine.remove_gate();
+        }
         if matches!(left, Err(was_head) if was_head || self.has_slept) {
             let next = queue.head().map(|(turn, _)| turn);
             let wakers = [engine.rivals.move_claim(engine, next), queue.note_change()];
@@ -282,9 +300,8 @@ impl<'a> Waiter<'a> {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         if self.engine.origin.is_here() {
-            // A block that was granted goes back while the pool is gated, and so to the next in line.
+            // A block that was granted goes back, and so to the next in line.
             drop(self.is_queued.then(|| self.leave()));
-            self.engine.remove_gate();
         }
     }
 }

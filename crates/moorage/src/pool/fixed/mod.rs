@@ -69,7 +69,8 @@ impl BlockPool {
     }
 
     /// A block, or `None` at the quota. It may grow the pool, but waits for no stream or holder, and
-    /// takes no block that an earlier request is waiting for.
+    /// takes no block that an earlier request is waiting for. A budget or a driver that is short
+    /// gives an error.
     #[inline(always)]
     pub fn try_acquire(&self) -> Result<Option<Buffer>> {
         self.cached(None).map_or_else(|| self.acquire_or_none(Wait::Never), |block| Ok(Some(block)))

@@ -27,7 +27,8 @@ impl BlockPool {
     /// # Errors
     ///
     /// If none comes in time, [`Error::Timeout`] at the quota, and [`Error::OutOfMemory`] where a
-    /// budget or the driver is what is short.
+    /// budget or the driver is what is short. Where the driver is short, and the pool has no block out
+    /// and nothing is pending, that comes at once.
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Buffer> {
         let block = self
             .cached(None)

@@ -265,7 +265,9 @@ impl<K: Clone> Heap<K> {
             std::iter::successors(Some(most), |&count| (count > 1).then_some(count / 2));
         let (place, size) = counts.find_map(|count| {
             let need = Need { size: need.size.checked_mul(count)?, is_reserve: true, ..*need };
-            Some((self.find(&need, Effort::Quick, &mut uses)?, need.size))
+            let mut found = None;
+            self.find(&need, Effort::Quick, &mut uses, &mut found);
+            Some((found?, need.size))
         })?;
         let run = place.run(size);
         self.marks.remove(run.clone());

@@ -14,9 +14,9 @@ use crate::stream::{Point, State, Timeline, Uses};
 const FEW_MARKS: usize = 64;
 /// With this many, a freed block becomes pending at once. That bounds what one search can run into.
 const MOST_MARKS: usize = 256;
-const MEMOS: usize = 32;
+const MEMOS: usize = 256;
 /// Addresses that agree above this bit share a memo.
-const MEMO_SHIFT: u32 = 26;
+const MEMO_SHIFT: u32 = 23;
 
 /// The points up to which streams may touch some bytes. Nearly always there is just one.
 #[derive(Clone)]
@@ -72,6 +72,14 @@ struct Memo {
     version: u64,
 }
 
+struct Memos([Memo; MEMOS]);
+
+impl Default for Memos {
+    fn default() -> Self {
+        Self([Memo::default(); MEMOS])
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Marks {
     runs: RunMap<Mark>,
@@ -79,7 +87,7 @@ pub(super) struct Marks {
     version: u64,
     /// The frees until the marks that have passed are next forgotten.
     frees_to_sweep: usize,
-    memos: [Memo; MEMOS],
+    memos: Memos,
 }
 
 fn memo_of(address: u64) -> usize {
@@ -95,7 +103,7 @@ impl Marks {
     /// The epoch of `stream` that is the only fence on all of `run`, if a memo knows it.
     #[inline(always)]
     pub(super) fn recall(&self, run: Range<u64>, stream: &Timeline) -> Option<u64> {
-        let memo = &self.memos[memo_of(run.start)];
+        let memo = &self.memos.0[memo_of(run.start)];
         let holds = memo.stream == stream.id && memo.version == self.version;
         (holds && memo.start <= run.start && run.end <= memo.end).then_some(memo.epoch)
     }
@@ -109,7 +117,7 @@ impl Marks {
     fn memorise(&mut self, near: u64, Range { start, end }: Range<u64>, mark: &Mark) {
         if mark.rest.is_none() {
             let (stream, epoch, version) = (mark.first.timeline.id, mark.first.epoch, self.version);
-            self.memos[memo_of(near)] = Memo { start, end, stream, epoch, version };
+            self.memos.0[memo_of(near)] = Memo { start, end, stream, epoch, version };
         }
     }
 

@@ -30,7 +30,7 @@ pub(super) use self::history::History;
 use self::marks::{Mark, Marks};
 use self::pending::Pending;
 use self::space::Space;
-pub(super) use self::space::{Layout, Mixing, NewSegment, Place};
+pub(super) use self::space::{Layout, Mixing, NewSegment, Place, ShelvedHole};
 use crate::stream::{FenceSet, Point, State, Timeline, Uses};
 
 /// The pending blocks that one call frees, so that no drop waits long for the lock.
@@ -92,16 +92,26 @@ impl<K: Clone> Heap<K> {
         }
     }
 
-    /// Places a block. `uses`, which has no fence, gets those that the block inherits.
+    /// Places a block, and puts its handle in `place`. `uses`, which has no fence, gets those that
+    /// the block inherits.
+    ///
+    /// A handle that is returned goes through the stack, and that copy stalls.
     #[inline(always)]
-    pub(super) fn place(&mut self, need: &Need, effort: Effort, uses: &mut Uses) -> Option<Place> {
+    pub(super) fn place(
+        &mut self,
+        need: &Need,
+        effort: Effort,
+        uses: &mut Uses,
+        place: &mut Option<Place>,
+    ) {
         let holes = self.history.begin_pass() / REQUESTS_PER_SORTED_HOLE;
         if holes > 1 {
             self.space.sort_holes(holes.min(MOST_SORTED_HOLES));
         }
-        let place = self.find(need, effort, uses)?;
-        self.count_issued(need.size);
-        Some(place)
+        self.find(need, effort, uses, place);
+        if place.is_some() {
+            self.count_issued(need.size);
+        }
     }
 
     #[inline(always)]
@@ -111,20 +121,17 @@ impl<K: Clone> Heap<K> {
     }
 
     #[inline(always)]
-    fn find(&mut self, need: &Need, effort: Effort, uses: &mut Uses) -> Option<Place> {
+    fn find(&mut self, need: &Need, effort: Effort, uses: &mut Uses, found: &mut Option<Place>) {
         loop {
-            let place = self.space.alloc(need, effort)?;
-            if self.marks.is_empty() {
-                return Some(place);
-            }
+            *found = self.space.alloc(need, effort);
+            let Some(place) = found.as_ref().filter(|_| !self.marks.is_empty()) else { return };
             if let Some(stream) = need.stream
                 && let Some(epoch) = self.marks.recall(place.run(need.size), stream)
             {
-                uses.inherit(stream, epoch);
-                return Some(place);
+                return uses.inherit(stream, epoch);
             }
-            if self.inherit_or_set_aside(place, need, uses) {
-                return Some(place);
+            if self.inherit_or_set_aside(*place, need, uses) {
+                return;
             }
         }
     }

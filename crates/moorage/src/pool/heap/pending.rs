@@ -48,10 +48,10 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn report(&self, slot: usize, size: usize, state: State) {
+    fn report(&self, slot: usize, size: usize, state: State) -> Option<Waker> {
         // In a forked child, the lock's holder may not exist.
         if !self.origin.is_here() {
-            return;
+            return None;
         }
         if state == State::Failed {
             self.abandoned_bytes.fetch_add(size, SeqCst);
@@ -59,7 +59,7 @@ impl Inbox {
         } else {
             lock(&self.completed).push(slot);
         }
-        self.waker.wake_by_ref();
+        Some(self.waker.clone())
     }
 }
 

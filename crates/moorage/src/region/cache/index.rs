@@ -141,8 +141,11 @@ impl Index {
     /// Has `slot` reported when `loan` ends, and says whether the entry is busy until then or for good.
     fn await_loan(&self, slot: u32, loan: &Fence) -> bool {
         let returned = Arc::clone(&self.returned);
-        loan.watch_ticket(move || lock(&returned).push(slot)).is_ok()
-            || loan.state() != State::Passed
+        let report = move || {
+            lock(&returned).push(slot);
+            None
+        };
+        loan.watch_ticket(report).is_ok() || loan.state() != State::Passed
     }
 
     /// Each miss does this for the entry of the miss before. Otherwise the first eviction would have
