@@ -31,7 +31,7 @@ pub(in crate::pool) struct Cache<T> {
     /// It is 0 after a flush, until the owner has checked that it may cache again.
     capacity: usize,
     hits_at_flush: u64,
-    /// The class that was evicted from last, so that all take turns.
+    /// The class that is next to lose a block.
     hand: usize,
     /// A bit for each class that may have blocks.
     stocked: [u64; CLASSES / 64],
@@ -153,6 +153,8 @@ impl<T: Cacheable> Cache<T> {
                 self.hand += ahead.trailing_zeros() as usize;
                 let blocks = &mut self.classes[self.hand];
                 *word &= !(u64::from(blocks.len() <= 1) << (self.hand % 64));
+                // One from each class in turn, since an empty class is sure to miss.
+                self.hand = (self.hand + 1) % CLASSES;
                 if let Some(block) = blocks.pop() {
                     self.room += block.size();
                     return Some(block);

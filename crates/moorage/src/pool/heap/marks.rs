@@ -100,17 +100,32 @@ impl Marks {
         self.runs.len() == 0
     }
 
-    /// The epoch of `stream` that is the only fence on all of `run`, if a memo knows it.
+    /// The epoch of `stream` that is the only fence on all of `run`, if one mark says so.
     #[inline(always)]
-    pub(super) fn recall(&self, run: Range<u64>, stream: &Timeline) -> Option<u64> {
+    pub(super) fn recall(&mut self, run: Range<u64>, stream: &Timeline) -> Option<u64> {
         let memo = &self.memos.0[memo_of(run.start)];
         let holds = memo.stream == stream.id && memo.version == self.version;
-        (holds && memo.start <= run.start && run.end <= memo.end).then_some(memo.epoch)
+        if holds && memo.start <= run.start && run.end <= memo.end {
+            return Some(memo.epoch);
+        }
+        self.look_up(run, stream)
     }
 
-    /// Whether a memo knows that `run` has the mark of `point` already.
+    #[inline(never)]
+    fn look_up(&mut self, run: Range<u64>, stream: &Timeline) -> Option<u64> {
+        let (Range { start, end }, mark) = self.runs.get(run.start)?;
+        let (stream, epoch, version) = (stream.id, mark.first.epoch, self.version);
+        let is_all = run.end <= end && mark.rest.is_none() && mark.first.timeline.id == stream;
+        // One that has passed is left to be removed.
+        (is_all && !mark.first.has_passed()).then(|| {
+            self.memos.0[memo_of(run.start)] = Memo { start, end, stream, epoch, version };
+            epoch
+        })
+    }
+
+    /// Whether `run` has the mark of `point` already.
     #[inline(always)]
-    pub(super) fn has(&self, run: Range<u64>, point: &Point) -> bool {
+    pub(super) fn has(&mut self, run: Range<u64>, point: &Point) -> bool {
         self.recall(run, &point.timeline) == Some(point.epoch)
     }
 

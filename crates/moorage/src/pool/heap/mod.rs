@@ -160,11 +160,9 @@ impl<K: Clone> Heap<K> {
     #[inline(always)]
     pub(super) fn free(&mut self, place: Place, size: usize, point: Option<&Point>) {
         self.count_freed(size);
-        match point {
-            Some(point) if !point.has_passed() && !self.marks.has(place.run(size), point) => {
-                self.free_behind_streams(place, size, point.clone().into());
-            }
-            _ => self.space.free(place),
+        match point.filter(|it| !it.has_passed() && !self.marks.has(place.run(size), it)) {
+            Some(point) => self.free_behind_streams(place, size, point.clone().into()),
+            None => self.space.free(place),
         }
     }
 
