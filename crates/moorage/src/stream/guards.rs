@@ -66,7 +66,7 @@ impl Uses {
                 if last.is_on(timeline)
                     && timeline.is_plain()
                     && (*streams == UNTOUCHED
-                        || (*streams == timeline.id && self.others.get_mut().is_none())) =>
+                        || (*streams == timeline.id && self.others.get().is_none())) =>
             {
                 (last.epoch, *streams) = (OPEN, timeline.id);
                 (false, prompt)

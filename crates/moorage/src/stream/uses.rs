@@ -143,7 +143,7 @@ impl Uses {
             return true;
         }
         let is_simple =
-            self.others.get_mut().is_none() && self.last.as_ref().is_none_or(|it| it.epoch != OPEN);
+            self.others.get().is_none() && self.last.as_ref().is_none_or(|it| it.epoch != OPEN);
         if is_simple {
             *streams = UNTOUCHED;
         }
@@ -198,7 +198,7 @@ impl Uses {
     /// As [`settle_writes`](Self::settle_writes), for the work that only reads too.
     #[inline]
     pub(crate) fn settle_all(&mut self, settle: impl Fn(&Fence) -> Result<()>) -> Result<()> {
-        if self.others.get_mut().is_none() && self.last.as_ref().is_none_or(Point::has_passed) {
+        if self.others.get().is_none() && self.last.as_ref().is_none_or(Point::has_passed) {
             return Ok(());
         }
         self.close_forgotten();

@@ -118,8 +118,9 @@ impl<T, B: Barriers> BiasedLock<T, B> {
         outcome
     }
 
+    /// Its ABI says that it cannot unwind, which keeps clean-up code out of every caller.
     #[cold]
-    fn is_clear_without_bias(&self) -> bool {
+    extern "C" fn is_clear_without_bias(&self) -> bool {
         fence(Ordering::SeqCst);
         let state = self.state.load(Ordering::Acquire);
         if state & ACKNOWLEDGED == 0 {

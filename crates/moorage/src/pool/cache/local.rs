@@ -53,31 +53,35 @@ impl<T: Cacheable> Cache<T> {
         }
     }
 
+    /// The block that came last, if it `suits`.
+    #[inline(always)]
+    pub(in crate::pool) fn pop_latest(&mut self, suits: impl Fn(&T) -> bool) -> Option<T> {
+        let block = self.latest.take_if(|block| suits(block))?;
+        self.hits += 1;
+        Some(block)
+    }
+
     /// The latest block of `class`, if it `suits`.
     #[inline(always)]
-    pub(in crate::pool) fn pop_latest(
-        &mut self,
-        class: usize,
-        suits: impl Fn(&T) -> bool,
-    ) -> Option<T> {
-        if let Some(block) = self.latest.take_if(|block| block.class() == class && suits(block)) {
-            self.hits += 1;
-            return Some(block);
-        }
+    pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
         self.stack_latest();
         let block = self.classes[class % CLASSES].pop_if(|block| suits(block))?;
         (self.room, self.hits) = (self.room + block.size(), self.hits + 1);
         Some(block)
     }
 
-    /// As [`pop_latest`](Self::pop_latest), but it looks at a few earlier blocks too.
-    pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
+    /// As [`pop`](Self::pop), but it looks at a few earlier blocks too.
+    pub(in crate::pool) fn search(
+        &mut self,
+        class: usize,
+        suits: impl Fn(&T) -> bool,
+    ) -> Option<T> {
         self.stack_latest();
         let blocks = &mut self.classes[class % CLASSES];
         let depth = blocks.iter().rev().take(SEARCH_DEPTH).position(suits)?;
         let found = blocks.len() - 1 - depth;
         blocks[found..].rotate_left(1);
-        self.pop_latest(class, |_| true)
+        self.pop(class, |_| true)
     }
 
     /// Keeps `block`, or gives it back if that would take more than one store.

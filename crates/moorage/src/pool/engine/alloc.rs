@@ -60,12 +60,8 @@ impl Engine {
         unit_shift: u32,
     ) -> Result<Leased> {
         if let Some(class) = class_of(len, unit_shift)
-            && let Some(mut leased) = self.pop_cached(class, alignment, stream)
+            && let Some(leased) = self.pop_cached(len, class, alignment, stream)
         {
-            // Not writing here lets this thread share the cache line with one that frees.
-            if leased.len != len {
-                leased.len = len;
-            }
             return Ok(leased);
         }
         self.alloc_uncached(len, alignment, stream)
@@ -75,16 +71,29 @@ impl Engine {
     #[inline(always)]
     pub(in crate::pool) fn pop_cached(
         &self,
+        len: usize,
         class: usize,
         alignment: usize,
         stream: Option<&Arc<Timeline>>,
     ) -> Option<Leased> {
+        let suits = |lease: &Lease| lease.plainly_suits(alignment, stream);
         // SAFETY: popping neither unwinds nor enters a cache.
         let popped = unsafe {
             self.caches.own()?.enter(
                 (),
                 #[inline(always)]
-                |cache, ()| cache.pop_latest(class, |lease| lease.plainly_suits(alignment, stream)),
+                |cache, ()| {
+                    // Where the length repeats, the class is never worked out.
+                    if let Some(lease) = cache.pop_latest(|it| it.len == len && suits(it)) {
+                        return Some(lease);
+                    }
+                    let mut lease = cache.pop(class, |it| suits(it))?;
+                    // Not writing here lets this thread share the cache line with one that frees.
+                    if lease.len != len {
+                        lease.len = len;
+                    }
+                    Some(lease)
+                },
             )
         };
         popped.ok()?.map(Leased::new)
@@ -164,7 +173,7 @@ impl Engine {
         let popped = unsafe {
             self.caches.own()?.enter((), |cache, ()| {
                 stock(cache);
-                cache.pop(want.class, |lease| lease.suits(alignment, stream))
+                cache.search(want.class, |lease| lease.suits(alignment, stream))
             })
         };
         let mut leased = Leased::new(popped.ok()??);

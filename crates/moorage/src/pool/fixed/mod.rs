@@ -78,7 +78,7 @@ impl BlockPool {
 
     #[inline(always)]
     fn cached(&self, stream: Option<&Arc<Timeline>>) -> Option<Buffer> {
-        self.engine.pop_cached(CLASS, 1, stream).map(Buffer::new)
+        self.engine.pop_cached(self.len, CLASS, 1, stream).map(Buffer::new)
     }
 
     fn want<'a>(&self, stream: Option<&'a Arc<Timeline>>) -> Want<'a> {

@@ -11,8 +11,11 @@ use crate::region::{Domains, Region};
 
 /// Drivers round to this themselves.
 const SEGMENT_STEP: usize = 2 << 20;
-/// A new segment adds about this share to the segments for requests like its own.
-const GROWTH_DIVISOR: usize = 32;
+/// A new segment adds between these shares to the segments for requests like its own.
+const LEAST_GROWTH_DIVISOR: usize = 128;
+const MOST_GROWTH_DIVISOR: usize = 8;
+/// A remainder below this share of a segment is as good as none.
+const REMAINDER_DIVISOR: usize = 64;
 /// The sizes that are compared for a new segment.
 const CANDIDATES: usize = 32;
 
@@ -41,17 +44,16 @@ pub(in crate::pool) struct SegmentPlan {
 
 /// A segment for requests of `size`, where those like it have `similar` bytes.
 ///
-/// What is left over after a whole number of such requests serves only smaller ones. So among the
-/// sizes from half to twice the usual step, this takes the one that leaves the least.
+/// What is left over after a whole number of such requests serves only smaller ones. So this takes the
+/// smallest size that leaves next to nothing, or else the one that leaves the least.
 fn adaptive_size(size: usize, similar: usize) -> Option<usize> {
-    let step = similar / GROWTH_DIVISOR;
-    let count_in = |bytes: usize| (bytes.max(SEGMENT_STEP) / size).max(1);
-    let candidates = (count_in(step / 2)..=count_in(step * 2)).take(CANDIDATES);
+    let [fewest, most] = [LEAST_GROWTH_DIVISOR, MOST_GROWTH_DIVISOR]
+        .map(|divisor| ((similar / divisor).max(SEGMENT_STEP) / size).max(1));
     let sized = |count: usize| {
         let segment = (count * size).checked_next_multiple_of(SEGMENT_STEP)?;
-        Some(((segment - count * size) * 256 / segment, segment))
+        Some(((segment - count * size) * REMAINDER_DIVISOR / segment, segment))
     };
-    candidates.filter_map(sized).min().map(|(_, segment)| segment)
+    (fewest..=most).take(CANDIDATES).filter_map(sized).min().map(|(_, segment)| segment)
 }
 
 impl Segments {

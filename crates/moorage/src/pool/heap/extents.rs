@@ -62,7 +62,7 @@ impl<K: Clone> Heap<K> {
     }
 
     /// Whether the program has been just here before: with as much live, and asking for `size`.
-    pub(in crate::pool) fn repeats(&self, size: usize) -> bool {
+    pub(in crate::pool) fn repeats(&mut self, size: usize) -> bool {
         self.history.repeats(size, self.issued)
     }
 

@@ -48,7 +48,9 @@ pub(in crate::pool) struct History {
     /// The least that a free has left of `large`, since the program last did something new.
     floor: Option<usize>,
     seen: Seen,
-    /// Whether the latest large request had been seen before.
+    /// The requests that `seen` has. It takes many at once, so that its cache misses overlap.
+    filtered: usize,
+    /// Whether the latest of those had been seen before.
     latest_repeats: bool,
     /// Request `n` is at `n % REMEMBERED`.
     ring: Vec<Request>,
@@ -73,7 +75,9 @@ impl History {
             return;
         }
         let request = self.request(size);
-        self.latest_repeats = self.seen.insert(request.key());
+        if self.count - self.filtered == REMEMBERED {
+            self.update_seen();
+        }
         match self.ring.get_mut(self.count % REMEMBERED) {
             Some(oldest) => *oldest = request,
             None => self.ring.push(request),
@@ -81,6 +85,13 @@ impl History {
         self.count += 1;
         self.large += size;
         self.large_peak = self.large_peak.max(self.large);
+    }
+
+    #[inline(never)]
+    fn update_seen(&mut self) {
+        for n in std::mem::replace(&mut self.filtered, self.count)..self.count {
+            self.latest_repeats = self.seen.insert(self.nth(n).key());
+        }
     }
 
     #[inline(always)]
@@ -139,7 +150,8 @@ impl History {
     ///
     /// A small request repeats if the latest large one did, or if a pass has ended since that one. It
     /// does not where small blocks are piling up.
-    pub(super) fn repeats(&self, size: usize, issued: usize) -> bool {
+    pub(super) fn repeats(&mut self, size: usize, issued: usize) -> bool {
+        self.update_seen();
         if size > LARGEST_SMALL {
             return size <= self.large_peak - self.large
                 && self.seen.contains(self.request(size).key());
