@@ -55,7 +55,7 @@
 // Ranks reach each other's host memory through UCX.
 #define MOORAGE_TRANSPORT_UCX 1
 
-// One address range, committed on demand. It cannot be registered.
+// Address ranges, committed on demand. They cannot be registered.
 #define MOORAGE_GROWTH_PAGES 1
 
 // Separate chunks, each registered once.
@@ -324,7 +324,8 @@ enum moorage_status moorage_block_pool_create(const struct moorage_source *sourc
 void moorage_block_pool_destroy(struct moorage_block_pool *pool);
 
 // Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
-// returns MOORAGE_TIMEOUT if none comes.
+// returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
+// and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
 enum moorage_status moorage_block_pool_acquire(const struct moorage_block_pool *pool,
                                                int64_t timeout_ms,
                                                struct moorage_buffer **block);

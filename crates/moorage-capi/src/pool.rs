@@ -16,7 +16,7 @@ use crate::device::{moorage_source, moorage_stream};
 use crate::domain::moorage_domains;
 use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
-/// Address ranges, committed on demand. It cannot be registered.
+/// Address ranges, committed on demand. They cannot be registered.
 pub const MOORAGE_GROWTH_PAGES: u64 = 1;
 /// Separate chunks, each registered once.
 pub const MOORAGE_GROWTH_SEGMENTS: u64 = 2;

@@ -37,6 +37,7 @@
 //     reclaim      to make cached and pending blocks free
 //     give back    to return memory to the driver
 //     trade        to give back idle memory so as to grow without a new peak
+//     pass         one round of a loop; it ends where the program has the least live
 //     gated        serving requests only in turn, because some are waiting
 //     rivals       pools that share a budget, or a driver's memory
 //     closed       having no handle left, though buffers may be

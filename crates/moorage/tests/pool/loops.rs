@@ -95,3 +95,13 @@ fn churn_among_small_sizes_is_served_by_the_cache() -> Result<()> {
     assert!(stats.cache_hits > 95_000 && stats.reserved <= 8 * MIB, "{stats:?}");
     Ok(())
 }
+
+#[test]
+fn an_empty_buffer_ends_no_pass() -> Result<()> {
+    let pool = on_device(&Sim::new(), GROWTHS[0]).build()?;
+    for _ in 0..100 {
+        drop([pool.alloc(64)?, pool.alloc(0)?]);
+    }
+    assert_eq!(pool.stats().cache_hits, 99);
+    Ok(())
+}

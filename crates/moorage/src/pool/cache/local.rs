@@ -64,7 +64,7 @@ impl<T: Cacheable> Cache<T> {
     /// The latest block of `class`, if it `suits`.
     #[inline(always)]
     pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
-        self.stack_latest();
+        self.try_stack_latest();
         let block = self.classes[class % CLASSES].pop_if(|block| suits(block))?;
         (self.room, self.hits) = (self.room + block.size(), self.hits + 1);
         Some(block)
@@ -95,20 +95,33 @@ impl<T: Cacheable> Cache<T> {
         None
     }
 
-    /// Keeps `block`, or gives it back if there is no room.
+    /// Keeps `block`, or gives it back if that would take more than a few stores.
     #[inline(always)]
     pub(in crate::pool) fn try_keep(&mut self, block: T) -> Option<T> {
-        self.stack_latest();
+        self.try_stack_latest();
         self.try_keep_as_latest(block)
     }
 
+    /// Moves the latest block to its stack, unless that would have to grow. A path that calls nothing
+    /// saves no registers.
     #[inline(always)]
-    fn stack_latest(&mut self) {
-        if let Some(block) = self.latest.take() {
-            let class = block.class() % CLASSES;
-            self.room -= block.size();
+    fn try_stack_latest(&mut self) {
+        let Some(latest) = &self.latest else { return };
+        let (class, size) = (latest.class() % CLASSES, latest.size());
+        let blocks = &mut self.classes[class];
+        if blocks.len() != blocks.capacity()
+            && let Some(block) = self.latest.take()
+        {
+            blocks.push(block);
+            self.room -= size;
             self.stocked[class / 64] |= 1 << (class % 64);
-            self.classes[class].push(block);
+        }
+    }
+
+    fn stack_latest(&mut self) {
+        if let Some(latest) = &self.latest {
+            self.classes[latest.class() % CLASSES].reserve(1);
+            self.try_stack_latest();
         }
     }
 

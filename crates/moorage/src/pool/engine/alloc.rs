@@ -7,7 +7,6 @@
 //! 5. the queue, in `pressure.rs`.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::arena::BASE;
 use super::lease::{Lease, Leased};
@@ -147,9 +146,7 @@ impl Engine {
         {
             return Ok(Some(leased));
         }
-        if self.is_between_passes.load(Ordering::Relaxed) {
-            self.is_between_passes.store(false, Ordering::Relaxed);
-        }
+        self.begin_pass();
         let mut arena = self.arenas.lock_own()?;
         if self.is_gated()
             || !self.settings.reuses
@@ -201,6 +198,7 @@ impl Engine {
         self: &Arc<Self>,
         want: &Want,
     ) -> Result<Option<Leased>, Shortage> {
+        self.begin_pass();
         if let Some(leased) = self
             .alloc_from_batch(want)
             .map_or_else(|| self.alloc_nearby(want), |it| Ok(Some(it)))?

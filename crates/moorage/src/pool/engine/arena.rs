@@ -142,16 +142,23 @@ impl Arena {
         Some(lease)
     }
 
-    /// Gives a lease's block to the heap. `fences` are what [`Uses::end`] returned.
+    /// Gives a lease's block to the heap, with the one fence that the lease may have.
     #[inline(always)]
-    pub(super) fn free(&mut self, lease: &mut Lease, fences: Option<FenceSet>) {
-        lease.region = None;
-        match (lease.place.take(), fences) {
-            (Some(place), None) => self.heap.free(place, lease.size, lease.uses.last()),
-            (Some(place), Some(fences)) => self.heap.free_behind(place, lease.size, fences),
-            (None, _) => self.empty_buffers -= 1,
+    pub(super) fn free(&mut self, lease: &mut Lease) {
+        match lease.place {
+            Some(place) => self.heap.free(place, lease.size, lease.uses.last()),
+            None => self.empty_buffers -= 1,
         }
-        lease.uses.forget_last();
+        lease.vacate();
+    }
+
+    /// As [`free`](Self::free), with the `fences` that ending its uses gave.
+    pub(super) fn free_behind(&mut self, lease: &mut Lease, fences: FenceSet) {
+        match lease.place {
+            Some(place) => self.heap.free_behind(place, lease.size, fences),
+            None => self.empty_buffers -= 1,
+        }
+        lease.vacate();
     }
 
     /// Keeps a lease that has no block, or gives it back.
@@ -167,7 +174,7 @@ impl Arena {
     /// Frees a block from a cache. The caller keeps the engine alive by other means.
     #[inline(always)]
     fn free_cached(&mut self, mut lease: Box<Lease>) {
-        self.free(&mut lease, None);
+        self.free(&mut lease);
         self.keep_spare(lease);
     }
 

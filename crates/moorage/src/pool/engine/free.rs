@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Engine;
-use super::arena::BASE;
+use super::arena::{Arena, BASE};
 use super::lease::Lease;
 use super::trace::Entry;
 use crate::pool::cache::{Cache, UNCACHED};
@@ -125,7 +125,7 @@ fn free_to_heap(mut lease: Box<Lease>) {
         lease.engine.note_in_trace(Entry::of_free(&lease));
     }
     if lease.uses.end_if_simple() {
-        return free_in_arena(lease, None);
+        return free_in_arena(lease, Arena::free);
     }
     let fences = lease.uses.end();
     free_behind(lease, fences);
@@ -134,23 +134,24 @@ fn free_to_heap(mut lease: Box<Lease>) {
 #[inline(never)]
 fn free_behind(lease: Box<Lease>, fences: Option<FenceSet>) {
     // A forked child must not touch a ticket's lock, whose holder may not exist there.
-    if lease.engine.origin.is_here() {
-        free_in_arena(lease, fences);
-    } else {
-        std::mem::forget((lease, fences));
+    if !lease.engine.origin.is_here() {
+        return std::mem::forget((lease, fences));
     }
+    free_in_arena(lease, |arena, lease| match fences {
+        Some(fences) => arena.free_behind(lease, fences),
+        None => arena.free(lease),
+    });
 }
 
 #[inline(always)]
-fn free_in_arena(mut lease: Box<Lease>, fences: Option<FenceSet>) {
+fn free_in_arena(mut lease: Box<Lease>, free: impl FnOnce(&mut Arena, &mut Lease)) {
     // SAFETY: unlocking is the last use. A lease that the arena does not keep outlives that.
     let engine = unsafe { engine_of(&lease) };
     let Ok(mut arena) = engine.arenas.get(lease.arena).lock() else {
-        return std::mem::forget((lease, fences));
+        return std::mem::forget((lease, free));
     };
-    arena.free(&mut lease, fences);
-    let ends_pass =
-        lease.class == UNCACHED && !engine.arenas.is_spread() && arena.heap.large_free_ends_pass();
+    free(&mut arena, &mut lease);
+    let ends_pass = !engine.arenas.is_spread() && arena.heap.free_ends_pass(lease.size);
     let is_awaited = engine.is_gated();
     let still_needed = (is_awaited || ends_pass).then(|| Arc::clone(&lease.engine));
     let surplus = arena.keep_spare(lease);

@@ -51,6 +51,13 @@ impl Lease {
         })
     }
 
+    /// Forgets its block, which a heap has taken over.
+    #[inline(always)]
+    pub(super) fn vacate(&mut self) {
+        (self.place, self.region) = (None, None);
+        self.uses.forget_last();
+    }
+
     /// Whether a cached block may go to a request at once, as far as a few loads can tell.
     #[inline(always)]
     pub(super) fn plainly_suits(&self, alignment: usize, stream: Option<&Arc<Timeline>>) -> bool {

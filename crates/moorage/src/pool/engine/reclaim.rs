@@ -80,6 +80,14 @@ impl Engine {
         let _ = self.dissolve_batches();
     }
 
+    /// Lets the caches take blocks again. It writes only if it must, since all threads read the flag.
+    #[inline(always)]
+    pub(super) fn begin_pass(&self) {
+        if self.is_between_passes.load(Ordering::Relaxed) {
+            self.is_between_passes.store(false, Ordering::Relaxed);
+        }
+    }
+
     /// `work` only reads and frees.
     pub(super) fn with_own_cache(&self, work: impl FnOnce(&mut Cache<Box<Lease>>)) {
         if let Some(cache) = self.caches.own() {

@@ -2,6 +2,10 @@
 //!
 //! Giving back idle memory before a new peak keeps the footprint low. In a loop it only makes the next
 //! pass ask for that memory again.
+//!
+//! A loop stops calling the driver if each pass is placed as the one before was. So the end of a pass
+//! puts the pool in a fixed state, with an empty thread cache and its holes in order, and what a
+//! repeated request has to add is searched last.
 
 use super::seen::Seen;
 

@@ -27,6 +27,7 @@ pub(super) use self::extents::Reach;
 use self::gaps::Gaps;
 pub(super) use self::gaps::Vacancy;
 pub(super) use self::history::History;
+use self::history::LARGEST_SMALL;
 use self::marks::{Mark, Marks};
 use self::pending::Pending;
 use self::space::Space;
@@ -122,23 +123,32 @@ impl<K: Clone> Heap<K> {
 
     #[inline(always)]
     fn find(&mut self, need: &Need, effort: Effort, uses: &mut Uses, found: &mut Option<Place>) {
-        loop {
+        *found = self.space.alloc(need, effort);
+        let Some(place) = found.as_ref().filter(|_| !self.marks.is_empty()) else { return };
+        if let Some(stream) = need.stream
+            && let Some(epoch) = self.marks.recall(place.run(need.size), stream)
+        {
+            return uses.inherit(stream, epoch);
+        }
+        self.find_among_marks(need, effort, uses, found);
+    }
+
+    /// Searches on from `found`, until it has a block whose marks the request may inherit.
+    #[inline(never)]
+    fn find_among_marks(
+        &mut self,
+        need: &Need,
+        effort: Effort,
+        uses: &mut Uses,
+        found: &mut Option<Place>,
+    ) {
+        while found.is_some_and(|place| !self.inherit_or_set_aside(place, need, uses)) {
             *found = self.space.alloc(need, effort);
-            let Some(place) = found.as_ref().filter(|_| !self.marks.is_empty()) else { return };
-            if let Some(stream) = need.stream
-                && let Some(epoch) = self.marks.recall(place.run(need.size), stream)
-            {
-                return uses.inherit(stream, epoch);
-            }
-            if self.inherit_or_set_aside(*place, need, uses) {
-                return;
-            }
         }
     }
 
     /// Hands the block's marks on to `uses`, and returns true. If the request may not inherit one of
     /// them, the marked bytes become pending, and the rest of the block is free again.
-    #[inline(never)]
     fn inherit_or_set_aside(&mut self, place: Place, need: &Need, uses: &mut Uses) -> bool {
         let Err((marked, mark)) = self.marks.inherit(place.run(need.size), need.stream, uses)
         else {
@@ -265,10 +275,12 @@ impl<K: Clone> Heap<K> {
         self.issued
     }
 
-    /// Whether the large block that was just freed ends a pass in which caches may have blocks.
+    /// Whether the block of `size` that was just freed ends a pass in which caches may have blocks.
     #[inline(always)]
-    pub(super) fn large_free_ends_pass(&mut self) -> bool {
-        self.history.large_free_ends_pass() && self.history.small(self.issued) > 0
+    pub(super) fn free_ends_pass(&mut self, size: usize) -> bool {
+        size > LARGEST_SMALL
+            && self.history.large_free_ends_pass()
+            && self.history.small(self.issued) > 0
     }
 
     /// Whether the blocks that were just evicted from a cache end a pass.
