@@ -32,23 +32,26 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
     unsafe { &*Arc::as_ptr(&lease.engine) }
 }
 
-/// Gives a dropped buffer's block back to its pool.
+/// Gives a dropped buffer's block back to its pool. This much is small enough to be part of every drop.
 #[inline(always)]
 pub(super) fn free(mut lease: Box<Lease>) {
-    if lease.class == UNCACHED || !lease.uses.end_if_simple() {
-        return free_otherwise(lease);
+    if lease.class != UNCACHED && lease.uses.end_if_simple() {
+        let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) else { return };
+        lease = refused;
     }
-    // This much is small enough to be part of every drop.
-    if let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) {
-        free_small(refused);
-    }
+    free_otherwise(lease);
 }
 
 #[inline(never)]
-fn free_small(lease: Box<Lease>) {
-    if let Some(refused) = offer_to_cache(lease, Cache::try_keep) {
-        free_small_slowly(refused);
+fn free_otherwise(mut lease: Box<Lease>) {
+    if lease.class == UNCACHED {
+        return free_to_heap(lease);
     }
+    if lease.uses.end_if_simple() {
+        let Some(refused) = offer_to_cache(lease, Cache::try_keep) else { return };
+        lease = refused;
+    }
+    free_small_slowly(lease);
 }
 
 /// Gives the lease back unless the thread's cache keeps it.
@@ -65,11 +68,6 @@ fn offer_to_cache(
             None => Some(lease),
         }
     }
-}
-
-#[inline(never)]
-fn free_otherwise(lease: Box<Lease>) {
-    if lease.class == UNCACHED { free_to_heap(lease) } else { free_small_slowly(lease) }
 }
 
 /// The block has several uses, or the thread's cache is full, flushed or yet to be made.
