@@ -2,7 +2,7 @@
 
 use alloc::collections::BTreeMap;
 use core::fmt;
-use core::num::NonZeroU64;
+use core::num::NonZeroU32;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -30,7 +30,7 @@ pub struct RangeAllocator {
     pub(crate) spans: BTreeMap<u64, u64>,
     pub(crate) base: u64,
     stamp: u32,
-    identity: NonZeroU64,
+    identity: NonZeroU32,
 }
 
 /// The handle of an allocated block.
@@ -42,7 +42,7 @@ pub struct Block {
     offset: u64,
     node: Id,
     stamp: u32,
-    owner: NonZeroU64,
+    owner: NonZeroU32,
 }
 
 impl Block {
@@ -75,8 +75,7 @@ impl RangeAllocator {
             spans: BTreeMap::new(),
             base: range.start,
             stamp: 0,
-            identity: NonZeroU64::MIN
-                .saturating_add(IDENTITIES.fetch_add(1, Ordering::Relaxed).into()),
+            identity: NonZeroU32::MIN.saturating_add(IDENTITIES.fetch_add(1, Ordering::Relaxed)),
         }
     }
 

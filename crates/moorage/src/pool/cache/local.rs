@@ -31,6 +31,7 @@ pub(in crate::pool) struct Cache<T> {
     /// It is 0 after a flush, until the owner has checked that it may cache again.
     capacity: usize,
     hits_at_flush: u64,
+    hits_when_asked: u64,
     /// The class that is next to lose a block.
     hand: usize,
     /// A bit for each class that may have blocks.
@@ -47,6 +48,7 @@ impl<T: Cacheable> Cache<T> {
             hits: 0,
             capacity: 0,
             hits_at_flush: 0,
+            hits_when_asked: 0,
             hand: 0,
             stocked,
             classes,
@@ -193,6 +195,11 @@ impl<T: Cacheable> Cache<T> {
     /// Whether its blocks are being reused, so that a flush would only have to be repeated.
     pub(in crate::pool) fn is_in_use(&self) -> bool {
         self.hits - self.hits_at_flush >= HITS_IN_USE
+    }
+
+    /// Whether its thread has been reusing its blocks since the last call.
+    pub(in crate::pool) fn is_still_in_use(&mut self) -> bool {
+        self.hits - std::mem::replace(&mut self.hits_when_asked, self.hits) >= HITS_IN_USE
     }
 
     pub(in crate::pool) fn hits(&self) -> u64 {

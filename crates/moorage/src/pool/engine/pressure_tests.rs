@@ -1,6 +1,6 @@
 //! Pressure on a pool that has spread over arenas, which only a test from the inside can ensure.
 
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -77,4 +77,26 @@ fn threads_in_arenas_of_their_own_can_fill_the_limit_unevenly() {
         });
         assert_eq!(pool.stats().live, BLOCKS * BLOCK);
     }
+}
+
+#[test]
+fn threads_that_run_side_by_side_leave_each_other_their_caches() {
+    let ((pool, _), (ask, asked), (answer, answered)) =
+        (spread_pool(&Sim::new()), mpsc::channel(), mpsc::channel());
+    let reuse = |len| (0..20).for_each(|_| drop(pool.alloc(len).unwrap()));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for () in asked {
+                reuse(4096);
+                answer.send(()).unwrap();
+            }
+        });
+        let (ask, mut held) = (ask, Vec::new());
+        while held.len() < BLOCKS / 2 {
+            reuse(BLOCK);
+            ask.send(()).map(|()| answered.recv()).unwrap().unwrap();
+            held.extend([(); 2].map(|()| pool.alloc(BLOCK).unwrap()));
+            assert_eq!(pool.stats().cached, 4096, "after {} blocks", held.len());
+        }
+    });
 }

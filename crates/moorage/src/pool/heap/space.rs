@@ -48,7 +48,7 @@ pub(in crate::pool) enum Mixing {
     All,
 }
 
-/// The handle of a block. It has no padding, whose copy would stall on the narrow stores around it.
+/// The handle of a block.
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct Place {
     block: Block,

@@ -23,7 +23,6 @@ pub(super) struct Contents {
 
 /// What is left for the last holder of an entry to do.
 pub(super) enum Unpinned {
-    Nothing,
     /// The entry was unlisted, and is now vacant.
     Deregister(Contents),
     /// Eviction is waiting to hear that the entry is idle.
@@ -83,16 +82,23 @@ impl Entry {
         unsafe { (*self.contents.get()).as_ref().unwrap_unchecked() }
     }
 
+    /// Calls `finish` if that leaves something to do.
+    ///
     /// # Safety
     ///
     /// The caller has a pin, and gives it up.
-    #[inline]
-    pub(super) unsafe fn unpin(&self) -> Unpinned {
-        match self.state.fetch_sub(1, Ordering::AcqRel) - 1 {
-            0 => self.vacate_if(true).map_or(Unpinned::Nothing, Unpinned::Deregister),
-            state if state == LISTED | AWAITED => Unpinned::Report,
-            _ => Unpinned::Nothing,
+    #[inline(always)]
+    pub(super) unsafe fn unpin(&self, finish: impl FnOnce(Unpinned)) {
+        let state = self.state.fetch_sub(1, Ordering::AcqRel) - 1;
+        if state == 0 || state == LISTED | AWAITED {
+            self.after_last_pin(state, finish);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn after_last_pin(&self, state: u64, finish: impl FnOnce(Unpinned)) {
+        finish(self.vacate_if(state == 0).map_or(Unpinned::Report, Unpinned::Deregister));
     }
 
     /// Stops new pins. Gives the contents if there are none, and the entry is then vacant.

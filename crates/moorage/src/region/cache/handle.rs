@@ -179,7 +179,7 @@ impl RegistrationCache {
                 }
             }
         };
-        self.hint(span.address).store(found.slot(), Ordering::Relaxed);
+        self.hint(span.address).store(self.slot_of(found.entry), Ordering::Relaxed);
         Ok(found)
     }
 
@@ -292,6 +292,11 @@ impl RegistrationCache {
         drop(vacated.into_iter().map(leave).collect::<Vec<_>>());
     }
 
+    fn slot_of(&self, entry: &Entry) -> u32 {
+        let offset = std::ptr::from_ref(entry).addr() - self.entries.as_ptr().addr();
+        (offset / size_of::<Entry>()) as u32
+    }
+
     /// Does what the last holder of an entry must.
     #[cold]
     fn after_last_holder(&self, slot: u32, left: Unpinned) {
@@ -389,11 +394,6 @@ impl Cached<'_> {
         unsafe { self.entry.contents() }
     }
 
-    fn slot(&self) -> u32 {
-        let offset = std::ptr::from_ref(self.entry).addr() - self.cache.entries.as_ptr().addr();
-        (offset / size_of::<Entry>()) as u32
-    }
-
     /// Whether the entry serves the span. If so, this counts as a use.
     #[inline]
     fn is_hit(&self, buffer_id: u64) -> bool {
@@ -429,11 +429,9 @@ impl Cached<'_> {
 impl Drop for Cached<'_> {
     #[inline]
     fn drop(&mut self) {
+        let (cache, entry) = (self.cache, self.entry);
         // SAFETY: `self` is a pin, and ends here.
-        match unsafe { self.entry.unpin() } {
-            Unpinned::Nothing => {}
-            left => self.cache.after_last_holder(self.slot(), left),
-        }
+        unsafe { entry.unpin(move |left| cache.after_last_holder(cache.slot_of(entry), left)) };
     }
 }
 
