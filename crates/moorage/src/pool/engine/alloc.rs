@@ -211,7 +211,7 @@ impl Engine {
             return Ok(None);
         }
         let scope =
-            if self.spares_own_cache(want)? { Scope::SparingBusyCaches } else { Scope::Quick };
+            if self.spares_own_cache(want)? { Scope::SparingOwnCache } else { Scope::Quick };
         let place = || self.alloc_nearby(want);
         let found = self.reclaim(want.need.stream, scope, Deadline::NEVER, place)?;
         if found.is_some() {

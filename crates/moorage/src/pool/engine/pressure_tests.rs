@@ -92,11 +92,14 @@ fn threads_that_run_side_by_side_leave_each_other_their_caches() {
             }
         });
         let (ask, mut held) = (ask, Vec::new());
-        while held.len() < BLOCKS / 2 {
+        for round in 0..BLOCKS / 4 {
             reuse(BLOCK);
             ask.send(()).map(|()| answered.recv()).unwrap().unwrap();
-            held.extend([(); 2].map(|()| pool.alloc(BLOCK).unwrap()));
-            assert_eq!(pool.stats().cached, 4096, "after {} blocks", held.len());
+            // The first rounds put both caches to use.
+            if round >= 2 {
+                held.extend([(); 2].map(|()| pool.alloc(BLOCK).unwrap()));
+                assert_eq!(pool.stats().cached, 4096, "in round {round}");
+            }
         }
     });
 }

@@ -19,8 +19,8 @@ const STREAMS_PER_ROUND: usize = 8;
 /// How far a reclaim goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scope {
-    /// As `Quick`, but the calling thread keeps its cache, and so do threads that run beside it.
-    SparingBusyCaches,
+    /// As `Quick`, but the calling thread keeps its cache.
+    SparingOwnCache,
     Quick,
     Thorough,
 }
@@ -51,7 +51,7 @@ impl Engine {
                 retry!(attempt());
             }
         }
-        if scope != Scope::SparingBusyCaches {
+        if scope != Scope::SparingOwnCache {
             self.with_own_cache(|cache| self.flush(cache));
             retry!(attempt());
         }
@@ -103,7 +103,7 @@ impl Engine {
     /// Frees the blocks in the caches, and those on their way from one cache to another.
     fn flush_caches(&self, scope: Scope) -> Result<()> {
         // Threads that run side by side would otherwise take each other's caches again and again.
-        let spares_busy = scope == Scope::SparingBusyCaches && self.arenas.is_spread();
+        let spares_busy = scope != Scope::Thorough && self.arenas.is_spread();
         let flush = |cache: &mut Cache<_>| {
             if !(spares_busy && cache.is_still_in_use()) {
                 self.flush(cache);
@@ -112,7 +112,7 @@ impl Engine {
         // SAFETY: freeing neither unwinds nor enters a cache.
         unsafe {
             match scope {
-                Scope::SparingBusyCaches => self.caches.visit_others(flush),
+                Scope::SparingOwnCache => self.caches.visit_others(flush),
                 _ => self.caches.visit(flush),
             }
         }
