@@ -18,7 +18,7 @@ use crate::pool::cache::{Cache, UNCACHED};
 use crate::stream::FenceSet;
 
 /// A full cache makes room for this share of its capacity, so that one lock serves many blocks.
-const EVICTED_DIVISOR: usize = 4;
+const EVICTED_DIVISOR: usize = 12;
 
 /// The pool of a lease, for use while the lease is moved into that pool.
 ///

@@ -40,7 +40,7 @@ impl Occasion {
 
 impl Grower {
     pub(super) fn new(backing: Backing) -> Self {
-        Self { backing, watermark: Watermark::default() }
+        Self { watermark: Watermark::of(&backing), backing }
     }
 }
 
@@ -253,7 +253,7 @@ impl Engine {
     pub(super) fn give_back_beyond(&self, keep: usize) -> Result<usize> {
         let mut grower = self.grower.lock()?;
         let Some(Grower { backing, watermark }) = &mut *grower else { return Ok(0) };
-        *watermark = Watermark::default();
+        *watermark = Watermark::of(backing);
         let mut base = self.arenas.base().lock()?;
         base.heap.history().forget();
         base.heap.sort_strictly();
