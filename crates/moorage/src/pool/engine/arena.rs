@@ -46,7 +46,7 @@ pub(super) struct Arena {
     /// What the recorder has yet to write, if the pool records.
     pub(super) journal: Option<Vec<Entry>>,
     pub(super) heap: Heap<Arc<Region>>,
-    /// The empty buffers that are out. Only the base has any.
+    /// The empty buffers that are out.
     pub(super) empty_buffers: usize,
     /// `placements` when its contention was last counted from 0, or when it was last looked at.
     watched_from: u64,
@@ -130,16 +130,30 @@ impl Arena {
             self.keep_spare(lease);
             return None;
         };
+        if want.need.is_reserve {
+            return Some(self.free_at_once(lease, want.need.size));
+        }
         (lease.class, lease.size, lease.len) = (want.class, want.need.size, want.len);
         lease.address = Address(address as usize);
         if engine.settings.keyed {
             lease.region = self.heap.key_at(address).cloned();
         }
-        self.placements += u64::from(want.len != 0);
+        self.placements += 1;
         if let Some(journal) = &mut self.journal {
             journal.extend(Entry::of_allocation(&lease, want));
         }
         Some(lease)
+    }
+
+    /// Frees a reserve under the lock that placed it, or a request could fail for want of its bytes.
+    /// The lease becomes an empty buffer's.
+    #[cold]
+    fn free_at_once(&mut self, mut lease: Box<Lease>, size: usize) -> Box<Lease> {
+        lease.size = size;
+        self.free(&mut lease);
+        (lease.class, lease.size, lease.len) = (UNCACHED, 0, 0);
+        self.empty_buffers += 1;
+        lease
     }
 
     /// Gives a lease's block to the heap, with the one fence that the lease may have.

@@ -67,7 +67,7 @@ fn what_other_arenas_kept_for_tickets_serves_one_request() {
 
 #[test]
 fn threads_in_arenas_of_their_own_can_fill_the_limit_unevenly() {
-    for _ in 0..5 {
+    for _ in 0..20 {
         let (pool, _) = spread_pool(&Sim::new());
         let fill = |count| (0..count).map(|_| pool.alloc(BLOCK).unwrap()).collect::<Vec<_>>();
         let _held = thread::scope(|scope| {
