@@ -103,7 +103,7 @@ impl History {
         self.large -= if size > LARGEST_SMALL { size } else { 0 };
     }
 
-    /// Whether the large block that was just freed ends a pass: never have fewer bytes been left.
+    /// Whether the large block that was just freed ends a pass, by leaving the least bytes so far.
     #[inline(always)]
     pub(super) fn large_free_ends_pass(&mut self) -> bool {
         let requests = match self.floor {
