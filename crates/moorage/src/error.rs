@@ -132,6 +132,10 @@ pub enum Error {
     #[error("still in use by {0}")]
     Busy(&'static str),
 
+    /// The pool is asleep, so it has addresses and no memory.
+    #[error("the pool is suspended; `resume` wakes it")]
+    Suspended,
+
     /// A ticket was dropped uncompleted, so nobody knows when its transfer ends.
     #[error("a ticket was dropped uncompleted; its memory is in quarantine")]
     Abandoned,

@@ -45,6 +45,7 @@ pub mod interop;
 pub mod memory;
 pub mod pool;
 pub mod region;
+pub mod share;
 pub mod stream;
 pub mod symmetric;
 pub mod typed;

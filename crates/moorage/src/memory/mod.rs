@@ -11,7 +11,7 @@ pub use address::{Address, RemoteAddress, Span};
 pub use chunk::Chunk;
 pub use inspect::{DmaBuf, Inspected, Inspector};
 pub use kind::{Kind, MemoryType, Vendor};
-pub use sharing::{Export, SharedMemory, Sharing};
+pub use sharing::{Export, ExportedPart, Mapped, SharedMemory, Sharing};
 pub use source::{Allocation, Reservation, Source};
 
 // A source may hand out memory that is already registered, so these are defined here. Users find

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::access::Access;
 use super::{MemoryType, Span};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Something with which memory is registered: a network card, a ring, a GPU's copy engines.
 ///
@@ -18,8 +18,8 @@ use crate::error::Result;
 /// it was deregistered. `name` always gives the same answer.
 ///
 /// The domain answers for each [`Registration`] that it gives: its key opens that span alone, with
-/// no rights beyond those asked for where the transport has rights, and `deregister` succeeds only
-/// once the registration has ended.
+/// no rights beyond those asked for where the transport has rights, and `deregister` and `revoke`
+/// succeed only once the registration has ended.
 pub unsafe trait Domain: Send + Sync + Debug {
     /// The name under which descriptors carry its keys. It means the same in another process,
     /// and is 1 to 255 bytes long.
@@ -31,6 +31,14 @@ pub unsafe trait Domain: Send + Sync + Debug {
     /// The most bytes in one registration.
     fn max_registration(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether registrations may overlap, and each is used only through its own handle or key.
+    ///
+    /// A pool of pages then packs as if it had no domain, and replaces a registration that nobody was
+    /// given when it needs to. Say no if the transport finds registrations by address.
+    fn allows_overlap(&self) -> bool {
+        false
     }
 
     /// Registers a span, which is not empty, is of a supported type and is within the maximum.
@@ -58,6 +66,20 @@ pub trait Registration: Any + Send + Sync + Debug {
 
     /// Ends the registration. If that fails, the memory's owner never releases it.
     fn deregister(self: Box<Self>) -> Result<()>;
+
+    /// Whether it has [`revoke`](Self::revoke). Without that, its pool cannot sleep while a buffer
+    /// that has given out this object lives.
+    fn is_revocable(&self) -> bool {
+        false
+    }
+
+    /// Ends the registration as `deregister` does, while others may still borrow the object.
+    ///
+    /// Moorage calls one of the two, once. Afterwards every safe method still works, and gives the
+    /// values that it gave before, which the transport now refuses. A second call does nothing.
+    fn revoke(&self) -> Result<()> {
+        Err(Error::Unsupported("this registration ends only with its object".into()))
+    }
 }
 
 /// The registration that comes with memory which a transport allocated. It ends when the

@@ -64,3 +64,35 @@ pub enum Export {
     /// Plain bytes, of one length on every rank.
     Bytes(Vec<u8>),
 }
+
+/// A part of a span that a [`Source`](super::Source) exported, and the object in which it lies.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ExportedPart {
+    /// The object: a file, one of a driver's handles, or a whole allocation.
+    pub object: Export,
+    /// The bytes of the object.
+    pub object_len: usize,
+    /// Where in the object the part starts.
+    pub offset: usize,
+    /// The bytes of the part.
+    pub len: usize,
+}
+
+impl ExportedPart {
+    /// The `len` bytes at `offset` in an object of `object_len` bytes.
+    pub fn new(object: Export, object_len: usize, offset: usize, len: usize) -> Self {
+        Self { object, object_len, offset, len }
+    }
+}
+
+/// Another process's memory, which a [`Source`](super::Source) imported. Dropping it unmaps, and
+/// returns only once that is done.
+///
+/// # Safety
+///
+/// The parts lie one after another from `address` on, and stay mapped until it is dropped.
+pub unsafe trait Mapped: Send + Sync + Debug {
+    /// Where the first part starts.
+    fn address(&self) -> Address;
+}

@@ -1,9 +1,10 @@
 //! What a backend implements to supply memory.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use super::registration::Adopted;
-use super::{Address, MemoryType};
+use super::{Address, ExportedPart, Mapped, MemoryType, Span};
 use crate::error::{Error, Result};
 
 /// Gets and releases chunks of one memory type. Any thread may call it, and any call may block.
@@ -72,6 +73,43 @@ pub unsafe trait Source: Send + Sync + Debug {
         Err(Error::Unsupported(format!("{} memory cannot grow by pages", self.memory_type())))
     }
 
+    /// Fails, and says why, if one registration cannot cover pages that were committed apart.
+    fn check_pages_take_domains(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// A source of the same memory, whose allocations and pages it can [`export`](Self::export).
+    fn shareable(&self) -> Result<Arc<dyn Source>> {
+        Err(not_shareable(self.memory_type()))
+    }
+
+    /// A source of the same memory, whose pages NCCL accepts as buffers and windows. It is
+    /// [`shareable`](Self::shareable) too.
+    fn for_nccl(&self) -> Result<Arc<dyn Source>> {
+        Err(Error::Unsupported(format!("NCCL has no use for {} memory", self.memory_type())))
+    }
+
+    /// What another process needs to map `span`: its parts in order, whose lengths add up to it.
+    ///
+    /// # Safety
+    ///
+    /// The span is not empty. It lies in one allocation of this source, or in committed pages of one
+    /// reservation, and stays so during the call.
+    unsafe fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        Err(not_shareable(span.memory))
+    }
+
+    /// Maps what a source of another process exported, for this source's device.
+    ///
+    /// # Safety
+    ///
+    /// `parts` are from one call of `export`, on memory of this vendor and kind, which its owner keeps
+    /// for as long as the mapping lives.
+    unsafe fn import(&self, parts: Vec<ExportedPart>, writable: bool) -> Result<Box<dyn Mapped>> {
+        let _ = (parts, writable);
+        Err(not_shareable(self.memory_type()))
+    }
+
     /// Lets the device that has `peer` memory read and write every allocation, later ones too.
     /// A [reservation](Reservation::grant_access) has rights of its own.
     fn grant_access(&self, peer: MemoryType) -> Result<()> {
@@ -82,6 +120,10 @@ pub unsafe trait Source: Send + Sync + Debug {
     fn is_alive(&self) -> bool {
         true
     }
+}
+
+fn not_shareable(memory: MemoryType) -> Error {
+    Error::Unsupported(format!("this {memory} memory cannot be shared with other processes"))
 }
 
 fn no_access_for(peer: MemoryType) -> Error {
@@ -144,11 +186,13 @@ pub unsafe trait Reservation: Send + Sync + Debug {
         unsafe { self.commit(offset, pieces.iter().sum()) }
     }
 
-    /// Gives back a run of pages. On failure they count as lost, and are never used again.
+    /// Gives back a run of pages. On failure they count as lost, and are never used again. Only a
+    /// pool that sleeps tries the same run once more, and
+    /// commits it again if that succeeds.
     ///
     /// # Safety
     ///
-    /// The pages are committed, and nothing uses them any more.
+    /// The pages are committed, or were when an earlier call failed. Nothing uses them any more.
     unsafe fn decommit(&self, offset: usize, len: usize) -> Result<()>;
 
     /// Lets the device that has `peer` memory read and write every committed page, later ones too,

@@ -11,6 +11,7 @@ use super::pool::Pool;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Source;
 use crate::region::{Access, Domain, Domains};
+use crate::share::Exporter;
 use crate::size::ByteSize;
 
 const DEFAULT_PAGE: usize = 2 << 20;
@@ -51,6 +52,8 @@ pub struct PoolBuilder {
     patience: Option<Duration>,
     ticket_patience: Duration,
     lazy_fences: bool,
+    shareable: bool,
+    for_nccl: bool,
     trace: Option<PathBuf>,
 }
 
@@ -69,6 +72,8 @@ impl PoolBuilder {
             patience: None,
             ticket_patience: DEFAULT_TICKET_PATIENCE,
             lazy_fences: false,
+            shareable: false,
+            for_nccl: false,
             trace: None,
         }
     }
@@ -166,14 +171,39 @@ impl PoolBuilder {
         Self { domains: unsafe { self.domains.expose(domain, access) }, ..self }
     }
 
+    /// Lets other processes of this user [map](crate::share::Import) the bytes of a loan, from its
+    /// descriptor. The pool then has a thread, which hands them the memory.
+    ///
+    /// # Safety
+    ///
+    /// A mapping has whole pages, or a whole segment. Importers must touch only the ranges that are on
+    /// loan to them, and only in the way that the loan allows.
+    pub unsafe fn shareable(self) -> Self {
+        Self { shareable: true, ..self }
+    }
+
+    /// Grows by pages that NCCL accepts in `ncclCommRegister` and `ncclCommWindowRegister`: with its
+    /// handle types and its granularity. For CUDA device memory.
+    pub fn for_nccl(self) -> Self {
+        Self { for_nccl: true, growth: self.growth.or(Some(Growth::Pages)), ..self }
+    }
+
     /// Replaces the domains given so far with a prepared set.
     pub fn domains(self, domains: Domains) -> Self {
         Self { domains, ..self }
     }
 
     /// Makes the pool, which holds no memory yet.
-    pub fn build(self) -> Result<Pool> {
+    pub fn build(mut self) -> Result<Pool> {
         self.check()?;
+        if self.for_nccl {
+            if self.growth != Some(Growth::Pages) {
+                return Err(Error::invalid("growth", "memory for NCCL grows only by pages"));
+            }
+            self.source = self.source.for_nccl()?;
+        } else if self.shareable {
+            self.source = self.source.shareable()?;
+        }
         let by_pages = self.domains.is_empty() && self.source.prefers_pages() && self.pages_fit();
         let backing = match self.growth {
             Some(Growth::Pages) => Backing::Pages(self.pages()?),
@@ -242,7 +272,8 @@ impl PoolBuilder {
         let settings = Settings {
             memory: self.source.memory_type(),
             alignment: self.alignment,
-            prompt_fences: self.domains.exposes() && !self.lazy_fences,
+            prompt_fences: (self.domains.exposes() || self.shareable) && !self.lazy_fences,
+            exporter: self.shareable.then(|| Exporter::start(&self.source)).transpose()?,
             reuses: self.growth != Some(Growth::PassThrough),
             keyed: keyed || !self.domains.is_empty(),
             thread_cache: self.thread_cache,

@@ -23,7 +23,7 @@ pub struct Descriptor {
     pub(super) keys: Arc<[Key]>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Key {
     pub(super) domain: Arc<str>,
     pub(super) bytes: Box<[u8]>,
@@ -45,6 +45,12 @@ impl Descriptor {
     pub(crate) fn keyless(span: Span, access: Access) -> Self {
         let (memory, address) = (span.memory, RemoteAddress(span.address.0 as u64));
         Self { memory, address, len: span.len, access, generation: 0, keys: Arc::default() }
+    }
+
+    /// The same with one more key, whose domain it does not have yet.
+    pub(crate) fn with_key(self, domain: &str, bytes: Box<[u8]>) -> Self {
+        let added = Key { domain: domain.into(), bytes };
+        Self { keys: self.keys.iter().cloned().chain([added]).collect(), ..self }
     }
 
     pub(crate) fn unexposed(access: Access) -> Error {

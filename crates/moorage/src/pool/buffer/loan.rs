@@ -1,6 +1,7 @@
 //! A buffer that a transport or a peer has for a while.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -44,15 +45,35 @@ impl Buffer {
         access: Access,
         unfinished: Unfinished,
     ) -> Result<(Loan, Ticket), Rejected<Buffer>> {
-        let described = self.describe(access).and_then(|it| self.settle(unfinished).map(|()| it));
-        let descriptor = match described {
-            Ok(descriptor) => descriptor,
-            Err(cause) => return Err(Rejected { value: self, cause }),
+        match self.start_loan(access, unfinished) {
+            Ok((descriptor, ticket, fence)) => {
+                Ok((Loan(Box::new(Lent { buffer: self, descriptor, fence })), ticket))
+            }
+            Err(cause) => Err(Rejected { value: self, cause }),
+        }
+    }
+
+    fn start_loan(
+        &mut self,
+        access: Access,
+        unfinished: Unfinished,
+    ) -> Result<(Descriptor, Ticket, Fence)> {
+        let engine = Arc::clone(&self.lease.engine);
+        let is_remote = access != Access::LOCAL && !self.is_empty();
+        let exporter = engine.settings().exporter.as_ref().filter(|_| is_remote);
+        let mut descriptor = match self.describe(access) {
+            Err(_) if exporter.is_some() => Descriptor::keyless(self.span(), access),
+            described => described?,
         };
-        let (ticket, fence) = Ticket::new();
+        self.settle(unfinished)?;
+        let (ticket, mut fence) = Ticket::new();
+        if let Some(exporter) = exporter {
+            // SAFETY: the buffer is held until the fence that comes back has passed.
+            (descriptor, fence) = unsafe { exporter.offer(descriptor, fence) }?;
+        }
         let touch = if access == Access::REMOTE_READ { Touch::Read } else { Touch::Write };
         self.lease.uses.hold_for(touch, fence.clone());
-        Ok((Loan(Box::new(Lent { buffer: self, descriptor, fence })), ticket))
+        Ok((descriptor, ticket, fence))
     }
 
     /// What a peer would need for `access`, without lending. It is for a transfer that you track
@@ -82,6 +103,13 @@ impl Loan {
     /// As [`Buffer::handle`].
     pub fn handle<R: Registration>(&self) -> Option<&R> {
         self.0.buffer.handle()
+    }
+
+    /// How many mappings of it other processes have. A process that has ended has none. The buffer
+    /// comes back only once they are gone too.
+    pub fn mappings(&self) -> usize {
+        let exporter = self.0.buffer.lease.engine.settings().exporter.as_ref();
+        exporter.map_or(0, |exporter| exporter.mappings_of(self.descriptor()))
     }
 
     /// Whether the ticket is completed. [`Error::Abandoned`] if it never will be.

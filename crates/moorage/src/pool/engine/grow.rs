@@ -13,6 +13,7 @@ use super::{Engine, Want};
 use crate::error::{Error, Result};
 use crate::pool::growth::{Backing, Pages, Segments, Shortage, Watermark};
 use crate::pool::heap::{Effort, Mixing, Need, Reach};
+use crate::share::Exporter;
 use crate::sync::CallGuard;
 
 /// What the growth lock guards.
@@ -359,6 +360,7 @@ impl Engine {
     /// Releases a closed pool's addresses, source and domains.
     pub(super) fn dismantle(&self) -> Result<()> {
         let grower = self.grower.lock()?.take();
+        self.settings.exporter.iter().for_each(Exporter::stop);
         drop(grower);
         Ok(())
     }

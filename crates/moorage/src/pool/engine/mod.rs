@@ -54,6 +54,7 @@ use super::growth::{Accounts, Backing};
 use crate::error::Result;
 use crate::memory::MemoryType;
 use crate::process::Origin;
+use crate::share::Exporter;
 use crate::sync::CallLock;
 use crate::sync::wait_queue::WaitQueue;
 
@@ -63,6 +64,8 @@ pub(super) struct Settings {
     pub(super) alignment: usize,
     /// Whether each use of a buffer ends with an event.
     pub(super) prompt_fences: bool,
+    /// What hands loans to other processes, if the pool is shareable.
+    pub(super) exporter: Option<Exporter>,
     /// False in pass-through mode.
     pub(super) reuses: bool,
     /// Whether a lease needs to know its segment.
