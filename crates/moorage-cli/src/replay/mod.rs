@@ -97,9 +97,6 @@ impl Args {
             transports.iter().filter(|it| it.is_exclusive).find_map(|it| it.source.clone());
         let source = own_source.filter(|source| source.memory_type().kind == kind);
         let mut builder = Pool::builder(source.map_or_else(|| device.source(kind), Ok)?);
-        if matches!(self.growth, Some(GrowthFlag::Pages)) && !transports.is_empty() {
-            return Err(bad_input("--growth pages cannot be used with --domains"));
-        }
         for transport in transports {
             builder = builder.require(transport.domain);
         }

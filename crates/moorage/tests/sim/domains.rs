@@ -75,6 +75,42 @@ fn a_refused_range_fails_only_what_overlaps_it() {
 }
 
 #[test]
+fn keys_overlap_unless_the_domain_is_exclusive() {
+    let sim = Sim::new();
+    let chunk = chunk(&sim, 1024);
+    let part = |offset, len| chunk.span().part(offset, len).unwrap();
+    let (usual, exclusive) = (sim.domain(), sim.domain_builder().exclusive().build().unwrap());
+    assert!(usual.domain().allows_overlap() && !exclusive.domain().allows_overlap());
+    let mut keys = [&usual, &usual, &exclusive]
+        .map(|card| register(card, part(0, 512), Access::LOCAL).unwrap())
+        .into_iter()
+        .collect::<Vec<_>>();
+    assert_fails(register(&exclusive, part(511, 2), Access::LOCAL), "already registered");
+    register(&exclusive, part(512, 2), Access::LOCAL).unwrap().deregister().unwrap();
+    keys.drain(..).for_each(|key| key.deregister().unwrap());
+    register(&exclusive, part(511, 2), Access::LOCAL).unwrap().deregister().unwrap();
+    assert_clean(&sim);
+}
+
+#[test]
+fn revoking_counts_and_fails_as_deregistering_does() {
+    let sim = Sim::new();
+    let (card, chunk) = (sim.domain(), chunk(&sim, 256));
+    let registration = register(&card, chunk.span(), Access::REMOTE_ALL).unwrap();
+    let key = registration.key().to_vec();
+    assert!(registration.is_revocable());
+    sim.fail_nth_of(Call::Deregister, 0);
+    assert_fails(registration.revoke(), "injected");
+    assert_eq!(card.live_keys(), 1);
+    registration.revoke().unwrap();
+    registration.revoke().unwrap();
+    assert_eq!((card.live_keys(), registration.key()), (0, &key[..]));
+    drop((registration, chunk));
+    assert_eq!(sim.calls().of(Call::Deregister), 2);
+    assert_clean(&sim);
+}
+
+#[test]
 fn the_callback_runs_once_the_key_is_dead_and_may_use_the_device() {
     let sim = Sim::new();
     let (inner, (send, seen)) = (sim.clone(), mpsc::channel());

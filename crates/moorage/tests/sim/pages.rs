@@ -1,7 +1,7 @@
 //! Reserved ranges, committed page by page.
 
 use moorage::backend::sim::Sim;
-use moorage::{ByteSize, Error, Kind};
+use moorage::{Access, ByteSize, Error, Kind};
 
 use crate::support::*;
 
@@ -38,6 +38,20 @@ fn a_hole_comes_back_dirty_and_spares_its_neighbours() {
     assert!(holds(&sim, pages.span(0, 1), 9) && holds(&sim, pages.span(3, 1), 9));
     assert!(holds(&sim, pages.span(1, 2), Sim::DIRTY));
     assert_clean(&sim);
+}
+
+#[test]
+fn a_key_may_span_commits_and_never_covers_a_hole() {
+    let sim = Sim::new();
+    let (card, pages) = (sim.domain(), Pages::reserve(&sim, 4).unwrap());
+    pages.commit(0, 2).unwrap();
+    pages.commit(2, 1).unwrap();
+    let _key = register(&card, pages.span(0, 3), Access::LOCAL).unwrap();
+    assert_clean(&sim);
+
+    assert_fails(register(&card, pages.span(2, 2), Access::LOCAL), "uncommitted");
+    pages.decommit(1, 1).unwrap();
+    assert_violations(&sim, &["uncommitted", "still registered"]);
 }
 
 #[test]

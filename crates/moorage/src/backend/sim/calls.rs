@@ -56,7 +56,7 @@ calls! {
     Capture => "capture",
     /// `Domain::register`.
     Register => "register",
-    /// `Registration::deregister`.
+    /// `Registration::deregister` and `Registration::revoke`.
     Deregister => "deregister",
     /// `Inspector::inspect`.
     Inspect => "inspect",

@@ -22,6 +22,7 @@ pub struct SimDomainBuilder {
     pub(super) max_keys: usize,
     pub(super) max_registration: usize,
     pub(super) kinds: Option<Vec<Kind>>,
+    pub(super) exclusive: bool,
     pub(super) on_deregister: Option<Box<dyn Fn(Span) + Send + Sync>>,
     refused: Cover,
 }
@@ -34,6 +35,7 @@ impl SimDomainBuilder {
             max_keys: usize::MAX,
             max_registration: usize::MAX,
             kinds: None,
+            exclusive: false,
             on_deregister: None,
             refused: Cover::default(),
         }
@@ -63,13 +65,21 @@ impl SimDomainBuilder {
         self
     }
 
+    /// Refuses a registration that overlaps one of its live keys, as `cuMemHostRegister` does. By
+    /// default it [allows overlap](Domain::allows_overlap).
+    pub fn exclusive(mut self) -> Self {
+        self.exclusive = true;
+        self
+    }
+
     /// Does [`SimDomain::refuse`] from the start.
     pub fn refuse(mut self, span: Span) -> Self {
         self.refused.add(span);
         self
     }
 
-    /// Runs `callback` inside each deregistration, once the key is dead and with no lock held.
+    /// Runs `callback` inside each deregistration or revocation, once the key is dead and with no
+    /// lock held.
     pub fn on_deregister(mut self, callback: impl Fn(Span) + Send + Sync + 'static) -> Self {
         self.on_deregister = Some(Box::new(callback));
         self

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::calls::{Call, exhausted, refusal};
@@ -37,6 +37,8 @@ pub(super) struct State {
     settings: SimDomainBuilder,
     /// Held during every transfer, so that none outlasts its key. Taken before a device's locks.
     pub(super) keys: Mutex<BTreeMap<u64, Grant>>,
+    /// The spans of `keys`, kept only by an exclusive domain. Changed under the lock of `keys`.
+    taken: Mutex<Cover>,
     pub(super) refused: Mutex<Cover>,
 }
 
@@ -50,7 +52,8 @@ impl Deref for Card {
 
 impl Card {
     pub(super) fn new(settings: SimDomainBuilder, refused: Cover) -> Self {
-        Self(Arc::new(State { settings, keys: Mutex::default(), refused: Mutex::new(refused) }))
+        let (keys, taken) = Default::default();
+        Self(Arc::new(State { settings, keys, taken, refused: Mutex::new(refused) }))
     }
 
     pub(super) fn device(&self) -> &Arc<Device> {
@@ -89,6 +92,14 @@ impl Card {
                 format_args!("all {max_keys} keys are in use; raise `max_keys`"),
             ));
         }
+        if self.settings.exclusive {
+            let mut taken = lock(&self.taken);
+            if taken.meets(span) {
+                let detail = format!("some of {len} bytes at {address} are already registered");
+                return Err(refusal(call.name(), libc::EEXIST, detail));
+            }
+            taken.add(span);
+        }
         lock(&keeper.memory).registered.add(span);
         keys.insert(key, Grant { span, access, keeper });
         self.device().live_keys.fetch_add(1, Ordering::Relaxed);
@@ -96,7 +107,9 @@ impl Card {
     }
 
     pub(super) fn revoke(&self, key: u64) -> Option<Span> {
-        let Grant { span, keeper, .. } = lock(&self.keys).remove(&key)?;
+        let mut keys = lock(&self.keys);
+        let Grant { span, keeper, .. } = keys.remove(&key)?;
+        lock(&self.taken).remove(span);
         lock(&keeper.memory).registered.remove(span);
         self.device().live_keys.fetch_sub(1, Ordering::Relaxed);
         Some(span)
@@ -117,6 +130,10 @@ unsafe impl Domain for Card {
         self.settings.max_registration
     }
 
+    fn allows_overlap(&self) -> bool {
+        !self.settings.exclusive
+    }
+
     unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
         self.device().enter(Call::Register, span.len)?;
         let key = unique_id();
@@ -135,11 +152,12 @@ pub(super) struct SimRegistration {
     key: u64,
     packed: [u8; KEY_LEN],
     adopted: bool,
+    revoked: AtomicBool,
 }
 
 impl SimRegistration {
     pub(super) fn new(card: &Card, key: u64, adopted: bool) -> Self {
-        Self { card: card.clone(), key, packed: pack(key), adopted }
+        Self { card: card.clone(), key, packed: pack(key), adopted, revoked: false.into() }
     }
 }
 
@@ -149,6 +167,17 @@ impl Registration for SimRegistration {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        !self.adopted
+    }
+
+    fn revoke(&self) -> Result<()> {
+        if self.revoked.load(Ordering::Acquire) {
+            return Ok(());
+        }
         let device = self.card.device();
         device.enter(Call::Deregister, 0)?;
         if self.adopted {
@@ -156,6 +185,7 @@ impl Registration for SimRegistration {
             return Err(device.violation(Call::Deregister.name(), misuse));
         }
         let span = self.card.revoke(self.key);
+        self.revoked.store(true, Ordering::Release);
         if let (Some(span), Some(callback)) = (span, &self.card.settings.on_deregister) {
             callback(span);
         }
