@@ -3,10 +3,10 @@
 use moorage::backend::gpu::Gpu;
 use moorage::memory::{Chunk, Span};
 use moorage::region::{Domains, Region};
-use moorage::{Kind, Result};
+use moorage::{Access, Kind, Result};
 
 use crate::child::on_all;
-use crate::rig::OUT_OF_MEMORY;
+use crate::rig::{ILLEGAL_ADDRESS, OUT_OF_MEMORY};
 use crate::{MIB, assert_says};
 
 fn pin(gpu: &Gpu, span: Span) -> Result<Region> {
@@ -62,6 +62,25 @@ fn the_drivers_own_pinned_memory_needs_no_call_and_device_memory_is_refused() {
         pin(&rig.gpu, pinned.span()).unwrap().release().unwrap();
         assert_says(pin(&rig.gpu, device.span()), "refused to register");
         assert_eq!(rig.calls(c"egister"), 0);
+    });
+}
+
+#[test]
+fn a_revoked_registration_unpins_once_and_may_be_tried_again() {
+    on_all(|rig| {
+        let (bytes, domain) = (vec![0u8; MIB], rig.gpu.domain());
+        let span = Span::host(&bytes[..]);
+        // SAFETY: the vector outlives the registration.
+        let registration = unsafe { domain.register(span, Access::LOCAL) }.unwrap();
+        assert!(registration.is_revocable() && !domain.allows_overlap());
+        rig.fail(c"Unregister", 0, ILLEGAL_ADDRESS);
+        registration.revoke().unwrap_err();
+        registration.revoke().unwrap();
+        assert_eq!(rig.gpu.inspector().inspect(span.address), Ok(None));
+
+        let _next = pin(&rig.gpu, span).unwrap();
+        registration.revoke().unwrap();
+        assert!(rig.gpu.inspector().inspect(span.address).unwrap().is_some());
     });
 }
 

@@ -1,9 +1,12 @@
 //! Pinning host memory that the driver did not allocate.
 
+use std::sync::Mutex;
+
 use super::context::Context;
 use crate::error::Result;
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::{Access, Domain, Registration};
+use crate::sync::lock;
 
 #[derive(Debug)]
 pub(super) struct HostDomain {
@@ -34,7 +37,7 @@ unsafe impl Domain for HostDomain {
             // SAFETY: the caller vouches that the span is mapped.
             address.map_or(Ok(()), |address| unsafe { driver.register_host(address, span.len) })
         })?;
-        Ok(Box::new(Pin { context: self.context, address }))
+        Ok(Box::new(Pin { context: self.context, address: Mutex::new(address) }))
     }
 
     fn is_alive(&self) -> bool {
@@ -45,8 +48,8 @@ unsafe impl Domain for HostDomain {
 #[derive(Debug)]
 struct Pin {
     context: &'static Context,
-    /// The start of what we pinned, if anything.
-    address: Option<Address>,
+    /// The start of what we pinned, for as long as it is pinned.
+    address: Mutex<Option<Address>>,
 }
 
 impl Registration for Pin {
@@ -55,8 +58,19 @@ impl Registration for Pin {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
-        let Some(address) = self.address else { return Ok(()) };
-        // SAFETY: we pinned this range, and this consumes the only record of it.
-        self.context.call(|driver| unsafe { driver.unregister_host(address) })
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        true
+    }
+
+    fn revoke(&self) -> Result<()> {
+        let mut pinned = lock(&self.address);
+        let Some(address) = *pinned else { return Ok(()) };
+        // SAFETY: we pinned this range, and forget it under the same lock once it is unpinned.
+        self.context.call(|driver| unsafe { driver.unregister_host(address) })?;
+        *pinned = None;
+        Ok(())
     }
 }
