@@ -46,6 +46,8 @@ pub(crate) struct Block {
     pub(crate) bytes: Address,
     /// One bit for each GPU whose kernels may touch it, beside the [peers](peers_of) of its sort.
     pub(crate) access: u8,
+    /// Those of them that may only read it.
+    pub(crate) read_only: u8,
     /// The start of its [`Sort::Alias`], if it has one.
     pub(crate) alias: Option<usize>,
     pub(crate) sync_memops: bool,
@@ -70,8 +72,20 @@ impl State {
             _ => 1 << gpu,
         };
         let (id, owners) = (self.handle(), vec![Box::new(owner) as _]);
-        let (alias, sync_memops, file) = Default::default();
-        let block = Block { sort, len, gpu, id, bytes, access, alias, sync_memops, file, owners };
+        let (read_only, alias, sync_memops, file) = Default::default();
+        let block = Block {
+            sort,
+            len,
+            gpu,
+            id,
+            bytes,
+            access,
+            read_only,
+            alias,
+            sync_memops,
+            file,
+            owners,
+        };
         self.blocks.insert(start, block);
         start
     }
@@ -117,8 +131,15 @@ impl State {
         require(self.parts(start, len)?.iter().all(|(block, ..)| is_open(block)), INVALID_VALUE)
     }
 
+    /// Checks that no part of a range is mapped for `gpu` to read only.
+    pub(crate) fn check_writable(&self, gpu: usize, start: usize, len: usize) -> Outcome {
+        let parts = self.parts(start, len)?;
+        require(parts.iter().all(|(block, ..)| block.read_only & 1 << gpu == 0), INVALID_VALUE)
+    }
+
     /// Checks that `gpu` may fill a range.
     pub(crate) fn check_fill(&self, gpu: usize, start: usize, len: usize) -> Outcome {
+        self.check_writable(gpu, start, len)?;
         let spans_mappings = self.parts(start, len)?.len() > 1;
         require(!spans_mappings || rocm().is_none_or(|it| it >= (6, 3)), INVALID_VALUE)?;
         self.check_access(1 << gpu, start, len)

@@ -29,6 +29,7 @@ impl State {
             }
             _ => (Kind::Device, host_page(), LEAST_ALIGNMENT),
         };
+        self.forget_closed_files();
         let charge = Charge::new(gpu, if kind == Kind::Device { size } else { 0 })?;
         let source = simulated(SIM.source(kind))?;
         let chunk = simulated(Chunk::new(source, size.saturating_add(skew), alignment))?;

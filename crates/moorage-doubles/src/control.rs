@@ -10,7 +10,7 @@ use crate::status::{Outcome, Status};
 
 struct Ledger {
     calls: BTreeMap<&'static str, usize>,
-    failure: Option<Failure>,
+    failures: Vec<Failure>,
 }
 
 struct Failure {
@@ -19,22 +19,21 @@ struct Failure {
     status: Status,
 }
 
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { calls: BTreeMap::new(), failure: None });
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { calls: BTreeMap::new(), failures: Vec::new() });
 
 /// Counts a call, and fails it if a test has asked for that.
 pub(crate) fn count(name: &'static str) -> Outcome {
     let mut ledger = lock(&LEDGER);
     *ledger.calls.entry(name).or_default() += 1;
-    let Some(failure) = ledger.failure.as_mut().filter(|it| name.contains(&it.part)) else {
+    let Some(place) = ledger.failures.iter().position(|it| name.contains(&it.part)) else {
         return Ok(());
     };
+    let failure = &mut ledger.failures[place];
     if failure.skip > 0 {
         failure.skip -= 1;
         return Ok(());
     }
-    let status = failure.status;
-    ledger.failure = None;
-    Err(status)
+    Err(ledger.failures.remove(place).status)
 }
 
 /// How many calls so far had `part` in their names.
@@ -48,9 +47,17 @@ unsafe extern "C" fn moorage_double_calls(part: *const c_char) -> usize {
 /// Lets `skip` calls with `part` in their names pass, then answers one with `status` instead.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn moorage_double_fail(part: *const c_char, skip: usize, status: Status) {
+    lock(&LEDGER).failures.clear();
+    // SAFETY: the caller passes a C string.
+    unsafe { moorage_double_fail_too(part, skip, status) }
+}
+
+/// The same, beside the failures that are still to come and not in their place.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn moorage_double_fail_too(part: *const c_char, skip: usize, status: Status) {
     // SAFETY: the caller passes a C string.
     let part = unsafe { CStr::from_ptr(part) }.to_string_lossy().into_owned();
-    lock(&LEDGER).failure = Some(Failure { part, skip, status });
+    lock(&LEDGER).failures.push(Failure { part, skip, status });
 }
 
 /// How many allocations, registrations, ranges, mappings, handles, streams and events are live.

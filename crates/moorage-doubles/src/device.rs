@@ -34,6 +34,14 @@ pub(crate) fn gpu_numbered(device: i32) -> Outcome<usize> {
     usize::try_from(device).ok().filter(|&gpu| gpu < SETTINGS.gpus).ok_or(INVALID_DEVICE)
 }
 
+pub(crate) fn has_mapped_rdma() -> bool {
+    !Quirk::NoRdma.is_on() && !Quirk::NoMappedRdma.is_on()
+}
+
+pub(crate) fn has_fabric() -> bool {
+    is_cuda() && SETTINGS.version >= (12, 3) && !Quirk::NoFabric.is_on()
+}
+
 entries! {
     fn cuInit | hipInit(flags: u32) {
         require(flags == 0, INVALID_VALUE)
@@ -69,6 +77,7 @@ entries! {
     }
 
     fn cuMemGetInfo_v2 | hipMemGetInfo(free: Out<usize>, total: Out<usize>) {
+        state().forget_closed_files();
         let left = SETTINGS.memory - USED[state().current()?].load(Relaxed);
         let overstated = if Quirk::OverstatesFree.is_on() { DEVICE_PAGE } else { 0 };
         // The system's page cache counts as used there, though it would make way.
@@ -86,9 +95,13 @@ entries! {
             // Compute capability, major and minor.
             75 => 9,
             76 => 0,
-            // Unified addressing, managed memory and concurrent access to it, mapping, descriptors,
-            // RDMA to mapped memory, pools, RDMA and dma-buf.
-            41 | 83 | 89 | 102 | 103 | 110 | 115 | 116 | 124 => 1,
+            // Unified addressing, managed memory and concurrent access to it, mapping and pools.
+            41 | 83 | 89 | 102 | 115 => 1,
+            103 => (!Quirk::NoFiles.is_on()).into(),
+            110 => has_mapped_rdma().into(),
+            // RDMA and dma-buf.
+            116 | 124 => (!Quirk::NoRdma.is_on()).into(),
+            128 if SETTINGS.version >= (12, 3) => has_fabric().into(),
             _ => return Err(INVALID_VALUE),
         })
     }

@@ -12,6 +12,7 @@ use crate::access::Sort;
 use crate::allocate::DEVICE_PAGE;
 use crate::control;
 use crate::entry::{Out, entries};
+use crate::mapping::Created;
 use crate::settings::{SETTINGS, is_cuda, is_hip_5};
 use crate::state::{SIM, State, host_page, state};
 use crate::status::*;
@@ -22,22 +23,33 @@ const THROUGH_PCIE: u64 = 1;
 const INVALID_ALLOCATION: Status = 0x1003;
 
 /// A file of `size` bytes, with `bytes` at `offset`.
-fn file_with(size: usize, offset: usize, bytes: &[u8]) -> Outcome<i32> {
+fn file_with(size: usize, offset: usize, bytes: &[u8]) -> Outcome<File> {
     // SAFETY: the name is a C string.
     let number = unsafe { libc::memfd_create(c"dma-buf".as_ptr(), libc::MFD_CLOEXEC) };
     require(number >= 0, OUT_OF_MEMORY)?;
     // SAFETY: the descriptor is new.
     let file = unsafe { File::from_raw_fd(number) };
     let written = file.set_len(size as u64).and_then(|()| file.write_all_at(bytes, offset as u64));
-    written.or(Err(OUT_OF_MEMORY)).map(|()| file.into_raw_fd())
+    written.or(Err(OUT_OF_MEMORY)).map(|()| file)
 }
 
 impl State {
     /// A file that has the range at `offset`.
-    fn export(&self, start: usize, len: usize, offset: usize) -> Outcome<i32> {
+    fn export(&self, start: usize, len: usize, offset: usize) -> Outcome<File> {
         let mut bytes = vec![0; len.min(MOST_COPIED)];
         self.read(start, &mut bytes);
         file_with((offset + len).next_multiple_of(host_page()), offset, &bytes)
+    }
+
+    /// The physical memory of the mappings under a range. CUDA puts it in one dma-buf only if all of it
+    /// has the same properties, which let network cards reach it.
+    fn mapped_for_cards(&self, start: usize, len: usize) -> Outcome<Vec<Arc<Created>>> {
+        let (first, _) = self.block(start).ok_or(INVALID_VALUE)?;
+        let starts = self.blocks.range(first..start + len).map(|(&at, _)| at);
+        let all: Vec<_> = starts.filter_map(|at| self.mapped_at(at).cloned()).collect();
+        let fits =
+            |it: &Arc<Created>| it.properties == all[0].properties && it.properties.rdma != 0;
+        require(all.iter().all(fits), INVALID_VALUE).map(|()| all)
     }
 
     /// ROCr's export of the allocation that has a range's last page, with the range's offset in it.
@@ -50,7 +62,7 @@ impl State {
         require(is_inside && matches!(block.sort, Sort::Device | Sort::Pool), INVALID_ALLOCATION)?;
         let neighbours = if block.len < DEVICE_PAGE { 3 * page } else { 0 };
         let file = self.export(base, block.len, neighbours + base % page)?;
-        Ok((file, neighbours + start - pages.start))
+        Ok((file.into_raw_fd(), neighbours + start - pages.start))
     }
 }
 
@@ -76,7 +88,8 @@ entries! {
             if flags == THROUGH_PCIE {
                 control::count("a dma-buf through PCIe")?;
             }
-            return out.set(state.export(start, len, 0)?);
+            let (file, memory) = (state.export(start, len, 0)?, state.mapped_for_cards(start, len)?);
+            return out.set(state.hand_out(&file, memory)?);
         }
         // HIP drops ROCr's offset, and never lets go of the first mapping's memory.
         let (Some((base, block)), Some(created)) = (state.block(start), state.mapped_at(start))
@@ -85,7 +98,7 @@ entries! {
         };
         let (file, created) = (state.export(base, block.len, 0)?, Arc::clone(created));
         state.add_handle(created);
-        out.set(file)
+        out.set(file.into_raw_fd())
     }
 
     fn hsa_amd_portable_export_dmabuf(start: usize, len: usize, out: Out<i32>, offset: Out<u64>) {
@@ -108,7 +121,7 @@ entries! {
         let physical = &created.ok_or(INVALID_ALLOCATION)?.physical;
         let mut bytes = vec![0; physical.len.min(MOST_COPIED)];
         simulated(SIM.read(physical.bytes, &mut bytes))?;
-        out.set(file_with(physical.len, 0, &bytes)?)
+        out.set(file_with(physical.len, 0, &bytes)?.into_raw_fd())
     }
 
     fn hsa_amd_vmem_handle_release(handle: usize) {

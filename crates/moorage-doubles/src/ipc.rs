@@ -26,6 +26,12 @@ struct Handle {
     _unused: [u8; 32],
 }
 
+/// A handle that one GPU has open. Opening it again gives the same address, and needs one more close.
+pub(crate) struct Opened {
+    start: usize,
+    count: usize,
+}
+
 fn path(process: u32, descriptor: i32) -> String {
     format!("/proc/{process}/fd/{descriptor}")
 }
@@ -66,18 +72,29 @@ entries! {
         // ROCm 6 renumbered the one flag, and each version demands its own.
         require(magic == MAGIC && flags == u32::from(!is_hip_5()), INVALID_VALUE)?;
         require(process != std::process::id(), INVALID_CONTEXT)?;
+        if let Some(opened) = state.opened.get_mut(&(gpu, inode)) {
+            opened.count += 1;
+            return start.set(opened.start);
+        }
         let path = path(process, descriptor);
         require(fs::metadata(&path).is_ok_and(|found| found.ino() == inode), INVALID_HANDLE)?;
         let file = File::options().read(true).write(true).open(path).or(Err(INVALID_HANDLE))?;
         let physical = Physical::import(file)?;
         require(len <= physical.len, INVALID_VALUE)?;
         let bytes = physical.bytes;
+        state.opened.insert((gpu, inode), Opened { start: bytes.0, count: 1 });
         start.set(state.add_block(Sort::Opened, gpu, (bytes.0, len), bytes, physical))
     }
 
     fn cuIpcCloseMemHandle | hipIpcCloseMemHandle(start: usize) {
         let mut state = state();
         state.current()?;
+        let opened = state.opened.values_mut().find(|it| it.start == start).ok_or(INVALID_VALUE)?;
+        opened.count -= 1;
+        if opened.count > 0 {
+            return Ok(());
+        }
+        state.opened.retain(|_, it| it.count > 0);
         state.remove_block(start, &[Sort::Opened])
     }
 }

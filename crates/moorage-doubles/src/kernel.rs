@@ -73,7 +73,8 @@ entries! {
         let (data, value, count) =
             unsafe { (*data.cast::<usize>(), *value.cast::<u32>(), *count.cast::<u32>()) };
         let count = count.min(blocks.saturating_mul(threads)) as usize;
-        if state.check_access(1 << gpu, data, count * 4).is_err() {
+        let len = count * 4;
+        if state.check_access(1 << gpu, data, len).and(state.check_writable(gpu, data, len)).is_err() {
             crash(format!("a kernel on GPU {gpu} cannot reach {count} words at {data:#x}"));
         }
         let footprint = Footprint::writing(data, count * 4);

@@ -7,6 +7,8 @@
 //! touches it. A call that breaks a driver's rule gets that driver's status. Where a driver would
 //! crash or corrupt memory instead, the double says why and aborts the process.
 //!
+//! Mapped memory is freed only once its handles, its mappings and its exported files are gone.
+//!
 //! Captures fork and join through events, and a launch runs nodes that race in the wrong order. A HIP
 //! event follows its stream, as the version of ROCm that is played does.
 //!
@@ -14,7 +16,7 @@
 //! |---|---|---|
 //! | `MOORAGE_DOUBLE` | `cuda`, `hip5`, `hip6` or `hip7` | `cuda` |
 //! | `MOORAGE_DOUBLE_VERSION` | another minor version of that ROCm, or any of CUDA | 12.9, 5.7, 6.3 or 7.1 |
-//! | `MOORAGE_DOUBLE_QUIRKS` | any of `blocking-free`, `broken-rdma`, `no-addresses`, `no-peers`, `integrated` and `overstates-free`, with commas | |
+//! | `MOORAGE_DOUBLE_QUIRKS` | any of `blocking-free`, `broken-rdma`, `no-addresses`, `no-peers`, `integrated`, `overstates-free`, `no-files`, `broken-files`, `no-mapped-rdma`, `no-rdma`, `no-fabric`, `no-imex` and `coarse`, with commas | |
 //! | `MOORAGE_DOUBLE_GPUS` | how many GPUs, up to 8 | 2 |
 //! | `MOORAGE_DOUBLE_MEMORY` | the device memory of each | 4GiB |
 //! | `MOORAGE_DOUBLE_MISALIGN` | if set, large allocations too are aligned to only 256 bytes | |
@@ -32,6 +34,7 @@ mod device;
 mod dma_buf;
 mod entry;
 mod event;
+mod exported;
 mod graph;
 mod install;
 mod ipc;

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fs::File;
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use moorage::memory::{Chunk, Export, Reservation};
@@ -11,7 +11,7 @@ use moorage::{Address, Kind};
 use crate::Double;
 use crate::access::Sort;
 use crate::allocate::DEVICE_PAGE;
-use crate::device::{Charge, gpu_numbered};
+use crate::device::{Charge, gpu_numbered, has_fabric, has_mapped_rdma};
 use crate::entry::{Out, entries};
 use crate::peers::can_reach;
 use crate::settings::{Quirk, SETTINGS, is_cuda, is_hip_5, rocm};
@@ -20,8 +20,11 @@ use crate::status::*;
 use crate::stream::{synchronize, synchronize_device};
 
 const FILE_HANDLE: u32 = 1;
+const FABRIC_HANDLE: u32 = 8;
+const READ: u32 = 1;
 const UNKNOWN: Status = 999;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 struct Location {
     sort: u32,
@@ -35,20 +38,28 @@ impl Location {
 }
 
 /// The start of `CUmemAllocationProp` and of `hipMemAllocationProp`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
-struct Properties {
+pub(crate) struct Properties {
     sort: u32,
     handle: u32,
     location: Location,
     _windows: usize,
     _compression: u8,
-    rdma: u8,
+    /// Whether network cards may reach the memory.
+    pub(crate) rdma: u8,
 }
 
 impl Properties {
     fn gpu(&self) -> Outcome<usize> {
         require(!is_hip_5(), NOT_SUPPORTED)?;
-        require(self.sort == 1 && self.handle <= FILE_HANDLE, INVALID_VALUE)?;
+        require(
+            self.sort == 1 && self.handle & !(FILE_HANDLE | FABRIC_HANDLE) == 0,
+            INVALID_VALUE,
+        )?;
+        require(self.handle & FABRIC_HANDLE == 0 || has_fabric(), INVALID_VALUE)?;
+        require(self.handle & FILE_HANDLE == 0 || !Quirk::NoFiles.is_on(), NOT_SUPPORTED)?;
+        require(self.rdma == 0 || has_mapped_rdma(), INVALID_VALUE)?;
         self.location.gpu()
     }
 }
@@ -66,8 +77,8 @@ impl AccessDescription {
         require(gpu == owner || can_reach(gpu, owner), INVALID_DEVICE)?;
         match self.flags {
             0 => Ok(access & !(1 << gpu)),
-            // Reading and writing.
-            3 => Ok(access | 1 << gpu),
+            // Reading, or writing too.
+            READ | 3 => Ok(access | 1 << gpu),
             _ => Err(NOT_SUPPORTED),
         }
     }
@@ -115,8 +126,7 @@ impl Physical {
 pub(crate) struct Created {
     pub(crate) physical: Physical,
     gpu: usize,
-    /// Whether it asked to be reachable by network cards.
-    rdma: bool,
+    pub(crate) properties: Properties,
     _charge: Option<Charge>,
 }
 
@@ -192,7 +202,7 @@ entries! {
     ) {
         properties.ok_or(INVALID_VALUE)?.gpu()?;
         require(which <= 1, INVALID_VALUE)?;
-        size.set(granularity())
+        size.set(granularity() * if which == 1 && Quirk::Coarse.is_on() { 4 } else { 1 })
     }
 
     fn cuMemAddressReserve | hipMemAddressReserve(
@@ -229,16 +239,28 @@ entries! {
         properties: Option<&Properties>,
         flags: u64,
     ) {
-        let properties = properties.filter(|_| flags == 0).ok_or(INVALID_VALUE)?;
+        let properties = *properties.filter(|_| flags == 0).ok_or(INVALID_VALUE)?;
         let gpu = properties.gpu()?;
         check_granular(len)?;
+        require(properties.handle & FABRIC_HANDLE == 0 || !Quirk::NoImex.is_on(), NOT_PERMITTED)?;
+        state().forget_closed_files();
         let charge = Charge::new(gpu, len)?;
-        let physical = match properties.handle {
+        let physical = match properties.handle & FILE_HANDLE {
             FILE_HANDLE => Physical::shared(len)?,
             _ => Physical::private(len)?,
         };
-        let created = Created { physical, gpu, rdma: properties.rdma != 0, _charge: Some(charge) };
+        let created = Created { physical, gpu, properties, _charge: Some(charge) };
         handle.set(state().add_handle(Arc::new(created)))
+    }
+
+    fn cuMemRetainAllocationHandle(handle: Out<usize>, address: usize) {
+        let mut state = state();
+        let created = Arc::clone(state.mapped_at(address).ok_or(INVALID_VALUE)?);
+        handle.set(state.add_handle(created))
+    }
+
+    fn cuMemGetAllocationPropertiesFromHandle(properties: Out<Properties>, handle: usize) {
+        properties.set(state().physicals.get(&handle).ok_or(INVALID_VALUE)?.properties)
     }
 
     fn cuMemRelease | hipMemRelease(handle: usize) {
@@ -301,11 +323,14 @@ entries! {
         // SAFETY: the caller's list is that long.
         let list = unsafe { std::slice::from_raw_parts(list, count) };
         for at in mappings {
-            let wants_rdma = state.mapped_at(at).is_some_and(|created| created.rdma);
+            let wants_rdma = state.mapped_at(at).is_some_and(|it| it.properties.rdma != 0);
             require(!(wants_rdma && Quirk::BrokenRdma.is_on()), UNKNOWN)?;
             let block = state.blocks.get_mut(&at).ok_or(INVALID_VALUE)?;
             for description in list {
                 block.access = description.apply(block.gpu, block.access)?;
+                let gpu = 1 << description.location.gpu()?;
+                block.read_only &= !gpu;
+                block.read_only |= if description.flags == READ { gpu } else { 0 };
             }
         }
         Ok(())
@@ -318,9 +343,11 @@ entries! {
         flags: u64,
     ) {
         require(sort == FILE_HANDLE && flags == 0, INVALID_VALUE)?;
-        let state = state();
-        let file = state.physicals.get(&handle).and_then(|it| it.physical.file.as_ref());
-        out.set(file.ok_or(INVALID_VALUE)?.try_clone().or(Err(OUT_OF_MEMORY))?.into_raw_fd())
+        require(!Quirk::BrokenFiles.is_on(), UNKNOWN)?;
+        let mut state = state();
+        let created = Arc::clone(state.physicals.get(&handle).ok_or(INVALID_VALUE)?);
+        let file = created.physical.file.as_ref().ok_or(INVALID_VALUE)?;
+        out.set(state.hand_out(file, vec![Arc::clone(&created)])?)
     }
 
     fn cuMemImportFromShareableHandle | hipMemImportFromShareableHandle(
@@ -339,7 +366,7 @@ entries! {
         let file = unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned();
         let physical = Physical::import(file.or(Err(INVALID_VALUE))?.into())?;
         let mut state = state();
-        let gpu = state.current()?;
-        handle.set(state.add_handle(Arc::new(Created { physical, gpu, rdma: false, _charge: None })))
+        let (gpu, properties) = (state.current()?, Properties::default());
+        handle.set(state.add_handle(Arc::new(Created { physical, gpu, properties, _charge: None })))
     }
 }

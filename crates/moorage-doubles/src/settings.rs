@@ -40,6 +40,20 @@ pub(crate) enum Quirk {
     Integrated,
     /// The driver counts as free some memory that it will not give.
     OverstatesFree,
+    /// The GPU shares no pages by file descriptor.
+    NoFiles,
+    /// The GPU claims to share pages by file descriptor, and then exports none.
+    BrokenFiles,
+    /// Network cards reach plain allocations, and no pages.
+    NoMappedRdma,
+    /// Network cards reach none of the GPU's memory.
+    NoRdma,
+    /// The GPU has no fabric handles.
+    NoFabric,
+    /// The GPU has fabric handles, and the process lacks the IMEX channel that permits them.
+    NoImex,
+    /// The recommended granularity is four times the least.
+    Coarse,
 }
 
 impl Quirk {
@@ -51,6 +65,13 @@ impl Quirk {
             "no-peers" => Self::NoPeers,
             "overstates-free" => Self::OverstatesFree,
             "integrated" => Self::Integrated,
+            "no-files" => Self::NoFiles,
+            "broken-files" => Self::BrokenFiles,
+            "no-mapped-rdma" => Self::NoMappedRdma,
+            "no-rdma" => Self::NoRdma,
+            "no-fabric" => Self::NoFabric,
+            "no-imex" => Self::NoImex,
+            "coarse" => Self::Coarse,
             _ => crash(format!("no quirk is {name:?}")),
         }
     }

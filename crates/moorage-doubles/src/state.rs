@@ -9,7 +9,9 @@ use moorage::backend::sim::Sim;
 use crate::access::Block;
 use crate::context::Primary;
 use crate::event::EventRecord;
+use crate::exported::Exported;
 use crate::graph::{Graph, UserObject};
+use crate::ipc::Opened;
 use crate::mapping::{Created, Range};
 use crate::settings::MOST_GPUS;
 use crate::status::crash;
@@ -30,6 +32,9 @@ pub(crate) struct State {
     pub(crate) blocks: BTreeMap<usize, Block>,
     pub(crate) ranges: BTreeMap<usize, Range>,
     pub(crate) physicals: HashMap<usize, Arc<Created>>,
+    pub(crate) exported: Vec<Exported>,
+    /// The IPC handles that are open, by GPU and inode.
+    pub(crate) opened: HashMap<(usize, u64), Opened>,
     pub(crate) streams: HashMap<usize, Line>,
     /// The keys in `streams`, by GPU and by thread. The legacy stream has no thread.
     pub(crate) default_streams: HashMap<(usize, Option<i32>), usize>,

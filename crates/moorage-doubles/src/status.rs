@@ -36,6 +36,7 @@ statuses! {
     CONTEXT_DESTROYED = 709 c"context is destroyed";
     ALREADY_REGISTERED = 712 c"part or all of the range is already registered";
     NOT_REGISTERED = 713 c"the pointer is not of a registered range";
+    NOT_PERMITTED = 800 c"operation not permitted";
     NOT_SUPPORTED = 801 c"operation not supported";
     CAPTURE_UNSUPPORTED = 900 c"operation not permitted when a stream is capturing";
     CAPTURE_INVALIDATED = 901 c"an earlier error spoiled the capture";

@@ -86,6 +86,9 @@ unsafe fn copy_between(
     }
     let capturing = locked.line(stream)?.capture.is_some();
     let (target, mut source) = (locked.end(writer, to, len)?, locked.end(reader, from, len)?);
+    if matches!(target, End::Known(_)) {
+        locked.check_writable(writer, to, len)?;
+    }
     let stays_on_host = locked.is_on_host(&target) && locked.is_on_host(&source);
     let blocks = !capturing && (matches!(target, End::Pageable(_)) || is_cuda() && stays_on_host);
     if let (End::Pageable(at), false) = (&source, blocks || capturing) {

@@ -93,6 +93,21 @@ fn only_cuda_exports_several_mappings_and_no_export_keeps_memory() {
 }
 
 #[test]
+fn an_open_dma_buf_keeps_the_pages_under_it() {
+    on(&[Cuda], &[], |rig| {
+        let range = reserve(rig, 3);
+        // SAFETY: the pages are in the range, and empty.
+        unsafe { range.commit(0, 3 * PAGE) }.unwrap();
+        let span = device_span(rig, range.address().offset(MIB), PAGE);
+        let dma_buf = rig.gpu.inspector().dma_buf(span).unwrap();
+        drop(range);
+        assert_eq!(rig.used(&rig.gpu), 2 * PAGE);
+        drop(dma_buf);
+        assert_eq!(rig.used(&rig.gpu), 0);
+    });
+}
+
+#[test]
 fn only_the_pcie_inspector_asks_for_a_mapping_through_pcie() {
     on(&[Cuda], &[], |rig| {
         let chunk = rig.chunk(Kind::Device, PAGE);

@@ -5,7 +5,7 @@ use moorage::memory::Reservation;
 use moorage_doubles::Double::{self, Cuda, Hip5, Hip6, Hip7};
 
 use crate::child::on;
-use crate::rig::{OUT_OF_MEMORY, Rig};
+use crate::rig::{ILLEGAL_ADDRESS, OUT_OF_MEMORY, Rig};
 use crate::{PAGE, assert_says};
 
 pub(crate) const MAPPING: &[Double] = &[Cuda, Hip6, Hip7];
@@ -55,6 +55,41 @@ fn a_commit_that_fails_at_any_step_commits_nothing() {
             assert_eq!((rig.live(), rig.used(&rig.gpu)), (live, PAGE), "step {step}");
         }
         rig.assert_usable(range.address(), PAGE);
+    });
+}
+
+#[test]
+fn a_decommit_that_fails_at_any_step_frees_the_rest_when_it_is_tried_again() {
+    on(MAPPING, &[], |rig| {
+        let range = reserve(rig, 3);
+        for step in 0..6 {
+            // SAFETY: the pages are in the range, in the right state, and idle.
+            unsafe {
+                range.commit(0, 3 * PAGE).unwrap();
+                rig.assert_usable(range.address(), 3 * PAGE);
+                rig.fail(c"Mem", step, ILLEGAL_ADDRESS);
+                range.decommit(0, 3 * PAGE).unwrap_err();
+                assert_eq!(rig.used(&rig.gpu), PAGE, "step {step}");
+                range.decommit(0, 3 * PAGE).unwrap();
+            }
+            assert_eq!(rig.used(&rig.gpu), 0, "step {step}");
+        }
+    });
+}
+
+#[test]
+fn a_commit_clears_what_a_failed_one_could_not_undo() {
+    on(MAPPING, &[], |rig| {
+        let range = reserve(rig, 2);
+        rig.fail(c"SetAccess", 0, OUT_OF_MEMORY);
+        rig.fail_too(c"Unmap", 1, ILLEGAL_ADDRESS);
+        // SAFETY: the pages are in the range, and the first attempt commits none.
+        let commit = || unsafe { range.commit(0, 2 * PAGE) };
+        assert!(commit().unwrap_err().is_exhaustion());
+        assert_eq!(rig.used(&rig.gpu), PAGE);
+        commit().unwrap();
+        assert_eq!(rig.used(&rig.gpu), 2 * PAGE);
+        rig.assert_usable(range.address(), 2 * PAGE);
     });
 }
 

@@ -11,8 +11,8 @@ use crate::pools::pool;
 use crate::rig::{ILLEGAL_ADDRESS, OUT_OF_MEMORY, Rig, ok, open, raw};
 use crate::{MIB, PAGE, assert_says};
 
-const QUIRKS: &str = "MOORAGE_DOUBLE_QUIRKS";
-const VERSION: &str = "MOORAGE_DOUBLE_VERSION";
+pub(crate) const QUIRKS: &str = "MOORAGE_DOUBLE_QUIRKS";
+pub(crate) const VERSION: &str = "MOORAGE_DOUBLE_VERSION";
 
 pub(crate) fn by_pages(rig: &Rig) -> moorage::Result<Pool> {
     Pool::builder(rig.gpu.source(Kind::Device)?).growth(Growth::Pages).build()

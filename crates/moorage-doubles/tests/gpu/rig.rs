@@ -85,6 +85,13 @@ impl Rig {
         fail(part.as_ptr(), skip, status);
     }
 
+    /// As [`fail`](Self::fail), beside the failures that are still to come and not in their place.
+    pub(crate) fn fail_too(&self, part: &CStr, skip: usize, status: u32) {
+        let fail: extern "C" fn(*const c_char, usize, u32) =
+            self.function("moorage_double_fail_too");
+        fail(part.as_ptr(), skip, status);
+    }
+
     /// How often the driver records one event of a borrowed stream: HIP does so again on a relay.
     pub(crate) fn records_when_borrowed(&self) -> usize {
         if self.is_cuda() { 1 } else { 2 }

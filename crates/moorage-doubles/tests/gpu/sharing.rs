@@ -20,7 +20,7 @@ const SECOND_RANK: &str = "MOORAGE_TEST_SECOND_RANK";
 const SIZE: usize = 2 * PAGE;
 
 /// Runs `body` here as rank 0, and in one more process as rank 1.
-fn as_two_ranks<F: FnOnce(usize, &UnixStream)>(body: F) {
+pub(crate) fn as_two_ranks<F: FnOnce(usize, &UnixStream)>(body: F) {
     if std::env::var_os(SECOND_RANK).is_some() {
         return body(1, &std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
     }
@@ -30,7 +30,7 @@ fn as_two_ranks<F: FnOnce(usize, &UnixStream)>(body: F) {
     assert_passed("rank 1", &peer.unwrap().wait_with_output().unwrap());
 }
 
-fn barrier(mut socket: &UnixStream) {
+pub(crate) fn barrier(mut socket: &UnixStream) {
     socket.write_all(&[0]).unwrap();
     socket.read_exact(&mut [0]).unwrap();
 }

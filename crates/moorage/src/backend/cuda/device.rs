@@ -1,12 +1,13 @@
 //! Opening one device, and asking what it can do.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::ptr;
+use std::sync::atomic::AtomicBool;
 
 use super::api::{Api, call};
 use super::probe::are_segments_forced;
 use super::sys;
-use crate::backend::gpu::driver::{Facts, Handle, Rights, page_for, text_of};
+use crate::backend::gpu::driver::{Facts, Handle, Rights, output, page_for, text_of};
 use crate::error::{Error, Result};
 
 #[derive(Debug)]
@@ -18,6 +19,8 @@ pub(super) struct Device {
     pub(super) context: Handle,
     /// Whether network cards can reach mapped memory that asks for it.
     pub(super) rdma: bool,
+    /// Whether it has fabric handles, and has not yet refused this process one.
+    pub(super) fabric: AtomicBool,
 }
 
 impl Device {
@@ -46,11 +49,18 @@ impl Device {
         let mut context = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, cuDevicePrimaryCtxRetain(&raw mut context, raw)) }?;
-        let rdma = has(sys::MAPPED_RDMA);
-        let mut device = Self { api, ordinal, raw, context: Handle::of(context), rdma };
-        let claimed = has(sys::VIRTUAL_MEMORY).then(|| device.page()).flatten();
+        let (rdma, fabric) = (has(sys::MAPPED_RDMA), has(sys::HAS_FABRIC).into());
+        let mut device = Self { api, ordinal, raw, context: Handle::of(context), rdma, fabric };
+        let least = || device.page(sys::NO_HANDLE, sys::LEAST_GRANULARITY).ok();
+        let claimed = has(sys::VIRTUAL_MEMORY).then(least).flatten();
         let failure = claimed.filter(|_| prefers_pages).and_then(|it| device.probe_pages(it).err());
         api.life.check()?;
+        let why_pages_take_no_domain = match (rdma, device.rdma) {
+            (true, false) => Some("a trial with a page that network cards may reach failed"),
+            (false, _) if has(sys::RDMA) => Some("network cards reach only its plain allocations"),
+            // Where cards reach none of its memory, transports stage pages as they do segments.
+            _ => None,
+        };
         let functions = &api.functions;
         let facts = Facts {
             name: text_of(&name),
@@ -67,6 +77,7 @@ impl Device {
             uncached: false,
             page: claimed.filter(|_| failure.is_none()),
             why_no_pages: failure.map(|cause| format!("a trial with one page failed ({cause})")),
+            why_pages_take_no_domain,
             mixes_mappings: true,
             prefers_pages,
             shares_files: has(sys::SHARES_FILES),
@@ -79,24 +90,23 @@ impl Device {
         Ok((device, facts))
     }
 
-    fn page(&self) -> Option<usize> {
-        let least = sys::LEAST_GRANULARITY;
-        let (mut size, properties) = (0, self.physical(false));
+    /// The page for memory with these handle types, by the least or the recommended granularity.
+    pub(super) fn page(&self, handle_types: c_uint, which: c_uint) -> Result<usize> {
+        let properties = self.physical(handle_types);
         // SAFETY: both pointers are to locals.
-        unsafe {
-            call!(
-                self.api,
-                cuMemGetAllocationGranularity(&raw mut size, &raw const properties, least)
-            )
-        }
-        .ok()?;
-        page_for(size)
+        let size = output(0, |out| unsafe {
+            call!(self.api, cuMemGetAllocationGranularity(out, &raw const properties, which))
+        })?;
+        page_for(size).ok_or_else(|| {
+            Error::Unsupported(format!("a granularity of {size} is no power of two"))
+        })
     }
 
     /// What gives `gpu` these rights.
     pub(super) fn access(gpu: u32, rights: Rights) -> sys::AccessDescription {
         let flags = match rights {
             Rights::None => sys::NO_ACCESS,
+            Rights::Read => sys::READ,
             Rights::ReadWrite => sys::READ_WRITE,
         };
         let location = sys::Location { sort: sys::LOCATION_DEVICE, id: gpu.cast_signed() };
@@ -104,10 +114,10 @@ impl Device {
     }
 
     /// The properties of physical memory on this device.
-    pub(super) fn physical(&self, exportable: bool) -> sys::Properties {
+    pub(super) fn physical(&self, handle_types: c_uint) -> sys::Properties {
         sys::Properties {
             sort: sys::ALLOCATION_PINNED,
-            handle: if exportable { sys::FILE } else { sys::NO_HANDLE },
+            handle: handle_types,
             location: sys::Location { sort: sys::LOCATION_DEVICE, id: self.ordinal },
             rdma: self.rdma.into(),
             ..Default::default()

@@ -3,13 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::api::call;
 use super::device::Device;
 use super::{Cuda, sys};
 use crate::backend::gpu::Gpu;
 use crate::backend::gpu::driver::{
-    Allocator, Facts, Handle, IpcHandle, Located, MemoryCalls, Rights, Route, has_status, output,
+    Allocator, Facts, Handle, HandleTypes, IpcHandle, Located, MemoryCalls, Rights, Route,
+    has_status, output,
 };
 use crate::error::{Error, Result};
 use crate::memory::{Address, DmaBuf, Kind};
@@ -22,6 +24,11 @@ pub(super) fn raw(address: Address) -> sys::DevicePointer {
 
 fn address(raw: sys::DevicePointer) -> Address {
     Address(raw as usize)
+}
+
+/// Whether `error` means that this process gets no fabric handles, as without an IMEX channel.
+fn denies_fabric(error: &Error) -> bool {
+    matches!(error, Error::Unsupported(_)) || has_status(error, sys::NOT_PERMITTED)
 }
 
 impl MemoryCalls for Device {
@@ -138,21 +145,27 @@ impl MemoryCalls for Device {
 
     fn sync_memops(&self, at: Address) -> Result<()> {
         let (on, attribute) = (1u32, sys::SYNC_MEMOPS);
-        // SAFETY: the pointers are to locals, and the address is only looked up.
-        unsafe {
-            match call!(self.api, cuPointerSetAttribute((&raw const on).cast(), attribute, raw(at)))
-            {
-                // Mapped memory takes the setting only from its context.
-                Err(Error::Unsupported(_)) => {
-                    let flags = output(0, |out| call!(self.api, cuCtxGetFlags(out)))?;
-                    let sync = sys::CONTEXT_SYNC_MEMOPS;
-                    // The driver reports this flag, but does not let it be set.
-                    let fixed = sys::CONTEXT_MAP_HOST;
-                    call!(self.api, cuCtxSetFlags(flags & !fixed | sync))
-                }
-                other => other,
-            }
+        // SAFETY: the pointer is to a local, and the address is only looked up.
+        let outcome = unsafe {
+            call!(self.api, cuPointerSetAttribute((&raw const on).cast(), attribute, raw(at)))
+        };
+        match outcome {
+            Err(Error::Unsupported(_)) => self.sync_mapped_memops(),
+            other => other,
         }
+    }
+
+    /// Mapped memory takes the setting only from its context.
+    fn sync_mapped_memops(&self) -> Result<()> {
+        // SAFETY: the pointer is to a local.
+        let flags = output(0, |out| unsafe { call!(self.api, cuCtxGetFlags(out)) })?;
+        if flags & sys::CONTEXT_SYNC_MEMOPS != 0 {
+            return Ok(());
+        }
+        // The driver reports this flag, but does not let it be set.
+        let fixed = sys::CONTEXT_MAP_HOST;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(self.api, cuCtxSetFlags(flags & !fixed | sys::CONTEXT_SYNC_MEMOPS)) }
     }
 
     fn dma_buf(&self, start: Address, len: usize, route: Route) -> Result<DmaBuf> {
@@ -178,13 +191,40 @@ impl MemoryCalls for Device {
         unsafe { call!(self.api, cuMemAddressFree(raw(start), size)) }
     }
 
-    fn create_physical(&self, size: usize, exportable: bool) -> Result<Handle> {
-        let properties = self.physical(exportable);
-        // SAFETY: both pointers are to locals.
-        output(0, |out| unsafe {
-            call!(self.api, cuMemCreate(out, size, &raw const properties, 0))
-        })
-        .map(|handle| Handle(handle as usize))
+    /// Only creating a page tells whether it gets a fabric handle, so the size suits both outcomes.
+    fn page_for_nccl(&self) -> Result<usize> {
+        let page = |types| self.page(types, sys::RECOMMENDED_GRANULARITY);
+        let without_fabric = page(sys::FILE)?;
+        if !self.fabric.load(Relaxed) {
+            return Ok(without_fabric);
+        }
+        match page(sys::FILE | sys::FABRIC) {
+            Err(cause) if denies_fabric(&cause) => Ok(without_fabric),
+            with_fabric => Ok(with_fabric?.max(without_fabric)),
+        }
+    }
+
+    fn create_physical(&self, size: usize, types: HandleTypes) -> Result<Handle> {
+        let create = |types| {
+            let properties = self.physical(types);
+            // SAFETY: both pointers are to locals.
+            output(0, |out| unsafe {
+                call!(self.api, cuMemCreate(out, size, &raw const properties, 0))
+            })
+            .map(|handle| Handle(handle as usize))
+        };
+        match types {
+            HandleTypes::None => create(sys::NO_HANDLE),
+            HandleTypes::FileAndFabric if self.fabric.load(Relaxed) => {
+                match create(sys::FILE | sys::FABRIC) {
+                    Err(cause) if denies_fabric(&cause) => {
+                        create(sys::FILE).inspect(|_| self.fabric.store(false, Relaxed))
+                    }
+                    created => created,
+                }
+            }
+            HandleTypes::File | HandleTypes::FileAndFabric => create(sys::FILE),
+        }
     }
 
     unsafe fn release_physical(&self, physical: Handle) -> Result<()> {

@@ -4,7 +4,9 @@ use std::env;
 
 use super::api::call;
 use super::device::Device;
-use crate::backend::gpu::driver::{MemoryCalls, RELAXED, Rights, has_status, output, status};
+use crate::backend::gpu::driver::{
+    HandleTypes, MemoryCalls, RELAXED, Rights, has_status, output, status,
+};
 use crate::error::{Error, Result};
 
 const GROWTH: &str = "MOORAGE_CUDA_GROWTH";
@@ -47,7 +49,7 @@ impl Device {
         let start = self.reserve_addresses(page, page)?;
         // SAFETY: the addresses and the memory are new, and each is given back once, unused.
         unsafe {
-            let outcome = match self.create_physical(page, false) {
+            let outcome = match self.create_physical(page, HandleTypes::None) {
                 // A GPU that is full now says nothing about its pages.
                 Err(cause) if has_status(&cause, status::OUT_OF_MEMORY) => Ok(()),
                 created => created.and_then(|physical| {

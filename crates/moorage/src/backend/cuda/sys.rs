@@ -17,6 +17,7 @@ bindings! {
     constants {
         const STUB_LIBRARY: Status = 34 => "CUDA_ERROR_STUB_LIBRARY";
         const PEER_ALREADY_ENABLED: Status = 704 => "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED";
+        const NOT_PERMITTED: Status = 800 => "CUDA_ERROR_NOT_PERMITTED";
 
         const INTEGRATED: c_uint = 18 => "CU_DEVICE_ATTRIBUTE_INTEGRATED";
         const UNIFIED_ADDRESSING: c_uint = 41 => "CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING";
@@ -29,7 +30,9 @@ bindings! {
         const MAPPED_RDMA: c_uint = 110
             => "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED";
         const POOLS: c_uint = 115 => "CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED";
+        const RDMA: c_uint = 116 => "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED";
         const EXPORTS_DMA_BUF: c_uint = 124 => "CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED";
+        const HAS_FABRIC: c_uint = 128 => "CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED";
 
         const PORTABLE: c_uint = 1 => "CU_MEMHOSTALLOC_PORTABLE";
         const MAPPED: c_uint = 2 => "CU_MEMHOSTALLOC_DEVICEMAP";
@@ -63,10 +66,13 @@ bindings! {
         const ALLOCATION_PINNED: c_uint = 1 => "CU_MEM_ALLOCATION_TYPE_PINNED";
         const LOCATION_DEVICE: c_uint = 1 => "CU_MEM_LOCATION_TYPE_DEVICE";
         const NO_ACCESS: c_uint = 0 => "CU_MEM_ACCESS_FLAGS_PROT_NONE";
+        const READ: c_uint = 1 => "CU_MEM_ACCESS_FLAGS_PROT_READ";
         const READ_WRITE: c_uint = 3 => "CU_MEM_ACCESS_FLAGS_PROT_READWRITE";
         const LEAST_GRANULARITY: c_uint = 0 => "CU_MEM_ALLOC_GRANULARITY_MINIMUM";
+        const RECOMMENDED_GRANULARITY: c_uint = 1 => "CU_MEM_ALLOC_GRANULARITY_RECOMMENDED";
         const NO_HANDLE: c_uint = 0 => "CU_MEM_HANDLE_TYPE_NONE";
         const FILE: c_uint = 1 => "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR";
+        const FABRIC: c_uint = 8 => "CU_MEM_HANDLE_TYPE_FABRIC";
         const LAZY_PEER_ACCESS: c_uint = 1 => "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS";
     }
     structs {

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use super::context::Context;
 use super::driver::{Driver, Handle, Rights};
 use crate::error::{Error, Result, byte_count};
-use crate::memory::Address;
+use crate::memory::{Address, Export, ExportedPart, Span};
 use crate::sync::lock;
 
 #[derive(Debug)]
@@ -17,6 +17,8 @@ pub(super) struct Mappings {
     /// What the driver reserved. It is padded, since HIP does not always honour an alignment.
     reserved: (Address, usize),
     start: Address,
+    /// What its own GPU may do with each mapping.
+    rights: Rights,
     /// Held across driver calls, so that no mapping misses a new peer.
     table: Mutex<Table>,
 }
@@ -26,8 +28,18 @@ struct Table {
     /// The size and the memory of each mapping, by offset. Older HIP frees memory as soon as its
     /// handle is released, mapped or not, so the handles are kept.
     mapped: BTreeMap<usize, (usize, Handle)>,
+    /// What the driver failed to take back. The next call about those addresses tries again.
+    remains: Vec<Remains>,
     /// The other GPUs that may touch every mapping.
     peers: Vec<u32>,
+}
+
+/// A mapping that nobody uses any more, or only its memory.
+#[derive(Debug)]
+struct Remains {
+    run: Range<usize>,
+    physical: Handle,
+    is_mapped: bool,
 }
 
 impl Table {
@@ -55,11 +67,12 @@ impl Mappings {
         context: &'static Context,
         size: usize,
         alignment: usize,
+        rights: Rights,
     ) -> Result<Self> {
         let len = byte_count(size.saturating_add(alignment), 1)?;
         let base = context.acquire(size, |driver| driver.reserve_addresses(len, alignment))?;
         let start = Address(base.0.next_multiple_of(alignment));
-        Ok(Self { context, reserved: (base, len), start, table: Mutex::default() })
+        Ok(Self { context, reserved: (base, len), start, rights, table: Mutex::default() })
     }
 
     pub(super) fn address(&self, offset: usize) -> Address {
@@ -69,6 +82,33 @@ impl Mappings {
     /// The memory of the mapping that starts at `offset`.
     pub(super) fn physical(&self, offset: usize) -> Option<Handle> {
         lock(&self.table).mapped.get(&offset).map(|&(_, handle)| handle)
+    }
+
+    /// Whether `address` is in the range.
+    pub(super) fn contains(&self, address: Address) -> bool {
+        (self.start..self.reserved.0.offset(self.reserved.1)).contains(&address)
+    }
+
+    /// A file for each mapping under `span`, which starts in the range. Each keeps its memory from
+    /// being freed for as long as it is open.
+    pub(super) fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        self.context.call(|driver| {
+            let (table, mut parts) = (lock(&self.table), Vec::new());
+            let mut at = span.address.0 - self.start.0;
+            let end = at.saturating_add(span.len);
+            while at < end {
+                let around = table.mapped.range(..=at).next_back();
+                let (&start, &(size, physical)) = around
+                    .filter(|&(start, (size, _))| at < start + size)
+                    .ok_or(Error::UnknownAddress(self.address(at)))?;
+                // SAFETY: the handle is live while it is in the table.
+                let file = unsafe { driver.export_physical(physical) }?;
+                let len = end.min(start + size) - at;
+                parts.push(ExportedPart::new(Export::File(file), size, at - start, len));
+                at += len;
+            }
+            Ok(parts)
+        })
     }
 
     /// Makes a mapping of each of `sizes` from `offset` on, of what `physical` gives for that size:
@@ -81,12 +121,13 @@ impl Mappings {
         &self,
         offset: usize,
         sizes: impl Iterator<Item = usize> + Clone,
-        physical: impl Fn(&dyn Driver, usize) -> Result<Handle>,
+        mut physical: impl FnMut(&dyn Driver, usize) -> Result<Handle>,
     ) -> Result<()> {
         let len = sizes.clone().sum();
         // SAFETY: the caller vouches for the addresses and the handles. What is undone on failure
         // was made here, and nobody has used it.
         self.context.acquire(len, |driver| unsafe {
+            self.clear_remains(&mut lock(&self.table), driver, offset..offset + len)?;
             // All the memory comes first, so that running out leaves nothing to unmap.
             let mut pieces = Vec::new();
             let mut outcome = sizes.into_iter().try_for_each(|size| {
@@ -99,17 +140,22 @@ impl Mappings {
                     table.mapped.insert(end, (size, handle));
                     end += size;
                 } else {
-                    let _ = driver.release_physical(handle);
+                    table.remains.push(Remains {
+                        run: end..end + size,
+                        physical: handle,
+                        is_mapped: false,
+                    });
                 }
             }
             let gpus: Vec<_> = once(self.context.ordinal).chain(table.peers.clone()).collect();
             outcome
-                .and_then(|()| self.set_rights(driver, offset..end, &gpus, Rights::ReadWrite))
-                .inspect_err(|_| drop(self.unmap_in(&mut table, driver, offset..end)))
+                .and_then(|()| self.set_rights(driver, offset..end, &gpus, self.rights))
+                .inspect_err(|_| drop(self.unmap_in(&mut table, driver, offset..offset + len)))
         })
     }
 
-    /// Ends every mapping in `run` and frees its memory, and reports the first failure.
+    /// Ends every mapping in `run` and frees its memory, and reports the first failure. After one,
+    /// the same call tries what is left.
     ///
     /// # Safety
     ///
@@ -134,15 +180,34 @@ impl Mappings {
         driver: &dyn Driver,
         run: Range<usize>,
     ) -> Result<()> {
-        let mappings: Vec<_> = table.mapped.range(run).map(|(&at, &it)| (at, it)).collect();
-        // SAFETY: each is one whole mapping, which the caller is done with. Its handle leaves the
-        // table before it is released, so that happens once.
-        let outcomes = mappings.into_iter().map(|(at, (size, handle))| unsafe {
-            driver.unmap(self.address(at), size)?;
+        while let Some((&at, &(size, physical))) = table.mapped.range(run.clone()).next() {
             table.mapped.remove(&at);
-            driver.release_physical(handle)
+            table.remains.push(Remains { run: at..at + size, physical, is_mapped: true });
+        }
+        self.clear_remains(table, driver, run)
+    }
+
+    /// Gives the driver back the remains that meet `run`, and reports the first failure.
+    fn clear_remains(
+        &self,
+        table: &mut Table,
+        driver: &dyn Driver,
+        run: Range<usize>,
+    ) -> Result<()> {
+        // SAFETY: each is one whole mapping, which nobody uses. A step that succeeded is not repeated.
+        let clear = |remains: &mut Remains| unsafe {
+            if remains.is_mapped {
+                driver.unmap(self.address(remains.run.start), remains.run.len())?;
+                remains.is_mapped = false;
+            }
+            driver.release_physical(remains.physical)
+        };
+        let mut failure = None;
+        table.remains.retain_mut(|it| {
+            let is_elsewhere = it.run.end <= run.start || run.end <= it.run.start;
+            is_elsewhere || clear(it).map_err(|cause| failure.get_or_insert(cause)).is_err()
         });
-        outcomes.fold(Ok(()), Result::and)
+        failure.map_or(Ok(()), Err)
     }
 
     /// # Safety
@@ -205,7 +270,7 @@ impl Drop for Mappings {
         let _ = self.context.call(|driver| unsafe {
             let mut table = lock(&self.table);
             let _ = self.unmap_in(&mut table, driver, 0..len);
-            if table.mapped.is_empty() {
+            if !table.remains.iter().any(|it| it.is_mapped) {
                 driver.free_addresses(base, len)?;
             }
             Ok(())

@@ -1,22 +1,32 @@
 //! A pool's range of addresses, which is backed page by page.
 
 use std::iter::repeat_n;
+use std::sync::Arc;
 
 use super::context::Context;
+use super::driver::{HandleTypes, Rights};
 use super::mappings::Mappings;
 use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Reservation};
 
 #[derive(Debug)]
 pub(super) struct Pages {
-    mappings: Mappings,
+    /// A shareable source looks at them too, when it exports.
+    pub(super) mappings: Arc<Mappings>,
     page: usize,
+    types: HandleTypes,
 }
 
 impl Pages {
-    pub(super) fn reserve(context: &'static Context, size: usize, page: usize) -> Result<Self> {
+    pub(super) fn reserve(
+        context: &'static Context,
+        size: usize,
+        page: usize,
+        types: HandleTypes,
+    ) -> Result<Self> {
         check_size(size, page)?;
-        Ok(Self { mappings: Mappings::reserve(context, size, page)?, page })
+        let mappings = Arc::new(Mappings::reserve(context, size, page, Rights::ReadWrite)?);
+        Ok(Self { mappings, page, types })
     }
 
     /// # Safety
@@ -24,7 +34,9 @@ impl Pages {
     /// As for [`Reservation::commit_pieces`].
     unsafe fn map(&self, offset: usize, pieces: impl Iterator<Item = usize> + Clone) -> Result<()> {
         // SAFETY: the caller vouches for the pages, and each handle is new and of its piece's size.
-        unsafe { self.mappings.map(offset, pieces, |it, size| it.create_physical(size, false)) }
+        unsafe {
+            self.mappings.map(offset, pieces, |it, size| it.create_physical(size, self.types))
+        }
     }
 }
 

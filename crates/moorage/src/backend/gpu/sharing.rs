@@ -4,7 +4,7 @@ use std::iter::once;
 use std::os::fd::AsFd;
 
 use super::context::Context;
-use super::driver::{Allocator, DEVICE_PAGE, IpcHandle};
+use super::driver::{Allocator, DEVICE_PAGE, HandleTypes, IpcHandle, Rights};
 use super::mappings::Mappings;
 use super::pages::check_size;
 use super::source::GpuSource;
@@ -53,9 +53,13 @@ unsafe impl Sharing for ByFile {
     fn create(&self, size: usize, rank: usize, ranks: usize) -> Result<Box<dyn SharedMemory>> {
         let place = Place::new(rank, ranks)?;
         check_size(size, self.page)?;
-        let mappings = Mappings::reserve(self.context, byte_count(ranks, size)?, self.page)?;
+        let len = byte_count(ranks, size)?;
+        let mappings = Mappings::reserve(self.context, len, self.page, Rights::ReadWrite)?;
         // SAFETY: the range is new, this rank's part is in it, and the handle is new.
-        unsafe { mappings.map(rank * size, once(size), |it, _| it.create_physical(size, true)) }?;
+        unsafe {
+            mappings
+                .map(rank * size, once(size), |it, _| it.create_physical(size, HandleTypes::File))
+        }?;
         Ok(Box::new(FileParts { mappings, size, place }))
     }
 }

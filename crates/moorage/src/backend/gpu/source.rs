@@ -1,10 +1,16 @@
 //! Chunks from the driver's allocators.
 
+use std::sync::Arc;
+
 use super::context::Context;
-use super::driver::{Allocator, DEVICE_PAGE, Driver};
+use super::driver::{Allocator, DEVICE_PAGE, Driver, HandleTypes};
+use super::export::Exports;
+use super::import::import;
 use super::pages::Pages;
 use crate::error::{Error, Result, byte_count, check_alignment};
-use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source};
+use crate::memory::{
+    Address, Allocation, ExportedPart, Kind, Mapped, MemoryType, Reservation, Source, Span,
+};
 
 /// The alignment, and so the least step, of the stream-ordered pool.
 const POOL_STEP: usize = 256;
@@ -16,11 +22,35 @@ pub(super) struct GpuSource {
     context: &'static Context,
     /// Owns the stream of a [`Allocator::Pool`].
     allocator: Allocator,
+    /// Only if it is shareable.
+    exports: Option<Exports>,
 }
 
 impl GpuSource {
     pub(super) fn new(context: &'static Context, allocator: Allocator) -> Self {
-        Self { context, allocator }
+        Self { context, allocator, exports: None }
+    }
+
+    fn with_exports(&self, exports: Exports) -> Arc<dyn Source> {
+        Arc::new(Self { context: self.context, allocator: self.allocator, exports: Some(exports) })
+    }
+
+    /// Fails, and says why, unless the driver can give this memory to another process.
+    fn check_shareable(&self) -> Result<()> {
+        let reason = match self.allocator {
+            Allocator::Device | Allocator::FineGrained | Allocator::Uncached => return Ok(()),
+            Allocator::Pool(_) => {
+                "the driver's pool was made with no handle type; use plain device memory"
+            }
+            Allocator::Pinned | Allocator::WriteCombined => {
+                "the driver exports none; share host memory, and pin it with `Gpu::domain`"
+            }
+            Allocator::Managed => "the driver exports none; use device memory",
+        };
+        Err(Error::Unsupported(format!(
+            "this {} memory cannot be shared with other processes: {reason}",
+            self.memory_type()
+        )))
     }
 
     pub(super) fn driver_pool(context: &'static Context) -> Result<Self> {
@@ -90,7 +120,8 @@ impl GpuSource {
 
     fn cannot_grow_by_pages(&self) -> Error {
         let facts = &self.context.facts;
-        let reason = match &facts.why_no_pages {
+        let why_not_shared = self.exports.as_ref().and_then(Exports::why_no_pages);
+        let reason = match facts.why_no_pages.as_deref().or(why_not_shared) {
             _ if self.allocator != Allocator::Device => "only plain device memory can",
             Some(reason) => reason,
             None => "the device has no virtual memory management",
@@ -172,7 +203,8 @@ unsafe impl Source for GpuSource {
     }
 
     fn page_size(&self) -> Option<usize> {
-        self.context.facts.page.filter(|_| self.allocator == Allocator::Device)
+        let page = self.exports.as_ref().map_or(self.context.facts.page, Exports::page);
+        page.filter(|_| self.allocator == Allocator::Device)
     }
 
     fn large_page_size(&self) -> Option<usize> {
@@ -189,7 +221,57 @@ unsafe impl Source for GpuSource {
             let reason = format!("{page} is not a power of two of at least {least}");
             return Err(Error::invalid("page size", reason));
         }
-        Ok(Box::new(Pages::reserve(self.context, size, page)?))
+        Ok(Box::new(match &self.exports {
+            Some(exports) => exports.reserve(size, page)?,
+            None => Pages::reserve(self.context, size, page, HandleTypes::None)?,
+        }))
+    }
+
+    fn check_pages_take_domains(&self) -> Result<()> {
+        self.page_size().ok_or_else(|| self.cannot_grow_by_pages())?;
+        if let Some(reason) = self.context.facts.why_pages_take_no_domain {
+            return Err(Error::Unsupported(format!(
+                "pages of {} cannot be registered under {}: {reason}; use `Growth::Segments`",
+                self.context, self.context.facts.driver
+            )));
+        }
+        // Pages get here what `allocate` gives segments. It changes the whole context, so plain pages
+        // go without, and doing it beside other threads' calls has hung drivers, so it is done early.
+        let _ = self.context.call(|driver| driver.sync_mapped_memops());
+        Ok(())
+    }
+
+    fn shareable(&self) -> Result<Arc<dyn Source>> {
+        self.check_shareable()?;
+        Ok(self.with_exports(match &self.exports {
+            Some(exports) => exports.with_same_pages(),
+            None => Exports::by_file(self.context),
+        }))
+    }
+
+    fn for_nccl(&self) -> Result<Arc<dyn Source>> {
+        if self.allocator != Allocator::Device {
+            return Err(Error::Unsupported(format!(
+                "NCCL registers only plain device memory, and this {} memory is not",
+                self.memory_type()
+            )));
+        }
+        Ok(self.with_exports(Exports::for_nccl(self.context)?))
+    }
+
+    unsafe fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        self.check_shareable()?;
+        let exports = self.exports.as_ref();
+        let exports =
+            exports.ok_or_else(|| Error::invalid("source", "it was not made `shareable`"))?;
+        // SAFETY: the caller's promise.
+        unsafe { exports.export(span) }
+    }
+
+    unsafe fn import(&self, parts: Vec<ExportedPart>, writable: bool) -> Result<Box<dyn Mapped>> {
+        self.check_shareable()?;
+        // SAFETY: the caller's promise.
+        unsafe { import(self.context, &parts, writable) }
     }
 
     fn grant_access(&self, peer: MemoryType) -> Result<()> {

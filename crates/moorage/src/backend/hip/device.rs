@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::api::{Api, call};
 use super::rocr::Rocr;
 use super::sys;
-use crate::backend::gpu::driver::{Facts, Rights, output, page_for, text_of};
+use crate::backend::gpu::driver::{Facts, HandleTypes, Rights, output, page_for, text_of};
 use crate::error::Result;
 
 #[derive(Debug)]
@@ -42,6 +42,9 @@ impl Device {
             uncached: api.version >= (6, 0),
             page: if maps { device.page() } else { None },
             why_no_pages: is_too_old.then(|| "that needs ROCm 6.3".into()),
+            why_pages_take_no_domain: Some(
+                "a dma-buf covers only one page there, and a buffer may lie in several",
+            ),
             // ROCm 7 checks the length of a run against the sizes of the range's first mappings.
             mixes_mappings: false,
             prefers_pages: false,
@@ -64,7 +67,7 @@ impl Device {
     }
 
     fn page(&self) -> Option<usize> {
-        let (properties, least) = (self.physical(false), sys::LEAST_GRANULARITY);
+        let (properties, least) = (self.physical(HandleTypes::None), sys::LEAST_GRANULARITY);
         // SAFETY: both pointers are to locals.
         let size = output(0, |out| unsafe {
             call!(self.api, hipMemGetAllocationGranularity(out, &raw const properties, least))
@@ -81,6 +84,7 @@ impl Device {
     pub(super) fn access(gpu: u32, rights: Rights) -> sys::AccessDescription {
         let flags = match rights {
             Rights::None => sys::NO_ACCESS,
+            Rights::Read => sys::READ,
             Rights::ReadWrite => sys::READ_WRITE,
         };
         let location = sys::Location { sort: sys::LOCATION_DEVICE, id: gpu.cast_signed() };
@@ -88,10 +92,10 @@ impl Device {
     }
 
     /// The properties of physical memory on this device.
-    pub(super) fn physical(&self, exportable: bool) -> sys::Properties {
+    pub(super) fn physical(&self, types: HandleTypes) -> sys::Properties {
         sys::Properties {
             sort: sys::ALLOCATION_PINNED,
-            handle: if exportable { sys::FILE } else { sys::NO_HANDLE },
+            handle: if types == HandleTypes::None { sys::NO_HANDLE } else { sys::FILE },
             location: sys::Location { sort: sys::LOCATION_DEVICE, id: self.ordinal },
             ..Default::default()
         }

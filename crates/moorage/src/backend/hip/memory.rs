@@ -10,7 +10,8 @@ use super::rocr::Rocr;
 use super::{Hip, sys};
 use crate::backend::gpu::Gpu;
 use crate::backend::gpu::driver::{
-    Allocator, Facts, Handle, IpcHandle, Located, MemoryCalls, Rights, Route, has_status, output,
+    Allocator, Facts, Handle, HandleTypes, IpcHandle, Located, MemoryCalls, Rights, Route,
+    has_status, output,
 };
 use crate::error::{Error, Result};
 use crate::memory::{Address, DmaBuf, Kind};
@@ -126,6 +127,10 @@ impl MemoryCalls for Device {
         }
     }
 
+    fn sync_mapped_memops(&self) -> Result<()> {
+        Err(Error::Unsupported("HIP orders memory operations only mapping by mapping".into()))
+    }
+
     fn dma_buf(&self, start: Address, len: usize, _: Route) -> Result<DmaBuf> {
         let rocr =
             Rocr::of_hip().ok_or_else(|| Error::Unsupported("a dma-buf needs ROCr".into()))?;
@@ -144,8 +149,15 @@ impl MemoryCalls for Device {
         unsafe { call!(self.api, hipMemAddressFree(start.as_ptr(), size)) }
     }
 
-    fn create_physical(&self, size: usize, exportable: bool) -> Result<Handle> {
-        let properties = self.physical(exportable);
+    fn page_for_nccl(&self) -> Result<usize> {
+        Err(Error::Unsupported(
+            "pages for NCCL are CUDA's, and what RCCL asks differs by version; leave out `for_nccl`"
+                .into(),
+        ))
+    }
+
+    fn create_physical(&self, size: usize, types: HandleTypes) -> Result<Handle> {
+        let properties = self.physical(types);
         // SAFETY: both pointers are to locals.
         handle(|out| unsafe { call!(self.api, hipMemCreate(out, size, &raw const properties, 0)) })
     }

@@ -48,6 +48,7 @@ bindings! {
         const ALLOCATION_PINNED: c_uint = 1 => "hipMemAllocationTypePinned";
         const LOCATION_DEVICE: c_uint = 1 => "hipMemLocationTypeDevice";
         const NO_ACCESS: c_uint = 0 => "hipMemAccessFlagsProtNone";
+        const READ: c_uint = 1 => "hipMemAccessFlagsProtRead";
         const READ_WRITE: c_uint = 3 => "hipMemAccessFlagsProtReadWrite";
         const LEAST_GRANULARITY: c_uint = 0 => "hipMemAllocationGranularityMinimum";
         const NO_HANDLE: c_uint = 0 => "hipMemHandleTypeNone";

@@ -41,7 +41,17 @@ impl Allocator {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rights {
     None,
+    Read,
     ReadWrite,
+}
+
+/// The ways in which physical memory can be exported, which are fixed when it is created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HandleTypes {
+    None,
+    File,
+    /// By file descriptor, and to other machines of an NVLink fabric where that is permitted.
+    FileAndFabric,
 }
 
 /// The way by which a network card reaches a dma-buf.
@@ -83,6 +93,8 @@ pub(crate) struct Facts {
     pub(crate) page: Option<usize>,
     /// Why it has no page, where there is more to say than that the device lacks the feature.
     pub(crate) why_no_pages: Option<String>,
+    /// Why a registration cannot cover pages, if it cannot.
+    pub(crate) why_pages_take_no_domain: Option<&'static str>,
     /// Whether the mappings in one range may differ in size.
     pub(crate) mixes_mappings: bool,
     pub(crate) prefers_pages: bool,
@@ -112,11 +124,15 @@ pub(crate) trait MemoryCalls {
     /// Makes the driver's synchronous copies and fills of an allocation end before they return,
     /// so that they are ordered with a network card's accesses.
     fn sync_memops(&self, address: Address) -> Result<()>;
+    /// The same for all mapped memory of this device, later mappings too.
+    fn sync_mapped_memops(&self) -> Result<()>;
     fn dma_buf(&self, address: Address, len: usize, route: Route) -> Result<DmaBuf>;
 
     fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address>;
     unsafe fn free_addresses(&self, address: Address, size: usize) -> Result<()>;
-    fn create_physical(&self, size: usize, exportable: bool) -> Result<Handle>;
+    /// The page that NCCL asks of an allocator.
+    fn page_for_nccl(&self) -> Result<usize>;
+    fn create_physical(&self, size: usize, types: HandleTypes) -> Result<Handle>;
     unsafe fn release_physical(&self, physical: Handle) -> Result<()>;
     unsafe fn map(&self, address: Address, size: usize, physical: Handle) -> Result<()>;
     unsafe fn unmap(&self, address: Address, size: usize) -> Result<()>;
@@ -141,6 +157,7 @@ pub(crate) trait MemoryCalls {
     fn open_pool_to(&self, peer: u32) -> Result<()>;
 
     unsafe fn export_ipc(&self, base: Address) -> Result<IpcHandle>;
+    /// Both drivers count the opens of one handle, and unmap at the last close.
     unsafe fn open_ipc(&self, handle: IpcHandle) -> Result<Address>;
     unsafe fn close_ipc(&self, base: Address) -> Result<()>;
 }
