@@ -34,6 +34,7 @@ mod deferred;
 mod error;
 #[cfg(doctest)]
 mod manual;
+mod os;
 mod process;
 mod size;
 mod sync;

@@ -12,6 +12,7 @@ pub use chunk::Chunk;
 pub use inspect::{DmaBuf, Inspected, Inspector};
 pub use kind::{Kind, MemoryType, Vendor};
 pub use sharing::{Export, ExportedPart, Mapped, SharedMemory, Sharing};
+pub(crate) use source::not_shareable;
 pub use source::{Allocation, Reservation, Source};
 
 // A source may hand out memory that is already registered, so these are defined here. Users find

@@ -104,7 +104,7 @@ pub unsafe trait Source: Send + Sync + Debug {
     /// # Safety
     ///
     /// `parts` are from one call of `export`, on memory of this vendor and kind, which its owner keeps
-    /// for as long as the mapping lives.
+    /// for as long as the mapping lives. The system's pageable and pinned memory count as one kind.
     unsafe fn import(&self, parts: Vec<ExportedPart>, writable: bool) -> Result<Box<dyn Mapped>> {
         let _ = (parts, writable);
         Err(not_shareable(self.memory_type()))
@@ -122,7 +122,7 @@ pub unsafe trait Source: Send + Sync + Debug {
     }
 }
 
-fn not_shareable(memory: MemoryType) -> Error {
+pub(crate) fn not_shareable(memory: MemoryType) -> Error {
     Error::Unsupported(format!("this {memory} memory cannot be shared with other processes"))
 }
 

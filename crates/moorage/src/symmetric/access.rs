@@ -10,13 +10,13 @@ use bytemuck::Pod;
 
 use super::handle::{Raw, Symmetric};
 use super::heap::SymmetricHeap;
-use super::racy_copy::racy_copy;
 use super::segment::Reach;
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, Span};
 use crate::region::{Access, Descriptor, Window};
 use crate::stream::{Stream, zeroed_vec};
 use crate::sync::Deadline;
+use crate::sync::racy_copy;
 
 /// About one in this many calls makes progress, so that a rank which polls serves its peers.
 const CALLS_PER_PROGRESS: u32 = 32;

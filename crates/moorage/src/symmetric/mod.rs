@@ -11,7 +11,6 @@ pub(crate) mod group;
 mod handle;
 mod heap;
 mod network;
-mod racy_copy;
 mod segment;
 mod size;
 mod staging;

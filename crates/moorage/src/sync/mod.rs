@@ -3,6 +3,7 @@
 pub(crate) mod biased;
 mod ceiling;
 pub(crate) mod modelled;
+mod racy_copy;
 pub(crate) mod spin;
 pub(crate) mod thread_index;
 pub(crate) mod wait_queue;
@@ -16,6 +17,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::ceiling::Ceiling;
+pub(crate) use self::racy_copy::racy_copy;
 use crate::error::{Error, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must

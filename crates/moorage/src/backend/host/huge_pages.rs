@@ -86,6 +86,21 @@ pub(super) fn transparent_sizes() -> Vec<usize> {
     sizes
 }
 
+/// Fails unless the kernel gives transparent pages of `size` to shared memory, which has settings
+/// of its own.
+pub(super) fn check_transparent_are_shared(size: usize) -> Result<()> {
+    let own = folder(TRANSPARENT, size).join("shmem_enabled");
+    let inherits = chosen(&own).map_or(largest_transparent() == Some(size), |it| it == "inherit");
+    let setting = if inherits { Path::new(TRANSPARENT).join("shmem_enabled") } else { own };
+    if chosen(&setting).is_some_and(|mode| mode != "never" && mode != "deny") {
+        return Ok(());
+    }
+    Err(Error::Unavailable {
+        name: "shareable memory in transparent huge pages".into(),
+        reason: format!("they are off for shared memory; write `advise` to {}", setting.display()),
+    })
+}
+
 pub(super) fn reserved_sizes() -> Vec<usize> {
     sizes_in(RESERVED)
 }

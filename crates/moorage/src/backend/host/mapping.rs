@@ -2,11 +2,11 @@
 
 use std::ptr;
 
-use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::error::{Error, Result};
 use crate::memory::Address;
+use crate::os::refusal;
 use crate::process::Origin;
 
 /// A range that is unmapped when dropped. It gives out no references to its bytes.
@@ -112,17 +112,4 @@ pub(super) unsafe fn unmap(address: Address, len: usize) -> Result<()> {
     }
     // SAFETY: the caller's promise.
     unsafe { mm::munmap(address.as_ptr(), len) }.map_err(|errno| Error::os("munmap", errno))
-}
-
-/// The error for a call that asked the kernel for `requested` bytes.
-pub(crate) fn refusal(call: &'static str, requested: usize, errno: Errno) -> Error {
-    let detail = match errno {
-        Errno::NOMEM | Errno::AGAIN | Errno::NOSPC => {
-            "the kernel is out of memory, address space (raise it with `ulimit -v`) or mappings \
-             (raise vm.max_map_count)"
-        }
-        Errno::MFILE | Errno::NFILE => "too many open files; raise the limit with `ulimit -n`",
-        _ => return Error::os(call, errno),
-    };
-    Error::Exhausted { call, requested, detail: detail.into() }
 }

@@ -9,6 +9,9 @@
 //!
 //! Every chunk is a mapping of its own, so it starts zeroed and shares no page with anything else.
 //!
+//! A [shareable](crate::pool::PoolBuilder::shareable) pool's memory is `memfd` files, with one open
+//! descriptor for each segment or range of pages. A forked child does not have that memory.
+//!
 //! Linux promises more memory than it has, and kills a process when the promise falls due. So a
 //! source refuses to hold more than memory and swap together, or than its control group allows.
 //! One that pins or prefaults also refuses a large request that they cannot back now.
@@ -29,8 +32,10 @@ mod files;
 mod huge_pages;
 mod limits;
 mod mapping;
+pub(crate) mod memfd;
 mod queue;
 mod settings;
+pub(crate) mod shared;
 mod source;
 
 use std::sync::Arc;
@@ -38,7 +43,7 @@ use std::sync::Arc;
 pub use huge_pages::HugePages;
 pub use limits::{Limits, limits};
 pub(crate) use limits::{backable_memory, unbackable};
-pub(crate) use mapping::{Mapping, refusal};
+pub(crate) use mapping::Mapping;
 pub use settings::HostSourceBuilder;
 
 use crate::error::{Error, Result};

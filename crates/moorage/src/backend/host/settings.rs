@@ -8,10 +8,11 @@ use rustix::mm::{self, Advice, MapFlags};
 use super::cgroup::Groups;
 use super::huge_pages::HugePages;
 use super::limits::{self, Limits, limits};
-use super::mapping::{Mapping, refusal};
+use super::mapping::Mapping;
 use super::source::SystemMemory;
 use crate::error::{Error, Result};
 use crate::memory::{Address, Source};
+use crate::os::refusal;
 use crate::size::ByteSize;
 
 /// Below this, asking the kernel what is available costs too much beside backing the pages.
@@ -162,8 +163,8 @@ fn bind(mapping: &Mapping, node: u32) -> Result<()> {
 
 /// # Safety
 ///
-/// As for [`HostSourceBuilder::back`].
-unsafe fn pin(address: Address, len: usize) -> Result<()> {
+/// The range is mapped.
+pub(super) unsafe fn pin(address: Address, len: usize) -> Result<()> {
     // SAFETY: the range is mapped, and locking leaves its contents as they are.
     unsafe { mm::mlock(address.as_ptr(), len) }.map_err(|errno| {
         match (errno, limits::locked_memory_limit()) {

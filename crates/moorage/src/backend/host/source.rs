@@ -8,10 +8,15 @@ use rustix::mm::{self, Advice, MapFlags};
 
 use super::huge_pages::{self, HugePages};
 use super::limits::{self, Limits, unbackable};
-use super::mapping::{Mapping, refusal, unmap};
+use super::mapping::{Mapping, unmap};
 use super::settings::HostSourceBuilder;
+use super::shared::{self, SharedFile, SharedFiles};
 use crate::error::{Error, Result, check_alignment, round_up};
-use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Vendor};
+use crate::memory::{
+    Address, Allocation, ExportedPart, Kind, Mapped, MemoryType, Reservation, Source, Span, Vendor,
+    not_shareable,
+};
+use crate::os::refusal;
 use crate::sync::Ceiling;
 
 /// Counts `len` more bytes as promised, unless memory and swap cannot back them or `supply` fails.
@@ -20,7 +25,7 @@ fn promise<T>(promised: &Ceiling, len: usize, supply: impl FnOnce() -> Result<T>
     supply().inspect_err(|_| promised.refund(len))
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct SystemMemory {
     settings: HostSourceBuilder,
     /// The pages that should back it.
@@ -31,6 +36,8 @@ pub(super) struct SystemMemory {
     capacity: usize,
     /// The bytes in its chunks and committed pages.
     promised: Arc<Ceiling>,
+    /// The files behind its chunks and ranges, if it is shareable.
+    files: Option<Arc<SharedFiles>>,
 }
 
 impl SystemMemory {
@@ -57,6 +64,7 @@ impl SystemMemory {
             grows_by_pages,
             capacity: limits.physical_memory,
             promised,
+            files: None,
         }
     }
 
@@ -64,23 +72,41 @@ impl SystemMemory {
         self.settings.huge_pages == Some(HugePages::Reserved)
     }
 
-    fn map(&self, len: usize, alignment: usize) -> Result<Mapping> {
+    /// A zeroed, writable mapping, and its file if the source is shareable. `flags` are for private
+    /// memory.
+    fn map(
+        &self,
+        len: usize,
+        alignment: usize,
+        flags: MapFlags,
+    ) -> Result<(Mapping, Option<Arc<SharedFile>>)> {
+        if self.files.is_none() {
+            return Ok((Mapping::private(len, alignment, self.granularity, flags)?, None));
+        }
+        let huge_page = self.has_reserved_pages().then_some(self.page);
+        let (mapping, file) = SharedFile::map(len, alignment, huge_page)?;
+        Ok((mapping, Some(Arc::new(file))))
+    }
+
+    fn map_chunk(
+        &self,
+        len: usize,
+        alignment: usize,
+    ) -> Result<(Mapping, Option<Arc<SharedFile>>)> {
         let alignment = if len >= self.page { alignment.max(self.page) } else { alignment };
         if !self.has_reserved_pages() {
-            return Mapping::private(len, alignment, self.granularity, MapFlags::empty());
+            return self.map(len, alignment, MapFlags::empty());
         }
         let flags = MapFlags::hugetlb_with_size_log2(self.page.ilog2());
-        Mapping::private(len, alignment, self.page, flags.unwrap_or(MapFlags::HUGETLB)).map_err(
-            |cause| {
-                if !cause.is_exhaustion() {
-                    return cause;
-                }
+        self.map(len, alignment, flags.unwrap_or(MapFlags::HUGETLB)).map_err(|cause| match cause {
+            Error::Exhausted { call: "mmap", .. } => {
                 let free = huge_pages::free_reserved(self.page);
                 let setting = huge_pages::reserved_setting(self.page, &limits::limits());
                 let detail = format!("{free} reserved huge pages are free; raise {setting}");
                 Error::Exhausted { call: "mmap", requested: len, detail }
-            },
-        )
+            }
+            cause => cause,
+        })
     }
 }
 
@@ -107,15 +133,19 @@ unsafe impl Source for SystemMemory {
         }
         let len = round_up(size, self.granularity)?;
         promise(&self.promised, len, || {
-            let mapping = self.map(len, alignment)?;
+            let (mapping, file) = self.map_chunk(len, alignment)?;
             self.settings.place(&mapping)?;
             // SAFETY: the mapping is new and writable.
             unsafe { self.settings.back(mapping.address(), len)? };
+            if let Some((files, file)) = self.files.as_ref().zip(file) {
+                files.insert(file);
+            }
             Ok(Allocation::new(mapping.leak(), len, 0))
         })
     }
 
     unsafe fn release(&self, allocation: Allocation) -> Result<()> {
+        self.files.iter().for_each(|files| files.release(allocation.address));
         // SAFETY: it is a mapping that `allocate` leaked, and nothing uses it any more.
         unsafe { unmap(allocation.address, allocation.len)? };
         self.promised.refund(allocation.len);
@@ -140,8 +170,8 @@ unsafe impl Source for SystemMemory {
             let reason = format!("{size} is not a positive multiple of the page size, {page}");
             return Err(Error::invalid("size", reason));
         }
-        let mapping = Mapping::private(size, page, self.granularity, MapFlags::NORESERVE);
-        let mapping = mapping.map_err(|cause| match cause {
+        let mapped = self.map(size, page, MapFlags::NORESERVE);
+        let (mapping, file) = mapped.map_err(|cause| match cause {
             // The arguments are valid, so this is how valgrind says that it has too few addresses.
             Error::Driver { code, .. } if code == libc::EINVAL.into() => {
                 refusal("mmap", size, Errno::NOMEM)
@@ -157,12 +187,35 @@ unsafe impl Source for SystemMemory {
             let _ =
                 unsafe { mm::madvise(mapping.address().as_ptr(), size, Advice::LinuxNoHugepage) };
         }
+        let shared = self.files.clone().zip(file);
+        shared.iter().for_each(|(files, file)| files.insert(Arc::clone(file)));
         Ok(Box::new(Range {
             mapping,
+            shared,
             settings: self.settings.clone(),
             promised: Arc::clone(&self.promised),
             committed: AtomicUsize::new(0),
         }))
+    }
+
+    fn shareable(&self) -> Result<Arc<dyn Source>> {
+        if self.settings.huge_pages == Some(HugePages::Transparent) {
+            huge_pages::check_transparent_are_shared(self.page)?;
+        }
+        Ok(Arc::new(Self { files: Some(Arc::default()), ..self.clone() }))
+    }
+
+    unsafe fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        let files = self.files.as_ref().ok_or_else(|| not_shareable(span.memory))?;
+        Ok(vec![files.export(span)?])
+    }
+
+    unsafe fn import(&self, parts: Vec<ExportedPart>, writable: bool) -> Result<Box<dyn Mapped>> {
+        let imported = shared::import(parts, writable)?;
+        if self.settings.pinned {
+            imported.pin()?;
+        }
+        Ok(Box::new(imported))
     }
 }
 
@@ -170,6 +223,8 @@ unsafe impl Source for SystemMemory {
 #[derive(Debug)]
 struct Range {
     mapping: Mapping,
+    /// If it is shareable: its source's files, and its own among them.
+    shared: Option<(Arc<SharedFiles>, Arc<SharedFile>)>,
     settings: HostSourceBuilder,
     promised: Arc<Ceiling>,
     committed: AtomicUsize,
@@ -180,6 +235,9 @@ impl Range {
     ///
     /// The pages are in the range, and nothing uses them.
     unsafe fn discard(&self, offset: usize, len: usize) -> Result<()> {
+        if let Some((_, file)) = &self.shared {
+            return file.discard(offset, len);
+        }
         // SAFETY: the caller's promise. The pages stay mapped, and read as zeros.
         unsafe { mm::madvise(self.address().offset(offset).as_ptr(), len, Advice::LinuxDontNeed) }
             .map_err(|errno| Error::os("madvise", errno))
@@ -214,6 +272,7 @@ unsafe impl Reservation for Range {
 
 impl Drop for Range {
     fn drop(&mut self) {
+        self.shared.iter().for_each(|(files, _)| files.release(self.address()));
         self.promised.refund(*self.committed.get_mut());
     }
 }

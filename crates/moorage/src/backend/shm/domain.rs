@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::file;
 use super::locator::Locator;
 use super::segment::{STAMPS, Segment};
-use super::words::{self, Tag};
+use crate::backend::host::memfd;
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{MemoryType, Span};
+use crate::os::words::{self, Tag};
 use crate::region::{Access, Domain, Registration};
 
 pub(super) const NAME: &str = "shm";
@@ -81,7 +81,7 @@ unsafe impl Domain for SharedDomain {
                 span.len, span.address
             ))
         })?;
-        let stamp = file::unique() | 1;
+        let stamp = memfd::unique() | 1;
         let place = segment.add_stamp(stamp)?;
         let key = Key {
             locator: segment.locator(),

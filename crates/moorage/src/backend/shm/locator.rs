@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::backend::host::refusal;
 use crate::error::{Error, Result};
+use crate::os::refusal;
 
 /// Names an open file of some process on this machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

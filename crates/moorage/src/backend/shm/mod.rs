@@ -30,14 +30,12 @@
 //! ```
 
 mod domain;
-mod file;
 mod group;
 mod locator;
 mod segment;
 mod sharing;
 mod source;
 mod window;
-mod words;
 
 use std::sync::{Arc, LazyLock};
 

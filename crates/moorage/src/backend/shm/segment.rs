@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::param::page_size;
 
-use super::file::{self, READ_WRITE};
 use super::locator::Locator;
-use crate::backend::host::{Mapping, refusal};
+use crate::backend::host::Mapping;
+use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Span};
+use crate::os::refusal;
 use crate::process::Origin;
 use crate::sync::lock;
 
@@ -51,11 +52,11 @@ impl Segment {
     /// Maps `len` new bytes at `offset` in `reservation`. Both are whole pages.
     pub(super) fn new(reservation: Mapping, offset: usize, len: usize) -> Result<Arc<Self>> {
         crate::error::check_bounds(offset, len, reservation.len())?;
-        let token = file::unique();
-        let file = file::create(&Locator::file_name(token), Self::file_len(len))?;
+        let token = memfd::unique();
+        let file = memfd::create(&Locator::file_name(token), Self::file_len(len))?;
         let address = reservation.address().offset(offset);
         // SAFETY: the range lies in the reservation, which we own.
-        unsafe { file::map_over(address, file.as_fd(), 0, len, READ_WRITE)? };
+        unsafe { memfd::map_over(address, file.as_fd(), 0, len, READ_WRITE)? };
         let segment = Arc::new(Self {
             inode: inode_of(file.as_fd())?,
             file,

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use rustix::param::page_size;
 
-use super::file::{self, READ_WRITE};
 use super::locator::Locator;
 use super::segment::Segment;
-use super::words::{self, Tag};
+use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::backend::host::{backable_memory, unbackable};
 use crate::error::{Error, Result, byte_count};
 use crate::memory::{Address, Export, MemoryType, SharedMemory, Sharing};
+use crate::os::words::{self, Tag};
 use crate::symmetric::group::collective::check_rank;
 use crate::sync::{Ceiling, lock};
 
@@ -69,7 +69,7 @@ unsafe impl Sharing for Parts {
         promised
             .charge(size)
             .map_err(|held| unbackable("memfd_create", size, held, self.backable))?;
-        let own = file::reserve(total, ALIGNMENT)
+        let own = memfd::reserve(total, ALIGNMENT)
             .and_then(|reservation| Segment::new(reservation, rank * size, size))
             .inspect_err(|_| promised.refund(size))?;
         let passing = self.passing;
@@ -103,7 +103,7 @@ unsafe impl SharedMemory for Part {
 
     fn export(&self) -> Result<Export> {
         Ok(match self.passing {
-            Passing::File => Export::File(file::duplicate(self.own.file())?),
+            Passing::File => Export::File(memfd::duplicate(self.own.file())?),
             Passing::Locator => {
                 Export::Bytes(words::encode(EXPORT, &self.own.locator().to_words()))
             }
@@ -116,7 +116,7 @@ unsafe impl SharedMemory for Part {
             return Err(Error::invalid("rank", format!("{rank} cannot attach its own part")));
         }
         let (file, size) = (import(export)?, self.own.len());
-        file::check(file.as_fd(), Segment::file_len(size))?;
+        memfd::check(file.as_fd(), Segment::file_len(size))?;
         if self.ranks > MOST_MAPPED_APART
             && let Some(segment) = Segment::of_file(file.as_fd())
         {
@@ -126,7 +126,7 @@ unsafe impl SharedMemory for Part {
         }
         let address = self.own.reservation().offset(rank * size);
         // SAFETY: this is the rank's place in the reservation, and a rank is attached once.
-        unsafe { file::map_over(address, file.as_fd(), 0, size, READ_WRITE)? };
+        unsafe { memfd::map_over(address, file.as_fd(), 0, size, READ_WRITE)? };
         Ok(address)
     }
 }

@@ -5,22 +5,24 @@ use std::sync::{Arc, Mutex};
 
 use rustix::param::page_size;
 
-use super::file;
 use super::segment::Segment;
-use crate::backend::host::{backable_memory, unbackable};
+use crate::backend::host::{backable_memory, memfd, shared, unbackable};
 use crate::error::{Error, Result, check_alignment, round_up};
-use crate::memory::{Address, Allocation, MemoryType, Source};
+use crate::memory::{Address, Allocation, Export, ExportedPart, Mapped, MemoryType, Source, Span};
 use crate::sync::{Ceiling, lock, unshared};
 
 #[derive(Debug)]
 pub(super) struct SharedChunks {
     chunks: Mutex<HashMap<Address, Arc<Segment>>>,
-    promised: Ceiling,
+    promised: Arc<Ceiling>,
+    /// Whether it came from `shareable`, whose memory a forked child does not have.
+    is_shareable: bool,
 }
 
 impl SharedChunks {
     pub(super) fn new() -> Self {
-        Self { chunks: Mutex::default(), promised: Ceiling::new(backable_memory()) }
+        let promised = Arc::new(Ceiling::new(backable_memory()));
+        Self { chunks: Mutex::default(), promised, is_shareable: false }
     }
 }
 
@@ -47,8 +49,12 @@ unsafe impl Source for SharedChunks {
         let len = round_up(size, page_size())?;
         let refusal = |held| unbackable("memfd_create", len, held, self.promised.limit());
         self.promised.charge(len).map_err(refusal)?;
-        let segment = file::reserve(len, alignment)
+        let segment = memfd::reserve(len, alignment)
             .and_then(|reservation| Segment::new(reservation, 0, len))
+            .and_then(|segment| match self.is_shareable {
+                true => shared::hide_from_children(segment.address(), len).map(|()| segment),
+                false => Ok(segment),
+            })
             .inspect_err(|_| self.promised.refund(len))?;
         let address = segment.address();
         lock(&self.chunks).insert(address, segment);
@@ -60,6 +66,22 @@ unsafe impl Source for SharedChunks {
         let segment = segment.ok_or(Error::UnknownAddress(allocation.address))?;
         self.promised.refund(segment.len());
         Ok(())
+    }
+
+    fn shareable(&self) -> Result<Arc<dyn Source>> {
+        let promised = Arc::clone(&self.promised);
+        Ok(Arc::new(Self { chunks: Mutex::default(), promised, is_shareable: true }))
+    }
+
+    unsafe fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        let segment = Segment::holding(span).ok_or(Error::UnknownAddress(span.address))?;
+        let file = Export::File(memfd::duplicate(segment.file())?);
+        let offset = span.address.0 - segment.address().0;
+        Ok(vec![ExportedPart::new(file, Segment::file_len(segment.len()), offset, span.len)])
+    }
+
+    unsafe fn import(&self, parts: Vec<ExportedPart>, writable: bool) -> Result<Box<dyn Mapped>> {
+        Ok(Box::new(shared::import(parts, writable)?))
     }
 }
 

@@ -9,9 +9,9 @@ use rustix::mm::ProtFlags;
 use rustix::param::page_size;
 
 use super::domain::{Key, NAME};
-use super::file::{self, READ_WRITE};
 use super::segment::Segment;
 use crate::backend::host::Mapping;
+use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
 use crate::region::{Access, Rma, Window};
@@ -35,7 +35,7 @@ unsafe impl Rma for Mapper {
         let start = address.0.wrapping_sub(key.base) as usize;
         check_bounds(start.wrapping_sub(key.offset), len, key.len)?;
         let file = key.locator.open()?;
-        file::check(file.as_fd(), Segment::file_len(key.segment_len))?;
+        memfd::check(file.as_fd(), Segment::file_len(key.segment_len))?;
 
         let page = page_size();
         let writes = [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC];
@@ -43,8 +43,8 @@ unsafe impl Rma for Mapper {
         let rights = if is_writable { READ_WRITE } else { ProtFlags::READ };
         let lead = start % page;
         let pages = (lead + len).max(1).next_multiple_of(page);
-        let data = file::map(file.as_fd(), start - lead, pages, rights)?;
-        let stamps = file::map(file.as_fd(), key.segment_len, page, ProtFlags::READ)?;
+        let data = memfd::map(file.as_fd(), start - lead, pages, rights)?;
+        let stamps = memfd::map(file.as_fd(), key.segment_len, page, ProtFlags::READ)?;
         let window = Mapped { address: data.address().offset(lead), len, key, stamps, _data: data };
         window.reach(Access::LOCAL, 0, 0)?;
         Ok(Box::new(window))

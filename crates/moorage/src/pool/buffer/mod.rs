@@ -2,6 +2,7 @@
 
 mod copy;
 mod guards;
+mod import;
 mod loan;
 
 use std::fmt;

@@ -14,7 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::fault::Fault;
 use crate::backend::host::Mapping;
-use crate::backend::shm::file::{self, READ_WRITE};
+use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::error::Result;
 use crate::symmetric::group::collective::Intent;
 
@@ -62,14 +62,14 @@ pub(super) struct Board {
 impl Board {
     /// Also gives the file, for other processes to [`open`](Self::open).
     pub(super) fn create(size: usize) -> Result<(Self, OwnedFd)> {
-        let file = file::create("moorage-group", Self::file_len(size))?;
+        let file = memfd::create("moorage-group", Self::file_len(size))?;
         Ok((Self::open(file.as_fd(), size)?, file))
     }
 
     pub(super) fn open(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         let len = Self::file_len(size);
-        file::check(file, len)?;
-        let board = Self { mapping: file::map(file, 0, len, READ_WRITE)?, size };
+        memfd::check(file, len)?;
+        let board = Self { mapping: memfd::map(file, 0, len, READ_WRITE)?, size };
         board.add_own_cores();
         Ok(board)
     }

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use super::LocalGroup;
 use super::launchers::{self, Launcher, RANK, SIZE, number};
-use crate::backend::shm::file;
+use crate::backend::host::memfd;
 use crate::error::{Error, Result};
 use crate::symmetric::Group;
 use crate::symmetric::group::collective::check_rank;
@@ -95,7 +95,7 @@ impl LocalGroup {
         // Where `/proc` is hidden every rank says 0, and joining tells.
         let machine = hash(fs::read("/proc/sys/kernel/random/boot_id").ok());
         let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino());
-        let mine = [machine, network, file::unique()].map(u64::to_le);
+        let mine = [machine, network, memfd::unique()].map(u64::to_le);
         let mut all = vec![mine; group.size()];
         let (sent, received) = (bytemuck::bytes_of(&mine), bytemuck::cast_slice_mut(&mut all));
         group.all_gather(sent, received, timeout.into())?;

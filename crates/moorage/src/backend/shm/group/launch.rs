@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 use super::{check_size, job, launchers};
-use crate::backend::shm::file;
+use crate::backend::host::memfd;
 use crate::error::{Error, Result};
 use crate::sync::Deadline;
 
@@ -23,7 +23,7 @@ const NAP: Duration = Duration::from_millis(2);
 /// status. They are also killed if this process dies. Nothing reads a piped output.
 pub fn launch(mut command: Command, size: usize) -> Result<()> {
     check_size(size)?;
-    command.env(job::NAME, format!("launch-{:016x}", file::unique()));
+    command.env(job::NAME, format!("launch-{:016x}", memfd::unique()));
     command.env(launchers::SIZE, size.to_string());
     let launcher = getpid();
     let follow_launcher = move || {

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use super::LocalGroup;
 use super::fault::Fault;
-use super::socket::{Line, Received};
-use crate::backend::shm::file;
+use crate::backend::host::memfd;
 use crate::error::Result;
+use crate::os::socket::{Line, Received};
 use crate::symmetric::Patience;
 use crate::symmetric::group::collective::Intent;
 use crate::sync::lock;
@@ -103,7 +103,7 @@ impl LocalGroup {
         let shelf = lock(shelf);
         let raw = shelf.ok_or_else(|| self.board.report(Fault::failed(owner)))?;
         // SAFETY: its owner borrows it until it has emptied the shelf, which our lock holds off.
-        file::duplicate(unsafe { BorrowedFd::borrow_raw(raw) })
+        memfd::duplicate(unsafe { BorrowedFd::borrow_raw(raw) })
     }
 }
 

@@ -4,11 +4,14 @@ use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use rustix::net::SocketAddrUnix;
+use rustix::process::geteuid;
+
 use super::board::Board;
 use super::fault::Fault;
-use super::socket::{self, Line, Listener, Received};
-use crate::backend::shm::words::{self, Tag};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::os::socket::{self, Answer, Line, Listener, Received};
+use crate::os::words::{self, Tag};
 use crate::sync::Deadline;
 
 /// Followed by a rank and a size. The digit is the version of the messages and of the board.
@@ -22,14 +25,27 @@ const NAP: Duration = Duration::from_millis(5);
 /// How long rank 0 waits for a name that is in use.
 const NAME_GRACE: Duration = Duration::from_secs(1);
 
+/// What an address has room for, after the prefix.
+const LONGEST_NAME: usize = 80;
+
+fn address(name: &str) -> Result<SocketAddrUnix> {
+    if !(1..=LONGEST_NAME).contains(&name.len()) {
+        let reason = format!("it has {} bytes, and must have 1 to {LONGEST_NAME}", name.len());
+        return Err(Error::invalid("group name", reason));
+    }
+    socket::address(&format!("{}/{name}", geteuid().as_raw()))
+}
+
 /// Admits all other ranks, and returns the lines to them in order.
 pub(super) fn host(name: &str, size: usize, timeout: Duration) -> Result<(Board, Vec<Line>)> {
     let deadline = Deadline::after(timeout);
-    let address = socket::address(name)?;
+    let address = address(name)?;
     let (board, file) = Board::create(size)?;
     let name_deadline = Deadline::after(timeout.min(NAME_GRACE));
+    let taken = || Error::invalid("group name", "another rank 0 is waiting under it");
+    let listen = || Listener::new(&address, size, name_deadline)?.ok_or_else(taken);
     let mut lobby = Lobby {
-        listener: (size > 1).then(|| Listener::new(&address, size, name_deadline)).transpose()?,
+        listener: (size > 1).then(listen).transpose()?,
         callers: Vec::new(),
         admitted: (1..size).map(|_| None).collect(),
         board: &board,
@@ -115,12 +131,15 @@ pub(super) fn visit(
     timeout: Duration,
 ) -> Result<(Board, Line)> {
     let deadline = Deadline::after(timeout);
-    let address = socket::address(name)?;
+    let address = address(name)?;
     let line = loop {
         match Line::connect(&address)? {
-            Some(line) => break line,
-            None if deadline.has_passed() => return Err(Fault::late(0, timeout).into()),
-            None => std::thread::sleep(NAP),
+            Answer::SameUser(line) => break line,
+            Answer::OtherUser => {
+                return Err(Error::invalid("group name", "another user is listening under it"));
+            }
+            _ if deadline.has_passed() => return Err(Fault::late(0, timeout).into()),
+            Answer::Busy | Answer::Nobody => std::thread::sleep(NAP),
         }
     };
     // If rank 0 has gone, receiving tells.

@@ -7,7 +7,6 @@ mod launch;
 mod launchers;
 mod links;
 mod meeting;
-mod socket;
 mod wait;
 
 use std::os::fd::{BorrowedFd, OwnedFd};

@@ -8,7 +8,7 @@
 /// Both ranges are mapped, and nothing else holds a reference into `target`.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline]
-pub(super) unsafe fn racy_copy(target: *mut u8, source: *const u8, len: usize) {
+pub(crate) unsafe fn racy_copy(target: *mut u8, source: *const u8, len: usize) {
     let memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
     // SAFETY: this is a call by the C convention, for which the stack is aligned on entry to the
     // block. The caller vouches for the ranges.
@@ -30,7 +30,7 @@ pub(super) unsafe fn racy_copy(target: *mut u8, source: *const u8, len: usize) {
 ///
 /// Both ranges are mapped, and nothing else holds a reference into `target`.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-pub(super) unsafe fn racy_copy(target: *mut u8, source: *const u8, len: usize) {
+pub(crate) unsafe fn racy_copy(target: *mut u8, source: *const u8, len: usize) {
     use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
     // SAFETY: the caller vouches for the ranges, and the source is only read.

@@ -8,26 +8,37 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use crate::backend::host::{Mapping, refusal};
+use super::Mapping;
 use crate::error::{Error, Result};
 use crate::memory::Address;
+use crate::os::refusal;
 
-pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A number that no other call gives, in any process, except by a chance of 2^-64.
-pub(super) fn unique() -> u64 {
+pub(crate) fn unique() -> u64 {
     // A forked child inherits the keys, so the process counts too.
     RandomState::new().hash_one(std::process::id())
 }
 
 /// `len` zero bytes, backed when first touched. Only `/proc` shows the name.
-pub(super) fn create(name: &str, len: usize) -> Result<OwnedFd> {
+pub(crate) fn create(name: &str, len: usize) -> Result<OwnedFd> {
+    create_with(name, len, MemfdFlags::empty())
+}
+
+/// As [`create`], in reserved huge pages of the size `page`.
+pub(super) fn create_huge(name: &str, len: usize, page: usize) -> Result<OwnedFd> {
+    let size = MemfdFlags::from_bits_retain(page.ilog2() << libc::MFD_HUGE_SHIFT);
+    create_with(name, len, MemfdFlags::HUGETLB | size)
+}
+
+fn create_with(name: &str, len: usize, flags: MemfdFlags) -> Result<OwnedFd> {
     // Passing this limit would raise SIGXFSZ.
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64) {
         let detail = format!("RLIMIT_FSIZE is {limit} bytes; raise it with `ulimit -f`");
         return Err(Error::Exhausted { call: "ftruncate", requested: len, detail });
     }
-    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+    let file = fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(|errno| refusal("memfd_create", len, errno))?;
     fs::ftruncate(&file, len as u64).map_err(|errno| refusal("ftruncate", len, errno))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
@@ -36,7 +47,7 @@ pub(super) fn create(name: &str, len: usize) -> Result<OwnedFd> {
 }
 
 /// Checks that a peer's file has `len` bytes for good, so that no access to them raises SIGBUS.
-pub(super) fn check(file: BorrowedFd<'_>, len: usize) -> Result<()> {
+pub(crate) fn check(file: BorrowedFd<'_>, len: usize) -> Result<()> {
     if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
         return Err(Error::invalid("shared file", "it is not a sealed memfd"));
     }
@@ -48,12 +59,12 @@ pub(super) fn check(file: BorrowedFd<'_>, len: usize) -> Result<()> {
 }
 
 /// Address space for files to be mapped over. `len` is whole pages.
-pub(super) fn reserve(len: usize, alignment: usize) -> Result<Mapping> {
+pub(crate) fn reserve(len: usize, alignment: usize) -> Result<Mapping> {
     Mapping::inaccessible(len, alignment, page_size(), MapFlags::NORESERVE)
 }
 
 /// Maps whole pages of a file wherever there is room.
-pub(super) fn map(
+pub(crate) fn map(
     file: BorrowedFd<'_>,
     offset: usize,
     len: usize,
@@ -68,7 +79,7 @@ pub(super) fn map(
 /// # Safety
 ///
 /// The range lies in a reservation of the caller's, and nothing uses it.
-pub(super) unsafe fn map_over(
+pub(crate) unsafe fn map_over(
     address: Address,
     file: BorrowedFd<'_>,
     offset: usize,
@@ -82,6 +93,6 @@ pub(super) unsafe fn map_over(
         .map_err(|errno| refusal("mmap", len, errno))
 }
 
-pub(super) fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
+pub(crate) fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(file, 0).map_err(|errno| refusal("fcntl", 0, errno))
 }

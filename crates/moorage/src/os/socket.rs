@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{self, PollFd, PollFlags, Timespec};
@@ -11,23 +11,19 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::geteuid;
+use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 
-use crate::backend::host::refusal;
+use super::refusal;
 use crate::error::{Error, Result};
 use crate::sync::Deadline;
 
-/// What an address has room for, after the prefix.
-const LONGEST_NAME: usize = 80;
+/// The most bytes that arrive of one message.
+pub(crate) const LONGEST_MESSAGE: usize = 2048;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// In the abstract namespace. It has no permissions, so each end checks the other's user.
-pub(super) fn address(name: &str) -> Result<SocketAddrUnix> {
-    if !(1..=LONGEST_NAME).contains(&name.len()) {
-        let reason = format!("it has {} bytes, and must have 1 to {LONGEST_NAME}", name.len());
-        return Err(Error::invalid("group name", reason));
-    }
-    let name = format!("moorage/{}/{name}", geteuid().as_raw());
+pub(crate) fn address(name: &str) -> Result<SocketAddrUnix> {
+    let name = format!("moorage/{name}");
     SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(|errno| Error::os("bind", errno))
 }
 
@@ -37,30 +33,30 @@ fn open() -> Result<OwnedFd> {
 }
 
 #[derive(Debug)]
-pub(super) struct Listener(OwnedFd);
+pub(crate) struct Listener(OwnedFd);
 
 impl Listener {
     /// A child that another thread forked holds the last listener's name until it execs, so a name
-    /// in use gets until `deadline` to come free.
-    pub(super) fn new(
+    /// in use gets until `deadline` to come free. `None` if it does not.
+    pub(crate) fn new(
         address: &SocketAddrUnix,
         backlog: usize,
         deadline: Deadline,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let socket = open()?;
         let bind = || match net::bind(&socket, address) {
             Err(Errno::ADDRINUSE) => Ok(false),
             outcome => outcome.map(|()| true).map_err(|errno| Error::os("bind", errno)),
         };
         if !deadline.poll(bind)? {
-            return Err(Error::invalid("group name", "another rank 0 is waiting under it"));
+            return Ok(None);
         }
         net::listen(&socket, backlog as i32).map_err(|errno| Error::os("listen", errno))?;
-        Ok(Self(socket))
+        Ok(Some(Self(socket)))
     }
 
     /// The next caller, if there is one and it is this user.
-    pub(super) fn accept(&self) -> Result<Option<Line>> {
+    pub(crate) fn accept(&self) -> Result<Option<Line>> {
         match net::accept_with(&self.0, FLAGS) {
             Ok(socket) => Ok(Some(Line(socket)).filter(Line::is_same_user)),
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
@@ -69,9 +65,15 @@ impl Listener {
     }
 
     /// Sleeps until there may be a caller, or a message on one of `lines`.
-    pub(super) fn wait(&self, lines: &[Line], most: Duration) {
+    pub(crate) fn wait(&self, lines: &[Line], most: Duration) {
         let sockets = lines.iter().map(|line| &line.0).chain([&self.0]);
         poll(&mut sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect::<Vec<_>>(), most);
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
@@ -84,27 +86,51 @@ impl Drop for Listener {
 
 /// A connection to a process of this user.
 #[derive(Debug)]
-pub(super) struct Line(OwnedFd);
+pub(crate) struct Line(OwnedFd);
 
-pub(super) enum Received {
+pub(crate) enum Received {
     Message(Vec<u8>, Option<OwnedFd>),
     Nothing,
     Closed,
 }
 
+/// Who answers at an address.
+pub(crate) enum Answer {
+    SameUser(Line),
+    OtherUser,
+    /// A listener that has too many callers waiting.
+    Busy,
+    Nobody,
+}
+
+impl AsFd for Line {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Line {
-    /// `None` if nobody answers yet.
-    pub(super) fn connect(address: &SocketAddrUnix) -> Result<Option<Self>> {
+    pub(crate) fn connect(address: &SocketAddrUnix) -> Result<Answer> {
         let line = Self(open()?);
         match net::connect(&line.0, address) {
-            Ok(()) if line.is_same_user() => Ok(Some(line)),
-            Ok(()) => Err(Error::invalid("group name", "another user is listening under it")),
-            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+            Ok(()) if line.is_same_user() => Ok(Answer::SameUser(line)),
+            Ok(()) => Ok(Answer::OtherUser),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Answer::Busy),
+            Err(Errno::CONNREFUSED) => Ok(Answer::Nobody),
             Err(errno) => Err(Error::os("connect", errno)),
         }
     }
 
     fn is_same_user(&self) -> bool {
+        self.credentials().is_some_and(|peer| peer.uid == geteuid().as_raw())
+    }
+
+    /// The process at the other end.
+    pub(crate) fn peer(&self) -> Peer {
+        Peer(self.credentials().map_or(0, |peer| peer.pid))
+    }
+
+    fn credentials(&self) -> Option<libc::ucred> {
         // Not through rustix, whose type cannot hold the 0 of a process in another PID namespace.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -112,11 +138,11 @@ impl Line {
         // SAFETY: `out` has room for `len` bytes.
         let status =
             unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-        status == 0 && peer.uid == geteuid().as_raw()
+        (status == 0).then_some(peer)
     }
 
     /// `false` if the other end has closed. The protocol never fills the socket's buffer.
-    pub(super) fn send(&self, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<bool> {
+    pub(crate) fn send(&self, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
@@ -131,8 +157,8 @@ impl Line {
         }
     }
 
-    pub(super) fn receive(&self) -> Result<Received> {
-        let mut bytes = [0; 64];
+    pub(crate) fn receive(&self) -> Result<Received> {
+        let mut bytes = [0; LONGEST_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
@@ -141,7 +167,9 @@ impl Line {
                 return Err(refusal("recvmsg", 0, Errno::MFILE));
             }
             Ok(got) if got.bytes > 0 => got.bytes,
-            Ok(_) | Err(Errno::CONNRESET) => return Ok(Received::Closed),
+            Ok(_) => return Ok(Received::Closed),
+            // The other end closed with messages unread. That is said once, ahead of its last words.
+            Err(Errno::CONNRESET) => return self.receive(),
             Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
             Err(errno) => return Err(refusal("recvmsg", 0, errno)),
         };
@@ -153,15 +181,38 @@ impl Line {
     }
 
     /// Sleeps until there may be a message.
-    pub(super) fn wait(&self, most: Duration) {
+    pub(crate) fn wait(&self, most: Duration) {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], most);
     }
 
     /// Whether the other end has closed, as it does when its process dies.
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         let mut socket = [PollFd::new(&self.0, PollFlags::empty())];
         poll(&mut socket, Duration::ZERO);
         socket[0].revents().contains(PollFlags::HUP)
+    }
+
+    /// Closes it for both ends, even if a forked child holds the socket too.
+    pub(crate) fn hang_up(self) {
+        let _ = net::shutdown(&self.0, net::Shutdown::Both);
+    }
+}
+
+/// A process by its number, which is 0 if it is in a PID namespace that this one cannot see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Peer(i32);
+
+impl Peer {
+    /// Whether it has ended and closed all its files, if the kernel can tell. A line does not show
+    /// that, since a forked child keeps it open.
+    pub(crate) fn has_ended(self) -> Option<bool> {
+        let process = match pidfd_open(Pid::from_raw(self.0)?, PidfdFlags::empty()) {
+            Ok(process) => process,
+            Err(errno) => return (errno == Errno::SRCH).then_some(true),
+        };
+        let mut process = [PollFd::new(&process, PollFlags::IN)];
+        poll(&mut process, Duration::ZERO);
+        Some(process[0].revents().contains(PollFlags::IN))
     }
 }
 

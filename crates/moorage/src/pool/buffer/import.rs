@@ -1,0 +1,58 @@
+//! Copies on a stream between a buffer and another process's memory.
+
+use std::ops::Range;
+
+use super::Buffer;
+use crate::error::{Result, resolve_range};
+use crate::share::Import;
+use crate::stream::Stream;
+
+impl Buffer {
+    /// Copies `range` of `source` to `offset`, asynchronously. A graph cannot capture it.
+    pub fn copy_from_import(
+        &mut self,
+        offset: usize,
+        source: &Import,
+        range: Range<usize>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let range = resolve_range(range, source.len())?;
+        let target = self.span().part(offset, range.len())?;
+        let (from, reading) = source.copy_source_on(range.start, range.len(), stream)?;
+        self.lease.uses.check_takes_contents(stream)?;
+        let writing = self.copy_target_on(stream)?;
+        if target.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: an import's bytes are on loan, so they are not this buffer's. The two uses keep both
+        // until the copy has finished.
+        unsafe { stream.live_queue()?.copy(target, from) }?;
+        let ending = stream.ending(true);
+        reading.end_at(&ending);
+        writing.end_at(&ending);
+        ending.check()
+    }
+
+    /// Copies `range` to `offset` in `target`, asynchronously. A graph cannot capture it.
+    pub fn copy_to_import(
+        &self,
+        range: Range<usize>,
+        target: &mut Import,
+        offset: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let range = resolve_range(range, self.len())?;
+        let from = self.span().part(range.start, range.len())?;
+        let (target, writing) = target.copy_target_on(offset, from.len, stream)?;
+        let reading = self.copy_source_on(stream)?;
+        if target.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: as in `copy_from_import`.
+        unsafe { stream.live_queue()?.copy(target, from) }?;
+        let ending = stream.ending(true);
+        reading.end_at(&ending);
+        writing.end_at(&ending);
+        ending.check()
+    }
+}
