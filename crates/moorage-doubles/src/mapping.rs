@@ -215,13 +215,18 @@ entries! {
         require(!Quirk::NoAddresses.is_on(), NOT_SUPPORTED)?;
         check_granular(len)?;
         require(flags == 0 && (alignment == 0 || alignment.is_power_of_two()), INVALID_VALUE)?;
+        let mut state = state();
+        if let Some((start, range)) = state.vacated.take().filter(|(_, range)| range.len == len) {
+            state.ranges.insert(start, range);
+            return out.set(start);
+        }
         let page = alignment.max(granularity());
         // HIP does not always honour the alignment, so its double never does.
         let skew = if is_cuda() { 0 } else { host_page() };
         let size = len.saturating_add(skew).checked_next_multiple_of(page).ok_or(OUT_OF_MEMORY)?;
         let addresses = simulated(simulated(SIM.source(Kind::Device))?.reserve(size, page))?;
         let start = addresses.address().0 + skew;
-        state().ranges.insert(start, Range { len, unmapped: Vec::new(), _addresses: addresses });
+        state.ranges.insert(start, Range { len, unmapped: Vec::new(), _addresses: addresses });
         out.set(start)
     }
 
@@ -229,7 +234,8 @@ entries! {
         let mut state = state();
         require(state.range(start) == Some((start, len)), INVALID_VALUE)?;
         require(!state.meets_block(start, len), INVALID_VALUE)?;
-        state.ranges.remove(&start);
+        let range = state.ranges.remove(&start).filter(|_| !is_cuda());
+        state.vacated = range.map(|range| (start, Range { unmapped: Vec::new(), ..range }));
         Ok(())
     }
 

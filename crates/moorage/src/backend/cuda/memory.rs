@@ -180,10 +180,18 @@ impl MemoryCalls for Device {
         }
     }
 
-    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address> {
+    fn reserve_addresses(
+        &self,
+        size: usize,
+        alignment: usize,
+        hint: Option<Address>,
+    ) -> Result<Address> {
+        let hint = hint.map_or(0, raw);
         // SAFETY: the pointer is to a local.
-        output(0, |out| unsafe { call!(self.api, cuMemAddressReserve(out, size, alignment, 0, 0)) })
-            .map(address)
+        output(0, |out| unsafe {
+            call!(self.api, cuMemAddressReserve(out, size, alignment, hint, 0))
+        })
+        .map(address)
     }
 
     unsafe fn free_addresses(&self, start: Address, size: usize) -> Result<()> {

@@ -137,10 +137,16 @@ impl MemoryCalls for Device {
         rocr.dma_buf(start, len, || self.locate(start))
     }
 
-    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address> {
+    fn reserve_addresses(
+        &self,
+        size: usize,
+        alignment: usize,
+        hint: Option<Address>,
+    ) -> Result<Address> {
+        let hint = hint.map_or(null_mut(), Address::as_ptr);
         // SAFETY: the pointer is to a local.
         address(|out| unsafe {
-            call!(self.api, hipMemAddressReserve(out, size, alignment, null_mut(), 0))
+            call!(self.api, hipMemAddressReserve(out, size, alignment, hint, 0))
         })
     }
 
