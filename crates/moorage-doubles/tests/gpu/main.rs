@@ -25,6 +25,7 @@ mod pools;
 mod quirks;
 mod rig;
 mod rules;
+mod shared_pools;
 mod sharing;
 mod streams;
 mod transfers;

@@ -5,6 +5,7 @@ use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::process::Child;
 
 use moorage::backend::gpu::Share;
 use moorage::memory::Export;
@@ -19,15 +20,40 @@ use crate::{PAGE, assert_says};
 const SECOND_RANK: &str = "MOORAGE_TEST_SECOND_RANK";
 const SIZE: usize = 2 * PAGE;
 
-/// Runs `body` here as rank 0, and in one more process as rank 1.
-pub(crate) fn as_two_ranks<F: FnOnce(usize, &UnixStream)>(body: F) {
+/// Gives `body` a socket to one more process, and that process. There it gets only the socket.
+fn beside_a_peer(test: &str, body: impl FnOnce(&UnixStream, Option<Child>)) {
     if std::env::var_os(SECOND_RANK).is_some() {
-        return body(1, &std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
+        return body(&std::io::stdin().as_fd().try_clone_to_owned().unwrap().into(), None);
     }
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let peer = command(test_of::<F>()).env(SECOND_RANK, "1").stdin(OwnedFd::from(theirs)).spawn();
-    body(0, &ours);
-    assert_passed("rank 1", &peer.unwrap().wait_with_output().unwrap());
+    let peer = command(test).env(SECOND_RANK, "1").stdin(OwnedFd::from(theirs)).spawn();
+    body(&ours, Some(peer.unwrap()));
+}
+
+/// Runs `body` here as rank 0, and in one more process as rank 1.
+pub(crate) fn as_two_ranks<F: FnOnce(usize, &UnixStream)>(body: F) {
+    beside_a_peer(test_of::<F>(), |socket, peer| {
+        body(peer.is_none().into(), socket);
+        if let Some(peer) = peer {
+            assert_passed("rank 1", &peer.wait_with_output().unwrap());
+        }
+    });
+}
+
+/// Runs `body` as two ranks, and then kills rank 1. Only rank 0 returns.
+pub(crate) fn until_rank_1_is_killed<T, F: FnOnce(usize, &UnixStream) -> T>(body: F) -> T {
+    let mut kept = None;
+    beside_a_peer(test_of::<F>(), |socket, peer| {
+        kept = Some(body(peer.is_none().into(), socket));
+        barrier(socket);
+        let Some(mut peer) = peer else {
+            barrier(socket);
+            unreachable!("rank 0 comes to no second barrier");
+        };
+        peer.kill().unwrap();
+        peer.wait().unwrap();
+    });
+    kept.unwrap()
 }
 
 pub(crate) fn barrier(mut socket: &UnixStream) {
