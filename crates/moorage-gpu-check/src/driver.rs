@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_LAZY};
-use moorage::Stream;
 use moorage::backend::gpu::Gpu;
 use moorage::memory::Vendor;
+use moorage::{Address, Stream};
 
 use crate::machine::Skipped;
 
@@ -30,6 +30,14 @@ macro_rules! call {
         let status = function($($argument),*);
         ensure!(status == 0, "{name} gave {status}");
     }};
+}
+
+/// What NCCL asks about the handle of a page.
+pub(crate) struct PageHandle {
+    /// Its handle types, as bits.
+    pub(crate) types: u32,
+    /// The granularity that the driver recommends for such memory.
+    pub(crate) recommended: usize,
 }
 
 pub(crate) struct Driver {
@@ -68,6 +76,34 @@ impl Driver {
         // SAFETY: both pointers are to locals.
         unsafe { call!(self, cuMemGetInfo_v2 | hipMemGetInfo(&raw mut free, &raw mut total)) };
         Ok(free)
+    }
+
+    pub(crate) fn handle_at(&self, address: Address) -> Result<PageHandle> {
+        const RECOMMENDED: u32 = 1;
+        /// `CUmemAllocationProp`.
+        #[derive(Default)]
+        #[repr(C)]
+        struct Properties {
+            _sort: u32,
+            handle_types: u32,
+            _rest: [u64; 3],
+        }
+        let (mut handle, mut properties, mut recommended) = (0u64, Properties::default(), 0usize);
+        // SAFETY: the pointers are to locals, and the handle is released once.
+        unsafe {
+            call!(self, cuMemRetainAllocationHandle(&raw mut handle, address.0));
+            call!(self, cuMemGetAllocationPropertiesFromHandle(&raw mut properties, handle));
+            call!(self, cuMemRelease(handle));
+            call!(
+                self,
+                cuMemGetAllocationGranularity(
+                    &raw mut recommended,
+                    &raw const properties,
+                    RECOMMENDED
+                )
+            );
+        }
+        Ok(PageHandle { types: properties.handle_types, recommended })
     }
 
     pub(crate) fn create_stream(&self) -> Result<usize> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use moorage::pool::Growth;
-use moorage::{Buffer, ByteSize, Error};
+use moorage::{ByteSize, Error};
 
 use crate::MIB;
 use crate::machine::{Machine, device_pool, growths};
@@ -38,17 +38,6 @@ pub(crate) fn oversized(machine: &Machine) -> Result<String> {
     Ok(format!("it is refused in: {}", times.join(", ")))
 }
 
-fn mappings_under(machine: &Machine, buffer: &Buffer) -> Result<Vec<u64>> {
-    let (inspector, span, mut ids) = (machine.gpu.inspector(), buffer.span(), Vec::new());
-    let mut at = span.address;
-    while at < span.address.offset(span.len) {
-        let found = inspector.inspect(at)?.context("the driver does not know a buffer")?;
-        at = found.span.address.offset(found.span.len);
-        ids.push(found.id);
-    }
-    Ok(ids)
-}
-
 /// Grows by 60 GiB, or by three quarters of what is free, and gives it back.
 pub(crate) fn grow_and_trim(machine: &Machine) -> Result<String> {
     let (gpu, driver, mut lines) = (&machine.gpu, &machine.driver, Vec::new());
@@ -63,7 +52,7 @@ pub(crate) fn grow_and_trim(machine: &Machine) -> Result<String> {
         let (growing, grown, mut ids) = (start.elapsed(), pool.reserved(), Vec::new());
         for buffer in &mut buffers {
             buffer.fill_range(len - 1..len, 1, &stream)?;
-            ids.extend(mappings_under(machine, buffer)?);
+            ids.extend(machine.mappings_under(buffer)?.iter().map(|it| it.id));
         }
         stream.synchronize()?;
         ids.dedup();
@@ -77,9 +66,7 @@ pub(crate) fn grow_and_trim(machine: &Machine) -> Result<String> {
         // On HIP the pages of a range all have one size.
         let may_be_small = growth == Growth::Pages && !driver.is_cuda();
         ensure!(may_be_small || count <= grown / LEAST_MAPPING, "too many pieces; {line}");
-        // Other programs may have taken a little meanwhile.
-        let missing = ByteSize(free.saturating_sub(driver.free_memory()?));
-        ensure!(missing.0 < grown / 4, "the driver did not get {missing} back; {line}");
+        machine.expect_given_back(free, grown).with_context(|| line.clone())?;
         lines.push(line);
     }
     Ok(lines.join("; "))

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use moorage::backend::cuda::Cuda;
 use moorage::backend::gpu::Gpu;
 use moorage::backend::hip::Hip;
+use moorage::memory::Inspected;
 use moorage::pool::Growth;
-use moorage::{Buffer, Device, Kind, Pool, Stream};
+use moorage::{Buffer, ByteSize, Device, Kind, Pool, Stream};
 
 use crate::driver::Driver;
 
@@ -62,6 +63,26 @@ impl Machine {
         Ok(Pool::builder(self.gpu.source(kind)?).build()?)
     }
 
+    /// The driver's allocations or mappings in which a buffer lies.
+    pub(crate) fn mappings_under(&self, buffer: &Buffer) -> Result<Vec<Inspected>> {
+        let (inspector, span, mut mappings) = (self.gpu.inspector(), buffer.span(), Vec::new());
+        let mut at = span.address;
+        while at < span.address.offset(span.len) {
+            let found = inspector.inspect(at)?.context("the driver does not know a buffer")?;
+            at = found.span.address.offset(found.span.len);
+            mappings.push(found);
+        }
+        Ok(mappings)
+    }
+
+    /// Fails unless about as much is free as was before `taken` bytes were taken and given back.
+    pub(crate) fn expect_given_back(&self, free: usize, taken: usize) -> Result<()> {
+        // Other programs may have taken a little meanwhile.
+        let missing = ByteSize(free.saturating_sub(self.driver.free_memory()?));
+        ensure!(missing.0 < taken / 4, "the driver did not get {missing} back");
+        Ok(())
+    }
+
     /// A new stream. Unless Moorage owns it, the driver's stream outlives the handle.
     pub(crate) fn stream(&self, sort: Sort) -> Result<Stream> {
         // SAFETY: only a check that has dropped the handle destroys the stream. Graphs are launched
@@ -94,5 +115,21 @@ pub(crate) fn expect(buffer: &Buffer, value: u8, stream: &Stream) -> Result<()> 
         let wrong = bytes.iter().position(|&byte| byte != value).unwrap_or(0);
         bail!("byte {wrong} of {} is {}, and not {value}", bytes.len(), bytes[wrong]);
     }
+    Ok(())
+}
+
+/// Bytes that differ with the seed, and with a shift by a page.
+pub(crate) fn pattern(len: usize, seed: u8) -> Vec<u8> {
+    let cycle: Vec<u8> = (0..251u8).map(|it| it.wrapping_add(seed)).collect();
+    let mut bytes = cycle.repeat(len / cycle.len() + 1);
+    bytes.truncate(len);
+    bytes
+}
+
+/// Fails unless `buffer` holds the [`pattern`] of `seed`.
+pub(crate) fn expect_pattern(buffer: &Buffer, seed: u8, stream: &Stream) -> Result<()> {
+    let mut bytes = vec![0; buffer.len()];
+    buffer.download(0, &mut bytes, stream)?;
+    ensure!(bytes == pattern(bytes.len(), seed), "{buffer:?} does not hold what was written");
     Ok(())
 }

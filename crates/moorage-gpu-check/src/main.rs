@@ -7,7 +7,9 @@ mod driver;
 mod graphs;
 mod growth;
 mod machine;
+mod nccl;
 mod peers;
+mod sharing;
 mod streams;
 
 use anyhow::{Context, Result};
@@ -37,6 +39,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("peer-access", peers::access),
     ("oversized", growth::oversized),
     ("grow-and-trim", growth::grow_and_trim),
+    ("share-pages", sharing::pages),
+    ("share-segments", sharing::segments),
+    ("nccl-pages", nccl::pages),
 ];
 
 fn main() -> Result<()> {
@@ -44,6 +49,10 @@ fn main() -> Result<()> {
         CHECKS.iter().for_each(|(name, _)| println!("{name}"));
         return Ok(());
     };
+    if wanted == sharing::IMPORTER {
+        println!("{}", sharing::import(&Machine::open()?)?);
+        return Ok(());
+    }
     let found = CHECKS.iter().find(|(name, _)| *name == wanted);
     let (_, check) = found.with_context(|| format!("no check is called {wanted:?}"))?;
     match check(&Machine::open()?) {
