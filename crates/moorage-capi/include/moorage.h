@@ -226,7 +226,7 @@ typedef struct moorage_descriptor_info {
 } moorage_descriptor_info;
 
 // Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-// help, or any other code.
+// help, or any other code. One pool's registrations never overlap.
 typedef struct moorage_domain_callbacks {
   // sizeof(moorage_domain_callbacks).
   size_t struct_size;
@@ -386,8 +386,8 @@ enum moorage_status moorage_buffer_download(const struct moorage_buffer *buffer,
                                             size_t size,
                                             const struct moorage_stream *stream);
 
-// Its segment's handle in `domain`: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or an
-// io_uring buffer index cast to a pointer.
+// The handle in `domain` that covers it: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or
+// an io_uring buffer index cast to a pointer. It is valid while the buffer lives.
 enum moorage_status moorage_buffer_handle(const struct moorage_buffer *buffer,
                                           const struct moorage_domain *domain,
                                           void **handle);
@@ -496,7 +496,7 @@ void moorage_domain_destroy(struct moorage_domain *domain);
 enum moorage_status moorage_domains_create(struct moorage_domains **domains);
 
 // Adds a domain whose refusal is an error, with MOORAGE_ACCESS rights. A key exposes a whole
-// segment, so peers must touch only what is on loan to them.
+// segment or run of pages, so peers must touch only what is on loan to them.
 enum moorage_status moorage_domains_require(struct moorage_domains *domains,
                                             const struct moorage_domain *domain,
                                             uint32_t access);

@@ -153,8 +153,8 @@ pub unsafe extern "C" fn moorage_buffer_download(
     })
 }
 
-/// Its segment's handle in `domain`: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or an
-/// io_uring buffer index cast to a pointer.
+/// The handle in `domain` that covers it: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or
+/// an io_uring buffer index cast to a pointer. It is valid while the buffer lives.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_handle(
     buffer: Option<&moorage_buffer>,

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use moorage::backend::ucx::{Ucx, UcxRegistration};
 use moorage::backend::uring::{FixedBuffer, Uring};
@@ -37,7 +37,7 @@ pub struct moorage_domain(pub(crate) Arc<dyn Domain>);
 pub struct moorage_domains(pub(crate) Domains);
 
 /// Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-/// help, or any other code.
+/// help, or any other code. One pool's registrations never overlap.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_domain_callbacks {
@@ -94,6 +94,7 @@ struct UserRegistration {
     table: Arc<Table>,
     handle: Context,
     key: Vec<u8>,
+    has_ended: Mutex<bool>,
 }
 
 // SAFETY: the callbacks keep the trait's promises, as the header asks.
@@ -134,7 +135,8 @@ unsafe impl Domain for UserDomain {
         });
         callback_outcome("register_memory", span.len, code)?;
         let (table, key) = (Arc::clone(&self.1), key[..key_size.min(MOORAGE_MAX_KEY)].into());
-        let registration = Box::new(UserRegistration { table, handle: Context(handle), key });
+        let (handle, has_ended) = (Context(handle), Mutex::new(false));
+        let registration = Box::new(UserRegistration { table, handle, key, has_ended });
         if key_size > MOORAGE_MAX_KEY {
             registration.deregister()?;
             return Err(Error::Invalid {
@@ -152,11 +154,23 @@ impl Registration for UserRegistration {
     }
 
     fn deregister(self: Box<Self>) -> moorage::Result<()> {
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        true
+    }
+
+    fn revoke(&self) -> moorage::Result<()> {
+        let mut has_ended = self.has_ended.lock().unwrap_or_else(PoisonError::into_inner);
+        if *has_ended {
+            return Ok(());
+        }
         let table = &self.table.0;
         // SAFETY: the user's own callback, with its context and the handle that it made.
         let code =
             table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) });
-        callback_outcome("deregister_memory", 0, code)
+        callback_outcome("deregister_memory", 0, code).inspect(|()| *has_ended = true)
     }
 }
 
@@ -287,7 +301,7 @@ pub extern "C" fn moorage_domains_create(
 }
 
 /// Adds a domain whose refusal is an error, with MOORAGE_ACCESS rights. A key exposes a whole
-/// segment, so peers must touch only what is on loan to them.
+/// segment or run of pages, so peers must touch only what is on loan to them.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_domains_require(
     domains: Option<&mut moorage_domains>,

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod ending;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "opencl", feature = "ucx"))]
 mod ffi;
 #[cfg(any(feature = "cuda", feature = "hip"))]

@@ -76,7 +76,8 @@ pub trait Registration: Any + Send + Sync + Debug {
     /// Ends the registration as `deregister` does, while others may still borrow the object.
     ///
     /// Moorage calls one of the two, once. Afterwards every safe method still works, and gives the
-    /// values that it gave before, which the transport now refuses. A second call does nothing.
+    /// values that it gave before, which the transport now refuses, except that a pointer to a freed
+    /// handle becomes null. A second call does nothing.
     fn revoke(&self) -> Result<()> {
         Err(Error::Unsupported("this registration ends only with its object".into()))
     }

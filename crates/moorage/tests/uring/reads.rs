@@ -175,3 +175,26 @@ fn a_forked_child_leaves_the_parents_table_alone() {
         assert_eq!(pages.read(0, 3), b"new");
     });
 }
+
+#[test]
+#[ignore = "needs io_uring"]
+fn a_revoked_slot_is_free_and_spares_one_that_overlaps_it() {
+    let ((mut ring, domain), pages) = (ring_with(2), Pages::new(3 * PAGE));
+    assert!(domain.allows_overlap());
+    let part = |offset| pages.0.part(offset, 2 * PAGE).unwrap();
+    let [front, back] = [0, PAGE].map(|offset| register(&domain, part(offset)).unwrap());
+    // SAFETY: `Pages` gives out no references.
+    let mut read = |slot, bytes| unsafe { fixed_read(&mut ring, slot, part(PAGE).address, bytes) };
+    front.revoke().unwrap();
+    read(index(&*back), b"live").unwrap();
+    assert_eq!(read(index(&*front), b"dead").unwrap_err().raw_os_error(), Some(libc::EFAULT));
+    assert_eq!(pages.read(PAGE, 4), b"live");
+
+    // The slot's next owner is safe from the old object.
+    let next = register(&domain, part(0)).unwrap();
+    assert_eq!(index(&*next), index(&*front));
+    front.revoke().unwrap();
+    drop(front);
+    read(index(&*next), b"next").unwrap();
+    assert_eq!(pages.read(PAGE, 4), b"next");
+}

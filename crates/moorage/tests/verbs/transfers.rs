@@ -118,3 +118,20 @@ fn a_forked_child_keeps_its_variables_and_the_parent_its_keys() {
         registration.deregister().unwrap();
     });
 }
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_revoked_key_is_refused_and_spares_one_that_overlaps_it() {
+    let (verbs, pages) = (Verbs::open().unwrap(), Pages::new(3 * PAGE));
+    assert!(verbs.domain().allows_overlap());
+    let [front, back] = [0, PAGE].map(|offset| {
+        register(&verbs, pages.0.part(offset, 2 * PAGE).unwrap(), Access::REMOTE_WRITE).unwrap()
+    });
+    let (shared, old) = (remote(pages.0, PAGE), rkey(&*front));
+    front.revoke().unwrap();
+    assert!(region(&*front).as_raw().is_null() && region(&*front).rkey() == old);
+    assert_eq!(peer(&verbs).write(shared, rkey(&*back), b"live"), Ok(()));
+    assert_eq!(peer(&verbs).write(shared, old, b"dead"), Err(REFUSED));
+    assert_eq!(pages.read(PAGE, 4), b"live");
+    back.deregister().unwrap();
+}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::locator::Locator;
 use super::segment::{STAMPS, Segment};
+use crate::backend::ending::Ending;
 use crate::backend::host::memfd;
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{MemoryType, Span};
@@ -74,6 +75,10 @@ unsafe impl Domain for SharedDomain {
         memory == MemoryType::HOST
     }
 
+    fn allows_overlap(&self) -> bool {
+        true
+    }
+
     unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
         let segment = Segment::holding(span).ok_or_else(|| {
             Error::Unsupported(format!(
@@ -93,7 +98,7 @@ unsafe impl Domain for SharedDomain {
             place,
             stamp,
         };
-        Ok(Box::new(Stamped { segment, place, key: key.encode() }))
+        Ok(Box::new(Stamped { segment, place, key: key.encode(), ending: Ending::default() }))
     }
 }
 
@@ -102,6 +107,7 @@ struct Stamped {
     segment: Arc<Segment>,
     place: usize,
     key: Vec<u8>,
+    ending: Ending,
 }
 
 impl Registration for Stamped {
@@ -110,6 +116,14 @@ impl Registration for Stamped {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
-        self.segment.remove_stamp(self.place)
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        true
+    }
+
+    fn revoke(&self) -> Result<()> {
+        self.ending.once(|| self.segment.remove_stamp(self.place))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::calls::{Call, exhausted, refusal};
@@ -10,6 +10,7 @@ use super::cover::Cover;
 use super::device::Device;
 use super::domain::SimDomainBuilder;
 use super::memory::unique_id;
+use crate::backend::ending::Ending;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::region::{Access, Domain, Registration};
@@ -152,12 +153,26 @@ pub(super) struct SimRegistration {
     key: u64,
     packed: [u8; KEY_LEN],
     adopted: bool,
-    revoked: AtomicBool,
+    ending: Ending,
 }
 
 impl SimRegistration {
     pub(super) fn new(card: &Card, key: u64, adopted: bool) -> Self {
-        Self { card: card.clone(), key, packed: pack(key), adopted, revoked: false.into() }
+        Self { card: card.clone(), key, packed: pack(key), adopted, ending: Ending::default() }
+    }
+
+    fn end(&self) -> Result<()> {
+        let device = self.card.device();
+        device.enter(Call::Deregister, 0)?;
+        if self.adopted {
+            let misuse = "an adopted registration ends only with its allocation";
+            return Err(device.violation(Call::Deregister.name(), misuse));
+        }
+        let span = self.card.revoke(self.key);
+        if let (Some(span), Some(callback)) = (span, &self.card.settings.on_deregister) {
+            callback(span);
+        }
+        Ok(())
     }
 }
 
@@ -175,21 +190,7 @@ impl Registration for SimRegistration {
     }
 
     fn revoke(&self) -> Result<()> {
-        if self.revoked.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        let device = self.card.device();
-        device.enter(Call::Deregister, 0)?;
-        if self.adopted {
-            let misuse = "an adopted registration ends only with its allocation";
-            return Err(device.violation(Call::Deregister.name(), misuse));
-        }
-        let span = self.card.revoke(self.key);
-        self.revoked.store(true, Ordering::Release);
-        if let (Some(span), Some(callback)) = (span, &self.card.settings.on_deregister) {
-            callback(span);
-        }
-        Ok(())
+        self.ending.once(|| self.end())
     }
 }
 

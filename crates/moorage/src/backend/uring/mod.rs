@@ -30,8 +30,8 @@
 //! - Deregistering neither cancels nor awaits an operation. Keep the memory until its completion
 //!   arrives.
 //! - Pinned pages count against `RLIMIT_MEMLOCK`, summed over all the user's processes, unless the
-//!   ring's maker had `CAP_IPC_LOCK`. Older kernels, such as 6.1, give the count back about a second
-//!   after a deregistration.
+//!   ring's maker had `CAP_IPC_LOCK`. A page counts once for each registration that has it. Older
+//!   kernels, such as 6.1, give the count back about a second after a deregistration.
 //! - A ring made with `IORING_SETUP_SINGLE_ISSUER` refuses other threads, so memory must be
 //!   registered and deregistered on the thread that submits.
 
@@ -44,6 +44,7 @@ use rustix::io::Errno;
 use rustix::io_uring::{io_uring_params, io_uring_setup};
 
 use self::table::Table;
+use crate::backend::ending::Ending;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::region::{Access, Domain, Registration};
@@ -116,12 +117,17 @@ unsafe impl Domain for FixedBuffers {
         1 << 30
     }
 
+    /// Each slot pins its pages for itself, and an operation names its slot.
+    fn allows_overlap(&self) -> bool {
+        true
+    }
+
     unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
         if access != Access::LOCAL {
             return Err(Error::Unsupported("io_uring has no peers to give remote rights".into()));
         }
         let index = self.0.fill(span)?;
-        Ok(Box::new(FixedBuffer { table: self.0.clone(), index }))
+        Ok(Box::new(FixedBuffer { table: self.0.clone(), index, ending: Ending::default() }))
     }
 }
 
@@ -130,10 +136,14 @@ unsafe impl Domain for FixedBuffers {
 pub struct FixedBuffer {
     table: Arc<Table>,
     index: u16,
+    ending: Ending,
 }
 
 impl FixedBuffer {
     /// The `buf_index` for a fixed read or write of any part of the registered span.
+    ///
+    /// Once the registration is [revoked](Registration::revoke), as when its pool sleeps, the slot is
+    /// empty or another registration's. The kernel refuses an operation outside a slot's span.
     #[inline]
     pub fn index(&self) -> u16 {
         self.index
@@ -146,7 +156,15 @@ impl Registration for FixedBuffer {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
-        self.table.clear(self.index)
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        true
+    }
+
+    fn revoke(&self) -> Result<()> {
+        self.ending.once(|| self.table.clear(self.index))
     }
 }
 

@@ -166,6 +166,11 @@ unsafe impl Domain for Card {
         self.pd.max_registration()
     }
 
+    /// Each region pins its pages for itself, and a work request names its key.
+    fn allows_overlap(&self) -> bool {
+        true
+    }
+
     unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
         self.pd.origin().check()?;
         if access.contains(Access::REMOTE_ATOMIC) && !self.pd.has_atomics() {

@@ -3,13 +3,14 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rdma_mummy_sys::{self as sys, ibv_access_flags as Flags};
 
 use super::device::ProtectionDomain;
 use super::refusal;
+use crate::backend::ending::Ending;
 use crate::error::Result;
 use crate::memory::Span;
 use crate::region::{Access, Registration};
@@ -19,17 +20,18 @@ const RELAXED: c_int = Flags::IBV_ACCESS_RELAXED_ORDERING.0 as c_int;
 /// A registration with [`Verbs`](super::Verbs). Reading its keys does not reach the driver.
 #[derive(Debug)]
 pub struct MemoryRegion {
-    /// Valid until `deregister`.
+    /// Valid until it has ended.
     mr: NonNull<sys::ibv_mr>,
     lkey: u32,
     /// Little-endian, as peers receive it.
     rkey: [u8; 4],
     pd: Arc<ProtectionDomain>,
+    ending: Ending,
 }
 
 // SAFETY: libibverbs lets any thread deregister a region.
 unsafe impl Send for MemoryRegion {}
-// SAFETY: shared references only copy fields that never change.
+// SAFETY: shared references never read through `mr`, and `ending` lets only one of them free it.
 unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
@@ -47,10 +49,13 @@ impl MemoryRegion {
 
     /// The `struct ibv_mr *`, valid while `self` lives. Do not deregister or change it.
     ///
+    /// The exception is a region that is [revoked](Registration::revoke), as when its pool sleeps.
+    /// That frees the struct, and this gives null from then on.
+    ///
     /// For a dma-buf, its `addr` field is an offset and not the span's address.
     #[inline]
     pub fn as_raw(&self) -> *mut c_void {
-        self.mr.as_ptr().cast()
+        if self.ending.has_ended() { ptr::null_mut() } else { self.mr.as_ptr().cast() }
     }
 
     /// # Safety
@@ -111,7 +116,7 @@ impl MemoryRegion {
         let mr = NonNull::new(mr).ok_or_else(io::Error::last_os_error)?;
         // SAFETY: the library has just filled it in.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { mr.read() };
-        Ok(Self { mr, lkey, rkey: rkey.to_le_bytes(), pd: pd.clone() })
+        Ok(Self { mr, lkey, rkey: rkey.to_le_bytes(), pd: pd.clone(), ending: Ending::default() })
     }
 }
 
@@ -121,9 +126,19 @@ impl Registration for MemoryRegion {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        true
+    }
+
+    fn revoke(&self) -> Result<()> {
         self.pd.origin().check()?;
-        // SAFETY: the region is ours, and taking `self` makes this its only release.
-        refusal::check("ibv_dereg_mr", unsafe { sys::ibv_dereg_mr(self.mr.as_ptr()) })
+        self.ending.once(|| {
+            // SAFETY: the region is ours, and no earlier call has released it.
+            refusal::check("ibv_dereg_mr", unsafe { sys::ibv_dereg_mr(self.mr.as_ptr()) })
+        })
     }
 }
 
