@@ -92,6 +92,7 @@ fn the_users_context_is_used_and_given_back(settings: Settings) {
         for round in 0..2 {
             // SAFETY: the context outlives the round, and only this thread uses it.
             let ucx = unsafe { Ucx::from_raw(context.handle, owner.clone()) }.unwrap();
+            assert!(!ucx.domain().allows_overlap());
             let memory = Exposed::new(&ucx, Backing::Registered, 4096);
             let window = target.window(&ucx);
             drop(ucx);

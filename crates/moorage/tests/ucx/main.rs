@@ -9,6 +9,7 @@ mod harness;
 mod lifetime;
 mod loading;
 mod memory;
+mod overlap;
 mod peers;
 mod progress;
 mod transfer;

@@ -38,6 +38,7 @@ fn has_context() -> bool {
 fn a_gpu_is_current_for_its_registration_and_for_progress_on_any_thread() {
     isolated(SHM, || {
         let ucx = Ucx::open().unwrap();
+        assert!(!ucx.domain().allows_overlap());
         // SAFETY: the bytes are never freed.
         let registration = unsafe { ucx.domain().register(on_gpu(4096), Access::LOCAL) }.unwrap();
         ucx.progress().unwrap();

@@ -11,5 +11,6 @@ mod heap;
 mod keys;
 mod limits;
 mod losses;
+mod overlap;
 mod support;
 mod transfers;

@@ -24,6 +24,10 @@ pub(crate) const CARD: Settings = &[
     ("UCX_UD_ETH_DGID_CHECK", "n"),
 ];
 
+/// As [`CARD`], with UCX's caches on, as they are by default in a program's own context.
+pub(crate) const CACHING_CARD: Settings =
+    &[CARD[0], CARD[1], CARD[2], CARD[3], ("UCX_RCACHE_ENABLE", "y")];
+
 /// UCX 1.13 ignores the handle of a transfer's local side, and registers those bytes again.
 pub(crate) fn is_oldest_ucx() -> bool {
     Ucx::version().unwrap().starts_with("1.13.")

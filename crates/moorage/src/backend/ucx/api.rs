@@ -179,6 +179,7 @@ bindings! {
     }
     optional {
         fn ucs_debug_disable_signal(signal: c_int);
+        fn ucm_vm_munmap(address: *mut c_void, len: usize);
     }
 }
 
@@ -250,7 +251,9 @@ mod tests {
         let mut declarations = Api::declarations();
         // Proves that these are the headers of the library that the other tests load.
         declarations.constant("UCP_API_MINOR", Api::get().unwrap().version()[1].into());
-        declarations
-            .check(&["ucp/api/ucp.h", "ucs/debug/debug.h"], &[&format!("-I{prefix}/include")]);
+        declarations.check(
+            &["ucp/api/ucp.h", "ucs/debug/debug.h", "ucm/api/ucm.h"],
+            &[&format!("-I{prefix}/include")],
+        );
     }
 }

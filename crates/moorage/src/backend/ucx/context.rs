@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::{env, io, mem, ptr, slice};
 
-use super::NAME;
 use super::api::{self, *};
 use super::refusal::Refusal;
-use super::settings::{Settings, count_cards};
+use super::settings::{Settings, count_cards, has_knem_cache};
+use super::{NAME, caches};
 use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::Access;
@@ -25,10 +25,13 @@ pub(super) struct Context {
     pub(super) cards: usize,
     /// As in [`Settings`]. The user's own context is taken to have UCX's cache.
     pub(super) registers_each_transfer: bool,
+    /// As in [`Settings`].
+    shares_keys: bool,
+    /// Whether its mappings are independent even where they overlap. If not, a cache may hold them.
+    pub(super) allows_overlap: bool,
     /// What keeps the user's context alive, or `None` for our own.
     owner: Option<Box<dyn Any + Send>>,
-    /// The length and UCX memory type of each live mapping.
-    mappings: BTreeMap<Mapping, (usize, c_uint)>,
+    mappings: BTreeMap<Mapping, Coverage>,
     /// No mapping has ever been longer.
     longest: usize,
 }
@@ -40,10 +43,19 @@ pub(super) struct Mapping {
     pub(super) handle: Address,
 }
 
+/// What a live mapping covers.
+#[derive(Debug)]
+struct Coverage {
+    len: usize,
+    memory_type: c_uint,
+    /// Whether it waits for its transfers to end, and so takes no new ones.
+    is_closing: bool,
+}
+
 impl Context {
     pub(super) fn new(api: &'static Api, detects_dead_peers: bool) -> Result<Self> {
         let cards = count_cards();
-        let Settings { changes, registers_each_transfer } =
+        let Settings { changes, registers_each_transfer, shares_keys } =
             Settings::choose(api.version(), cards > 0, detects_dead_peers, |it| env::var(it).ok());
         let params = ContextParams {
             field_mask: UCP_PARAM_FIELD_FEATURES,
@@ -66,8 +78,13 @@ impl Context {
             name: NAME.to_owned(),
             reason: format!("{error}; check UCX_TLS and UCX_NET_DEVICES"),
         })?;
-        let (mappings, longest) = Default::default();
-        Ok(Self { api, handle, cards, registers_each_transfer, owner: None, mappings, longest })
+        let mut context = Self::assuming_caches(api, handle, cards, None);
+        context.registers_each_transfer = registers_each_transfer;
+        context.shares_keys = shares_keys;
+        // UCX's GPU transports pin host memory by address, and have caches of their own.
+        let has_gpu = context.memory_types()? != 1 << UCS_MEMORY_TYPE_HOST;
+        context.allows_overlap = !shares_keys && !has_knem_cache(api.version()) && !has_gpu;
+        Ok(context)
     }
 
     /// # Safety
@@ -78,9 +95,26 @@ impl Context {
         handle: *mut api::Context,
         owner: Box<dyn Any + Send>,
     ) -> Self {
-        let (cards, owner) = (count_cards(), Some(owner));
-        let (mappings, longest) = Default::default();
-        Self { api, handle, cards, registers_each_transfer: false, owner, mappings, longest }
+        Self::assuming_caches(api, handle, count_cards(), Some(owner))
+    }
+
+    fn assuming_caches(
+        api: &'static Api,
+        handle: *mut api::Context,
+        cards: usize,
+        owner: Option<Box<dyn Any + Send>>,
+    ) -> Self {
+        Self {
+            api,
+            handle,
+            cards,
+            registers_each_transfer: false,
+            shares_keys: true,
+            allows_overlap: false,
+            owner,
+            mappings: BTreeMap::new(),
+            longest: 0,
+        }
     }
 
     /// A bit for each UCX memory type that it can handle.
@@ -135,7 +169,7 @@ impl Context {
             })
         }?;
         let mapping = Mapping { start: start.unwrap_or(found), handle: Address::of(handle) };
-        self.mappings.insert(mapping, (len, memory_type));
+        self.mappings.insert(mapping, Coverage { len, memory_type, is_closing: false });
         self.longest = self.longest.max(len);
         Ok((mapping, key))
     }
@@ -163,10 +197,19 @@ impl Context {
     ///
     /// `map` made it, no request uses it, and if UCX allocated the bytes nothing uses them either.
     pub(super) unsafe fn unmap(&mut self, mapping: Mapping) -> Result<usize> {
+        let len = self.mappings.get(&mapping).map_or(0, |it| it.len);
+        if !self.allows_overlap {
+            caches::invalidate(self.api, mapping.start, len);
+        }
         // SAFETY: the caller vouches that the handle is live and idle.
         let status = unsafe { (self.api.ucp_mem_unmap)(self.handle, mapping.handle.as_ptr()) };
         self.api.check("ucp_mem_unmap", status)?;
-        Ok(self.mappings.remove(&mapping).map_or(0, |(len, _)| len))
+        self.mappings.remove(&mapping);
+        if self.shares_keys {
+            // SAFETY: the context is live, and `self` is borrowed exclusively.
+            unsafe { caches::sweep(self.api, self.handle) };
+        }
+        Ok(len)
     }
 
     /// The live mapping with this handle, which starts at or before `address`.
@@ -178,14 +221,46 @@ impl Context {
     /// The handle of a mapping that holds all of `span`, if one of the nearest does.
     #[inline]
     pub(super) fn covering(&self, span: Span, memory_type: c_uint) -> Option<Address> {
-        let last = Mapping { start: span.address, handle: Address(usize::MAX) };
-        let end = span.address.0.checked_add(span.len)?;
-        (self.mappings.range(..=last).rev().take(MOST_TRIED))
-            .take_while(|(mapping, _)| end - mapping.start.0 <= self.longest)
-            .find(|&(mapping, &(len, its_type))| {
-                end - mapping.start.0 <= len && its_type == memory_type
-            })
-            .map(|(mapping, _)| mapping.handle)
+        let mut found = self.all_covering(span.address, span.len, MOST_TRIED);
+        found.find(|(_, it)| it.memory_type == memory_type).map(|(mapping, _)| mapping.handle)
+    }
+
+    /// The handle of a mapping other than `mapping` that holds the `len` bytes at `start`.
+    pub(super) fn other_covering(
+        &self,
+        mapping: Mapping,
+        start: Address,
+        len: usize,
+    ) -> Option<Address> {
+        let found = self.all_covering(start, len, usize::MAX);
+        found.map(|(other, _)| other.handle).find(|&handle| handle != mapping.handle)
+    }
+
+    /// The open mappings that hold the `len` bytes at `start`, among the `most` nearest.
+    #[inline]
+    fn all_covering(
+        &self,
+        start: Address,
+        len: usize,
+        most: usize,
+    ) -> impl Iterator<Item = (&Mapping, &Coverage)> {
+        let last = Mapping { start, handle: Address(usize::MAX) };
+        let end = start.0.saturating_add(len);
+        (self.mappings.range(..=last).rev().take(most))
+            .take_while(move |(mapping, _)| end - mapping.start.0 <= self.longest)
+            .filter(move |(mapping, it)| end - mapping.start.0 <= it.len && !it.is_closing)
+    }
+
+    /// Keeps later transfers off a mapping.
+    pub(super) fn close(&mut self, mapping: Mapping) {
+        self.mappings.entry(mapping).and_modify(|it| it.is_closing = true);
+    }
+
+    /// Whether a transfer gives UCX the handle of its local side. Only a card needs it, and where
+    /// mappings overlap it would tie the transfer to one that its caller knows nothing of.
+    #[inline]
+    pub(super) fn passes_handles(&self) -> bool {
+        self.cards > 0 || !self.allows_overlap
     }
 }
 

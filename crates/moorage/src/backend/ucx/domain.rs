@@ -1,11 +1,13 @@
 //! Registering memory with UCX.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use super::NAME;
 use super::context::Mapping;
 use super::worker::Worker;
+use crate::backend::ending::Ending;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::region::{Access, Domain, Registration};
@@ -25,6 +27,10 @@ unsafe impl Domain for UcxDomain {
         self.0.memory_type(memory).is_ok()
     }
 
+    fn allows_overlap(&self) -> bool {
+        self.0.allows_overlap
+    }
+
     unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
         if span.len == 0 || span.address.0 == 0 {
             return Err(Error::invalid("span", "it is empty, or starts at address 0"));
@@ -35,7 +41,7 @@ unsafe impl Domain for UcxDomain {
         // SAFETY: the caller vouches that the span is mapped.
         let (mapping, key) =
             unsafe { state.context.map(Some(span.address), span.len, memory_type, access) }?;
-        Ok(Box::new(UcxRegistration { worker: Some(self.0.clone()), mapping, key }))
+        Ok(Box::new(UcxRegistration::new(Some(self.0.clone()), mapping, key)))
     }
 }
 
@@ -43,16 +49,23 @@ unsafe impl Domain for UcxDomain {
 #[derive(Debug)]
 pub struct UcxRegistration {
     /// `None` if the handle belongs to an allocation, whose release ends it.
-    pub(super) worker: Option<Arc<Worker>>,
-    pub(super) mapping: Mapping,
-    pub(super) key: Box<[u8]>,
+    worker: Option<Arc<Worker>>,
+    mapping: Mapping,
+    key: Box<[u8]>,
+    ending: Ending,
 }
 
 impl UcxRegistration {
+    pub(super) fn new(worker: Option<Arc<Worker>>, mapping: Mapping, key: Box<[u8]>) -> Self {
+        Self { worker, mapping, key, ending: Ending::default() }
+    }
+
     /// The `ucp_mem_h`, for the `memh` of your own requests on the same context. It is valid until
     /// the memory is deregistered or released. Do not unmap it.
+    ///
+    /// It is null once the registration is [revoked](Registration::revoke), as when its pool sleeps.
     pub fn as_raw(&self) -> *mut c_void {
-        self.mapping.handle.as_ptr()
+        if self.ending.has_ended() { ptr::null_mut() } else { self.mapping.handle.as_ptr() }
     }
 }
 
@@ -62,10 +75,18 @@ impl Registration for UcxRegistration {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
+        self.revoke()
+    }
+
+    fn is_revocable(&self) -> bool {
+        self.worker.is_some()
+    }
+
+    fn revoke(&self) -> Result<()> {
         let Some(worker) = &self.worker else {
             return Err(Error::invalid("registration", "it ends when its allocation is released"));
         };
-        // SAFETY: the mapping is of the caller's bytes on this worker, and `self` is consumed.
-        unsafe { worker.lock()?.unmap(self.mapping) }.map(drop)
+        // SAFETY: the mapping is of the caller's bytes on this worker, and no earlier call ended it.
+        self.ending.once(|| unsafe { worker.deregister(self.mapping) })
     }
 }

@@ -43,6 +43,7 @@
 // operation, start in `rma`.
 mod api;
 mod builder;
+mod caches;
 mod context;
 mod domain;
 mod keys;
@@ -110,7 +111,7 @@ impl Ucx {
     /// `owner` is dropped once Moorage is done with the context, which can be long after this
     /// value is gone, and is never if a registration leaks. Moorage does not clean the context up.
     /// The context keeps your settings, so with UCX's registration cache on, a key may outlive its
-    /// registration.
+    /// registration while another of the same pages lives.
     ///
     /// # Safety
     ///
@@ -136,7 +137,11 @@ impl Ucx {
     /// The domain `ucx`, always the same `Arc`. Its registrations are [`UcxRegistration`]s.
     ///
     /// It supports host memory, and CUDA and ROCm memory if UCX found the driver. Deregistering is
-    /// [`Error::Busy`] while an unflushed put or get uses the bytes as its local side.
+    /// [`Error::Busy`] while an unflushed put or get uses the bytes as its local side, and no other
+    /// registration has them.
+    ///
+    /// It [allows overlap](Domain::allows_overlap) unless the context is yours, has a registration
+    /// cache or has found a GPU.
     pub fn domain(&self) -> Arc<dyn Domain> {
         self.domain.clone()
     }

@@ -41,9 +41,20 @@ struct Request {
 #[derive(Debug, Default)]
 pub(super) struct Uses {
     pub(super) key: Option<Address>,
-    pub(super) mapping: Option<Address>,
+    pub(super) local: Option<Local>,
     pub(super) piece: Option<Piece>,
     pub(super) _operands: Option<Arc<[AtomicU64; 2]>>,
+}
+
+/// The local side of a transfer, and the mapping that must last for it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Local {
+    pub(super) start: Address,
+    pub(super) len: usize,
+    /// The `ucp_mem_h`.
+    pub(super) mapping: Address,
+    /// Whether UCX was given that handle. If not, any mapping of these bytes can take its place.
+    pub(super) is_bound: bool,
 }
 
 /// What UCX's error callback writes.
@@ -195,7 +206,7 @@ impl Peer {
         self.api.check(call, self.failure())
     }
 
-    /// Starts a transfer whose local side has this UCX memory type, and perhaps this `ucp_mem_h`.
+    /// Starts a transfer whose local side has this UCX memory type, and is perhaps `mapped`.
     ///
     /// # Safety
     ///
@@ -206,9 +217,10 @@ impl Peer {
         &mut self,
         Transfer { direction, local, len, remote, key }: Transfer,
         memory_type: c_uint,
-        mapping: Option<Address>,
+        mapped: Option<Local>,
         piece: Option<Piece>,
     ) -> Result<(), Status> {
+        let mapping = mapped.filter(|it| it.is_bound).map(|it| it.mapping);
         let params = RequestParams {
             op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE
                 | mapping.map_or(0, |_| UCP_OP_ATTR_FIELD_MEMH),
@@ -230,7 +242,7 @@ impl Peer {
         });
         match (outcome, piece) {
             (Ok(Some(handle)), piece) => {
-                self.track(handle, Uses { key: Some(key), mapping, piece, _operands: None });
+                self.track(handle, Uses { key: Some(key), local: mapped, piece, _operands: None });
             }
             // SAFETY: it has ended at once, so before any flush that covers it.
             (_, Some(piece)) => self.emptied_slots.push(unsafe { piece.finish(outcome.is_ok()) }),
@@ -359,8 +371,9 @@ impl Peer {
         }
     }
 
-    pub(super) fn uses_mapping(&self, handle: Address) -> bool {
-        self.requests.iter().any(|request| request.uses.mapping == Some(handle))
+    /// The mapped local side of each transfer in progress.
+    pub(super) fn locals(&mut self) -> impl Iterator<Item = &mut Local> {
+        self.requests.iter_mut().filter_map(|request| request.uses.local.as_mut())
     }
 
     /// Has [`destroy_retired_keys`](Self::destroy_retired_keys) destroy a key.

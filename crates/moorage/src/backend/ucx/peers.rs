@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use super::api::Status;
 use super::context::Context;
-use super::peer::Peer;
+use super::peer::{Local, Peer};
 use super::staging::Slots;
 use super::table::Table;
 use crate::error::Result;
@@ -226,8 +226,15 @@ impl Peers {
         self.busy.is_empty()
     }
 
-    pub(super) fn use_mapping(&self, handle: Address) -> bool {
-        self.busy.iter().any(|&index| self[index].uses_mapping(handle))
+    /// Visits the local side of each transfer in progress that holds the mapping `handle`.
+    pub(super) fn for_each_holder(&mut self, handle: Address, mut visit: impl FnMut(&mut Local)) {
+        for &index in &self.busy {
+            self.entries[index]
+                .peer
+                .locals()
+                .filter(|it| it.mapping == handle)
+                .for_each(&mut visit);
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::NAME;
 use super::api::*;
 use super::locked::Locked;
-use super::peer::{Direction, FLUSH, Transfer, Uses};
+use super::peer::{Direction, FLUSH, Local, Transfer, Uses};
 use super::worker::{State, Worker};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
@@ -179,7 +179,12 @@ impl UcxWindow {
         let (peer, key) = (&mut peers[index], keys[self.key].handle);
         let transfer = Transfer { direction, local: local.address, len: local.len, remote, key };
         // With the handle, a card need not register the local bytes again.
-        let mapping = context.covering(local, memory_type);
+        let mapping = context.covering(local, memory_type).map(|mapping| Local {
+            start: local.address,
+            len: local.len,
+            mapping,
+            is_bound: context.passes_handles(),
+        });
         let is_staged = self.worker.registers_each_transfer
             && mapping.is_none()
             && self.mapped.is_none()

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_uint};
 use std::fs;
+use std::path::Path;
 
 /// The changes for one context, and what follows from them.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -10,6 +11,8 @@ pub(super) struct Settings {
     pub(super) changes: Vec<(&'static CStr, &'static CStr)>,
     /// Whether a transfer from unregistered memory would register it with a card each time.
     pub(super) registers_each_transfer: bool,
+    /// Whether mappings of host memory may share a key or pinned pages, as in a cache.
+    pub(super) shares_keys: bool,
 }
 
 impl Settings {
@@ -29,8 +32,12 @@ impl Settings {
         };
         // UCX's cache would keep keys alive, and pages pinned, after deregistration.
         change("", "RCACHE_ENABLE", c"RCACHE_ENABLE", c"n");
-        let is_cache_off = variable("UCX_RCACHE_ENABLE")
-            .is_none_or(|value| ["n", "no", "off", "0"].contains(&&*value.to_lowercase()));
+        let is_off = |name| {
+            variable(name).is_none_or(|it| ["n", "no", "off", "0"].contains(&&*it.to_lowercase()))
+        };
+        let is_cache_off = is_off("UCX_RCACHE_ENABLE");
+        // With global addressing, one key opens the whole process.
+        let mut shares_keys = !is_cache_off || !is_off("UCX_GVA_ENABLE");
         // Older releases warn about a setting that no transport took, hence the conditions.
         let registers_each_transfer = has_card && is_cache_off;
         if registers_each_transfer {
@@ -50,13 +57,16 @@ impl Settings {
             // These releases have a second cache, in their InfiniBand layer.
             if version < [1, 16, 0] {
                 change("IB_", "REG_METHODS", c"REG_METHODS", c"direct");
+                let methods =
+                    variable("UCX_IB_REG_METHODS").or_else(|| variable("UCX_REG_METHODS"));
+                shares_keys |= methods.is_some_and(|it| it != "direct");
             }
         }
         // Otherwise an endpoint that detects dead peers cannot use shared memory.
         if detects_dead_peers && variable("UCX_TLS").is_none_or(|it| allows_shared_memory(&it)) {
             change("MM_", "ERROR_HANDLING", c"MM_ERROR_HANDLING", c"y");
         }
-        Self { changes, registers_each_transfer }
+        Self { changes, registers_each_transfer, shares_keys }
     }
 }
 
@@ -76,13 +86,22 @@ pub(super) fn count_cards() -> usize {
     files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs")).count()
 }
 
+/// Whether UCX may copy through the kernel module KNEM, for which it has one more cache before 1.16.
+pub(super) fn has_knem_cache(version: [c_uint; 3]) -> bool {
+    version < [1, 16, 0] && Path::new("/dev/knem").exists()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn changed(minor: c_uint, has_card: bool, set: &[(&str, &str)]) -> String {
+    fn chosen(minor: c_uint, has_card: bool, set: &[(&str, &str)]) -> Settings {
         let variable = |name: &str| set.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
-        let changes = Settings::choose([1, minor, 0], has_card, false, variable).changes;
+        Settings::choose([1, minor, 0], has_card, false, variable)
+    }
+
+    fn changed(minor: c_uint, has_card: bool, set: &[(&str, &str)]) -> String {
+        let changes = chosen(minor, has_card, set).changes;
         changes.iter().map(|it| it.0.to_str().unwrap()).collect::<Vec<_>>().join(" ")
     }
 
@@ -104,6 +123,15 @@ mod tests {
         assert_eq!(changed(13, true, &[("UCX_IB_REG_METHODS", "rcache")]), "RCACHE_ENABLE");
         let growth = [("UCX_MEM_REG_GROWTH", "1ns")];
         assert_eq!(changed(22, true, &growth), "RCACHE_ENABLE IB_MEM_REG_OVERHEAD");
+    }
+
+    #[test]
+    fn keys_are_shared_only_if_the_user_turns_a_cache_on() {
+        assert!(!chosen(13, true, &[]).shares_keys && !chosen(22, true, &[]).shares_keys);
+        assert!(!chosen(13, true, &[("UCX_IB_REG_METHODS", "direct")]).shares_keys);
+        assert!(chosen(13, true, &[("UCX_REG_METHODS", "rcache,direct")]).shares_keys);
+        assert!(chosen(22, false, &[("UCX_RCACHE_ENABLE", "try")]).shares_keys);
+        assert!(chosen(22, true, &[("UCX_GVA_ENABLE", "auto")]).shares_keys);
     }
 
     #[test]

@@ -41,7 +41,7 @@ impl UcxSource {
         allocation.registration = Some(Adopted {
             domain: self.domain.clone(),
             access: self.access,
-            registration: Box::new(UcxRegistration { worker: None, mapping, key }),
+            registration: Box::new(UcxRegistration::new(None, mapping, key)),
         });
         Ok(Some(allocation))
     }

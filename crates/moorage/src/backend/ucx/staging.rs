@@ -8,7 +8,7 @@ use std::alloc::{self, Layout};
 
 use super::api::*;
 use super::context::{Context, Mapping};
-use super::peer::{Direction, Peer, Transfer};
+use super::peer::{Direction, Local, Peer, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::Address;
 use crate::region::Access;
@@ -119,7 +119,8 @@ impl Slots {
                 }
                 let (staged, piece) =
                     (Transfer { local: start, ..transfer }, Piece { slot, transfer });
-                peer.start(staged, UCS_MEMORY_TYPE_HOST, Some(handle), Some(piece))
+                let local = Local { start, len: transfer.len, mapping: handle, is_bound: true };
+                peer.start(staged, UCS_MEMORY_TYPE_HOST, Some(local), Some(piece))
             };
             // The call that asked for the transfer has returned, so the next flush must tell.
             if let Err(status) = started {

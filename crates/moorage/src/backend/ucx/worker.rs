@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use std::{fmt, ptr, slice};
 
 use super::api::{self, *};
@@ -20,13 +21,16 @@ use crate::backend::host::backable_memory;
 use crate::error::{Error, Result};
 use crate::memory::MemoryType;
 use crate::process::Origin;
-use crate::sync::{Ceiling, lock};
+use crate::sync::{Ceiling, Deadline, lock};
 
 /// One in this many operations makes progress, so that a thread which polls with operations that
 /// complete at once still serves its peers.
 const CALLS_PER_PROGRESS: u32 = 32;
 /// One progress visits no more endpoints than this, however many dead peers left work unfinished.
 const TURNS_PER_PROGRESS: usize = 8;
+/// How long a deregistration waits for transfers that could have used another mapping.
+const PATIENCE: Duration = Duration::from_secs(10);
+const BUSY: Error = Error::Busy("a UCX transfer");
 
 /// What every object of one [`Ucx`](super::Ucx) shares, so that they can drop in any order.
 pub(super) struct Worker {
@@ -35,6 +39,7 @@ pub(super) struct Worker {
     /// The bytes that its sources have allocated.
     pub(super) promised: Ceiling,
     pub(super) registers_each_transfer: bool,
+    pub(super) allows_overlap: bool,
     memory_types: u64,
     origin: Origin,
     progress_thread: Option<ProgressThread>,
@@ -65,7 +70,7 @@ unsafe impl Send for State {}
 impl Worker {
     pub(super) fn new(context: Context, options: &UcxBuilder) -> Result<Self> {
         let (api, memory_types) = (context.api, context.memory_types()?);
-        let registers_each_transfer = context.registers_each_transfer;
+        let Context { registers_each_transfer, allows_overlap, .. } = context;
         let state = State::new(context, options.detects_dead_peers)?;
         let (address, state) = (Arc::clone(&state.own_address), Arc::new(Mutex::new(state)));
         let start = |pause| ProgressThread::start(Arc::clone(&state), pause);
@@ -74,6 +79,7 @@ impl Worker {
             address,
             promised: Ceiling::new(backable_memory()),
             registers_each_transfer,
+            allows_overlap,
             memory_types,
             origin: Origin::here(),
             progress_thread: options.progress_pause.map(start).transpose()?,
@@ -99,6 +105,29 @@ impl Worker {
     pub(super) fn progress(&self) -> Result<()> {
         self.lock()?.progress();
         Ok(())
+    }
+
+    /// Ends a mapping of the caller's bytes.
+    ///
+    /// A transfer finds its local mapping by address. Where mappings overlap, it may hold one that
+    /// is rightly ending, while its bytes stay registered through another. That is no misuse, so
+    /// this waits for such a transfer.
+    ///
+    /// # Safety
+    ///
+    /// It is live on this context, and UCX did not allocate its bytes.
+    pub(super) unsafe fn deregister(&self, mapping: Mapping) -> Result<()> {
+        let has_ended = Deadline::after(PATIENCE).poll(|| {
+            let mut state = self.lock()?;
+            if state.move_transfers_off(mapping)? {
+                // SAFETY: the caller's promise.
+                return unsafe { state.unmap(mapping) }.map(|_| true);
+            }
+            state.context.close(mapping);
+            state.progress();
+            Ok(false)
+        })?;
+        has_ended.then_some(()).ok_or(BUSY)
     }
 }
 
@@ -213,6 +242,21 @@ impl State {
         self.peers.hold_or_connect(address, connect)
     }
 
+    /// Has a mapping's transfers hold another, and tells whether all could. One whose bytes have no
+    /// other mapping is an error.
+    fn move_transfers_off(&mut self, mapping: Mapping) -> Result<bool> {
+        self.advance(usize::MAX);
+        let (mut is_needed, mut is_bound) = (false, false);
+        self.peers.for_each_holder(mapping.handle, |local| {
+            match self.context.other_covering(mapping, local.start, local.len) {
+                None => is_needed = true,
+                Some(_) if local.is_bound => is_bound = true,
+                Some(other) => local.mapping = other,
+            }
+        });
+        if is_needed { Err(BUSY) } else { Ok(!is_bound) }
+    }
+
     /// Ends a mapping, unless a transfer still uses its handle. Gives its length.
     ///
     /// # Safety
@@ -220,8 +264,10 @@ impl State {
     /// It is live on this context, and if UCX allocated the bytes their owner is done with them.
     pub(super) unsafe fn unmap(&mut self, mapping: Mapping) -> Result<usize> {
         self.advance(usize::MAX);
-        if self.peers.use_mapping(mapping.handle) {
-            return Err(Error::Busy("a UCX transfer"));
+        let mut is_held = false;
+        self.peers.for_each_holder(mapping.handle, |_| is_held = true);
+        if is_held {
+            return Err(BUSY);
         }
         // SAFETY: no request uses it, and the caller vouches for the rest.
         unsafe { self.context.unmap(mapping) }
