@@ -48,6 +48,38 @@ fn a_domain_that_changes_the_bytes_fails() {
     assert_eq!(failures_of(Arc::new(Wiping(sound))), ["registering leaves the bytes alone"]);
 }
 
+/// Claims to allow overlap, whatever the domain inside it does.
+#[derive(Debug)]
+struct Boasting(Arc<dyn Domain>);
+
+// SAFETY: the registrations are those of the domain inside.
+unsafe impl Domain for Boasting {
+    fn name(&self) -> &str {
+        "boasting"
+    }
+
+    fn supports(&self, memory: MemoryType) -> bool {
+        memory.is_host()
+    }
+
+    fn allows_overlap(&self) -> bool {
+        true
+    }
+
+    unsafe fn register(&self, span: Span, access: Access) -> Result<Box<dyn Registration>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.register(span, access) }
+    }
+}
+
+#[test]
+fn a_domain_that_wrongly_allows_overlap_fails() {
+    let exclusive = Sim::new().domain_builder().exclusive().build().unwrap().domain();
+    assert_eq!(failures_of(exclusive.clone()), [""; 0]);
+    let failures = failures_of(Arc::new(Boasting(exclusive)));
+    assert!(failures.contains(&"overlapping registrations end apart"), "{failures:?}");
+}
+
 #[test]
 fn every_kind_of_simulated_stream_conforms() {
     let mut report = Report::new();

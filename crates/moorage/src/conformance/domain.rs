@@ -1,25 +1,28 @@
 //! What every domain must do.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::probe::{Stop, Verdict, ensure, ensure_holds, pattern};
 use crate::device::Transport;
 use crate::error::{Error, Result};
-use crate::memory::{Chunk, Source, Span};
+use crate::memory::{Chunk, RemoteAddress, Source, Span};
 use crate::pool::{Pool, PoolBuilder};
-use crate::region::{Access, Descriptor, Domains, Region, Window};
+use crate::region::{Access, Descriptor, Domains, Region, Registration, Window};
 use crate::size::ByteSize;
 use crate::stream::Stream;
 
 type Check = fn(&Transport, &Arc<dyn Source>, &Stream) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 5] = [
+pub(super) const CHECKS: [(&str, Check); 7] = [
     ("registering leaves the bytes alone", registering_keeps_the_bytes),
     ("a region registers, and registers again", a_region_registers_again),
     ("a pool registers each segment once", segments_are_registered_once),
     ("puts and gets reach a lent buffer", transfers_reach_a_loan),
     ("atomics reach a lent buffer", atomics_reach_a_loan),
+    ("overlapping registrations end apart", overlapping_registrations_end_apart),
+    ("a revoked registration keeps its values", a_revoked_registration_keeps_its_values),
 ];
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -118,10 +121,10 @@ fn transfer(
     bytes: Vec<u8>,
     start: impl FnOnce(Span) -> Result<()>,
 ) -> Result<Vec<u8>> {
-    let mut bytes = std::mem::ManuallyDrop::new(bytes);
+    let mut bytes = ManuallyDrop::new(bytes);
     start(Span::host(std::ptr::from_mut(bytes.as_mut_slice())))?;
     window.flush(PATIENCE)?;
-    Ok(std::mem::ManuallyDrop::into_inner(bytes))
+    Ok(ManuallyDrop::into_inner(bytes))
 }
 
 fn transfers_reach_a_loan(transport: &Transport, source: &Arc<dyn Source>, on: &Stream) -> Verdict {
@@ -156,4 +159,88 @@ fn atomics_reach_a_loan(transport: &Transport, source: &Arc<dyn Source>, on: &St
         window.flush(PATIENCE)?;
         ensure(seen == [7, 10, 10], "an atomic operation returned the wrong value")
     })
+}
+
+/// Registers `span`, for writing if the transport has a peer.
+///
+/// # Safety
+///
+/// The span stays mapped until the registration has ended.
+unsafe fn register(transport: &Transport, span: Span) -> Result<Box<dyn Registration>> {
+    let access = if transport.loopback.is_some() { Access::REMOTE_WRITE } else { Access::LOCAL };
+    // SAFETY: the caller's promise, and only the checks get the key.
+    unsafe { transport.domain.register(span, access) }
+}
+
+fn overlapping_registrations_end_apart(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    stream: &Stream,
+) -> Verdict {
+    if !transport.domain.allows_overlap() {
+        return Err(Stop::Skip("it does not allow overlap".into()));
+    }
+    let pool = small_pool(source).build()?;
+    // The offsets and lengths of a registration that ends, and of one that stays.
+    let (front, back, whole) = ((0, LEN * 2 / 3), (LEN / 3, LEN - LEN / 3), (0, LEN));
+    for (round, (gone, kept)) in
+        [(front, back), (front, whole), (whole, back), (whole, whole)].into_iter().enumerate()
+    {
+        // After a failure it may still be registered, so it is leaked.
+        let (mut buffer, mut expected) = (ManuallyDrop::new(pool.alloc(LEN)?), pattern(LEN, round));
+        buffer.upload(0, &expected, stream)?;
+        stream.synchronize()?;
+        let span = buffer.span().part(kept.0, kept.1)?;
+        // SAFETY: the buffer is dropped only once both have ended.
+        let (first, second) = unsafe {
+            (register(transport, buffer.span().part(gone.0, gone.1)?)?, register(transport, span)?)
+        };
+        first.deregister()?;
+        if let Some(rma) = &transport.loopback {
+            let (start, sent) = (RemoteAddress(span.address.0 as u64), pattern(span.len, 9));
+            expected[kept.0..][..span.len].copy_from_slice(&sent);
+            // SAFETY: the key is live and of this span, and `transfer` keeps the local bytes.
+            unsafe {
+                let window = rma.open(second.key(), start, span.len)?;
+                transfer(&*window, sent, |local| window.put(local, 0))?;
+            }
+        }
+        second.deregister()?;
+        ensure_holds(&ManuallyDrop::into_inner(buffer), &expected, stream)?;
+    }
+    Ok(())
+}
+
+fn a_revoked_registration_keeps_its_values(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    _: &Stream,
+) -> Verdict {
+    // After a failure it may still be registered, so it is leaked.
+    let buffer = ManuallyDrop::new(small_pool(source).build()?.alloc(LEN)?);
+    // SAFETY: the buffer is dropped only once the registration has ended.
+    let old = unsafe { register(transport, buffer.span()) }?;
+    if !old.is_revocable() {
+        old.deregister()?;
+        drop(ManuallyDrop::into_inner(buffer));
+        return Err(Stop::Skip("its registrations cannot be revoked".into()));
+    }
+    let key = old.key().to_vec();
+    old.revoke()?;
+    // SAFETY: as above.
+    let new = unsafe { register(transport, buffer.span()) }?;
+    // The new one may have the old one's handle, which neither of these may end.
+    old.revoke()?;
+    let has_kept_key = old.key() == key;
+    drop(old);
+    if let Some(rma) = &transport.loopback {
+        // SAFETY: the key is live and of this buffer, and `transfer` keeps the local bytes.
+        unsafe {
+            let window = rma.open(new.key(), RemoteAddress(buffer.address().0 as u64), LEN)?;
+            transfer(&*window, pattern(LEN, 4), |local| window.put(local, 0))?;
+        }
+    }
+    new.deregister()?;
+    drop(ManuallyDrop::into_inner(buffer));
+    ensure(has_kept_key, "revoking changed the key")
 }
