@@ -1,10 +1,12 @@
 //! Running a trace's operations on a pool.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use moorage::pool::Stats;
+use moorage::region::Domain;
 use moorage::{Buffer, Device, Pool, Stream};
 use moorage_cli::trace::{Op, Trace};
 
@@ -18,6 +20,7 @@ pub(super) struct Player<'a> {
     trace: &'a Trace,
     device: &'a Device,
     pool: &'a Pool,
+    domains: &'a [Arc<dyn Domain>],
     streams: Vec<Stream>,
     buffers: Vec<Option<Buffer>>,
     pub(super) verify: bool,
@@ -39,11 +42,16 @@ pub(super) struct Played {
 }
 
 impl<'a> Player<'a> {
-    pub(super) fn new(trace: &'a Trace, device: &'a Device, pool: &'a Pool) -> Result<Self> {
+    pub(super) fn new(
+        trace: &'a Trace,
+        device: &'a Device,
+        pool: &'a Pool,
+        domains: &'a [Arc<dyn Domain>],
+    ) -> Result<Self> {
         let streams = (0..trace.streams).map(|_| device.stream()).collect::<Result<_, _>>()?;
         let buffers = trace.allocations.iter().map(|_| None).collect();
         let (verify, keep_history, history) = Default::default();
-        Ok(Self { trace, device, pool, streams, buffers, verify, keep_history, history })
+        Ok(Self { trace, device, pool, domains, streams, buffers, verify, keep_history, history })
     }
 
     pub(super) fn play(mut self) -> Result<Played> {
@@ -77,6 +85,7 @@ impl<'a> Player<'a> {
             for (offset, stamp) in stamps(buffer.len(), allocation) {
                 buffer.upload(offset, &stamp, stream)?;
             }
+            check_keys(&buffer, self.domains)?;
         }
         // With one stream, the use at the free covers this one.
         if self.streams.len() > 1 {
@@ -113,6 +122,16 @@ fn check_stamps(buffer: &Buffer, allocation: u32, stream: &Stream) -> Result<()>
         let mut found = vec![0; stamp.len()];
         buffer.download(offset, &mut found, stream)?;
         ensure!(found == stamp, "the buffer at {} was overwritten at {offset}", buffer.address());
+    }
+    Ok(())
+}
+
+/// Takes each key, as a program that moves the buffer would. The pool must then keep that key.
+fn check_keys(buffer: &Buffer, domains: &[Arc<dyn Domain>]) -> Result<()> {
+    for domain in domains.iter().filter(|_| !buffer.is_empty()) {
+        let registration = buffer.domains().and_then(|all| buffer.registration(all.id_of(domain)?));
+        let (address, name) = (buffer.address(), domain.name());
+        ensure!(registration.is_some(), "the buffer at {address} is not registered with {name}");
     }
     Ok(())
 }

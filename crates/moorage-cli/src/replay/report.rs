@@ -1,7 +1,9 @@
 //! What a replay prints.
 
 use std::fmt;
+use std::sync::Arc;
 
+use moorage::region::Domain;
 use moorage::{ByteSize, Device, Pool};
 use moorage_cli::trace::Trace;
 use serde::Serialize;
@@ -16,6 +18,9 @@ pub(super) struct Report<'a> {
     trace_devices: &'a [String],
     device: &'a str,
     memory: String,
+    domains: Vec<&'a str>,
+    /// Those of `domains` that keep a pool of pages from packing as tightly as it would alone.
+    domains_without_overlap: Vec<&'a str>,
     allocations: usize,
     frees: usize,
     unmatched_frees: usize,
@@ -37,6 +42,7 @@ impl<'a> Report<'a> {
         trace: &'a Trace,
         device: &'a Device,
         pool: &Pool,
+        domains: &'a [Arc<dyn Domain>],
         Played { elapsed, stats, .. }: &Played,
         verified: bool,
     ) -> Self {
@@ -46,6 +52,12 @@ impl<'a> Report<'a> {
             trace_devices: &trace.devices,
             device: device.name(),
             memory: pool.memory_type().kind.to_string(),
+            domains: domains.iter().map(|it| it.name()).collect(),
+            domains_without_overlap: domains
+                .iter()
+                .filter(|it| !it.allows_overlap())
+                .map(|it| it.name())
+                .collect(),
             allocations: trace.allocations.len(),
             frees: trace.frees(),
             unmatched_frees: trace.unmatched_frees,
@@ -83,6 +95,13 @@ impl fmt::Display for Report<'_> {
             )?;
         }
         row("device", format_args!("{} ({} memory)", self.device, self.memory))?;
+        if !self.domains.is_empty() {
+            let note = match self.domains_without_overlap.join(", ") {
+                names if names.is_empty() => names,
+                names => format!(" (keys cannot overlap in {names})"),
+            };
+            row("domains", format_args!("{}{note}", self.domains.join(", ")))?;
+        }
         row("operations", format_args!("{} allocations, {} frees", self.allocations, self.frees))?;
         if self.streams > 1 {
             row("streams", format_args!("{}", self.streams))?;
@@ -107,12 +126,17 @@ impl fmt::Display for Report<'_> {
             format_args!("{} ({} saved)", self.driver_calls, self.driver_calls_saved),
         )?;
         if self.registrations > 0 {
-            row("registrations", format_args!("{}", self.registrations))?;
+            let share = 100.0 * self.registrations as f64 / self.allocations as f64;
+            row(
+                "registrations",
+                format_args!("{} ({share:.2}% of allocations)", self.registrations),
+            )?;
         }
         let included = if self.verified { "growth and verification" } else { "growth" };
         row("time", format_args!("{:.0} ns per operation, {included} included", self.ns_per_op))?;
         if self.verified {
-            row("verified", format_args!("every buffer kept its stamps"))?;
+            let keys = if self.domains.is_empty() { "" } else { ", and had a key in each domain" };
+            row("verified", format_args!("every buffer kept its stamps{keys}"))?;
         }
         Ok(())
     }

@@ -110,3 +110,17 @@ fn a_recorded_trace_replays_as_it_ran() {
     );
     assert_eq!(parse(fs::read(second).unwrap()), parse(fs::read(first).unwrap()));
 }
+
+#[test]
+fn verifying_takes_a_key_in_each_domain() {
+    let flags = "--device host --domains sim,shm --verify";
+    let report = json(&mut replay(&data("mlp-cpu.json.gz"), flags));
+    assert_eq!(report["domains"], serde_json::json!(["shm", "sim"]));
+    assert!(report["verified"] == true && report["registrations"].as_u64() > Some(1), "{report}");
+}
+
+#[test]
+fn shared_memory_cannot_grow_by_pages() {
+    let flags = "--device host --domains shm --growth pages";
+    fails(&mut replay(&data("mlp-cpu.json.gz"), flags), 2, "cannot grow by pages");
+}
