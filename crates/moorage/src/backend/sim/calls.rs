@@ -60,9 +60,9 @@ calls! {
     Deregister => "deregister",
     /// `Inspector::inspect`.
     Inspect => "inspect",
-    /// `SharedMemory::export`.
+    /// `SharedMemory::export` and `Source::export`.
     Export => "export",
-    /// `SharedMemory::attach`.
+    /// `SharedMemory::attach` and `Source::import`.
     Attach => "attach",
     /// `SharedMemory::detach`.
     Detach => "detach",

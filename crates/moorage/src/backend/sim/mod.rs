@@ -77,6 +77,7 @@ mod cover;
 mod device;
 mod domain;
 mod graph;
+mod handles;
 mod holes;
 mod keys;
 mod memory;

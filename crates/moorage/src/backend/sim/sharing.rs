@@ -3,15 +3,16 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-
 use super::calls::{Call, exhausted};
 use super::device::Device;
 use super::source::{DeviceRange, check_pages};
 use super::space::Mapping;
+use crate::backend::host::memfd;
 use crate::error::{Error, Result, byte_count};
 use crate::memory::{Address, Export, Kind, MemoryType, SharedMemory, Sharing, Span};
 use crate::sync::lock;
+
+pub(super) const FILE_NAME: &str = "moorage-sim";
 
 #[derive(Debug)]
 pub(super) struct SimSharing(pub(super) Arc<Device>);
@@ -38,7 +39,7 @@ unsafe impl Sharing for SimSharing {
         check_rank(rank, ranks)?;
         let range = DeviceRange::new(device, Call::Allocate, len, self.granularity())?;
         let own = range.span.part(rank * size, size)?;
-        let file = sealed_file(size)?;
+        let file = memfd::create(FILE_NAME, size)?;
         let mapping = map(Call::Allocate, &file, size)?;
         lock(&device.memory).commit(Call::Allocate, own, Some(mapping))?;
         Ok(Box::new(Parts { range, own, file, attached: Vec::new() }))
@@ -70,7 +71,7 @@ unsafe impl SharedMemory for Parts {
         device.enter(Call::Attach, size)?;
         check_rank(rank, self.range.span.len / size)?;
         let file = match export {
-            Export::File(file) if is_part(&file, size) => file,
+            Export::File(file) if memfd::check(file.as_fd(), size).is_ok() => file,
             _ => {
                 let reason = format!("it is not a simulated part of {size} bytes");
                 return Err(Error::invalid("export", reason));
@@ -105,22 +106,7 @@ fn check_rank(rank: usize, ranks: usize) -> Result<()> {
     Ok(())
 }
 
-/// Its size is sealed, or whoever holds an export could truncate it under our mapping.
-fn sealed_file(size: usize) -> Result<OwnedFd> {
-    let file = fs::memfd_create("moorage-sim", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-        .map_err(|cause| Error::os("memfd_create", cause))?;
-    fs::ftruncate(&file, size as u64).map_err(|cause| Error::os("ftruncate", cause))?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-        .map_err(|cause| Error::os("fcntl(F_ADD_SEALS)", cause))?;
-    Ok(file)
-}
-
-fn is_part(file: &OwnedFd, size: usize) -> bool {
-    fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
-        && fs::fstat(file).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(size))
-}
-
-fn map(call: Call, file: &OwnedFd, size: usize) -> Result<Mapping> {
+pub(super) fn map(call: Call, file: &OwnedFd, size: usize) -> Result<Mapping> {
     Mapping::shared(file.as_fd(), size).map_err(|cause| match cause.raw_os_error() {
         Some(libc::ENOMEM) => exhausted(call, size, cause),
         _ => Error::os("mmap", cause),

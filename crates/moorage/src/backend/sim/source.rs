@@ -6,8 +6,12 @@ use std::sync::{Arc, Mutex};
 use super::Sim;
 use super::calls::{Call, exhausted};
 use super::device::Device;
+use super::handles::{Handles, Imported};
 use crate::error::{Error, Result, check_alignment};
-use crate::memory::{Address, Allocation, Kind, MemoryType, Reservation, Source, Span, Vendor};
+use crate::memory::{
+    Address, Allocation, ExportedPart, Kind, Mapped, MemoryType, Reservation, Source, Span, Vendor,
+    not_shareable,
+};
 use crate::sync::lock;
 
 const GRANULARITY: usize = 256;
@@ -34,6 +38,8 @@ fn grant_access(device: &Device, peer: MemoryType) -> Result<()> {
 pub(super) struct SimSource {
     device: Arc<Device>,
     memory: MemoryType,
+    /// What backs its memory, if it is shareable.
+    handles: Option<Arc<Handles>>,
 }
 
 impl SimSource {
@@ -42,7 +48,15 @@ impl SimSource {
             let reason = format!("{device} is address-only, so it has no {kind} memory");
             return Err(Error::Unsupported(reason));
         }
-        Ok(Self { device: Arc::clone(device), memory: device.memory_type(kind) })
+        Ok(Self { device: Arc::clone(device), memory: device.memory_type(kind), handles: None })
+    }
+
+    fn check_shares(&self) -> Result<()> {
+        if self.memory.is_gpu() && !self.device.settings.address_only {
+            return Ok(());
+        }
+        let reason = "a simulated device shares only device memory, and none if it is address-only";
+        Err(Error::Unsupported(reason.into()))
     }
 
     pub(super) fn span(&self, allocation: &Allocation) -> Span {
@@ -69,6 +83,7 @@ impl SimSource {
         }
         before();
         device.check_unused(Call::Release.name(), self.span(allocation));
+        self.handles.iter().for_each(|handles| handles.close(device, self.span(allocation)));
         // SAFETY: the caller says that nothing uses it.
         unsafe { lock(&device.memory).release(address, id) };
         Ok(())
@@ -98,11 +113,16 @@ unsafe impl Source for SimSource {
         }
         let len = size.checked_next_multiple_of(GRANULARITY);
         let len = len.ok_or_else(|| exhausted(Call::Allocate, size, "no address space is left"))?;
-        let mut memory = lock(&self.device.memory);
-        let (span, id) = memory.reserve(Call::Allocate, self.memory, len, alignment)?;
-        if let Err(cause) = memory.commit(Call::Allocate, span, None) {
+        let device = &self.device;
+        let (span, id) =
+            lock(&device.memory).reserve(Call::Allocate, self.memory, len, alignment)?;
+        let committed = match &self.handles {
+            Some(handles) => handles.commit(device, Call::Allocate, span, [len]),
+            None => lock(&device.memory).commit(Call::Allocate, span, None),
+        };
+        if let Err(cause) = committed {
             // SAFETY: nobody has seen the block.
-            unsafe { memory.release(span.address, id) };
+            unsafe { lock(&device.memory).release(span.address, id) };
             return Err(cause);
         }
         Ok(Allocation::new(span.address, len, id as usize))
@@ -134,7 +154,23 @@ unsafe impl Source for SimSource {
         check_pages("page", page, least)?;
         check_pages("size", size, page)?;
         let range = DeviceRange::new(&self.device, Call::Reserve, size, page)?;
-        Ok(Box::new(SimReservation { range, page, pieces: Mutex::default() }))
+        let handles = self.handles.clone();
+        Ok(Box::new(SimReservation { range, page, pieces: Mutex::default(), handles }))
+    }
+
+    fn shareable(&self) -> Result<Arc<dyn Source>> {
+        self.check_shares()?;
+        let (device, memory) = (Arc::clone(&self.device), self.memory);
+        Ok(Arc::new(Self { device, memory, handles: Some(Arc::default()) }))
+    }
+
+    unsafe fn export(&self, span: Span) -> Result<Vec<ExportedPart>> {
+        self.handles.as_ref().ok_or_else(|| not_shareable(self.memory))?.export(&self.device, span)
+    }
+
+    unsafe fn import(&self, parts: Vec<ExportedPart>, _: bool) -> Result<Box<dyn Mapped>> {
+        self.check_shares()?;
+        Ok(Box::new(Imported::new(&self.device, &parts)?))
     }
 
     fn is_alive(&self) -> bool {
@@ -181,6 +217,8 @@ struct SimReservation {
     page: usize,
     /// The end of each piece that goes back only whole, by its offset.
     pieces: Mutex<BTreeMap<usize, usize>>,
+    /// Its source's, if that is shareable.
+    handles: Option<Arc<Handles>>,
 }
 
 impl SimReservation {
@@ -191,6 +229,19 @@ impl SimReservation {
             check_pages("offset", offset, self.page)?;
         }
         self.range.span.part(offset, len)
+    }
+
+    /// Commits a run. If it is shareable, `objects` are the lengths of what backs it.
+    fn back(&self, offset: usize, len: usize, objects: impl Iterator<Item = usize>) -> Result<()> {
+        let (span, device) = (self.enter(Call::Commit, offset, len)?, &self.range.device);
+        if lock(&device.memory).committed_in(span) != 0 {
+            let misuse = format!("some of {len} bytes at {} are already committed", span.address);
+            return Err(device.violation(Call::Commit.name(), misuse));
+        }
+        match &self.handles {
+            Some(handles) => handles.commit(device, Call::Commit, span, objects),
+            None => lock(&device.memory).commit(Call::Commit, span, None),
+        }
     }
 
     /// Forgets the pieces of a run, and returns true, unless it has only a part of one.
@@ -215,20 +266,12 @@ unsafe impl Reservation for SimReservation {
     }
 
     unsafe fn commit(&self, offset: usize, len: usize) -> Result<()> {
-        let (span, device) = (self.enter(Call::Commit, offset, len)?, &self.range.device);
-        let mut memory = lock(&device.memory);
-        if memory.committed_in(span) == 0 {
-            return memory.commit(Call::Commit, span, None);
-        }
-        drop(memory);
-        let misuse = format!("some of {len} bytes at {} are already committed", span.address);
-        Err(device.violation(Call::Commit.name(), misuse))
+        self.back(offset, len, std::iter::repeat_n(self.page, len / self.page))
     }
 
     unsafe fn commit_pieces(&self, mut offset: usize, pieces: &[usize]) -> Result<()> {
         pieces.iter().try_for_each(|&len| check_pages("piece", len, self.page))?;
-        // SAFETY: the caller's promise.
-        unsafe { self.commit(offset, pieces.iter().sum()) }?;
+        self.back(offset, pieces.iter().sum(), pieces.iter().copied())?;
         for len in pieces {
             lock(&self.pieces).insert(offset, offset + len);
             offset += len;
@@ -252,13 +295,21 @@ unsafe impl Reservation for SimReservation {
             let misuse = format!("{len} bytes at {} have only a part of a piece", span.address);
             return Err(device.violation(Call::Decommit.name(), misuse));
         }
-        let mut memory = lock(&device.memory);
-        if memory.committed_in(span) == len {
-            memory.decommit(span);
-            return Ok(());
+        if lock(&device.memory).committed_in(span) != len {
+            let misuse = format!("some of {len} bytes at {} are not committed", span.address);
+            return Err(device.violation(Call::Decommit.name(), misuse));
         }
-        drop(memory);
-        let misuse = format!("some of {len} bytes at {} are not committed", span.address);
-        Err(device.violation(Call::Decommit.name(), misuse))
+        self.handles.iter().for_each(|handles| handles.close(device, span));
+        lock(&device.memory).decommit(span);
+        Ok(())
+    }
+}
+
+impl Drop for SimReservation {
+    fn drop(&mut self) {
+        let DeviceRange { device, span, .. } = &self.range;
+        if let Some(handles) = self.handles.as_ref().filter(|_| device.origin.is_here()) {
+            handles.close(device, *span);
+        }
     }
 }
