@@ -1,15 +1,19 @@
 //! What every source must do.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::probe::{Stop, Verdict, ensure, ensure_holds, pattern};
+use crate::error::{Error, Result};
 use crate::memory::{Chunk, Source};
 use crate::pool::{Growth, Pool, Request};
+use crate::region::{Access, Descriptor};
+use crate::share::Import;
 use crate::stream::Stream;
 
 type Check = fn(&Arc<dyn Source>, &Stream) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 7] = [
+pub(super) const CHECKS: [(&str, Check); 9] = [
     ("chunks are aligned and apart", chunks_are_aligned_and_apart),
     ("an impossible size is exhaustion", an_impossible_size_is_exhaustion),
     ("segments keep their data", |source, stream| keeps_data(source, stream, Growth::Segments)),
@@ -17,6 +21,8 @@ pub(super) const CHECKS: [(&str, Check); 7] = [
     ("exact chunks keep their data", |source, on| keeps_data(source, on, Growth::PassThrough)),
     ("recycled memory is zeroed on request", recycled_memory_is_zeroed),
     ("any thread may allocate and release", any_thread_may_call),
+    ("shared segments are mapped", |source, stream| maps_a_loan(source, stream, Growth::Segments)),
+    ("shared pages are mapped", |source, stream| maps_a_loan(source, stream, Growth::Pages)),
 ];
 
 fn chunks_are_aligned_and_apart(source: &Arc<dyn Source>, _: &Stream) -> Verdict {
@@ -80,4 +86,50 @@ fn any_thread_may_call(source: &Arc<dyn Source>, _: &Stream) -> Verdict {
         std::thread::spawn(|| ours.release().and_then(|()| Chunk::new(source, 4096, 256)));
     let theirs = elsewhere.join().map_err(|_| Stop::Fail("the source panicked".into()))??;
     Ok(theirs.release()?)
+}
+
+/// Imports a part of a loan into this process. Each side must see what the other wrote.
+fn maps_a_loan(source: &Arc<dyn Source>, stream: &Stream, growth: Growth) -> Verdict {
+    // SAFETY: only this check has the descriptor, and it stays within the loan.
+    let builder = unsafe { Pool::builder(Arc::clone(source)).growth(growth).shareable() };
+    let pool = match builder.build() {
+        Err(cause @ Error::Unavailable { .. }) => return Err(Stop::Skip(cause.to_string())),
+        built => skip_if_unsupported(built)?,
+    };
+    let len = if growth == Growth::Pages { 5 << 20 } else { 300_000 };
+    let (_neighbour, mut buffer) = (pool.alloc(1000)?, pool.alloc(len)?);
+    let mut expected = pattern(len, 0);
+    buffer.upload(0, &expected, stream)?;
+    let (loan, ticket) = buffer.lend(Access::REMOTE_ALL)?;
+    let (part, inner) =
+        (loan.descriptor().part(4097, len - 5000), &mut expected[4097..][..len - 5000]);
+    let replaced = replace_through_import(source, stream, &part?, inner);
+    // SAFETY: no transport has the descriptor.
+    unsafe { ticket.complete() };
+    replaced?;
+    ensure_holds(&loan.wait_timeout(Duration::from_secs(30))?, &expected, stream)
+}
+
+/// Checks that an import holds `bytes`, and then puts others in both.
+fn replace_through_import(
+    source: &Arc<dyn Source>,
+    stream: &Stream,
+    descriptor: &Descriptor,
+    bytes: &mut [u8],
+) -> Verdict {
+    // SAFETY: the descriptor is a pool's, and nothing else touches the loan.
+    let mut import = skip_if_unsupported(unsafe { Import::open(descriptor, source) })?;
+    let mut found = vec![0; bytes.len()];
+    import.download(0, &mut found, stream)?;
+    ensure(found == bytes, "an import has other bytes than its loan")?;
+    bytes.copy_from_slice(&pattern(bytes.len(), 1));
+    Ok(import.upload(0, bytes, stream)?)
+}
+
+/// A source need not be shareable, and a driver need not import into the process that exported.
+fn skip_if_unsupported<T>(outcome: Result<T>) -> Result<T, Stop> {
+    outcome.map_err(|cause| match cause {
+        Error::Unsupported(reason) => Stop::Skip(reason),
+        cause => cause.into(),
+    })
 }
