@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use moorage::backend::host::{HostSourceBuilder, HugePages, limits};
+use moorage::backend::host::{Host, HostSourceBuilder, HugePages, limits};
 use moorage::memory::Chunk;
-use moorage::{ByteSize, Pool};
+use moorage::share::Import;
+use moorage::{Access, ByteSize, Kind, Pool};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::kernel::has_flag;
@@ -91,5 +92,55 @@ fn a_kernel_with_64_kib_pages_can_give_transparent_pages_of_2_mib() {
         set("enabled", "always madvise [never]");
         let range = usual().reserve(8 * MIB, 2 * MIB).unwrap();
         assert!(usual().page_size() == Some(2 * MIB) && has_flag(range.address(), "hg"));
+    });
+}
+
+fn shareable(settings: HostSourceBuilder) -> moorage::Result<Pool> {
+    // SAFETY: the tests touch only what is on loan.
+    unsafe { Pool::builder(settings.build()?).shareable() }.build()
+}
+
+#[test]
+#[ignore = "needs reserved pages of 2 MiB"]
+fn reserved_pages_are_shared_and_given_back() {
+    alone(|| {
+        let free = limits().free_huge_pages;
+        let pool = shareable(pages(HugePages::Reserved, 2 * MIB)).unwrap();
+        let (loan, ticket) = pool.alloc(5 * MIB).unwrap().lend(Access::REMOTE_WRITE).unwrap();
+        let part = loan.descriptor().part(4 * MIB - 1, 2).unwrap();
+        // SAFETY: the descriptor is a pool's, and nothing else uses the bytes.
+        let mut import =
+            unsafe { Import::open(&part, &Host::source(Kind::Host).unwrap()) }.unwrap();
+        import.write(0, b"ab").unwrap();
+        assert!(has_flag(loan.span().address, "ht") && has_flag(import.span().address, "ht"));
+        drop(import);
+        // SAFETY: no transport has the descriptor.
+        unsafe { ticket.complete() };
+        assert_eq!(&loan.wait().unwrap().as_slice().unwrap()[4 * MIB - 1..][..2], b"ab");
+        let refusal = pool.alloc((free + 1) * 2 * MIB).unwrap_err().to_string();
+        assert!(refusal.contains("reserved huge pages are free"), "{refusal}");
+        drop(pool);
+        assert_eq!(limits().free_huge_pages, free);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn shared_transparent_pages_follow_the_setting_of_their_size() {
+    alone(|| {
+        let set = replace("/sys/kernel/mm/transparent_hugepage");
+        let pool = || shareable(HostSourceBuilder::new().huge_pages(HugePages::Transparent));
+        let refusal = || pool().unwrap_err().to_string();
+        set("enabled", "always [madvise] never");
+        set("hpage_pmd_size", "2097152");
+        set("shmem_enabled", "always advise [never]");
+        assert!(refusal().ends_with("transparent_hugepage/shmem_enabled"), "{}", refusal());
+        set("shmem_enabled", "always [advise] never");
+        let buffer = pool().unwrap().alloc(4 * MIB).unwrap();
+        assert!(has_flag(buffer.address(), "hg") && has_flag(buffer.address(), "sh"));
+
+        set("hugepages-2048kB/enabled", "always [inherit] madvise never");
+        set("hugepages-2048kB/shmem_enabled", "always inherit advise [never]");
+        assert!(refusal().ends_with("hugepages-2048kB/shmem_enabled"), "{}", refusal());
     });
 }

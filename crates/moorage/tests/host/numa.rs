@@ -11,13 +11,16 @@ fn chunks_are_bound_to_a_numa_node_that_exists() {
     let refusal = HostSourceBuilder::new().numa_node(u32::MAX).build().unwrap_err();
     assert!(refusal.to_string().starts_with("invalid NUMA node: 4294967295 is not among"));
     for node in limits().numa_nodes {
-        let chunk = match HostSourceBuilder::new().numa_node(node).build() {
+        let private = match HostSourceBuilder::new().numa_node(node).build() {
             // Containers often forbid the call.
             Err(Error::Unavailable { .. }) => continue,
-            source => Chunk::new(source.unwrap(), 1, 1).unwrap(),
+            source => source.unwrap(),
         };
-        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
-        assert!(maps.contains(&format!("{:x} bind:{node}", chunk.span().address.0)), "{maps}");
+        for source in [private.shareable().unwrap(), private] {
+            let chunk = Chunk::new(source, 1, 1).unwrap();
+            let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+            assert!(maps.contains(&format!("{:x} bind:{node}", chunk.span().address.0)), "{maps}");
+        }
     }
 }
 

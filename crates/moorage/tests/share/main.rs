@@ -1,6 +1,12 @@
 //! Shareable pools, and imports of their loans by other processes.
 
+mod deaths;
 mod descriptors;
+mod device;
+mod forks;
 mod host;
 mod loans;
+mod protocol;
+mod resources;
 mod support;
+mod users;
