@@ -132,7 +132,11 @@ pub enum Error {
     #[error("still in use by {0}")]
     Busy(&'static str),
 
-    /// The pool is asleep, so it has addresses and no memory.
+    /// A pool cannot [sleep](crate::Pool::suspend) yet.
+    #[error("the pool cannot be suspended: {0}")]
+    CannotSuspend(Obstacles),
+
+    /// The pool is [asleep](crate::Pool::suspend), so it has addresses and no memory.
     #[error("the pool is suspended; `resume` wakes it")]
     Suspended,
 
@@ -200,6 +204,38 @@ pub struct Refusal {
     pub domain: String,
     /// Its reason.
     pub cause: Error,
+}
+
+/// What keeps a pool from sleeping: how many there are of each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Obstacles {
+    /// Loans that have not ended, and other tickets that hold a buffer.
+    pub loans: usize,
+    /// Mappings of those loans in other processes.
+    pub mappings: usize,
+    /// Tickets that were dropped uncompleted. Their memory stays mapped for good.
+    pub abandoned: usize,
+    /// Guards of uses and launches that have not ended.
+    pub guards: usize,
+    /// Registrations that live buffers gave out, and that are not
+    /// [revocable](crate::region::Registration::is_revocable).
+    pub handles: usize,
+}
+
+impl fmt::Display for Obstacles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [
+            (self.loans, "loans that have not ended"),
+            (self.mappings, "mappings in other processes"),
+            (self.abandoned, "tickets that were dropped uncompleted"),
+            (self.guards, "guards that have not ended"),
+            (self.handles, "registrations that live buffers gave out, and that lack `revoke`"),
+        ];
+        let present = all.iter().filter(|(count, _)| *count > 0);
+        let listed: Vec<_> = present.map(|(count, what)| format!("{what}: {count}")).collect();
+        f.write_str(&listed.join("; "))
+    }
 }
 
 /// Where a pool's memory was when a request failed. All figures are bytes.

@@ -52,7 +52,7 @@ pub mod symmetric;
 pub mod typed;
 
 pub use device::Device;
-pub use error::{Awaited, Error, Limit, OutOfMemory, Refusal, Rejected, Result};
+pub use error::{Awaited, Error, Limit, Obstacles, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Buffer, Pool, collect};
 pub use region::{Access, Descriptor};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::engine::Rivals;
+use crate::error::Result;
 use crate::size::ByteSize;
 use crate::sync::Ceiling;
 
@@ -25,6 +26,13 @@ impl Budget {
     /// The cap, in bytes.
     pub fn limit(&self) -> usize {
         self.ceiling.limit()
+    }
+
+    /// Changes the cap, as [`Pool::set_limit`](super::Pool::set_limit) does a pool's. The idle memory of
+    /// its oldest pools goes back first.
+    pub fn set_limit(&self, limit: ByteSize) -> Result<usize> {
+        self.ceiling.set_limit(limit.0);
+        self.rivals.heed_limits()
     }
 
     /// The bytes that its pools have reserved.

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use super::budget::Budget;
 use super::engine::{Engine, OpenPool, Settings};
-use super::growth::{Accounts, Backing, LargePages, Pages, Segments, Sizing};
+use super::growth::{Accounts, Backing, Pages, Paging, Ranges, Registrar, Segments, Sizing};
 use super::pool::Pool;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Source;
 use crate::region::{Access, Domain, Domains};
 use crate::share::Exporter;
 use crate::size::ByteSize;
+use crate::stream::Activity;
 
 const DEFAULT_PAGE: usize = 2 << 20;
 /// A source's page that is larger than the default one suits only a limit of this many.
@@ -26,8 +27,10 @@ const DEFAULT_TICKET_PATIENCE: Duration = Duration::from_secs(1);
 #[non_exhaustive]
 pub enum Growth {
     /// Address ranges, committed on demand. Any free page can be given back, so fragmentation
-    /// costs addresses and not memory, but for [large pages](PoolBuilder::large_pages). It cannot be
-    /// registered.
+    /// costs addresses and not memory, but for [large pages](PoolBuilder::large_pages).
+    ///
+    /// With a domain that does not [allow overlap](Domain::allows_overlap), the pages come and go in
+    /// runs, as segments do.
     Pages,
     /// Separate chunks, each registered once. A chunk goes back only when all of it is free.
     Segments,
@@ -52,6 +55,7 @@ pub struct PoolBuilder {
     patience: Option<Duration>,
     ticket_patience: Duration,
     lazy_fences: bool,
+    suspendable: bool,
     shareable: bool,
     for_nccl: bool,
     trace: Option<PathBuf>,
@@ -72,6 +76,7 @@ impl PoolBuilder {
             patience: None,
             ticket_patience: DEFAULT_TICKET_PATIENCE,
             lazy_fences: false,
+            suspendable: false,
             shareable: false,
             for_nccl: false,
             trace: None,
@@ -149,7 +154,7 @@ impl PoolBuilder {
         Self { trace: Some(path.into()), ..self }
     }
 
-    /// Registers every segment with `domain`, for local access. A refusal fails the allocation.
+    /// Registers all its memory with `domain`, for local access. A refusal fails the allocation.
     pub fn require(self, domain: Arc<dyn Domain>) -> Self {
         Self { domains: self.domains.require(domain), ..self }
     }
@@ -164,11 +169,17 @@ impl PoolBuilder {
     ///
     /// # Safety
     ///
-    /// A key covers a whole segment. Peers must touch only the ranges that are on loan to them,
+    /// A key covers a whole [extent](super::Extent). Peers must touch only the ranges that are on loan to them,
     /// and only until the loan's ticket is completed.
     pub unsafe fn expose(self, domain: Arc<dyn Domain>, access: Access) -> Self {
         // SAFETY: the caller's promise.
         Self { domains: unsafe { self.domains.expose(domain, access) }, ..self }
+    }
+
+    /// Lets the pool [sleep](Pool::suspend). It then grows by pages, and keeps track of every use of its
+    /// buffers, which costs each a lock.
+    pub fn suspendable(self) -> Self {
+        Self { suspendable: true, ..self }
     }
 
     /// Lets other processes of this user [map](crate::share::Import) the bytes of a loan, from its
@@ -185,7 +196,7 @@ impl PoolBuilder {
     /// Grows by pages that NCCL accepts in `ncclCommRegister` and `ncclCommWindowRegister`: with its
     /// handle types and its granularity. For CUDA device memory.
     pub fn for_nccl(self) -> Self {
-        Self { for_nccl: true, growth: self.growth.or(Some(Growth::Pages)), ..self }
+        Self { for_nccl: true, ..self }
     }
 
     /// Replaces the domains given so far with a prepared set.
@@ -196,18 +207,21 @@ impl PoolBuilder {
     /// Makes the pool, which holds no memory yet.
     pub fn build(mut self) -> Result<Pool> {
         self.check()?;
-        if self.for_nccl {
-            if self.growth != Some(Growth::Pages) {
-                return Err(Error::invalid("growth", "memory for NCCL grows only by pages"));
+        if self.suspendable || self.for_nccl {
+            let what = if self.for_nccl { "memory for NCCL" } else { "a pool that can sleep" };
+            if *self.growth.get_or_insert(Growth::Pages) != Growth::Pages {
+                return Err(Error::invalid("growth", format!("{what} grows only by pages")));
             }
+        }
+        if self.for_nccl {
             self.source = self.source.for_nccl()?;
         } else if self.shareable {
             self.source = self.source.shareable()?;
         }
         let by_pages = self.domains.is_empty() && self.source.prefers_pages() && self.pages_fit();
         let backing = match self.growth {
-            Some(Growth::Pages) => Backing::Pages(self.pages()?),
-            None if by_pages => Backing::Pages(self.pages()?),
+            Some(Growth::Pages) => self.pages()?,
+            None if by_pages => self.pages()?,
             Some(Growth::PassThrough) => self.segments(Sizing::Exact),
             _ => self.segments(self.step.map_or(Sizing::Adaptive, Sizing::AtLeast)),
         };
@@ -237,11 +251,8 @@ impl PoolBuilder {
         })
     }
 
-    pub(super) fn pages(&self) -> Result<Pages> {
+    pub(super) fn pages(&self) -> Result<Backing> {
         let memory = self.source.memory_type();
-        if !self.domains.is_empty() {
-            return Err(Error::Unsupported("a pool with a domain cannot grow by pages".into()));
-        }
         let Some(smallest) = self.source.page_size() else {
             // The source's own refusal says why.
             return Err(match self.source.reserve(DEFAULT_PAGE, DEFAULT_PAGE) {
@@ -257,25 +268,44 @@ impl PoolBuilder {
                 ceiling.map_or(DEFAULT_PAGE, |most| DEFAULT_PAGE.min(1 << (most / 512 + 1).ilog2()))
             }
         };
-        let page = page.max(smallest);
-        let large = self.source.large_page_size().filter(|_| self.large_pages);
-        let large = large.and_then(|preferred| LargePages::of(preferred, page, ceiling));
-        Ok(Pages::new(Arc::clone(&self.source), page, large, ceiling))
+        let largest_key = self.domains.max_registration(memory).max(1);
+        let page = page.min(1 << largest_key.ilog2()).max(smallest);
+        let is_registered = !self.domains.is_empty();
+        if is_registered {
+            self.source.check_pages_take_domains()?;
+        }
+        let registrar = is_registered.then(|| Registrar::new(self.domains.clone(), memory));
+        let paging = Paging::new(Ranges::new(Arc::clone(&self.source), page), registrar);
+        if !self.domains.allow_overlap(memory) {
+            return Ok(Backing::Segments(Segments::of_pages(paging, self.domains.clone())));
+        }
+        let large_page = self.source.large_page_size().filter(|_| self.large_pages);
+        Ok(Backing::Pages(Pages::new(paging, large_page, ceiling)))
     }
 
     /// With `keyed`, each buffer knows its segment even if the pool has no domain.
     pub(super) fn open(
         self,
-        backing: Backing,
+        mut backing: Backing,
         keyed: bool,
     ) -> Result<(Arc<Engine>, Arc<OpenPool>)> {
+        let finds_keys = backing.paging().is_some_and(|paging| paging.registrar.is_some());
+        let page_under_extents = match &backing {
+            Backing::Pages(pages) if finds_keys => Some(pages.page() as usize),
+            _ => None,
+        };
+        let reuses = self.growth != Some(Growth::PassThrough);
         let settings = Settings {
             memory: self.source.memory_type(),
             alignment: self.alignment,
             prompt_fences: (self.domains.exposes() || self.shareable) && !self.lazy_fences,
             exporter: self.shareable.then(|| Exporter::start(&self.source)).transpose()?,
-            reuses: self.growth != Some(Growth::PassThrough),
-            keyed: keyed || !self.domains.is_empty(),
+            reuses,
+            keyed: keyed || !(self.domains.is_empty() || finds_keys),
+            finds_keys,
+            page_under_extents,
+            places_plainly: reuses && page_under_extents.is_none(),
+            activity: self.suspendable.then(Activity::new),
             thread_cache: self.thread_cache,
             patience: self.patience.unwrap_or(DEFAULT_PATIENCE),
             ticket_patience: self.ticket_patience,

@@ -98,6 +98,6 @@ pub use buffer::{Buffer, Loan, LoanFuture, ReadGuard, UseGuard};
 pub use builder::{Growth, PoolBuilder};
 pub use engine::collect;
 pub use fixed::{Acquire, BlockPool, BlockPoolBuilder};
-pub use pool::Pool;
+pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use request::Request;
 pub use stats::Stats;

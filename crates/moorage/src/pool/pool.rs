@@ -1,10 +1,14 @@
 //! The pool that serves any size.
 
+mod keys;
 mod peers;
+mod sleep;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::keys::{Extent, KeyChanges, KeyWatch};
+pub use self::sleep::Contents;
 use super::buffer::Buffer;
 use super::builder::PoolBuilder;
 use super::engine::{Engine, OpenPool, Want};
@@ -105,7 +109,7 @@ impl Pool {
 
     /// Makes sure that a run of `size` bytes is free, so that requests up to that total need no
     /// driver call. Fails as an allocation of that size would. Above a domain's largest registration it
-    /// makes several segments instead.
+    /// makes several segments or [extents](Extent) instead.
     pub fn warm_up(&self, size: ByteSize) -> Result<()> {
         let alignment = self.engine.settings().alignment;
         let size = round_up(size.0, alignment)?;
@@ -125,6 +129,25 @@ impl Pool {
     /// As [`trim`](Self::trim), but stops once no more than `keep` is reserved.
     pub fn trim_to(&self, keep: ByteSize) -> Result<usize> {
         self.engine.trim(keep.0)
+    }
+
+    /// The most that it may reserve, if it has a limit of its own.
+    pub fn limit(&self) -> Option<usize> {
+        self.engine.limit()
+    }
+
+    /// Changes its limit, and returns the bytes that went back to the driver. `ByteSize(usize::MAX)` is
+    /// no limit.
+    ///
+    /// What is idle above the new limit goes back at once. No live buffer is taken, so the pool may stay
+    /// above it for a while. What is dropped meanwhile goes back at the next request, [`trim`](Self::trim)
+    /// or [`collect`](crate::collect), and the pool does not grow.
+    ///
+    /// # Errors
+    ///
+    /// As for `trim`. The limit is changed all the same.
+    pub fn set_limit(&self, limit: ByteSize) -> Result<usize> {
+        self.engine.set_limit(limit.0)
     }
 
     /// The bytes that it holds from the driver. One load.

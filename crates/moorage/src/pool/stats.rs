@@ -2,8 +2,8 @@
 
 /// A pool's figures at one moment. Sizes are in bytes, and count whole blocks.
 ///
-/// `reserved` is the sum of `live`, `pending`, `quarantined` and the idle bytes. The figures are
-/// exact while no other thread uses the pool.
+/// `reserved` and `suspended` together are the sum of `live`, `pending`, `quarantined` and the idle
+/// bytes. The figures are exact while no other thread uses the pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
@@ -18,6 +18,8 @@ pub struct Stats {
     pub cached: usize,
     /// Held from the driver.
     pub reserved: usize,
+    /// What a pool that is asleep needs to wake, at most.
+    pub suspended: usize,
     /// The most that `reserved` has been.
     pub peak_reserved: usize,
     /// The largest free run outside the thread caches.
@@ -28,6 +30,6 @@ pub struct Stats {
     pub cache_hits: u64,
     /// The calls to the source that get or release memory.
     pub driver_calls: u64,
-    /// The registrations made, one for each segment and domain.
+    /// The registrations made, one for each [extent](super::Extent) and domain.
     pub registrations: u64,
 }

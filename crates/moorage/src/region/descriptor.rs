@@ -29,6 +29,23 @@ pub(super) struct Key {
     pub(super) bytes: Box<[u8]>,
 }
 
+/// The keys of one region for peers, each with the rights that it gives. It outlives the region.
+#[derive(Debug)]
+pub(crate) struct Keyring {
+    pub(crate) generation: u64,
+    pub(super) keys: Vec<(Access, Key)>,
+}
+
+impl Keyring {
+    /// Describes a part of the region, with the keys that give `access`.
+    pub(crate) fn describe(&self, part: Span, access: Access) -> Result<Descriptor> {
+        let suits = |rights: Access| access != Access::LOCAL && rights.contains(access);
+        let keys =
+            self.keys.iter().filter(|(rights, _)| suits(*rights)).map(|(_, key)| key.clone());
+        Descriptor::new(part, access, self.generation, keys.collect())
+    }
+}
+
 impl Descriptor {
     pub(super) fn new(span: Span, access: Access, generation: u64, keys: Vec<Key>) -> Result<Self> {
         if keys.is_empty() && access != Access::LOCAL {
@@ -45,6 +62,14 @@ impl Descriptor {
     pub(crate) fn keyless(span: Span, access: Access) -> Self {
         let (memory, address) = (span.memory, RemoteAddress(span.address.0 as u64));
         Self { memory, address, len: span.len, access, generation: 0, keys: Arc::default() }
+    }
+
+    pub(crate) fn with_access(self, access: Access) -> Self {
+        Self { access, ..self }
+    }
+
+    pub(crate) fn with_generation(self, generation: u64) -> Self {
+        Self { generation, ..self }
     }
 
     /// The same with one more key, whose domain it does not have yet.

@@ -79,6 +79,11 @@ impl Domains {
         self.0.iter().any(|wanted| wanted.access != Access::LOCAL)
     }
 
+    /// Whether all that take `memory` let their registrations overlap.
+    pub(crate) fn allow_overlap(&self, memory: MemoryType) -> bool {
+        self.0.iter().all(|it| !it.domain.supports(memory) || it.domain.allows_overlap())
+    }
+
     fn change(mut self, domain: Arc<dyn Domain>, edit: impl FnOnce(&mut Wanted)) -> Self {
         let known = self.id_of(&domain);
         let all = Arc::make_mut(&mut self.0);

@@ -1,6 +1,7 @@
 //! One span's handles in a set of domains, and the change from one set to another.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::domains::{DomainId, Domains, Wanted};
 use super::{Access, Adopted, Domain, Registration};
@@ -31,11 +32,21 @@ enum Handle {
 struct Own {
     domain: Arc<dyn Domain>,
     registration: Option<Box<dyn Registration>>,
+    is_revoked: AtomicBool,
 }
 
 impl Own {
+    fn revoke(&self) -> Result<()> {
+        match &self.registration {
+            Some(_) if !self.domain.is_alive() => Err(Error::ShutDown),
+            Some(it) => it.revoke().map(|()| self.is_revoked.store(true, Ordering::Relaxed)),
+            None => Ok(()),
+        }
+    }
+
     fn end(&mut self) -> Result<()> {
         match self.registration.take() {
+            Some(_) if *self.is_revoked.get_mut() => Ok(()),
             Some(registration) if self.domain.is_alive() => registration.deregister(),
             Some(registration) => {
                 std::mem::forget(registration);
@@ -143,7 +154,17 @@ impl Handles {
         }
         // SAFETY: the span is mapped and admitted. Remote rights come from the unsafe `expose`.
         let registration = Some(unsafe { domain.register(span, *access) }?);
-        Ok(Step::New(Handle::Own(Own { domain: Arc::clone(domain), registration })))
+        let own = Own { domain: Arc::clone(domain), registration, is_revoked: false.into() };
+        Ok(Step::New(Handle::Own(own)))
+    }
+
+    /// Ends every registration and keeps its object. Reports the first failure.
+    pub(super) fn revoke(&self) -> Result<()> {
+        let revoked = self.dense.iter().rev().map(|handle| match handle {
+            Handle::Own(own) => own.revoke(),
+            Handle::Adopted => Ok(()),
+        });
+        revoked.fold(Ok(()), Result::and)
     }
 
     /// Ends every registration.

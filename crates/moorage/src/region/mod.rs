@@ -21,5 +21,6 @@ pub use rma::{Rma, Window};
 pub use crate::memory::access::Access;
 pub use crate::memory::registration::{Adopted, Domain, Registration};
 
-pub(crate) use registered::release_returned_regions;
+pub(crate) use descriptor::Keyring;
+pub(crate) use registered::{new_generation, release_returned_regions};
 pub(crate) use wire::VERSION as WIRE_VERSION;

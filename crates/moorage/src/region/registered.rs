@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::deregistrations::{Deregistrations, Reporter, UnderWay};
-use super::descriptor::Key;
+use super::descriptor::{Key, Keyring};
 use super::handles::Handles;
 use super::{Access, Descriptor, DomainId, Domains, Registration};
 use crate::deferred::Deferred;
@@ -48,6 +48,12 @@ struct Report {
 /// Regions that were dropped while on loan, and of whose loans one has since ended.
 static RETURNED: Deferred<Held> = Deferred::new();
 
+/// A generation that no descriptor of this process has had. It is never 0.
+pub(crate) fn new_generation() -> u64 {
+    static GENERATIONS: AtomicU64 = AtomicU64::new(1);
+    GENERATIONS.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Region {
     /// Registers a chunk, and owns it from now on. Calls each domain.
     #[expect(clippy::result_large_err, reason = "the chunk comes back")]
@@ -72,6 +78,19 @@ impl Region {
         span.check_is_range()?;
         let mut region = Self::unregistered(span, None);
         region.set_domains(domains).map(|()| region)
+    }
+
+    /// As [`borrow`](Self::borrow), with the same promise. The error says too whether a registration
+    /// is left that could not be undone, so that the memory must stay mapped.
+    pub(crate) unsafe fn borrow_or_stick(
+        span: Span,
+        domains: &Domains,
+    ) -> Result<Self, (Error, bool)> {
+        let mut region = Self::unregistered(span, None);
+        match region.set_domains(domains) {
+            Ok(()) => Ok(region),
+            Err(cause) => Err((cause, region.held.handles.stuck)),
+        }
     }
 
     /// As [`borrow`](Self::borrow), with the same promise. A failure to deregister goes to `record`,
@@ -134,7 +153,6 @@ impl Region {
     /// fails to let go, the new set stands, that is the error, and the memory is never released.
     /// Refused while a loan is out.
     pub fn set_domains(&mut self, domains: &Domains) -> Result<()> {
-        static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         self.held.origin.check()?;
         if self.held.is_on_loan() {
             return Err(Error::Busy("a loan"));
@@ -142,7 +160,7 @@ impl Region {
         let adopted = self.held.chunk.as_ref().and_then(Chunk::adopted);
         // SAFETY: the span never changes, and is mapped by the chunk or by `borrow`'s contract.
         let ended = unsafe { self.held.handles.change(self.span, adopted, domains) }?;
-        self.generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
+        self.generation = new_generation();
         ended
     }
 
@@ -164,6 +182,26 @@ impl Region {
             Some(Key { domain: wanted.name.clone(), bytes: self.registration(id)?.key().into() })
         });
         Descriptor::new(part, access, self.generation, keys.collect())
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// A copy of its keys as they are now.
+    pub(crate) fn keyring(&self) -> Keyring {
+        let handles = &self.held.handles;
+        let keys = handles.domains.0.iter().enumerate().filter_map(|(place, wanted)| {
+            let exposed =
+                self.registration(DomainId(place)).filter(|_| wanted.access != Access::LOCAL)?;
+            Some((wanted.access, Key { domain: wanted.name.clone(), bytes: exposed.key().into() }))
+        });
+        Keyring { generation: self.generation, keys: keys.collect() }
+    }
+
+    /// Ends its registrations, though others may still borrow them. Dropping it then calls no domain.
+    pub(crate) fn revoke(&self) -> Result<()> {
+        self.held.handles.revoke()
     }
 
     /// Deregisters and releases as dropping would, but reports a failure. While a loan is out

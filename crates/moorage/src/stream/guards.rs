@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use super::activity::Entered;
 use super::ending::Ending;
 use super::fence::Fence;
 use super::fence_set::FenceSet;
@@ -70,6 +71,7 @@ impl Uses {
     /// On failure every fence is still there.
     #[inline(never)]
     fn change_writer(&mut self, stream: &Stream, prompt: bool) -> Result<Start> {
+        let entered = self.report_start()?;
         let track = self.follow_graphs(Touch::Write, stream)?;
         let in_capture = track.is_some();
         self.close_forgotten();
@@ -81,13 +83,16 @@ impl Uses {
                 others.graphs.make_lasting();
             }
             (others.writes, others.reads) = Default::default();
-            if others.graphs.forget_if_released() {
+            if others.graphs.forget_if_released() && entered.is_none() {
                 self.others.take();
             }
         }
         match stream.ownership {
             Ownership::Synchronous => self.forget_last(),
-            _ => self.inherit(&stream.timeline, OPEN),
+            _ => {
+                self.inherit(&stream.timeline, OPEN);
+                entered.into_iter().for_each(Entered::keep);
+            }
         }
         if let Some(track) = &track {
             let others = self.others_mut();
@@ -100,6 +105,7 @@ impl Uses {
 
     /// Orders `stream` after all work that may write, and notes that it now reads.
     pub(crate) fn read_on<'a>(&'a self, stream: &'a Stream, prompt: bool) -> Result<Reading<'a>> {
+        let entered = self.report_start()?;
         let (track, timeline) = (self.follow_graphs(Touch::Read, stream)?, &stream.timeline);
         let mut writes = Vec::new();
         if let Some(mut others) = self.others.get().map(|others| lock(others)) {
@@ -114,6 +120,7 @@ impl Uses {
             let mut others = lock(self.others());
             others.readers.entry(timeline.id).or_insert_with(|| (Arc::clone(timeline), 0)).1 += 1;
             track.iter().for_each(|track| others.graphs.begin_step(Touch::Read, track));
+            entered.into_iter().for_each(Entered::keep);
         }
         let start = Start::new(timeline.mode(), prompt, track.is_some(), true);
         Ok(Reading { uses: self, begun: Begun { stream, start, thread: PhantomData } })
@@ -246,7 +253,12 @@ impl Uses {
         let epoch = if is_untouched_by_graphs {
             ending.epoch
         } else {
-            let fence = ending.end_in(&mut self.others_mut().graphs, Touch::Write, begun);
+            let is_open = self.last.as_ref().is_some_and(|last| last.epoch == OPEN);
+            let others = self.others_mut();
+            let fence = ending.end_in(&mut others.graphs, Touch::Write, begun);
+            if is_open {
+                others.report_end(begun.stream, fence.clone());
+            }
             fence.point().map_or(0, |point| point.epoch)
         };
         if let Some(last) = self.last.as_mut().filter(|last| last.epoch == OPEN) {
@@ -278,6 +290,7 @@ impl<'a> Reading<'a> {
             others.readers.remove(&id);
         }
         let fence = ending.end_in(&mut others.graphs, Touch::Read, self.begun);
+        others.report_end(self.begun.stream, fence.clone());
         others.reads.insert(fence);
     }
 }

@@ -1,5 +1,6 @@
 //! Ordered work on a device, and the fences that say when it is over.
 
+mod activity;
 mod ending;
 mod fence;
 mod fence_set;
@@ -25,6 +26,7 @@ pub use staging_blocks::StagingBlocks;
 pub use stream::Stream;
 pub use ticket::Ticket;
 
+pub(crate) use activity::Activity;
 pub(crate) use ending::Ending;
 pub(crate) use fence::State;
 pub(crate) use graph::{Membership, Touch};

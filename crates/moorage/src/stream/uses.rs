@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::activity::{Activity, Entered};
 use super::fence::{Fence, State};
 use super::fence_set::FenceSet;
 use super::graph::{Graphs, Touch, Track};
@@ -43,6 +44,21 @@ pub(super) struct Others {
     /// The streams with read guards that have not ended, and how many each has, by id.
     pub(super) readers: BTreeMap<u64, (Arc<Timeline>, usize)>,
     pub(super) graphs: Graphs,
+    /// Where each guard is reported too, if the pool can sleep.
+    pub(super) activity: Option<Arc<Activity>>,
+}
+
+impl Others {
+    /// Reports the end of a guard on `stream`, whose work is over at `fence`.
+    pub(super) fn report_end(&mut self, stream: &Stream, fence: Fence) {
+        if let Some(activity) = &self.activity {
+            activity.note_stream(stream, self.graphs.holds_buffer());
+            if stream.timeline.origin.is_here() {
+                self.graphs.report_launches_to(activity);
+            }
+            activity.leave(fence);
+        }
+    }
 }
 
 /// What stands in for a use whose guard was forgotten.
@@ -74,6 +90,20 @@ impl Uses {
         unshared(self.others.get_mut().expect("it was just set"))
     }
 
+    /// Has this owner's guards reported to `activity`. It is called before each of them.
+    #[cold]
+    pub(crate) fn report_to(&self, activity: &Arc<Activity>) {
+        // Otherwise the next use, or the drop, would take the path that does not look at `others`.
+        let _ = self.streams.compare_exchange(UNTOUCHED, NO_STREAM, Relaxed, Relaxed);
+        lock(self.others()).activity.get_or_insert_with(|| Arc::clone(activity));
+    }
+
+    /// Reports the start of a guard, if guards are reported. Fails while the pool sleeps.
+    pub(super) fn report_start(&self) -> Result<Option<Entered>> {
+        let enter = |others| lock::<Others>(others).activity.as_ref().map(Activity::enter);
+        self.others.get().and_then(|others| enter(others)).transpose()
+    }
+
     /// Notes a use on a stream, and says whether the buffer has now been on more than one.
     pub(super) fn note_stream(&self, timeline: &Timeline) -> bool {
         let add = |streams| match streams {
@@ -90,11 +120,18 @@ impl Uses {
     /// Gives the uses whose guards were forgotten a fence. `&mut self` shows that none is alive.
     pub(super) fn close_forgotten(&mut self) {
         if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
-            self.hold(forgotten_on(&last.timeline));
+            let fence = forgotten_on(&last.timeline);
+            let activity = self.others.get_mut().and_then(|it| unshared(it).activity.as_ref());
+            activity.inspect(|activity| activity.leave(fence.clone()));
+            self.hold(fence);
         }
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
-            while let Some((_, (timeline, _))) = others.readers.pop_first() {
-                others.reads.insert(forgotten_on(&timeline));
+            while let Some((_, (timeline, guards))) = others.readers.pop_first() {
+                let fence = forgotten_on(&timeline);
+                if let Some(activity) = &others.activity {
+                    (0..guards).for_each(|_| activity.leave(fence.clone()));
+                }
+                others.reads.insert(fence);
             }
         }
     }

@@ -40,7 +40,16 @@ impl Buffer {
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
         self.check_reached_by(stream)?;
+        self.report_guards();
         Ok(UseGuard { span, using: self.lease.uses.write_on(stream, prompt)? })
+    }
+
+    /// A pool that can sleep must know of every guard, and refuses them while it does.
+    #[inline(always)]
+    fn report_guards(&self) {
+        if let Some(activity) = self.activity() {
+            self.lease.uses.report_to(activity);
+        }
     }
 
     #[inline(always)]
@@ -62,6 +71,7 @@ impl Buffer {
     pub(super) fn copy_target_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let span = self.span();
         stream.check_copies(span.memory).or_else(|it| self.lease.engine.admit_peer(stream, it))?;
+        self.report_guards();
         Ok(UseGuard { span, using: self.lease.uses.write_on(stream, true)? })
     }
 
@@ -69,6 +79,7 @@ impl Buffer {
     pub(super) fn copy_source_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
         let span = self.span();
         stream.check_copies(span.memory).or_else(|it| self.lease.engine.admit_peer(stream, it))?;
+        self.report_guards();
         Ok(ReadGuard { span, using: self.lease.uses.read_on(stream, true)? })
     }
 
@@ -76,6 +87,7 @@ impl Buffer {
     pub fn read_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
         let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
         self.check_reached_by(stream)?;
+        self.report_guards();
         Ok(ReadGuard { span, using: self.lease.uses.read_on(stream, prompt)? })
     }
 }

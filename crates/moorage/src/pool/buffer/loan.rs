@@ -1,7 +1,6 @@
 //! A buffer that a transport or a peer has for a while.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -9,7 +8,8 @@ use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
 use crate::region::{Access, Descriptor, Registration};
-use crate::stream::{Fence, Ticket, Touch};
+use crate::share::Exporter;
+use crate::stream::{Activity, Fence, Ticket, Touch};
 
 /// A buffer that comes back when its [`Ticket`] is completed.
 ///
@@ -24,6 +24,8 @@ struct Lent {
     buffer: Buffer,
     descriptor: Descriptor,
     fence: Fence,
+    /// Whether the buffer had given out its keys before, so that they must outlast the loan.
+    had_given_keys: bool,
 }
 
 impl Buffer {
@@ -45,11 +47,13 @@ impl Buffer {
         access: Access,
         unfinished: Unfinished,
     ) -> Result<(Loan, Ticket), Rejected<Buffer>> {
+        let had_given_keys = self.has_given_keys();
         match self.start_loan(access, unfinished) {
             Ok((descriptor, ticket, fence)) => {
-                Ok((Loan(Box::new(Lent { buffer: self, descriptor, fence })), ticket))
+                let lent = Lent { buffer: self, descriptor, fence, had_given_keys };
+                Ok((Loan(Box::new(lent)), ticket))
             }
-            Err(cause) => Err(Rejected { value: self, cause }),
+            Err(cause) => Err(Rejected { value: self.after_loan(had_given_keys), cause }),
         }
     }
 
@@ -58,34 +62,36 @@ impl Buffer {
         access: Access,
         unfinished: Unfinished,
     ) -> Result<(Descriptor, Ticket, Fence)> {
-        let engine = Arc::clone(&self.lease.engine);
-        let is_remote = access != Access::LOCAL && !self.is_empty();
-        let exporter = engine.settings().exporter.as_ref().filter(|_| is_remote);
+        // This keeps the pool awake until the loan's fence does.
+        let starting = self.activity().map(Activity::enter).transpose()?;
+        let is_shared = self.exporter().is_some() && access != Access::LOCAL && !self.is_empty();
         let mut descriptor = match self.describe(access) {
-            Err(_) if exporter.is_some() => Descriptor::keyless(self.span(), access),
+            Err(cause) if is_shared && cause == Descriptor::unexposed(access) => {
+                self.describe(Access::LOCAL)?.with_access(access)
+            }
             described => described?,
         };
         self.settle(unfinished)?;
         let (ticket, mut fence) = Ticket::new();
-        if let Some(exporter) = exporter {
+        if let Some(exporter) = self.exporter().filter(|_| is_shared) {
             // SAFETY: the buffer is held until the fence that comes back has passed.
             (descriptor, fence) = unsafe { exporter.offer(descriptor, fence) }?;
         }
         let touch = if access == Access::REMOTE_READ { Touch::Read } else { Touch::Write };
         self.lease.uses.hold_for(touch, fence.clone());
+        starting.into_iter().for_each(|starting| starting.leave(fence.clone()));
         Ok((descriptor, ticket, fence))
     }
 
-    /// What a peer would need for `access`, without lending. It is for a transfer that you track
-    /// yourself, with a [`Ticket`] whose fence you give to [`hold_until`](Self::hold_until).
-    pub fn describe(&self, access: Access) -> Result<Descriptor> {
-        match self.region() {
-            Some(region) => region.describe(self.span(), access),
-            None if self.is_empty() || access == Access::LOCAL => {
-                Ok(Descriptor::keyless(self.span(), access))
-            }
-            None => Err(Descriptor::unexposed(access)),
+    fn after_loan(mut self, had_given_keys: bool) -> Self {
+        if !had_given_keys {
+            self.take_back_keys();
         }
+        self
+    }
+
+    fn exporter(&self) -> Option<&Exporter> {
+        self.lease.engine.settings().exporter.as_ref()
     }
 }
 
@@ -100,7 +106,7 @@ impl Loan {
         self.0.buffer.span()
     }
 
-    /// As [`Buffer::handle`].
+    /// As [`Buffer::handle`], with a key that lasts as long as the loan.
     pub fn handle<R: Registration>(&self) -> Option<&R> {
         self.0.buffer.handle()
     }
@@ -108,8 +114,7 @@ impl Loan {
     /// How many mappings of it other processes have. A process that has ended has none. The buffer
     /// comes back only once they are gone too.
     pub fn mappings(&self) -> usize {
-        let exporter = self.0.buffer.lease.engine.settings().exporter.as_ref();
-        exporter.map_or(0, |exporter| exporter.mappings_of(self.descriptor()))
+        self.0.buffer.exporter().map_or(0, |exporter| exporter.mappings_of(self.descriptor()))
     }
 
     /// Whether the ticket is completed. [`Error::Abandoned`] if it never will be.
@@ -135,7 +140,7 @@ impl Loan {
     }
 
     fn into_buffer(self) -> Buffer {
-        self.0.buffer
+        self.0.buffer.after_loan(self.0.had_given_keys)
     }
 }
 

@@ -3,6 +3,7 @@
 mod copy;
 mod guards;
 mod import;
+mod keys;
 mod loan;
 
 use std::fmt;
@@ -11,10 +12,9 @@ use std::sync::Arc;
 pub use self::guards::{ReadGuard, UseGuard};
 pub use self::loan::{Loan, LoanFuture};
 use super::engine::Leased;
-use crate::error::{Error, Refusal, Result};
+use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
-use crate::region::{DomainId, Domains, Region, Registration};
-use crate::stream::{Fence, FenceSet, Stream, Touch};
+use crate::stream::{Activity, Fence, FenceSet, Stream, Touch};
 
 /// Bytes from a pool, together with the work that may still touch them.
 ///
@@ -124,8 +124,10 @@ impl Buffer {
     }
 
     fn check_cpu_access(&self) -> Result<()> {
-        let memory = self.memory_type();
-        if memory.is_cpu_accessible() { Ok(()) } else { Err(Error::NotCpuAccessible(memory)) }
+        match self.memory_type() {
+            memory if memory.is_cpu_accessible() => self.lease.engine.check_awake(),
+            memory => Err(Error::NotCpuAccessible(memory)),
+        }
     }
 
     #[inline]
@@ -146,12 +148,17 @@ impl Buffer {
     /// Keeps its bytes from a new owner until `fence` has passed. It is about to be dropped, so unlike
     /// [`hold_until`](Self::hold_until) this holds up no graph's launch.
     pub(crate) fn hold_reuse_until(&mut self, fence: Fence) {
+        // A graph's fence holds back reuse, but not sleep.
+        if fence.point().is_some_and(|point| point.timeline.membership.is_none()) {
+            self.activity().inspect(|activity| activity.note(fence.clone()));
+        }
         self.lease.uses.hold(fence);
     }
 
-    /// Its segment, if that is registered.
-    fn region(&self) -> Option<&Arc<Region>> {
-        self.lease.region.as_ref().filter(|region| !region.domains().is_empty())
+    /// Where its work is reported, if its pool can sleep.
+    #[inline(always)]
+    fn activity(&self) -> Option<&Arc<Activity>> {
+        self.lease.engine.settings().activity.as_ref()
     }
 
     /// Blocks until all work on it has finished.
@@ -162,28 +169,8 @@ impl Buffer {
     /// Notes work that Moorage did not see and that ends with `fence`. Later uses, and reuse, come
     /// after it.
     pub fn hold_until(&mut self, fence: Fence) {
+        self.activity().inspect(|activity| activity.note(fence.clone()));
         self.lease.uses.hold_for(Touch::Write, fence);
-    }
-
-    /// Its segment's handle of a backend's type, which has the transport's own keys.
-    pub fn handle<R: Registration>(&self) -> Option<&R> {
-        self.region()?.handle()
-    }
-
-    /// Its segment's handle in one of the pool's domains. Constant time.
-    #[inline]
-    pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
-        self.lease.region.as_ref()?.registration(id)
-    }
-
-    /// Its pool's domains, unless the pool has none or the buffer is empty.
-    pub fn domains(&self) -> Option<&Domains> {
-        self.region().map(|region| region.domains())
-    }
-
-    /// The preferred domains that would not register its segment, each with its cause.
-    pub fn refusals(&self) -> &[Refusal] {
-        self.region().map_or(&[], |region| region.refusals())
     }
 }
 

@@ -5,7 +5,7 @@ pub(in crate::pool) const LARGEST_CACHED: usize = 1 << 20;
 /// Enough for [`LARGEST_CACHED`] at an alignment of 1.
 pub(super) const CLASSES: usize = 512;
 /// The class of a buffer that no cache takes.
-pub(in crate::pool) const UNCACHED: usize = usize::MAX;
+pub(in crate::pool) const UNCACHED: usize = u32::MAX as usize;
 
 /// The classes of all sizes at the default alignment, by their last unit. A load is quicker than the
 /// logarithm.

@@ -1,7 +1,8 @@
 //! An allocation. It tries these in turn, and a warm one ends at the first or the second:
 //!
 //! 1. the calling thread's cache, with no lock and no atomic read-modify-write;
-//! 2. the free space of the thread's arena, under a spin lock;
+//! 2. the free space of the thread's arena, under a spin lock, and for registered pages a look at their
+//!    extents, in `keys.rs`;
 //! 3. what has come free since anyone looked: finished work, and the caches of all threads;
 //! 4. growth, in `grow.rs`;
 //! 5. the queue, in `pressure.rs`.
@@ -123,6 +124,7 @@ impl Engine {
     /// An empty buffer's address is aligned, and points at nothing.
     #[cold]
     fn alloc_empty(self: &Arc<Self>, alignment: usize) -> Result<Leased> {
+        self.check_awake()?;
         self.arenas.base().lock()?.empty_buffers += 1;
         let mut lease = Lease::new(self, BASE);
         lease.address = Address(alignment);
@@ -149,7 +151,7 @@ impl Engine {
         self.begin_pass();
         let mut arena = self.arenas.lock_own()?;
         if self.is_gated()
-            || !self.settings.reuses
+            || !self.settings.places_plainly
             || arena.has_batches()
             || arena.journal.is_some()
         {
@@ -206,6 +208,9 @@ impl Engine {
             return Ok(Some(leased));
         }
         self.origin.check()?;
+        self.check_awake()?;
+        // Memory that will not go is counted as lost, and the request may still fit.
+        let _ = self.shed();
         self.accounts.check_possible(want.need.size)?;
         if self.is_gated() {
             return Ok(None);
@@ -276,7 +281,8 @@ impl Engine {
                 None => base.place(self, want, Effort::Quick),
             };
         }
-        Ok(lease.map(Leased::new))
+        drop(own);
+        self.keyed(lease.map(Leased::new), want)
     }
 
     /// If this thread has an arena of its own, grows the base by enough for it to borrow.

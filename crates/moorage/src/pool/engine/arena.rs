@@ -130,11 +130,11 @@ impl Arena {
             self.keep_spare(lease);
             return None;
         };
+        lease.address = Address(address as usize);
         if want.need.is_reserve {
             return Some(self.free_at_once(lease, want.need.size));
         }
-        (lease.class, lease.size, lease.len) = (want.class, want.need.size, want.len);
-        lease.address = Address(address as usize);
+        (lease.class, lease.size, lease.len) = (want.class as u32, want.need.size, want.len);
         if engine.settings.keyed {
             lease.region = self.heap.key_at(address).cloned();
         }
@@ -151,7 +151,7 @@ impl Arena {
     fn free_at_once(&mut self, mut lease: Box<Lease>, size: usize) -> Box<Lease> {
         lease.size = size;
         self.free(&mut lease);
-        (lease.class, lease.size, lease.len) = (UNCACHED, 0, 0);
+        (lease.class, lease.size, lease.len) = (UNCACHED as u32, 0, 0);
         self.empty_buffers += 1;
         lease
     }
@@ -168,6 +168,7 @@ impl Arena {
 
     /// As [`free`](Self::free), with the `fences` that ending its uses gave.
     pub(super) fn free_behind(&mut self, lease: &mut Lease, fences: FenceSet) {
+        lease.given.iter_mut().for_each(|given| given.release(fences.unfinished()));
         match lease.place {
             Some(place) => self.heap.free_behind(place, lease.size, fences),
             None => self.empty_buffers -= 1,
@@ -199,8 +200,9 @@ impl Arena {
 
     /// The latest batch whose blocks `want` can use.
     pub(super) fn batch_for(&mut self, want: &Want) -> Option<Batch> {
-        let suits =
-            |it: &Lease| it.class == want.class && it.suits(want.need.alignment, want.need.stream);
+        let suits = |it: &Lease| {
+            it.class() == want.class && it.suits(want.need.alignment, want.need.stream)
+        };
         let place =
             self.batches.iter().rposition(|batch| batch.last().is_some_and(|it| suits(it)))?;
         (want.class != UNCACHED).then(|| self.batches.remove(place))
@@ -307,9 +309,9 @@ impl Arenas {
     ) -> Option<SpinGuard<'_, Arena>> {
         let mut locked: Option<SpinGuard<Arena>> = None;
         for lease in leases {
-            if locked.as_ref().is_none_or(|arena| arena.number != lease.arena) {
+            if locked.as_ref().is_none_or(|arena| arena.number != lease.arena()) {
                 drop(locked.take());
-                locked = self.get(lease.arena).lock().ok();
+                locked = self.get(lease.arena()).lock().ok();
             }
             match &mut locked {
                 Some(arena) => arena.free_cached(lease),
@@ -322,8 +324,8 @@ impl Arenas {
 
     /// Leaves a batch with the arena that its blocks are from, where their thread will look next.
     pub(super) fn return_batch(&self, batch: Batch) {
-        let number = batch.first().map_or(BASE, |lease| lease.arena);
-        if batch.iter().all(|lease| lease.arena == number)
+        let number = batch.first().map_or(BASE, |lease| lease.arena());
+        if batch.iter().all(|lease| lease.arena() == number)
             && let Ok(mut arena) = self.get(number).lock()
             && arena.batches.len() < MOST_BATCHES
         {

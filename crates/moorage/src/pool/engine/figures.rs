@@ -12,6 +12,7 @@ impl Engine {
         let mut stats = Stats {
             quarantined: self.accounts.lost(),
             reserved: self.accounts.reserved(),
+            suspended: self.accounts.asleep(),
             peak_reserved: self.accounts.peak_reserved(),
             driver_calls: self.accounts.driver_calls(),
             registrations: self.accounts.registrations(),

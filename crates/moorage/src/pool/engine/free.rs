@@ -35,7 +35,7 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
 /// Gives a dropped buffer's block back to its pool. This much is small enough to be part of every drop.
 #[inline(always)]
 pub(super) fn free(mut lease: Box<Lease>) {
-    if lease.class != UNCACHED && lease.uses.end_if_simple() {
+    if lease.class() != UNCACHED && lease.uses.end_if_simple() {
         let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) else { return };
         lease = refused;
     }
@@ -44,7 +44,7 @@ pub(super) fn free(mut lease: Box<Lease>) {
 
 #[inline(never)]
 fn free_otherwise(mut lease: Box<Lease>) {
-    if lease.class == UNCACHED {
+    if lease.class() == UNCACHED {
         return free_to_heap(lease);
     }
     if lease.uses.end_if_simple() {
@@ -96,7 +96,7 @@ fn free_small_slowly(mut lease: Box<Lease>) {
         }
         cache.open(capacity);
         if cache.room() < lease.size
-            && let Some(batch) = cache.evict_batch(lease.class)
+            && let Some(batch) = cache.evict_batch(lease.class())
         {
             engine.arenas.return_batch(batch);
         }
@@ -108,7 +108,7 @@ fn free_small_slowly(mut lease: Box<Lease>) {
                 return Some(lease);
             }
         }
-        cache.extend(lease.class, [lease]);
+        cache.extend(lease.class(), [lease]);
         None
     };
     // SAFETY: `push` neither unwinds nor enters a cache.
@@ -145,7 +145,7 @@ fn free_behind(lease: Box<Lease>, fences: Option<FenceSet>) {
 fn free_in_arena(mut lease: Box<Lease>, free: impl FnOnce(&mut Arena, &mut Lease)) {
     // SAFETY: unlocking is the last use. A lease that the arena does not keep outlives that.
     let engine = unsafe { engine_of(&lease) };
-    let Ok(mut arena) = engine.arenas.get(lease.arena).lock() else {
+    let Ok(mut arena) = engine.arenas.get(lease.arena()).lock() else {
         return std::mem::forget((lease, free));
     };
     free(&mut arena, &mut lease);

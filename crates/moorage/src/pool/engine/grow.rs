@@ -1,10 +1,9 @@
-//! Moving memory between the driver and the base arena, under the growth lock.
+//! Moving memory from the driver to the base arena, under the growth lock.
 //!
 //! The arena is locked only between driver calls. Before a pool passes its earlier peak it *trades*:
 //! it gives back idle memory to pay for the new. It does not trade in a loop, whose next pass would
 //! only want that memory again.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::arena::Arena;
@@ -12,14 +11,13 @@ use super::lease::Leased;
 use super::{Engine, Want};
 use crate::error::{Error, Result};
 use crate::pool::growth::{Backing, Pages, Segments, Shortage, Watermark};
-use crate::pool::heap::{Effort, Mixing, Need, Reach};
-use crate::share::Exporter;
+use crate::pool::heap::{Effort, Mixing, Need, Reach, Runs, size_of_run};
 use crate::sync::CallGuard;
 
 /// What the growth lock guards.
 pub(super) struct Grower {
-    backing: Backing,
-    watermark: Watermark,
+    pub(super) backing: Backing,
+    pub(super) watermark: Watermark,
 }
 
 /// Why a pool grows.
@@ -43,10 +41,6 @@ impl Grower {
     pub(super) fn new(backing: Backing) -> Self {
         Self { watermark: Watermark::of(&backing), backing }
     }
-}
-
-fn size_of(run: &Range<u64>) -> usize {
-    (run.end - run.start) as usize
 }
 
 fn open<'a>(grower: &'a mut CallGuard<Option<Grower>>) -> Result<&'a mut Grower> {
@@ -113,6 +107,7 @@ impl Engine {
     ) -> Result<Option<Leased>, Shortage> {
         let mut grower = self.grower.lock()?;
         let Grower { backing, watermark } = open(&mut grower)?;
+        self.check_awake()?;
         // Other threads can take the new memory first, but each round makes the pool larger.
         loop {
             let mut base = self.arenas.base().lock()?;
@@ -128,12 +123,11 @@ impl Engine {
                 Occasion::Novel => base.heap.history().note_novelty(),
             }
             let effort = occasion.effort();
-            if let Some(lease) =
-                self.settings.reuses.then(|| base.place(self, want, effort)).flatten()
-            {
-                return Ok(Some(Leased::new(lease)));
-            }
+            let placed = self.settings.reuses.then(|| base.place(self, want, effort)).flatten();
             drop(base);
+            if let Some(lease) = placed {
+                return Ok(Some(self.cover(Leased::new(lease), want, |work| work(backing))?));
+            }
             let before = self.accounts.driver_calls();
             let grown = match backing {
                 Backing::Pages(pages) => {
@@ -147,8 +141,8 @@ impl Engine {
             if self.accounts.driver_calls() > before {
                 event!(debug, bytes = want.need.size, reserved = self.reserved(), "a pool grew");
             }
-            if grown.is_some() {
-                return Ok(grown);
+            if let Some(leased) = grown {
+                return Ok(Some(self.cover(leased, want, |work| work(backing))?));
             }
         }
     }
@@ -195,13 +189,17 @@ impl Engine {
             pages.forget_failure();
         }
         let (need, page) = (&want.need, pages.page());
+        pages.ceiling = self.accounts.ceiling();
+        if let Some(registrar) = pages.paging.registrar.as_ref().filter(|_| !need.is_reserve) {
+            registrar.check_size(need.size)?;
+        }
         let reach = match occasion {
             Occasion::Loop => Reach::Top,
             Occasion::Pressure(Effort::Thorough) => Reach::Everywhere,
             _ => Reach::Promising,
         };
         let stretches = self.arenas.base().lock()?.heap.stretches(need, reach, page);
-        let Some(plan) = pages.plan(need, &stretches) else {
+        let Some(mut plan) = pages.plan(need, &stretches) else {
             let range = pages.reserve(need.size, need.alignment)?;
             self.arenas.base().lock()?.heap.add_range(range)?;
             return Ok(None);
@@ -209,7 +207,7 @@ impl Engine {
         // A new range reorders the heap's search, which must not happen inside a loop. So there are
         // always addresses left for what a second pass may add.
         let ahead = plan.cost().saturating_add(self.reserved() / 2);
-        let at_top = stretches[0].iter().filter(|it| !it.committed).map(|it| size_of(&it.run));
+        let at_top = stretches[0].iter().filter(|it| !it.committed).map(|it| size_of_run(&it.run));
         if occasion == Occasion::Novel
             && at_top.sum::<usize>() < ahead
             && let Some(range) = pages.reserve_ahead(ahead)
@@ -217,19 +215,28 @@ impl Engine {
             self.arenas.base().lock()?.heap.add_range(range)?;
             return Ok(None);
         }
-        let has_idle = |base: &Arena| base.heap.has_idle_pages(page, plan.place.clone());
+        let place = Runs::from_iter([plan.place.clone()]);
+        let has_idle = |base: &Arena| base.heap.has_idle_pages(page, &place);
         let excess = self.excess(watermark, need, plan.cost(), occasion, has_idle)?;
         if excess > 0 {
             // Memory that will not go is counted as lost, and the request may still fit.
-            let _ = self.give_back_pages(pages, excess, plan.place.clone(), occasion.effort());
+            let _ = self.give_back_pages(
+                &mut pages.paging,
+                excess,
+                plan.place.clone(),
+                occasion.effort(),
+            );
         }
         // An idle large page that the block would only begin to use must not be why it is refused.
         if occasion == Occasion::Pressure(Effort::Thorough)
             && plan.cost() > self.accounts.room()
             && self.arenas.base().lock()?.heap.cuts_large_page(&plan.place)
-            && self.give_back_pages(pages, usize::MAX, 0..0, Effort::Thorough) != Ok(0)
+            && self.give_back_pages(&mut pages.paging, usize::MAX, 0..0, Effort::Thorough) != Ok(0)
         {
             return Ok(None);
+        }
+        if !is_in_turn && !need.is_reserve {
+            pages.plan_ahead(&mut plan, self.reserved(), self.accounts.room());
         }
         let (mut charge, mut placed) = (self.accounts.charge(plan.cost())?, None);
         pages.check_headroom(&plan)?;
@@ -284,84 +291,5 @@ impl Engine {
         let at = (base.heap.add_segment(segment, in_loop)?, start);
         let placed = base.place_at(self, want, at);
         Ok(placed.map(Leased::new))
-    }
-
-    /// Returns idle memory to the driver until `wanted` bytes are gone, and says how many are.
-    pub(super) fn give_back(&self, wanted: usize) -> Result<usize> {
-        self.with_backing(|backing| self.give_back_from(backing, wanted))
-    }
-
-    /// As [`give_back`](Self::give_back), down to `keep` bytes. The pool then starts afresh: its
-    /// earlier peak and its loops no longer count.
-    pub(super) fn give_back_beyond(&self, keep: usize) -> Result<usize> {
-        let mut grower = self.grower.lock()?;
-        let Some(Grower { backing, watermark }) = &mut *grower else { return Ok(0) };
-        *watermark = Watermark::of(backing);
-        let mut base = self.arenas.base().lock()?;
-        base.heap.history().forget();
-        base.heap.sort_strictly();
-        drop(base);
-        self.give_back_from(backing, self.reserved().saturating_sub(keep))
-    }
-
-    fn give_back_from(&self, backing: &mut Backing, wanted: usize) -> Result<usize> {
-        match backing {
-            Backing::Segments(segments) => {
-                self.give_back_segments(segments, wanted, Effort::Thorough)
-            }
-            Backing::Pages(pages) => {
-                let released = self.give_back_pages(pages, wanted, 0..0, Effort::Thorough);
-                pages.release_empty_ranges(|start| {
-                    self.arenas.base().lock()?.heap.remove_range(start)
-                });
-                released
-            }
-        }
-    }
-
-    fn give_back_pages(
-        &self,
-        pages: &mut Pages,
-        wanted: usize,
-        spared: Range<u64>,
-        effort: Effort,
-    ) -> Result<usize> {
-        let base = || self.arenas.base().lock();
-        let claimed = base()?.heap.claim_idle_pages(pages.page(), wanted, spared, effort);
-        let pieces = claimed.into_iter().map(|claimed| (size_of(&claimed.run), claimed));
-        self.report_release(self.accounts.release_each(pieces, |claimed| {
-            // SAFETY: the pages were free and had no mark, and the claim keeps blocks off them.
-            unsafe { pages.decommit(&claimed.run) }?;
-            base()?.heap.remove_pages(claimed)
-        }))
-    }
-
-    pub(super) fn give_back_segments(
-        &self,
-        segments: &mut Segments,
-        wanted: usize,
-        effort: Effort,
-    ) -> Result<usize> {
-        let idle = self.arenas.base().lock()?.heap.claim_idle_segments(wanted, effort);
-        self.report_release(segments.release(idle, &self.accounts))
-    }
-
-    fn report_release(&self, released: Result<usize>) -> Result<usize> {
-        match &released {
-            Ok(0) => {}
-            Ok(_bytes) => {
-                event!(debug, bytes = _bytes, reserved = self.reserved(), "a pool gave back")
-            }
-            Err(_cause) => event!(warn, cause = %_cause, "the driver would not take memory back"),
-        }
-        released
-    }
-
-    /// Releases a closed pool's addresses, source and domains.
-    pub(super) fn dismantle(&self) -> Result<()> {
-        let grower = self.grower.lock()?.take();
-        self.settings.exporter.iter().for_each(Exporter::stop);
-        drop(grower);
-        Ok(())
     }
 }

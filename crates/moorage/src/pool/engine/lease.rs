@@ -8,6 +8,7 @@ use super::Engine;
 use super::free::free;
 use crate::memory::Address;
 use crate::pool::cache::{Cacheable, UNCACHED};
+use crate::pool::growth::Given;
 use crate::pool::heap::Place;
 use crate::region::Region;
 use crate::stream::{Timeline, Uses};
@@ -20,7 +21,9 @@ use crate::stream::{Timeline, Uses};
 #[repr(C, align(64))]
 pub(in crate::pool) struct Lease {
     pub(in crate::pool) engine: Arc<Engine>,
-    pub(in crate::pool) class: usize,
+    pub(in crate::pool) class: u32,
+    /// The number of the arena that has the block.
+    arena: u32,
     /// The bytes of the block.
     pub(super) size: usize,
     /// The bytes that its owner asked for.
@@ -29,32 +32,48 @@ pub(in crate::pool) struct Lease {
     pub(in crate::pool) uses: Uses,
     /// `None` for an empty buffer and for a spare lease.
     pub(super) place: Option<Place>,
-    /// The number of the arena that has the block.
-    pub(super) arena: usize,
     /// Its segment, if the pool needs to know that.
     pub(in crate::pool) region: Option<Arc<Region>>,
+    /// The keys that its buffer has given out, if the pool has registered pages.
+    pub(in crate::pool) given: Option<Box<Given>>,
 }
+
+const _: () = assert!(size_of::<Lease>() == 128, "a lease has two cache lines");
 
 impl Lease {
     /// A lease of no bytes.
     pub(super) fn new(engine: &Arc<Engine>, arena: usize) -> Box<Self> {
         Box::new(Self {
             engine: Arc::clone(engine),
-            class: UNCACHED,
+            class: UNCACHED as u32,
+            arena: arena as u32,
             size: 0,
             len: 0,
             address: Address(0),
             uses: Uses::default(),
             place: None,
-            arena,
             region: None,
+            given: engine.settings.finds_keys.then(Box::default),
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn class(&self) -> usize {
+        self.class as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn arena(&self) -> usize {
+        self.arena as usize
     }
 
     /// Forgets its block, which a heap has taken over.
     #[inline(always)]
     pub(super) fn vacate(&mut self) {
         (self.place, self.region) = (None, None);
+        if let Some(given) = &mut self.given {
+            given.release(self.uses.last().into_iter().map(|last| last.clone().into()));
+        }
         self.uses.forget_last();
     }
 
@@ -77,7 +96,7 @@ impl Lease {
 impl Cacheable for Box<Lease> {
     #[inline(always)]
     fn class(&self) -> usize {
-        self.class
+        Lease::class(self)
     }
 
     #[inline(always)]
@@ -93,6 +112,12 @@ impl Leased {
     #[inline(always)]
     pub(super) fn new(lease: Box<Lease>) -> Self {
         Self(ManuallyDrop::new(lease))
+    }
+
+    /// The lease, whose block the caller frees.
+    pub(super) fn into_lease(self) -> Box<Lease> {
+        // SAFETY: the wrapper is never dropped, so the field is not read again.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
 }
 

@@ -63,6 +63,7 @@ impl Drop for OpenPool {
             return;
         }
         pool.add_gate();
+        pool.forget_contents();
         for arena in pool.arenas.all() {
             drop(arena.lock().map(|mut arena| arena.drop_spares()));
         }
@@ -205,10 +206,20 @@ pub(super) fn collect_some() -> usize {
     release_leftovers(Scope::Quick)
 }
 
-/// Releases memory that outlived its pool or region and is now idle, and returns the bytes that
-/// came from pools. It does not wait for pending memory, though the drivers that it calls may block.
-///
-/// Any pool that grows does the same, so most programs never need to call it.
-pub fn collect() -> usize {
+/// As [`collect`], but it leaves open pools alone.
+pub(super) fn collect_closed() -> usize {
     release_leftovers(Scope::Thorough)
+}
+
+/// Releases memory that outlived its pool or region and is now idle, and what pools have idle above a
+/// limit that was lowered. Returns the bytes that came from pools.
+///
+/// It does not wait for pending memory, though the drivers that it calls may block.
+///
+/// Pools do the same as they grow, so most programs never need to call it.
+pub fn collect() -> usize {
+    let is_overdrawn =
+        |pool: &&Arc<Engine>| pool.origin.is_here() && pool.is_overdrawn.load(SeqCst);
+    let overdrawn: Vec<_> = lock(&REGISTRY).open.values().filter(is_overdrawn).cloned().collect();
+    collect_closed() + overdrawn.iter().filter_map(|pool| pool.shed().ok()).sum::<usize>()
 }

@@ -7,7 +7,11 @@
 //! | `free.rs` | A drop |
 //! | `arena.rs` | A heap behind its lock, and how threads spread over several |
 //! | `reclaim.rs` | Making cached and pending blocks free, and trimming |
-//! | `grow.rs` | Moving memory between the driver and the heap |
+//! | `grow.rs` | Moving memory from the driver to the heap |
+//! | `give_back.rs` | Moving it back |
+//! | `keys.rs` | Giving each block of registered pages its keys |
+//! | `limits.rs` | Limits that are lowered |
+//! | `sleep.rs` | Giving all memory back while the addresses stay |
 //! | `warm_up.rs` | Setting aside more than one segment may have |
 //! | `peers.rs` | Other GPUs that may use the memory |
 //! | `pressure.rs` | Serving requests for which there is no room |
@@ -19,13 +23,17 @@ mod alloc;
 mod arena;
 mod figures;
 mod free;
+mod give_back;
 mod grow;
+mod keys;
 mod lease;
 mod lifecycle;
+mod limits;
 mod peers;
 mod pressure;
 mod reclaim;
 mod rivals;
+mod sleep;
 mod temporaries;
 mod trace;
 mod waiting;
@@ -47,6 +55,7 @@ pub use self::lifecycle::collect;
 pub(super) use self::pressure::Refusal;
 use self::pressure::{Grant, Queued};
 pub(super) use self::rivals::Rivals;
+use self::sleep::Asleep;
 use self::trace::Recorder;
 pub(super) use self::waiting::{Wait, Waiter};
 use super::cache::Caches;
@@ -55,6 +64,7 @@ use crate::error::Result;
 use crate::memory::MemoryType;
 use crate::process::Origin;
 use crate::share::Exporter;
+use crate::stream::Activity;
 use crate::sync::CallLock;
 use crate::sync::wait_queue::WaitQueue;
 
@@ -70,6 +80,14 @@ pub(super) struct Settings {
     pub(super) reuses: bool,
     /// Whether a lease needs to know its segment.
     pub(super) keyed: bool,
+    /// Whether it has registered pages, whose keys a buffer looks up when it is asked for them.
+    pub(super) finds_keys: bool,
+    /// Its page, if each block must be checked for an extent, because those overlap.
+    pub(super) page_under_extents: Option<usize>,
+    /// Whether a block from the free space can be handed out as it is.
+    pub(super) places_plainly: bool,
+    /// The work on all its buffers, if it can sleep.
+    pub(super) activity: Option<Arc<Activity>>,
     pub(super) thread_cache: usize,
     /// How long a request waits for streams.
     pub(super) patience: Duration,
@@ -83,8 +101,9 @@ pub(super) struct Settings {
 #[repr(C)]
 pub(super) struct Engine {
     /// The reasons why no request may be served out of turn: one for each waiter, one while a rival
-    /// waits for the budget, and one for good once the pool is closed. While there is any, the pool is
-    /// *gated*: its thread caches take nothing, and each drop tells the waiters.
+    /// waits for the budget, one while it is overdrawn or asleep, and one for good once it is closed.
+    /// While there is any, the pool is *gated*: its thread caches take nothing, and each drop tells the
+    /// waiters.
     gates: AtomicUsize,
     /// Set from the end of a loop's pass to the next request. Thread caches take nothing meanwhile.
     is_between_passes: AtomicBool,
@@ -95,6 +114,10 @@ pub(super) struct Engine {
     /// `None` once a closed pool has released everything.
     grower: CallLock<Option<Grower>>,
     accounts: Accounts,
+    /// Held while the pool goes to sleep or wakes. `None` while it is awake.
+    sleep: CallLock<Option<Asleep>>,
+    generation: AtomicU64,
+    is_overdrawn: AtomicBool,
     waiters: WaitQueue<Queued, Grant>,
     rivals: Arc<Rivals>,
     recorder: Option<Mutex<Recorder>>,
@@ -141,6 +164,9 @@ impl Engine {
                 caches: Caches::new(),
                 arenas: Arenas::new(backing.layout(), on_ticket, recorder.is_some()),
                 grower: CallLock::new(Some(Grower::new(backing))),
+                sleep: CallLock::new(None),
+                generation: AtomicU64::new(0),
+                is_overdrawn: false.into(),
                 waiters: WaitQueue::new(),
                 recorder: recorder.map(Mutex::new),
                 id: IDS.fetch_add(1, Ordering::Relaxed),
@@ -164,6 +190,15 @@ impl Engine {
 
     pub(super) fn reserved(&self) -> usize {
         self.accounts.reserved()
+    }
+
+    /// False in a forked child.
+    pub(super) fn is_here(&self) -> bool {
+        self.origin.is_here()
+    }
+
+    pub(super) fn check_here(&self) -> Result<()> {
+        self.origin.check()
     }
 
     /// Whoever adds a gate locks each heap and cache afterwards. So an answer that is read under one

@@ -135,7 +135,8 @@ impl Engine {
             once_with(move || !matches!(met, Shortage::Limit) && collect() > 0)
         };
         let open = once_with(|| self.rivals_for(met)).flatten().map(|it| it.trim(0) != Ok(0));
-        let rivals = closed(lifecycle::collect_some).chain(open).chain(closed(lifecycle::collect));
+        let rivals =
+            closed(lifecycle::collect_some).chain(open).chain(closed(lifecycle::collect_closed));
         for _ in own.chain(rivals).filter(|&gave_back| gave_back) {
             let outcome = self.grow_in_turn(want, Effort::Quick);
             if curable(&outcome).map(discriminant) != Some(discriminant(met)) {
@@ -152,10 +153,14 @@ impl Engine {
         want: &Want,
         deadline: Deadline,
     ) -> Result<Option<Leased>, Error> {
+        self.check_awake()?;
+        // Memory that will not go is counted as lost, and the request may still fit.
+        let _ = self.shed();
         self.reclaim(want.need.stream, Scope::Thorough, deadline, || {
             let mut base = self.arenas.base().lock()?;
             let lease = self.settings.reuses.then(|| base.place(self, want, Effort::Quick));
-            Ok(lease.flatten().map(Leased::new))
+            drop(base);
+            self.keyed(lease.flatten().map(Leased::new), want)
         })
     }
 

@@ -125,7 +125,7 @@ fn a_threads_arena_grows_by_no_more_than_the_largest_registration() {
 fn a_threads_arena_gets_large_pages_only_for_large_buffers() {
     let sim = Sim::builder().address_only().large_page_size(ByteSize::mib(32)).build().unwrap();
     let builder = Pool::builder(sim.source(Kind::Device).unwrap());
-    let by_pages = || spread(builder.clone(), Backing::Pages(builder.pages().unwrap())).0;
+    let by_pages = || spread(builder.clone(), builder.pages().unwrap()).0;
     let pool = by_pages();
     let mut small: Vec<_> = (0..256).map(|_| pool.alloc(2 * MIB).unwrap()).collect();
     let _survivor = small.pop();

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use super::Engine;
 use super::arena::Arena;
 use super::lease::Lease;
+use super::limits::sum;
 use crate::error::Result;
 use crate::pool::cache::Cache;
 use crate::pool::heap::Effort;
@@ -162,10 +163,11 @@ impl Engine {
         arenas.flat_map(|mut arena| arena.heap.next_awaited(usize::MAX)).collect()
     }
 
-    /// Gives back all that is idle beyond `keep` reserved bytes, and says how much that was.
+    /// Gives back all that is idle beyond `keep` reserved bytes or a limit, and says how much that was.
     pub(in crate::pool) fn trim(&self, keep: usize) -> Result<usize> {
         self.reclaim_all()?;
-        self.give_back_beyond(keep)
+        let released = self.give_back_beyond(keep);
+        sum(released, self.shed_own())
     }
 
     pub(super) fn reclaim_all(&self) -> Result<()> {

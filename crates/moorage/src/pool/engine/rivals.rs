@@ -71,6 +71,10 @@ impl Rivals {
         members.set_claim(pool, None)
     }
 
+    pub(super) fn pools(&self) -> Vec<Arc<Engine>> {
+        lock(&self.members).pools().collect()
+    }
+
     /// Gives `pool` a claim for its head.
     pub(super) fn claim(&self, pool: &Arc<Engine>, turn: Turn) {
         // The claim can only come before others, so nobody needs waking.
@@ -105,7 +109,7 @@ impl Engine {
     /// The other open pools that compete with this one for what it lacks.
     pub(super) fn rivals_for(&self, shortage: &Shortage) -> Vec<Arc<Self>> {
         let mut pools = match shortage {
-            Shortage::Budget => lock(&self.rivals.members).pools().collect(),
+            Shortage::Budget => self.rivals.pools(),
             Shortage::Driver(_) => lifecycle::open_pools_of(self.settings.memory),
             _ => Vec::new(),
         };

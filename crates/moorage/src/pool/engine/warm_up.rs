@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::lease::Leased;
 use super::{Engine, Want};
 use crate::pool::growth::{Segments, Shortage};
-use crate::pool::heap::{Effort, NewSegment};
+use crate::pool::heap::{Effort, NewSegment, size_of_run};
 use crate::region::Region;
 
 type Part = NewSegment<Arc<Region>>;
 
 fn size_of(part: &Part) -> usize {
-    (part.run.end - part.run.start) as usize
+    size_of_run(&part.run)
 }
 
 /// Segments that the pool counts, and that are out of its heap. They go there on drop, so that a

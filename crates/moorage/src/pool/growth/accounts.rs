@@ -2,8 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicU64, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
 
+use super::keys::Extents;
 use super::peers::Peers;
 use crate::error::{Error, Limit};
 use crate::memory::{MemoryType, Source, Vendor};
@@ -30,15 +34,19 @@ impl From<Error> for Shortage {
     }
 }
 
-/// Changed only under the pool's growth lock. Atomic so that reading never waits for a driver.
+/// Changed only under the pool's growth lock, but for the limits. Atomic so that reading never waits for a driver.
 #[derive(Debug, Default)]
 pub(in crate::pool) struct Accounts {
-    limit: Option<usize>,
+    /// `usize::MAX` is none.
+    limit: AtomicUsize,
     budget: Option<Arc<Ceiling>>,
     /// A device's memory and how much there is. Host memory has no such bound, since it can swap.
     device: Option<(MemoryType, usize)>,
     pub(in crate::pool) peers: Peers,
+    pub(in crate::pool) extents: Extents,
     reserved: AtomicUsize,
+    /// The bytes that a sleeping pool needs to wake. They are not among `reserved`.
+    asleep: AtomicUsize,
     peak_reserved: AtomicUsize,
     /// Reserved bytes that the driver would not take back.
     lost: AtomicUsize,
@@ -59,7 +67,33 @@ impl Accounts {
         budget: Option<Arc<Ceiling>>,
     ) -> Self {
         let device = Some(source.memory_type()).filter(|it| it.is_gpu()).zip(source.capacity());
-        Self { limit, budget, device, ..Self::default() }
+        Self { limit: limit.unwrap_or(usize::MAX).into(), budget, device, ..Self::default() }
+    }
+
+    pub(in crate::pool) fn limit(&self) -> Option<usize> {
+        Some(self.limit.load(SeqCst)).filter(|&limit| limit != usize::MAX)
+    }
+
+    pub(in crate::pool) fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, SeqCst);
+    }
+
+    /// The bytes by which the pool is above its own limit, which has been lowered.
+    pub(in crate::pool) fn above_limit(&self) -> usize {
+        self.limit().map_or(0, |limit| self.reserved().saturating_sub(limit))
+    }
+
+    /// The same for all the pools of its budget.
+    pub(in crate::pool) fn above_budget(&self) -> usize {
+        self.budget.as_ref().map_or(0, |budget| budget.used().saturating_sub(budget.limit()))
+    }
+
+    pub(in crate::pool) fn asleep(&self) -> usize {
+        self.asleep.load(Relaxed)
+    }
+
+    pub(in crate::pool) fn note_asleep(&self, bytes: usize) {
+        self.asleep.store(bytes, Relaxed);
     }
 
     /// Whether `bytes` are more than the whole device has.
@@ -93,13 +127,13 @@ impl Accounts {
 
     /// The lower of the limit and the budget's.
     pub(in crate::pool) fn ceiling(&self) -> Option<usize> {
-        self.limit.into_iter().chain(self.budget_limit()).min()
+        self.limit().into_iter().chain(self.budget_limit()).min()
     }
 
     /// Which limit a shortage is of, and its bytes.
     pub(in crate::pool) fn limit_behind(&self, shortage: &Shortage) -> (Limit, Option<usize>) {
         match shortage {
-            Shortage::Limit => (Limit::Pool, self.limit),
+            Shortage::Limit => (Limit::Pool, self.limit()),
             Shortage::Quota(blocks) => (Limit::Quota(*blocks), None),
             Shortage::Budget => (Limit::Budget, self.budget_limit()),
             Shortage::Driver(_) | Shortage::Fatal(_) => (Limit::Driver, self.ceiling()),
@@ -110,7 +144,7 @@ impl Accounts {
     pub(in crate::pool) fn check_possible(&self, bytes: usize) -> Result<(), Shortage> {
         match self.ceiling().filter(|&ceiling| bytes > ceiling) {
             None => self.check_device(bytes).map_err(Shortage::Driver),
-            Some(_) if self.limit.is_some_and(|limit| bytes > limit) => Err(Shortage::Limit),
+            Some(_) if self.limit().is_some_and(|limit| bytes > limit) => Err(Shortage::Limit),
             Some(_) => Err(Shortage::Budget),
         }
     }
@@ -131,12 +165,14 @@ impl Accounts {
 
     /// The bytes that the limits leave.
     pub(in crate::pool) fn room(&self) -> usize {
-        let own = self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.reserved()));
-        self.budget.as_ref().map_or(own, |budget| own.min(budget.limit() - budget.used()))
+        let own = self.limit().map_or(usize::MAX, |limit| limit.saturating_sub(self.reserved()));
+        self.budget
+            .as_ref()
+            .map_or(own, |budget| own.min(budget.limit().saturating_sub(budget.used())))
     }
 
     pub(in crate::pool) fn charge(&self, bytes: usize) -> Result<Charge<'_>, Shortage> {
-        if self.limit.is_some_and(|limit| self.reserved().saturating_add(bytes) > limit) {
+        if self.limit().is_some_and(|limit| self.reserved().saturating_add(bytes) > limit) {
             return Err(Shortage::Limit);
         }
         if self.budget.as_ref().is_some_and(|budget| budget.charge(bytes).is_err()) {
@@ -153,7 +189,13 @@ impl Accounts {
         self.registrations.fetch_add(count as u64, Relaxed);
     }
 
-    pub(super) fn lose(&self, bytes: usize) {
+    /// Notes that `bytes` have gone back to the driver.
+    pub(super) fn refund(&self, bytes: usize) {
+        self.reserved.fetch_sub(bytes, Relaxed);
+        self.budget.iter().for_each(|budget| budget.refund(bytes));
+    }
+
+    pub(in crate::pool) fn lose(&self, bytes: usize) {
         self.lost.fetch_add(bytes, Relaxed);
     }
 
@@ -166,11 +208,11 @@ impl Accounts {
     ) -> Result<usize, Error> {
         let (mut released, mut outcome, mut panic) = (0, Ok(()), None);
         for (bytes, piece) in pieces {
-            self.count_call();
+            // Pages that are asleep take no call.
+            self.driver_calls.fetch_add((bytes > 0).into(), Relaxed);
             let gone = catch_unwind(AssertUnwindSafe(|| release(piece)));
             if matches!(gone, Ok(Ok(()))) {
-                self.reserved.fetch_sub(bytes, Relaxed);
-                self.budget.iter().for_each(|budget| budget.refund(bytes));
+                self.refund(bytes);
                 released += bytes;
             } else {
                 self.lose(bytes);

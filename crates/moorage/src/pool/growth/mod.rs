@@ -6,17 +6,22 @@
 mod accounts;
 mod grid;
 mod headroom;
+mod keys;
 mod large_pages;
 mod pages;
+mod paging;
 mod peers;
+mod ranges;
 mod reservation;
 mod segments;
 mod watermark;
 
 pub(super) use self::accounts::{Accounts, Shortage};
 pub(super) use self::grid::Grid;
-pub(super) use self::large_pages::LargePages;
+pub(super) use self::keys::{Extents, Given, Keyed, Registrar, widest_extent_for};
 pub(super) use self::pages::Pages;
+pub(super) use self::paging::Paging;
+pub(super) use self::ranges::Ranges;
 pub(super) use self::segments::{Segments, Sizing};
 pub(super) use self::watermark::Watermark;
 use super::heap::Layout;
@@ -28,6 +33,14 @@ pub(super) enum Backing {
 }
 
 impl Backing {
+    /// Its pages, unless its memory is the driver's own allocations.
+    pub(super) fn paging(&mut self) -> Option<&mut Paging> {
+        match self {
+            Self::Pages(pages) => Some(&mut pages.paging),
+            Self::Segments(segments) => segments.paging.as_mut(),
+        }
+    }
+
     pub(super) fn layout(&self) -> Layout {
         match self {
             Self::Pages(_) => Layout::Pages,

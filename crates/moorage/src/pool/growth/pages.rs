@@ -1,18 +1,16 @@
 //! Growth by pages: ranges of addresses, reserved on demand and committed where they are needed.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::accounts::Charge;
 use super::headroom::Headroom;
 use super::large_pages::LargePages;
-use super::reservation::AddressRange;
+use super::paging::Paging;
 use crate::error::{Error, Result, round_up};
-use crate::memory::{MemoryType, Source};
-use crate::pool::heap::{Need, Vacancy};
+use crate::memory::MemoryType;
+use crate::pool::heap::{Need, Vacancy, size_of_run};
 
 const SMALLEST_RANGE: usize = 1 << 30;
 /// What a device's pool reserves when it is built. Fewer ranges pack better.
@@ -23,28 +21,25 @@ const RANGE_GROWTH: usize = 8;
 const ADDRESSES_PER_BYTE: usize = 4;
 /// Where the process has a limit on its addresses, a range takes at most this share in advance.
 const SHARE_OF_ADDRESS_LIMIT: usize = 64;
+/// A registered pool grows by at least this share of itself, since each step takes a key.
+const REGISTERED_STEP_DIVISOR: usize = 64;
 
 pub(in crate::pool) struct Pages {
-    source: Arc<dyn Source>,
+    pub(in crate::pool) paging: Paging,
     page: usize,
-    large: Option<LargePages>,
+    /// The size of the pieces that the source would like, if the pool may have large pages.
+    large_page: Option<usize>,
+    /// The lower of the pool's limit and its budget's, when it last grew.
+    pub(in crate::pool) ceiling: Option<usize>,
     headroom: Headroom,
-    /// The devices to which every range is open.
-    peers: Vec<MemoryType>,
-    /// The most that the pool could ever commit.
-    most: usize,
-    /// By start.
-    ranges: BTreeMap<u64, AddressRange>,
 }
 
 /// Where a block is to lie, and what must be committed first.
 pub(in crate::pool) struct Plan {
     pub(in crate::pool) place: Range<u64>,
     pub(in crate::pool) missing: Vec<Range<u64>>,
-}
-
-fn size_of(run: &Range<u64>) -> usize {
-    (run.end - run.start) as usize
+    /// Where the uncommitted pages end of which the last missing run is a part.
+    room_ends: u64,
 }
 
 /// What `ulimit -v` has set.
@@ -54,20 +49,18 @@ fn address_limit() -> Option<usize> {
 
 impl Plan {
     pub(in crate::pool) fn cost(&self) -> usize {
-        self.missing.iter().map(size_of).sum()
+        self.missing.iter().map(size_of_run).sum()
     }
 }
 
 impl Pages {
     pub(in crate::pool) fn new(
-        source: Arc<dyn Source>,
-        page: usize,
-        large: Option<LargePages>,
+        paging: Paging,
+        large_page: Option<usize>,
         ceiling: Option<usize>,
     ) -> Self {
-        let most = ceiling.into_iter().chain(source.capacity()).min().unwrap_or(usize::MAX);
-        let (headroom, peers, ranges) = Default::default();
-        Self { source, page, large, headroom, peers, most, ranges }
+        let (page, headroom) = (paging.ranges.page(), Headroom::default());
+        Self { paging, page, large_page, ceiling, headroom }
     }
 
     pub(in crate::pool) fn page(&self) -> u64 {
@@ -85,21 +78,34 @@ impl Pages {
                 let from_end = flush_with_end.map(|start| start & !(alignment - 1));
                 [run.start.checked_next_multiple_of(alignment), from_end]
             });
-            let length = size_of(&bounds);
+            let length = size_of_run(&bounds);
             let places = (starts.flatten())
                 .filter_map(move |start| Some(start..start.checked_add(size)?))
                 .filter(move |place| bounds.start <= place.start && place.end <= bounds.end);
             Some(places.map(move |place| (place, stretch, length)))
         });
         let cost =
-            |place, stretch| self.missing(stretch, place).map(|it| size_of(&it)).sum::<usize>();
+            |place, stretch| self.missing(stretch, place).map(|it| size_of_run(&it)).sum::<usize>();
         let (place, stretch, _) = (places.flatten())
             .map(|(place, stretch, length)| {
                 (place.clone(), stretch, (cost(place, stretch), length))
             })
             .filter(|(_, _, (cost, _))| *cost > 0)
             .min_by_key(|(_, _, key)| *key)?;
-        Some(Plan { missing: self.missing(stretch, place.clone()).collect(), place })
+        let missing: Vec<_> = self.missing(stretch, place.clone()).collect();
+        let last = missing.last()?.start;
+        let room_ends = stretch.iter().find(|vacancy| vacancy.run.contains(&last))?.run.end;
+        Some(Plan { place, missing, room_ends })
+    }
+
+    /// Has the plan of a registered pool of `reserved` bytes commit more than its block needs, but
+    /// no more than `room` in all.
+    pub(in crate::pool) fn plan_ahead(&self, plan: &mut Plan, reserved: usize, room: usize) {
+        let step = (reserved / REGISTERED_STEP_DIVISOR).min(room) & !(self.page - 1);
+        let more = step.saturating_sub(plan.cost()) as u64;
+        if let Some(last) = plan.missing.last_mut().filter(|_| self.paging.registrar.is_some()) {
+            last.end = (last.end + more).min(plan.room_ends);
+        }
     }
 
     /// The uncommitted pages under `place`.
@@ -116,26 +122,19 @@ impl Pages {
         let size = FIRST_DEVICE_RANGE.min(self.most_in_advance()) & !(self.page - 1);
         let is_worth_it = size > self.page && address_limit().is_none();
         is_worth_it
-            .then(|| self.add_range(size))
+            .then(|| self.paging.ranges.reserve(size))
             .filter(|it| !it.as_ref().is_err_and(Error::is_exhaustion))
     }
 
     /// Reserves a range, unless it has one.
     pub(in crate::pool) fn reserve_if_none(&mut self) -> Option<Result<Range<u64>>> {
-        self.ranges.is_empty().then(|| self.reserve(self.page, self.page))
+        let has_none = self.paging.ranges.all().next().is_none();
+        has_none.then(|| self.reserve(self.page, self.page))
     }
 
     /// Opens every range to `peer`, later ones too, or on failure none.
     pub(in crate::pool) fn grant_access(&mut self, peer: MemoryType) -> Result<()> {
-        for (done, range) in self.ranges.values().enumerate() {
-            range.grant_access(peer).inspect_err(|_| {
-                // SAFETY: the pool admits a peer's streams only once this has succeeded.
-                let revoke = |range: &AddressRange| drop(unsafe { range.revoke_access(peer) });
-                self.ranges.values().take(done).for_each(revoke);
-            })?;
-        }
-        self.peers.push(peer);
-        Ok(())
+        self.paging.ranges.grant_access(peer)
     }
 
     /// Reserves another range before it is needed, if the process has `size` addresses to spare.
@@ -148,27 +147,18 @@ impl Pages {
     pub(in crate::pool) fn reserve(&mut self, size: usize, alignment: usize) -> Result<Range<u64>> {
         let padded = size.saturating_add(alignment.max(self.page));
         let least = round_up(padded, self.page).map_err(|_| Self::no_addresses(size))?;
-        let held: usize = self.ranges.values().map(|range| range.size).sum();
+        let held: usize = self.paging.ranges.all().map(|(_, size)| size).sum();
         let ample = held.max(least).saturating_mul(RANGE_GROWTH).max(SMALLEST_RANGE);
         // Each range wastes a page and a remainder, so even under a limit they grow with the pool.
         let mut ample = ample.min(self.most_in_advance().max(held / RANGE_GROWTH));
         loop {
             let size = (ample & !(self.page - 1)).max(least);
-            match self.add_range(size) {
+            match self.paging.ranges.reserve(size) {
                 // Asking for much less, and not for all that is left, leaves the program some.
                 Err(cause) if cause.is_exhaustion() && size > least => ample /= RANGE_GROWTH,
                 added => return added,
             }
         }
-    }
-
-    /// Returns the usable part. That leaves out the last page, so that no two such parts touch.
-    fn add_range(&mut self, size: usize) -> Result<Range<u64>> {
-        let range = AddressRange::reserve(&self.source, size, self.page)?;
-        self.peers.iter().try_for_each(|&peer| range.grant_access(peer))?;
-        let usable = range.start..range.start + (size - self.page) as u64;
-        self.ranges.insert(range.start, range);
-        Ok(usable)
     }
 
     fn no_addresses(requested: usize) -> Error {
@@ -179,8 +169,11 @@ impl Pages {
     /// The largest range that a pool reserves, unless one request needs more or it has many such.
     fn most_in_advance(&self) -> usize {
         let limit = address_limit().map(|limit| limit / SHARE_OF_ADDRESS_LIMIT);
-        let useful =
-            self.most.saturating_mul(ADDRESSES_PER_BYTE).max(16 * self.page.min(SMALLEST_RANGE));
+        let most = self.ceiling.into_iter().chain(self.paging.ranges.source.capacity()).min();
+        let useful = most
+            .unwrap_or(usize::MAX)
+            .saturating_mul(ADDRESSES_PER_BYTE)
+            .max(16 * self.page.min(SMALLEST_RANGE));
         useful.min(limit.unwrap_or(1 << 44))
     }
 
@@ -191,25 +184,23 @@ impl Pages {
         mut forget: impl FnMut(u64) -> Result<()>,
     ) {
         let small = FIRST_DEVICE_RANGE.min(self.most_in_advance());
-        let kept = self.ranges.values().find(|range| range.size <= small).map(|range| range.start);
-        self.ranges.retain(|&start, range| {
-            range.committed > 0 || Some(start) == kept || forget(start).is_err()
-        });
-    }
-
-    fn range_of(&mut self, run: &Range<u64>) -> Result<&mut AddressRange> {
-        let range = self.ranges.range_mut(..=run.start).next_back().map(|(_, range)| range);
-        range.ok_or_else(|| Error::invalid("pool bookkeeping", "pages lie in no range"))
+        let ranges = &mut self.paging.ranges;
+        let kept = ranges.all().find(|&(_, size)| size <= small).map(|(start, _)| start);
+        ranges.release_empty(|start| Some(start) != kept && forget(start).is_ok());
     }
 
     /// Fails if the source is known to lack the room for `plan`.
     pub(in crate::pool) fn check_headroom(&mut self, plan: &Plan) -> Result<()> {
-        self.headroom.check(&*self.source, plan.cost(), self.page)
+        self.headroom.check(&*self.paging.ranges.source, plan.cost(), self.page)
     }
 
     /// Notes that the first of `missing`, which are what is left of a plan, could not be committed.
     pub(in crate::pool) fn note_failure(&mut self, missing: &[Range<u64>], cause: &Error) {
-        self.headroom.note_failure(&*self.source, missing.iter().map(size_of).sum(), cause);
+        self.headroom.note_failure(
+            &*self.paging.ranges.source,
+            missing.iter().map(size_of_run).sum(),
+            cause,
+        );
     }
 
     pub(in crate::pool) fn forget_failure(&mut self) {
@@ -229,23 +220,9 @@ impl Pages {
         block_size: usize,
         charge: &mut Charge,
     ) -> Result<Vec<Range<u64>>> {
-        let pieces = self.large.and_then(|large| large.cut(run, place, block_size));
-        charge.count_call();
+        let large = self.large_page.and_then(|size| LargePages::of(size, self.page, self.ceiling));
+        let pieces = large.and_then(|large| large.cut(run, place, block_size));
         // SAFETY: the caller's promise.
-        unsafe { self.range_of(run)?.commit(run, pieces.as_deref()) }?;
-        charge.spend(size_of(run));
-        let runs = pieces.into_iter().flatten().scan(run.start, |end, len| {
-            *end += len as u64;
-            Some(*end - len as u64..*end)
-        });
-        Ok(runs.filter(|piece| size_of(piece) > self.page).collect())
-    }
-
-    /// # Safety
-    ///
-    /// The pages are committed, and nothing uses them any more.
-    pub(in crate::pool) unsafe fn decommit(&mut self, run: &Range<u64>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.range_of(run)?.decommit(run) }
+        unsafe { self.paging.ranges.commit(run, pieces.as_deref(), charge) }
     }
 }

@@ -10,6 +10,7 @@ pub(super) struct AddressRange {
     source: Arc<dyn Source>,
     pub(super) start: u64,
     pub(super) size: usize,
+    /// The bytes that its pool has in it, asleep and lost ones included.
     pub(super) committed: usize,
     /// `None` only while it is dropped.
     reservation: Option<Box<dyn Reservation>>,
@@ -29,11 +30,7 @@ impl AddressRange {
     ///
     /// `run` is whole pages of this range, none of which is committed. `pieces` add up to it, and
     /// none of them is ever decommitted in part.
-    pub(super) unsafe fn commit(
-        &mut self,
-        run: &Range<u64>,
-        pieces: Option<&[usize]>,
-    ) -> Result<()> {
+    pub(super) unsafe fn commit(&self, run: &Range<u64>, pieces: Option<&[usize]>) -> Result<()> {
         let ((offset, len), reservation) = (self.locate(run), self.live()?);
         // SAFETY: the caller's promise.
         unsafe {
@@ -42,7 +39,6 @@ impl AddressRange {
                 None => reservation.commit(offset, len),
             }
         }
-        .map(|()| self.committed += len)
     }
 
     pub(super) fn grant_access(&self, peer: MemoryType) -> Result<()> {
@@ -60,10 +56,10 @@ impl AddressRange {
     /// # Safety
     ///
     /// `run` is committed pages of this range, which nothing uses any more.
-    pub(super) unsafe fn decommit(&mut self, run: &Range<u64>) -> Result<()> {
+    pub(super) unsafe fn decommit(&self, run: &Range<u64>) -> Result<()> {
         let (offset, len) = self.locate(run);
         // SAFETY: the caller's promise.
-        unsafe { self.live()?.decommit(offset, len) }.map(|()| self.committed -= len)
+        unsafe { self.live()?.decommit(offset, len) }
     }
 
     fn locate(&self, run: &Range<u64>) -> (usize, usize) {

@@ -1,13 +1,18 @@
 //! Growth by segments: separate chunks, each registered once. No buffer spans two.
+//!
+//! A chunk is an allocation from the driver. In a pool of pages whose keys must not overlap, it is a run
+//! of pages instead, so that the pool can sleep.
 
 use std::sync::Arc;
 
 use super::accounts::{Accounts, Shortage};
 use super::grid::Grid;
 use super::headroom::spare_after;
+use super::keys::Keyed;
+use super::paging::Paging;
 use crate::error::{Error, Result, round_up};
-use crate::memory::{Chunk, MemoryType, Source};
-use crate::pool::heap::{Need, NewSegment};
+use crate::memory::{Address, Chunk, MemoryType, Source, Span};
+use crate::pool::heap::{Need, NewSegment, run_of_span};
 use crate::region::{Domains, Region};
 
 /// Drivers round to this themselves.
@@ -24,6 +29,8 @@ pub(in crate::pool) struct Segments {
     source: Arc<dyn Source>,
     domains: Domains,
     sizing: Sizing,
+    /// Where its segments come from, if they are runs of pages.
+    pub(super) paging: Option<Paging>,
 }
 
 /// How large the next segment is.
@@ -59,7 +66,16 @@ fn adaptive_size(size: usize, similar: usize) -> Option<usize> {
 
 impl Segments {
     pub(in crate::pool) fn new(source: Arc<dyn Source>, domains: Domains, sizing: Sizing) -> Self {
-        Self { source, domains, sizing }
+        Self { source, domains, sizing, paging: None }
+    }
+
+    pub(in crate::pool) fn of_pages(paging: Paging, domains: Domains) -> Self {
+        let source = Arc::clone(&paging.ranges.source);
+        Self { source, domains, sizing: Sizing::Adaptive, paging: Some(paging) }
+    }
+
+    fn granularity(&self) -> usize {
+        self.paging.as_ref().map_or_else(|| self.source.granularity(), |it| it.ranges.page())
     }
 
     /// Whether its segments differ in size, so that the choice among them matters.
@@ -71,13 +87,23 @@ impl Segments {
         if let Sizing::Grid(grid) = &self.sizing { grid.lead } else { 0 }
     }
 
-    pub(in crate::pool) fn grant_access(&self, peer: MemoryType) -> Result<()> {
-        if self.source.is_alive() { self.source.grant_access(peer) } else { Err(Error::ShutDown) }
+    pub(in crate::pool) fn grant_access(&mut self, peer: MemoryType) -> Result<()> {
+        match &mut self.paging {
+            Some(Paging { ranges, .. }) => {
+                // Only a range can say whether the driver allows it.
+                let probe = ranges.reserve(ranges.page())?;
+                let granted = ranges.grant_access(peer);
+                ranges.release_if_empty(probe.start);
+                granted
+            }
+            None if self.source.is_alive() => self.source.grant_access(peer),
+            None => Err(Error::ShutDown),
+        }
     }
 
     /// The most bytes in a segment that all its domains take.
     pub(in crate::pool) fn largest(&self) -> usize {
-        self.domains.max_registration(self.source.memory_type()) & !(self.source.granularity() - 1)
+        self.domains.max_registration(self.source.memory_type()) & !(self.granularity() - 1)
     }
 
     /// If `need` is a reserve that is not to be one segment, the most bytes of it in each.
@@ -109,7 +135,7 @@ impl Segments {
         alignment: usize,
         accounts: &Accounts,
     ) -> Result<NewSegment<Arc<Region>>, Shortage> {
-        let len = round_up(size.saturating_add(self.lead()), self.source.granularity())?;
+        let len = round_up(size.saturating_add(self.lead()), self.granularity())?;
         let region = self.allocate(len, alignment, accounts)?;
         Ok(self.segment_of(region, size, None))
     }
@@ -120,7 +146,7 @@ impl Segments {
         need: &Need,
         similar: usize,
     ) -> Result<SegmentPlan, Shortage> {
-        let (granularity, memory) = (self.source.granularity(), self.source.memory_type());
+        let (granularity, memory) = (self.granularity(), self.source.memory_type());
         let least = round_up(need.size.saturating_add(self.lead()), granularity)?;
         self.domains.check_size(memory, least)?;
         let preferred = match &self.sizing {
@@ -140,7 +166,7 @@ impl Segments {
         alignment: usize,
         accounts: &Accounts,
     ) -> Result<NewSegment<Arc<Region>>, Shortage> {
-        let granularity = self.source.granularity();
+        let granularity = self.granularity();
         let most = accounts.room().min(self.domains.max_registration(self.source.memory_type()));
         let preferred = round_up(preferred.min(most & !(granularity - 1)), granularity)?.max(least);
         let region = match self.allocate(preferred, alignment, accounts) {
@@ -171,11 +197,17 @@ impl Segments {
 
     /// `size` is a multiple of the granularity.
     fn allocate(
-        &self,
+        &mut self,
         size: usize,
         alignment: usize,
         accounts: &Accounts,
     ) -> Result<Region, Shortage> {
+        if let Some(paging) = &mut self.paging {
+            let address = Address(paging.map_segment(size, alignment, accounts)?.start as usize);
+            let span = Span { address, len: size, memory: self.source.memory_type() };
+            // SAFETY: it has no domain, since sleep replaces the keys. So nothing reaches the span.
+            return Ok(unsafe { Region::borrow(span, &Domains::new()) }?);
+        }
         let mut charge = accounts.charge(size)?;
         accounts.count_call();
         let chunk = Chunk::new(Arc::clone(&self.source), size, alignment)?;
@@ -183,6 +215,9 @@ impl Segments {
             Ok(region) => {
                 charge.spend(size);
                 accounts.count_registrations(region.registrations().count());
+                if !self.domains.is_empty() {
+                    accounts.extents.insert(Keyed::of(&region, true));
+                }
                 Ok(region)
             }
             Err(refused) => {
@@ -205,8 +240,16 @@ impl Segments {
         if let Sizing::Grid(grid) = &mut self.sizing {
             grid.blocks -= idle.iter().map(|(_, usable)| usable / grid.stride).sum::<usize>();
         }
+        if let Some(paging) = &mut self.paging {
+            let runs = idle.iter().map(|(region, _)| run_of_span(region.span()));
+            let runs: Vec<_> = runs.map(|run| (paging.ranges.held_in(&run), run)).collect();
+            // SAFETY: each is a segment of these pages that has no block and no mark.
+            return accounts
+                .release_each(runs, |run| unsafe { paging.unmap_segment(&run, accounts) });
+        }
         let regions = idle.into_iter().map(|(region, _)| (region.span().len, region));
         accounts.release_each(regions, |region| {
+            accounts.extents.remove(region.generation());
             Arc::into_inner(region).map_or(Err(Error::Busy("a buffer")), Region::release)
         })
     }

@@ -6,7 +6,7 @@ use moorage_range::{Block, Hole};
 
 use super::gaps::{Vacancy, run_of};
 use super::marks::Mark;
-use super::run_map::overlap;
+use super::run_map::Runs;
 use super::space::{Mixing, NewSegment, Place, ShelvedHole};
 use super::{Effort, Heap, Need};
 use crate::error::{Error, Result};
@@ -155,16 +155,15 @@ impl<K: Clone> Heap<K> {
     fn idle_pages(
         &self,
         page: u64,
-        spared: Range<u64>,
+        spared: &Runs,
         effort: Effort,
     ) -> impl Iterator<Item = (Hole, Range<u64>)> {
         let ranges = self.space.common();
         let large = ranges.largest_holes().take_while(move |hole| hole.size >= page);
         let mut probes = if effort == Effort::Quick { PROBES } else { usize::MAX };
         let runs_of = move |hole: Hole| {
-            let sides = [spared.end..u64::MAX, 0..spared.start];
             let runs: Vec<_> = (self.marks.idle_parts(run_of(hole)))
-                .flat_map(|part| sides.clone().map(|side| overlap(&part, &side)))
+                .flat_map(|part| spared.outside(part))
                 .map(|part| {
                     let start = self.gaps.boundary_above(part.start.next_multiple_of(page));
                     (hole, start..self.gaps.boundary_below(part.end & !(page - 1)))
@@ -177,7 +176,7 @@ impl<K: Clone> Heap<K> {
         std::iter::once(ranges.top()).chain(large).map_while(runs_of).flatten()
     }
 
-    pub(in crate::pool) fn has_idle_pages(&self, page: u64, spared: Range<u64>) -> bool {
+    pub(in crate::pool) fn has_idle_pages(&self, page: u64, spared: &Runs) -> bool {
         self.idle_pages(page, spared, Effort::Quick).next().is_some()
     }
 
@@ -186,7 +185,7 @@ impl<K: Clone> Heap<K> {
         &mut self,
         page: u64,
         mut wanted: usize,
-        spared: Range<u64>,
+        spared: &Runs,
         effort: Effort,
     ) -> Vec<ClaimedPages> {
         let enough = |(hole, run): (Hole, Range<u64>)| {
@@ -203,6 +202,12 @@ impl<K: Clone> Heap<K> {
             Some(ClaimedPages { run, block })
         };
         runs.into_iter().rev().filter_map(claim).collect()
+    }
+
+    /// Makes claimed pages free again.
+    pub(in crate::pool) fn unclaim_pages(&mut self, pages: ClaimedPages) {
+        let freed = self.space.common_mut().free(pages.block);
+        debug_assert!(freed.is_ok(), "pages are claimed once");
     }
 
     /// Notes that claimed pages were decommitted. Without this call they are never used again.

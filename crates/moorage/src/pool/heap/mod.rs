@@ -24,13 +24,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
 
-pub(super) use self::extents::Reach;
+pub(super) use self::extents::{ClaimedPages, Reach};
 use self::gaps::Gaps;
 pub(super) use self::gaps::Vacancy;
 pub(super) use self::history::History;
 use self::history::LARGEST_SMALL;
 use self::marks::{Mark, Marks};
 use self::pending::Pending;
+pub(super) use self::run_map::{RunMap, Runs, overlap, run_of_span, size_of_run, whole_pages};
 use self::space::Space;
 pub(super) use self::space::{Layout, Mixing, NewSegment, Place, ShelvedHole};
 use crate::stream::{FenceSet, Point, State, Timeline, Uses};

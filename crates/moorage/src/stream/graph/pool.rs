@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use super::cohort::{Cohort, Membership};
 use super::scope::CaptureScope;
 use crate::error::{Error, Result};
-use crate::stream::{Ending, Fence, FenceSet, Stream};
+use crate::stream::activity::Entered;
+use crate::stream::{Activity, Ending, Fence, FenceSet, Stream};
 use crate::sync::lock;
 
 const LAUNCHING: Error = Error::Busy("a launch guard of the graph pool, on another stream");
@@ -49,6 +50,8 @@ struct Launches {
     open: Option<(u64, usize)>,
     /// The work outside the graphs that a launch must follow.
     awaited: FenceSet,
+    /// Those of the pools that can sleep, and whose buffers the graphs have.
+    activities: Vec<Weak<Activity>>,
 }
 
 /// Lets one stream launch the graphs of a [`GraphPool`]. Launch them, and then drop the guard.
@@ -60,6 +63,7 @@ struct Launches {
 pub struct LaunchGuard<'a> {
     pool: &'a GraphPool,
     stream: &'a Stream,
+    entered: Vec<Entered>,
     /// It ends on the thread where it began, since a per-thread stream differs elsewhere.
     thread: PhantomData<*const ()>,
 }
@@ -88,11 +92,14 @@ impl GraphPool {
     /// # Errors
     ///
     /// [`Error::Busy`] while the stream is capturing, or another stream has such a guard.
+    /// [`Error::Suspended`] while the pool of one of those buffers sleeps.
     pub fn launch_on<'a>(&'a self, stream: &'a Stream) -> Result<LaunchGuard<'a>> {
         stream.check()?;
         stream.timeline.origin.check()?;
         stream.refuse_capture()?;
         let mut launches = lock(&self.0);
+        let activities = launches.activities.iter().filter_map(Weak::upgrade);
+        let entered = activities.map(|activity| activity.enter()).collect::<Result<_>>()?;
         match launches.open.get_or_insert((stream.timeline.id, 0)) {
             (id, guards) if *id == stream.timeline.id => *guards += 1,
             _ => return Err(LAUNCHING),
@@ -104,7 +111,7 @@ impl GraphPool {
         // The guard's own fence will stand for all that the stream now follows.
         let Launches { ended, awaited, .. } = &mut *lock(&self.0);
         [ended, awaited].into_iter().for_each(|fences| fences.forget_behind(&stream.timeline));
-        Ok(LaunchGuard { pool: self, stream, thread: PhantomData })
+        Ok(LaunchGuard { pool: self, stream, entered, thread: PhantomData })
     }
 
     fn close_guard(&self, fence: Option<Fence>) {
@@ -138,13 +145,20 @@ impl GraphPool {
         Ok(())
     }
 
+    pub(super) fn report_to(&self, activity: &Arc<Activity>) {
+        let known = &mut lock(&self.0).activities;
+        if !known.iter().any(|it| it.as_ptr() == Arc::as_ptr(activity)) {
+            known.push(Arc::downgrade(activity));
+        }
+    }
+
     /// Makes later launches follow `fence`.
     pub(super) fn launch_after(&self, fence: Fence) {
         lock(&self.0).awaited.insert(fence);
     }
 }
 
-impl LaunchGuard<'_> {
+impl<'a> LaunchGuard<'a> {
     /// Ends the guard as a drop does, and returns the fence of the launches.
     ///
     /// # Errors
@@ -154,8 +168,11 @@ impl LaunchGuard<'_> {
         std::mem::ManuallyDrop::new(self).end().fence()
     }
 
-    fn end(&self) -> Ending<'_> {
+    fn end(&mut self) -> Ending<'a> {
         let ending = self.stream.ending(true);
+        for entered in std::mem::take(&mut self.entered) {
+            entered.leave(ending.real_work(false));
+        }
         if self.stream.timeline.origin.is_here() {
             self.pool.close_guard(Some(ending.real_work(false)));
         }

@@ -6,7 +6,7 @@ use super::capture::{Capture, Track};
 use super::pool::GraphPool;
 use crate::error::{Error, Result};
 use crate::stream::timeline::LAST_EPOCH;
-use crate::stream::{Fence, FenceSet, Point, State, Stream, Ticket};
+use crate::stream::{Activity, Fence, FenceSet, Point, State, Stream, Ticket};
 
 /// What some work may do to a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,6 +134,11 @@ impl Graphs {
     /// Makes the launches that conflict with a `touch` follow its fence.
     pub(in crate::stream) fn launch_after(&mut self, touch: Touch, fence: &Fence) {
         self.pools_against(touch).for_each(|pool| pool.launch_after(fence.clone()));
+    }
+
+    /// Has the guarded launches of the buffer's graphs reported to `activity`.
+    pub(in crate::stream) fn report_launches_to(&self, activity: &Arc<Activity>) {
+        self.pools.iter().for_each(|enrolment| enrolment.pool.report_to(activity));
     }
 
     fn pools_against(&mut self, touch: Touch) -> impl Iterator<Item = &GraphPool> {

@@ -1,0 +1,97 @@
+//! A buffer's registrations: those of its segment, or of an extent of pages around it.
+
+use super::Buffer;
+use crate::error::{Refusal, Result};
+use crate::pool::growth::{Given, Keyed};
+use crate::pool::heap::run_of_span;
+use crate::region::{Access, Descriptor, DomainId, Domains, Region, Registration};
+
+impl Buffer {
+    /// What it has given out, if its pool has registered pages.
+    fn given(&self) -> Option<&Given> {
+        self.lease.given.as_deref().filter(|_| !self.is_empty())
+    }
+
+    /// Its segment, if that is a registered allocation of the driver's.
+    #[inline]
+    fn segment(&self) -> Option<&Region> {
+        self.lease.region.as_deref().filter(|region| !region.domains().is_empty())
+    }
+
+    #[inline]
+    fn region(&self) -> Option<&Region> {
+        self.lease.region.as_deref().or_else(|| self.region_of_pages())
+    }
+
+    #[inline(never)]
+    fn region_of_pages(&self) -> Option<&Region> {
+        let engine = &self.lease.engine;
+        let (given, activity) = (self.given()?, engine.settings().activity.as_deref());
+        engine
+            .is_here()
+            .then(|| given.region(engine.extents(), &run_of_span(self.span()), activity))?
+    }
+
+    fn extent(&self) -> Option<&Keyed> {
+        let (given, engine) = (self.given()?, &self.lease.engine);
+        engine.is_here().then(|| given.extent(engine.extents(), &run_of_span(self.span())))?
+    }
+
+    /// Its handle of a backend's type, which has the transport's own keys. See
+    /// [`registration`](Self::registration).
+    pub fn handle<R: Registration>(&self) -> Option<&R> {
+        self.region()?.handle()
+    }
+
+    /// Its handle in one of the pool's domains. Constant time, but for the first call on a buffer of
+    /// pages.
+    ///
+    /// The key lasts until the buffer is dropped and its work is over, unless the pool
+    /// [sleeps](crate::Pool::suspend). The object then stays, with a key that is dead. This gives `None`
+    /// during the sleep, and a new object after it.
+    #[inline]
+    pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
+        self.region()?.registration(id)
+    }
+
+    /// Its pool's domains, unless the pool has none or is asleep, or the buffer is empty.
+    pub fn domains(&self) -> Option<&Domains> {
+        self.segment().map(Region::domains).or_else(|| Some(&self.extent()?.domains))
+    }
+
+    /// The preferred domains that would not register it, each with its cause.
+    pub fn refusals(&self) -> &[Refusal] {
+        let of_pages = || self.extent().map_or(&[][..], |extent| &extent.refusals);
+        self.segment().map_or_else(of_pages, Region::refusals)
+    }
+
+    /// What a peer would need for `access`, without lending. It is for a transfer that you track
+    /// yourself, with a [`Ticket`](crate::Ticket) whose fence you give to
+    /// [`hold_until`](Self::hold_until). The keys last as a [`registration`](Self::registration) does.
+    pub fn describe(&self, access: Access) -> Result<Descriptor> {
+        let (engine, span) = (&self.lease.engine, self.span());
+        engine.check_awake()?;
+        match (self.segment(), self.given()) {
+            (Some(segment), _) => segment.describe(span, access),
+            (None, Some(given)) => {
+                engine.check_here()?;
+                let extent = given.pin(engine.extents(), &run_of_span(span));
+                engine.check_awake().and(extent)?.keyring.describe(span, access)
+            }
+            _ if self.is_empty() || access == Access::LOCAL => {
+                Ok(Descriptor::keyless(span, access).with_generation(engine.generation()))
+            }
+            _ => Err(Descriptor::unexposed(access)),
+        }
+    }
+
+    /// Whether it has given out keys that a trim must leave alone.
+    pub(super) fn has_given_keys(&mut self) -> bool {
+        self.lease.given.as_mut().is_some_and(|given| given.is_pinned())
+    }
+
+    /// Takes back the keys that it gave out only for a loan, which is over.
+    pub(super) fn take_back_keys(&mut self) {
+        self.lease.given.iter_mut().for_each(|given| given.release(std::iter::empty()));
+    }
+}

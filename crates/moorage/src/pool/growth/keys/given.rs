@@ -1,0 +1,95 @@
+//! The keys that one buffer has given out, in a pool of pages.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use super::STUCK;
+use super::extent::{Keyed, Pin};
+use super::table::Extents;
+use crate::error::Result;
+use crate::region::Region;
+use crate::stream::{Activity, Fence};
+use crate::sync::{lock, unshared};
+
+#[derive(Debug, Default)]
+pub(in crate::pool) struct Given(Mutex<Held>);
+
+#[derive(Debug, Default)]
+struct Held {
+    /// On the extent whose keys the buffer gives out.
+    pin: Option<Pin>,
+    /// What the buffer's owner may have borrowed from, before a sleep too. These only grow, except
+    /// through `&mut`.
+    extents: Vec<Arc<Keyed>>,
+    regions: Vec<Arc<Region>>,
+}
+
+/// Adds `value` to `kept`, unless it is the latest there, and points to it.
+fn keep<T>(kept: &mut Vec<Arc<T>>, value: &Arc<T>) -> *const T {
+    if !kept.last().is_some_and(|latest| Arc::ptr_eq(latest, value)) {
+        kept.push(Arc::clone(value));
+    }
+    Arc::as_ptr(value)
+}
+
+impl Held {
+    fn is_pinned(&self) -> bool {
+        self.pin.as_ref().is_some_and(|pin| lock(&pin.0.region).is_some())
+    }
+
+    /// The buffer's extent. Every block lies within one, unless the pool is asleep, or woke beside a
+    /// key that is stuck.
+    fn pinned(&mut self, extents: &Extents, block: &Range<u64>) -> Result<Arc<Keyed>> {
+        if !self.is_pinned() {
+            self.pin = extents.pin_around(block);
+        }
+        self.pin.as_ref().map(|pin| Arc::clone(&pin.0)).ok_or(STUCK)
+    }
+}
+
+impl Given {
+    /// Pins the extent of the buffer at `block`, if that is not done yet.
+    pub(in crate::pool) fn pin(&self, extents: &Extents, block: &Range<u64>) -> Result<Arc<Keyed>> {
+        lock(&self.0).pinned(extents, block)
+    }
+
+    /// As [`pin`](Self::pin), for as long as this is borrowed.
+    pub(in crate::pool) fn extent(&self, extents: &Extents, block: &Range<u64>) -> Option<&Keyed> {
+        let mut held = lock(&self.0);
+        let extent = held.pinned(extents, block).ok()?;
+        // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
+        Some(unsafe { &*keep(&mut held.extents, &extent) })
+    }
+
+    /// The registrations of that extent, for as long as this is borrowed.
+    pub(in crate::pool) fn region(
+        &self,
+        extents: &Extents,
+        block: &Range<u64>,
+        activity: Option<&Activity>,
+    ) -> Option<&Region> {
+        let mut held = lock(&self.0);
+        let extent = held.pinned(extents, block).ok()?;
+        let region = lock(&extent.region);
+        // Asked under the lock, under which a pool that is about to sleep looks for borrowers.
+        activity.map_or(Ok(()), Activity::check_open).ok()?;
+        // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
+        Some(unsafe { &*keep(&mut held.regions, region.as_ref()?) })
+    }
+
+    pub(in crate::pool) fn is_pinned(&mut self) -> bool {
+        unshared(&mut self.0).is_pinned()
+    }
+
+    /// Takes back all that was given, once `fences` have passed. It calls no domain: whoever ends an
+    /// extent keeps its registrations' objects for as long as a buffer has them.
+    #[cold]
+    pub(in crate::pool) fn release(&mut self, fences: impl Iterator<Item = Fence>) {
+        let held = unshared(&mut self.0);
+        held.regions.clear();
+        held.extents.clear();
+        if let Some(pin) = held.pin.take() {
+            pin.end_after(fences);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The extents that a pool has now. Their lock is never held across a call to a domain.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use super::extent::{Keyed, Pin};
+use crate::pool::heap::size_of_run;
+use crate::sync::lock;
+
+#[derive(Debug, Default)]
+pub(in crate::pool) struct Extents(Mutex<Table>);
+
+#[derive(Debug, Default)]
+struct Table {
+    by_generation: BTreeMap<u64, Arc<Keyed>>,
+    /// By the logarithm of their length, rounded up, and then by start and generation. Extents of about
+    /// one length hardly nest, so a search meets only a few of each.
+    by_length: BTreeMap<u32, BTreeMap<(u64, u64), Arc<Keyed>>>,
+    /// How many have come or gone.
+    changes: u64,
+}
+
+fn order_of(len: usize) -> u32 {
+    len.next_power_of_two().ilog2()
+}
+
+impl Table {
+    /// The extents that have all of `run`, roughly from the shortest up.
+    fn around(&self, run: &Range<u64>) -> impl Iterator<Item = &Arc<Keyed>> {
+        let alike = self.by_length.range(order_of(size_of_run(run))..);
+        let near = alike.flat_map(|(order, extents)| {
+            extents.range((run.end.saturating_sub(1 << order), 0)..=(run.start, u64::MAX))
+        });
+        near.map(|(_, extent)| extent).filter(|extent| run.end <= extent.run().end)
+    }
+
+    fn remove(&mut self, generation: u64) {
+        let Some(extent) = self.by_generation.remove(&generation) else { return };
+        let order = order_of(extent.span.len);
+        let alike = self.by_length.entry(order).or_default();
+        alike.remove(&(extent.run().start, generation));
+        if alike.is_empty() {
+            self.by_length.remove(&order);
+        }
+        self.changes += 1;
+    }
+}
+
+impl Extents {
+    pub(in crate::pool) fn insert(&self, extent: Keyed) {
+        let (table, extent) = (&mut *lock(&self.0), Arc::new(extent));
+        let alike = table.by_length.entry(order_of(extent.span.len)).or_default();
+        alike.insert((extent.run().start, extent.generation()), Arc::clone(&extent));
+        table.by_generation.insert(extent.generation(), extent);
+        table.changes += 1;
+    }
+
+    pub(in crate::pool) fn remove(&self, generation: u64) {
+        lock(&self.0).remove(generation);
+    }
+
+    /// Removes an extent, unless it is pinned. Returns whether it did.
+    pub(super) fn remove_unpinned(&self, extent: &Keyed) -> bool {
+        let mut table = lock(&self.0);
+        let is_unpinned = !extent.is_pinned();
+        if is_unpinned {
+            table.remove(extent.generation());
+        }
+        is_unpinned
+    }
+
+    /// Whether an extent that `suits` has all of `run`.
+    pub(super) fn any_around(&self, run: &Range<u64>, suits: impl Fn(&Keyed) -> bool) -> bool {
+        lock(&self.0).around(run).any(|extent| suits(extent))
+    }
+
+    /// Whether `block` lies within an extent of at most `widest` bytes, or one for any size.
+    pub(in crate::pool) fn covers(&self, block: &Range<u64>, widest: usize) -> bool {
+        self.any_around(block, |extent| extent.span.len <= widest || extent.serves_any_size)
+    }
+
+    /// Pins one of the shortest extents that have all of `block`.
+    pub(super) fn pin_around(&self, block: &Range<u64>) -> Option<Pin> {
+        lock(&self.0).around(block).next().map(Pin::on)
+    }
+
+    pub(in crate::pool) fn get(&self, generation: u64) -> Option<Arc<Keyed>> {
+        lock(&self.0).by_generation.get(&generation).cloned()
+    }
+
+    /// The oldest first.
+    pub(in crate::pool) fn all(&self) -> Vec<Arc<Keyed>> {
+        lock(&self.0).by_generation.values().cloned().collect()
+    }
+
+    /// A number that differs whenever [`all`](Self::all) would.
+    pub(in crate::pool) fn changes(&self) -> u64 {
+        lock(&self.0).changes
+    }
+}
