@@ -136,8 +136,7 @@ fn the_cpu_and_other_devices_are_kept_off_device_memory() -> Result<()> {
 #[test]
 fn settings_that_cannot_work_are_refused_when_the_pool_is_built() -> Result<()> {
     let sim = Sim::new();
-    let registered = on_device(&sim, Growth::Pages).require(sim.domain().domain());
-    assert_fails(registered.build(), "a pool with a domain cannot grow by pages");
+    assert_fails(on_device(&sim, Growth::Segments).suspendable().build(), "only by pages");
     assert_fails(on_pinned(&sim).growth(Growth::Pages).build(), "cannot grow by pages");
     assert_fails(on_host(Growth::Pages).step(ByteSize(3 * MIB)).build(), "no power of two");
     let picky = sim.domain_builder().name("picky").kinds(&[Kind::Pinned]).build()?;
