@@ -108,8 +108,8 @@ impl Import {
         self.access
     }
 
-    /// Whether the owner's process has ended. Host memory stays mapped all the same, with what it
-    /// held. It makes a few system calls, and does not block.
+    /// Whether the owner's process or pool has ended. Host memory stays mapped all the same, with what
+    /// it held. It makes a few system calls, and does not block.
     pub fn is_owner_gone(&self) -> bool {
         self.held.connection.is_owner_gone()
     }

@@ -179,7 +179,8 @@ impl Server {
         let request = match importer.line.receive() {
             Ok(Received::Message(message, _)) => Request::decode(&message),
             Ok(Received::Nothing) => return,
-            Ok(Received::Closed) | Err(_) => return self.lose(token),
+            Ok(Received::Closed) => return self.lose(token),
+            Err(_) => None,
         };
         let served = match request {
             Some(Request::Done) => return self.dismiss(token),

@@ -2,6 +2,7 @@
 //! silent or garbled.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use moorage::Descriptor;
 use moorage::backend::sim::Sim;
@@ -132,4 +133,17 @@ fn silent_and_slow_importers_hold_up_nobody_and_are_dropped() {
     assert_eq!(loan.mappings(), 1);
     loan.wait_timeout(LONG).unwrap();
     assert_eq!(silent.receive(), []);
+}
+
+#[test]
+fn a_process_whose_line_closes_without_a_word_is_given_time_to_end() {
+    let (loan, ticket) = lend(&host_pool(), 100, ALL);
+    let caller = Caller::new(loan.descriptor());
+    caller.ask(loan.descriptor());
+    caller.receive();
+    complete(ticket);
+    drop(caller);
+    let loan = loan.wait_timeout(Duration::from_millis(200)).unwrap_err().value;
+    // This process lives on, as one that calls `exec` does.
+    loan.wait_timeout(LONG).unwrap();
 }
