@@ -8,5 +8,6 @@ mod host;
 mod loans;
 mod protocol;
 mod resources;
+mod sleep;
 mod support;
 mod users;
