@@ -118,11 +118,10 @@ fn only_a_refusal_gives_up_the_fabric() {
 }
 
 #[test]
-fn without_large_pages_a_buffer_starts_a_handle_and_shares_none() {
+fn a_buffer_starts_a_handle_and_shares_none() {
     on(&[Cuda], &[], |rig| {
         let step = 16 * PAGE;
-        let pool = for_nccl(rig).step(ByteSize(step)).alignment(step).large_pages(false);
-        let pool = pool.build().unwrap();
+        let pool = for_nccl(rig).step(ByteSize(step)).alignment(step).build().unwrap();
         drop(pool.alloc(200 * MIB).unwrap());
         let buffers = [MIB, step, 40 * MIB].map(|len| pool.alloc(len).unwrap());
         for buffer in &buffers {

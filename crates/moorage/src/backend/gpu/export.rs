@@ -56,6 +56,10 @@ impl Exports {
         self.page.as_ref().ok().copied()
     }
 
+    pub(super) fn is_for_nccl(&self) -> bool {
+        self.types == HandleTypes::FileAndFabric
+    }
+
     pub(super) fn why_no_pages(&self) -> Option<&str> {
         self.page.as_ref().err().map(String::as_str)
     }

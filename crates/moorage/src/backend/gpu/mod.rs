@@ -35,6 +35,11 @@
 //! Device memory can grow by pages of 2 MiB where virtual memory management works. CUDA pools do
 //! so by default, and HIP pools on request, from ROCm 6.3. Another GPU reaches such pages only if
 //! their pool [grants it access](crate::Pool::grant_access), whatever peer access is enabled.
+//!
+//! # Other processes
+//!
+//! A [shareable](crate::pool::PoolBuilder::shareable) pool of device memory exports pages by file
+//! descriptor, and segments by IPC handle. The driver exports no pinned or managed memory.
 
 mod capture;
 pub(super) mod context;

@@ -208,7 +208,11 @@ unsafe impl Source for GpuSource {
     }
 
     fn large_page_size(&self) -> Option<usize> {
-        self.page_size().and(Some(LARGE_PAGE)).filter(|_| self.context.facts.mixes_mappings)
+        // NCCL takes a window to start equally far into its handle on every rank. Inside a large page,
+        // that would depend on what each rank had allocated before.
+        let is_for_nccl = self.exports.as_ref().is_some_and(Exports::is_for_nccl);
+        let has_large_pages = self.context.facts.mixes_mappings && !is_for_nccl;
+        self.page_size().and(Some(LARGE_PAGE)).filter(|_| has_large_pages)
     }
 
     fn prefers_pages(&self) -> bool {
