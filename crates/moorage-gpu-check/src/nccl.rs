@@ -15,7 +15,7 @@ pub(crate) fn pages(machine: &Machine) -> Result<String> {
         source => source?,
     };
     let page = source.page_size().context("the source has no pages")?;
-    let pool = Pool::builder(source).for_nccl().alignment(page).build()?;
+    let pool = Pool::builder(source).for_nccl().build()?;
     let (stream, mut types) = (machine.gpu.stream()?, 0);
     let mut buffers = [pool.alloc(4096)?, pool.alloc(5 * MIB)?, pool.alloc(100 * MIB)?];
     for buffer in &mut buffers {

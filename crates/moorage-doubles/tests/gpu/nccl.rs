@@ -57,7 +57,7 @@ fn handles_under(rig: &Rig, buffer: &Buffer, handle_types: u32) -> Vec<(usize, u
 fn assert_accepted(rig: &Rig, handle_types: u32) -> usize {
     let (mut recommended, properties) = (0usize, wanted(handle_types));
     ok!(rig, cuMemGetAllocationGranularity(&raw mut recommended, &properties, 1u32));
-    let pool = for_nccl(rig).alignment(recommended).build().unwrap();
+    let pool = for_nccl(rig).build().unwrap();
     let buffers = [100, 3 * MIB, 100 * MIB, 4096, 21 * MIB].map(|len| pool.alloc(len).unwrap());
     let mut spans = Vec::new();
     for buffer in &buffers {
@@ -121,7 +121,7 @@ fn only_a_refusal_gives_up_the_fabric() {
 fn a_buffer_starts_a_handle_and_shares_none() {
     on(&[Cuda], &[], |rig| {
         let step = 16 * PAGE;
-        let pool = for_nccl(rig).step(ByteSize(step)).alignment(step).build().unwrap();
+        let pool = for_nccl(rig).step(ByteSize(step)).build().unwrap();
         drop(pool.alloc(200 * MIB).unwrap());
         let buffers = [MIB, step, 40 * MIB].map(|len| pool.alloc(len).unwrap());
         for buffer in &buffers {

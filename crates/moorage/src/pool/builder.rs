@@ -194,7 +194,8 @@ impl PoolBuilder {
     }
 
     /// Grows by pages that NCCL accepts in `ncclCommRegister` and `ncclCommWindowRegister`: with its
-    /// handle types and its granularity. For CUDA device memory.
+    /// handle types and its granularity. Each buffer starts a page and shares none. For CUDA device
+    /// memory.
     pub fn for_nccl(self) -> Self {
         Self { for_nccl: true, ..self }
     }
@@ -215,6 +216,8 @@ impl PoolBuilder {
         }
         if self.for_nccl {
             self.source = self.source.for_nccl()?;
+            let page = self.step.filter(|step| step.is_power_of_two()).max(self.source.page_size());
+            self.alignment = self.alignment.max(page.unwrap_or(1));
         } else if self.shareable {
             self.source = self.source.shareable()?;
         }
