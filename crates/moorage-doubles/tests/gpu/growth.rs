@@ -12,9 +12,9 @@ use crate::rig::{OUT_OF_MEMORY, Rig};
 use crate::{MIB, PAGE, assert_says};
 
 const GIB: usize = 1 << 30;
-const MEMORY: &str = "MOORAGE_DOUBLE_MEMORY";
+pub(crate) const MEMORY: &str = "MOORAGE_DOUBLE_MEMORY";
 
-fn handles(rig: &Rig) -> usize {
+pub(crate) fn handles(rig: &Rig) -> usize {
     rig.function::<extern "C" fn() -> usize>("moorage_double_handles")()
 }
 

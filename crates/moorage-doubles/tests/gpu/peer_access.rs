@@ -23,7 +23,7 @@ fn each_sort(rig: &Rig, mut work: impl FnMut(Pool)) {
 }
 
 /// Whether the driver lets the other GPU touch both ends of a buffer.
-fn is_open(rig: &Rig, buffer: &Buffer) -> bool {
+pub(crate) fn is_open(rig: &Rig, buffer: &Buffer) -> bool {
     let stream = rig.other.stream().unwrap();
     let touches = [0, buffer.len() - 1].map(|offset| {
         let at = buffer.address().offset(offset).0;
