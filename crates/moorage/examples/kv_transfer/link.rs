@@ -1,4 +1,6 @@
-//! The control channel between the two processes. A real service would use its RPC layer.
+//! The control channel between two processes. A real service would use its RPC layer.
+//!
+//! The example `elastic_cache` uses this file too.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -8,6 +10,7 @@ use std::process::{Child, Command};
 
 use moorage::backend::ucx::Ucx;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::Result;
 
@@ -24,8 +27,10 @@ impl Link {
         Ok((Self(near), command.arg(role).stdin(OwnedFd::from(far)).spawn()?))
     }
 
-    /// The far end, in the process that [`spawn`](Self::spawn) started.
+    /// The far end, in the process that [`spawn`](Self::spawn) started. That process now ends with its
+    /// parent, even in the middle of a transfer.
     pub(crate) fn to_parent() -> Result<Self> {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
         Ok(Self(io::stdin().as_fd().try_clone_to_owned()?.into()))
     }
 
@@ -40,6 +45,11 @@ impl Link {
         while poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&NAP))? == 0 {
             ucx.progress()?;
         }
+        self.receive_without_ucx()
+    }
+
+    /// As [`receive`](Self::receive), where no transfer depends on this process.
+    pub(crate) fn receive_without_ucx(&self) -> Result<Option<Vec<u8>>> {
         let mut len = [0; 2];
         match (&self.0).read_exact(&mut len) {
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
