@@ -16,7 +16,7 @@
 //! |---|---|---|
 //! | `MOORAGE_DOUBLE` | `cuda`, `hip5`, `hip6` or `hip7` | `cuda` |
 //! | `MOORAGE_DOUBLE_VERSION` | another minor version of that ROCm, or any of CUDA | 12.9, 5.7, 6.3 or 7.1 |
-//! | `MOORAGE_DOUBLE_QUIRKS` | any of `blocking-free`, `broken-rdma`, `no-addresses`, `no-peers`, `integrated`, `overstates-free`, `no-files`, `broken-files`, `no-mapped-rdma`, `no-rdma`, `no-fabric`, `no-imex` and `coarse`, with commas | |
+//! | `MOORAGE_DOUBLE_QUIRKS` | any of those in `settings.rs`, such as `blocking-free` and `no-peers`, with commas | |
 //! | `MOORAGE_DOUBLE_GPUS` | how many GPUs, up to 8 | 2 |
 //! | `MOORAGE_DOUBLE_MEMORY` | the device memory of each | 4GiB |
 //! | `MOORAGE_DOUBLE_MISALIGN` | if set, large allocations too are aligned to only 256 bytes | |

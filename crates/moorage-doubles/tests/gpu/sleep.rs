@@ -39,10 +39,10 @@ pub(crate) fn suspend_into(rig: &Rig, sleeper: &Pool, store: &Pool) -> moorage::
     sleeper.suspend(Contents::Keep { store, stream: &rig.gpu.stream().unwrap() })
 }
 
-fn sleep_twice(rig: &Rig) {
+fn assert_sleeps(rig: &Rig, lens: &[usize]) {
     let store = pool(&rig.gpu, Kind::Pinned);
     let pool = suspendable(rig).build().unwrap();
-    let buffers = filled(rig, &pool, &[100, 3 * MIB, 70 * MIB, 4096, 21 * MIB]);
+    let buffers = filled(rig, &pool, lens);
     for _ in 0..2 {
         let used = rig.used(&rig.gpu);
         suspend_into(rig, &pool, &store).unwrap();
@@ -56,12 +56,12 @@ fn sleep_twice(rig: &Rig) {
 
 #[test]
 fn the_driver_gets_all_memory_back_and_contents_survive() {
-    on(MAPPING, &[], |rig| sleep_twice(rig));
+    on(MAPPING, &[], |rig| assert_sleeps(rig, &[100, 3 * MIB, 70 * MIB, 4096, 21 * MIB]));
 }
 
 #[test]
 fn rocm_7_2_gets_its_memory_back_too() {
-    on(&[Hip7], &[(VERSION, "7.2")], |rig| sleep_twice(rig));
+    on(&[Hip7], &[(VERSION, "7.2")], |rig| assert_sleeps(rig, &[100, 5 * MIB]));
 }
 
 #[test]

@@ -13,9 +13,11 @@ use std::{ptr, thread};
 
 use harness::*;
 use libloading::Library;
+use moorage::backend::cuda::Cuda;
 use moorage::backend::ucx::Ucx;
 use moorage::memory::{Span, Vendor};
-use moorage::{Access, Kind, MemoryType};
+use moorage::pool::Contents;
+use moorage::{Access, Kind, MemoryType, Pool};
 
 /// Host bytes that pass for a GPU's.
 fn on_gpu(len: usize) -> Span {
@@ -65,6 +67,33 @@ fn a_gpu_is_current_for_a_put_from_it_and_for_the_progress_thread() {
         }
         target.work();
         window.flush(LONG).unwrap();
+        assert!(!has_context());
+    });
+}
+
+/// UCX's CUDA transports see only the first handle under a key.
+#[test]
+#[ignore = "needs UCX 1.13 behind shim.c, and the CUDA double"]
+fn a_buffer_of_pages_lies_in_one_handle_before_and_after_a_sleep() {
+    isolated(TCP, || {
+        let (ucx, gpu) = (Ucx::open().unwrap(), Cuda::open(0).unwrap());
+        let builder = Pool::builder(gpu.source(Kind::Device).unwrap()).suspendable();
+        // SAFETY: no peer gets a descriptor.
+        let pool = unsafe { builder.expose(ucx.domain(), Access::REMOTE_READ) }.build().unwrap();
+        let buffer = pool.alloc(100 << 20).unwrap();
+        let is_in_one_handle = || {
+            let ends = [0, buffer.len() - 1].map(|offset| buffer.address().offset(offset));
+            let [first, last] = ends.map(|at| gpu.inspector().inspect(at).unwrap().unwrap().id);
+            first == last
+        };
+        assert!(is_in_one_handle());
+        let before = buffer.describe(Access::REMOTE_READ).unwrap();
+        pool.suspend(Contents::Discard).unwrap();
+        assert_eq!(gpu.inspector().inspect(buffer.address()), Ok(None));
+        pool.resume().unwrap();
+        let after = buffer.describe(Access::REMOTE_READ).unwrap();
+        assert!(is_in_one_handle() && after.key("ucx").is_some());
+        assert!(pool.is_current(&after) && !pool.is_current(&before));
         assert!(!has_context());
     });
 }

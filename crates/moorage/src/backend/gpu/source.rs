@@ -232,15 +232,14 @@ unsafe impl Source for GpuSource {
     }
 
     fn check_pages_take_domains(&self) -> Result<()> {
-        self.page_size().ok_or_else(|| self.cannot_grow_by_pages())?;
         if let Some(reason) = self.context.facts.why_pages_take_no_domain {
             return Err(Error::Unsupported(format!(
                 "pages of {} cannot be registered under {}: {reason}; use `Growth::Segments`",
                 self.context, self.context.facts.driver
             )));
         }
-        // Pages get here what `allocate` gives segments. It changes the whole context, so plain pages
-        // go without, and doing it beside other threads' calls has hung drivers, so it is done early.
+        // Cards need this of pages as they do of segments. It changes the whole context, so only a pool
+        // with a domain sets it. It is set now, since setting it beside other threads' calls can hang.
         let _ = self.context.call(|driver| driver.sync_mapped_memops());
         Ok(())
     }
