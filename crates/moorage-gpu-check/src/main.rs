@@ -9,7 +9,9 @@ mod growth;
 mod machine;
 mod nccl;
 mod peers;
+mod registered;
 mod sharing;
+mod sleep;
 mod streams;
 
 use anyhow::{Context, Result};
@@ -39,6 +41,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("peer-access", peers::access),
     ("oversized", growth::oversized),
     ("grow-and-trim", growth::grow_and_trim),
+    ("sleep-and-wake", sleep::sleep_and_wake),
+    ("registered-ucx", registered::ucx),
+    ("registered-verbs", registered::verbs),
     ("share-pages", sharing::pages),
     ("share-segments", sharing::segments),
     ("nccl-pages", nccl::pages),

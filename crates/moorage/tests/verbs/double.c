@@ -5,6 +5,7 @@
  * /sys/class/infiniband. */
 #ifndef WITHOUT_SYMBOLS
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,9 +32,11 @@ static int enter(const char *name, const char *arguments)
     return errno = fault;
 }
 
-static struct ibv_mr *new_region(void)
+/* A region keeps its dma-buf, as the kernel does. Its handle is that descriptor, or -1. */
+static struct ibv_mr *new_region(int dma_buf)
 {
     struct ibv_mr *mr = calloc(1, sizeof *mr);
+    mr->handle = dma_buf < 0 ? -1 : fcntl(dma_buf, F_DUPFD_CLOEXEC, 0);
     mr->lkey = 0x0a0b0c0d;
     mr->rkey = 0x01020304;
     return mr;
@@ -53,7 +56,14 @@ void ibv_free_device_list(struct ibv_device **freed) { enter(__func__, ""); }
 const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
 int ibv_close_device(struct ibv_context *context) { return enter(__func__, ""); }
 int ibv_dealloc_pd(struct ibv_pd *pd) { return enter(__func__, ""); }
-int ibv_dereg_mr(struct ibv_mr *mr) { return enter(__func__, ""); }
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    int fault = enter(__func__, "");
+    if (!fault && (int)mr->handle >= 0)
+        close(mr->handle);
+    return fault;
+}
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
@@ -85,7 +95,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t len, int acce
 {
     char text[128];
     snprintf(text, sizeof text, "%p, %#zx, access %d", address, len, access);
-    return enter(__func__, text) ? NULL : new_region();
+    return enter(__func__, text) ? NULL : new_region(-1);
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, uint64_t iova,
@@ -93,7 +103,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, ui
 {
     char text[128];
     snprintf(text, sizeof text, "%p, %#zx, iova %#lx, access %#x", address, len, iova, access);
-    return enter(__func__, text) ? NULL : new_region();
+    return enter(__func__, text) ? NULL : new_region(-1);
 }
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova,
@@ -102,6 +112,6 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len,
     char text[128];
     snprintf(text, sizeof text, "%#lx, %#zx, iova %#lx, file of %#lx, access %d", offset, len, iova,
              lseek(fd, 0, SEEK_END), access);
-    return enter(__func__, text) ? NULL : new_region();
+    return enter(__func__, text) ? NULL : new_region(fd);
 }
 #endif
