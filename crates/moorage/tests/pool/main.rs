@@ -8,6 +8,7 @@ mod capture;
 mod failures;
 mod footprint;
 mod forgetting;
+mod found_by_simulation;
 mod guards;
 mod headroom;
 mod idle;

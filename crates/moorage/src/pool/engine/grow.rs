@@ -231,9 +231,13 @@ impl Engine {
         if occasion == Occasion::Pressure(Effort::Thorough)
             && plan.cost() > self.accounts.room()
             && self.arenas.base().lock()?.heap.cuts_large_page(&plan.place)
-            && self.give_back_pages(&mut pages.paging, usize::MAX, 0..0, Effort::Thorough) != Ok(0)
         {
-            return Ok(None);
+            // A full domain fails this again and again, so only pages that are gone count as progress.
+            let before = (self.reserved(), self.accounts.lost());
+            let _ = self.give_back_pages(&mut pages.paging, usize::MAX, 0..0, Effort::Thorough);
+            if (self.reserved(), self.accounts.lost()) != before {
+                return Ok(None);
+            }
         }
         if !is_in_turn && !need.is_reserve {
             pages.plan_ahead(&mut plan, self.reserved(), self.accounts.room());
