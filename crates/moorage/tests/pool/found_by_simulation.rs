@@ -1,8 +1,12 @@
 //! Faults that the simulation found, each in its plainest form.
 
+use std::sync::{Arc, Barrier};
+use std::thread;
+
 use moorage::backend::sim::Sim;
+use moorage::memory::{Allocation, Source};
 use moorage::pool::Growth;
-use moorage::{ByteSize, Result};
+use moorage::{ByteSize, Kind, MemoryType, Pool, Result};
 
 use crate::support::*;
 
@@ -21,5 +25,45 @@ fn a_request_is_refused_if_a_full_domain_keeps_an_idle_large_page() -> Result<()
     pool.set_limit(ByteSize(8 * PAGE))?;
     out_of_memory(pool.alloc(8 * PAGE));
     assert_clean(&sim);
+    Ok(())
+}
+
+/// Meets another thread in each allocation, and then takes its time.
+#[derive(Debug)]
+struct Slow(Arc<dyn Source>, Barrier);
+
+// SAFETY: the memory and the answers are the inner source's.
+unsafe impl Source for Slow {
+    fn memory_type(&self) -> MemoryType {
+        self.0.memory_type()
+    }
+
+    fn granularity(&self) -> usize {
+        self.0.granularity()
+    }
+
+    fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation> {
+        self.1.wait();
+        thread::sleep(5 * BRIEFLY);
+        self.0.allocate(size, alignment)
+    }
+
+    unsafe fn release(&self, allocation: Allocation) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { self.0.release(allocation) }
+    }
+}
+
+#[test]
+fn a_limit_that_is_lowered_during_growth_is_heeded() -> Result<()> {
+    let source = Arc::new(Slow(Sim::new().source(Kind::Device)?, Barrier::new(2)));
+    let pool = Pool::builder(source.clone()).build()?;
+    thread::scope(|scope| {
+        let request = scope.spawn(|| pool.alloc(MIB));
+        source.1.wait();
+        pool.set_limit(ByteSize(0)).and(request.join().unwrap()).map(drop)
+    })?;
+    out_of_memory(pool.alloc(MIB));
+    assert_eq!(pool.reserved(), 0);
     Ok(())
 }

@@ -23,6 +23,8 @@ impl Engine {
     }
 
     fn heed_limits(self: &Arc<Self>) -> Result<usize> {
+        // Growth that began under the old limit counts only once it is over.
+        drop(self.grower.lock());
         self.gate_if_overdrawn();
         let released = self.shed();
         // A request may be waiting for room that there now is.
