@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::lease::Leased;
-use super::limits::sum;
 use super::{Engine, Want, lifecycle};
 use crate::error::{Error, Obstacles, Result};
 use crate::memory::{Address, Span};
@@ -104,7 +103,9 @@ impl Engine {
         self.check_obstacles(
             Some(obstacles).filter(|it| *it != Obstacles::default()).map_or(Ok(()), Err),
         )?;
-        let idle = self.give_back_beyond(0);
+        let (reserved, lost) = self.with_paging(|_| Ok((self.reserved(), self.accounts.lost())))?;
+        // Idle pages that would not go by themselves go with the rest, unless they are quarantined.
+        let idle = self.give_back_beyond(0).err().filter(|_| self.accounts.lost() > lost);
         // The store grows under its own lock, and a thread never has two of those.
         let mut kept = keep.map(|(store, stream)| self.make_room_in(store, stream)).transpose()?;
         let released = self.with_paging(|paging| {
@@ -113,14 +114,13 @@ impl Engine {
             *state = Some(Asleep { kept });
             self.generation.store(new_generation(), SeqCst);
             // SAFETY: no work is left, none is let in, and the caller speaks for the CPU.
-            unsafe { paging.sleep(&self.accounts) }
+            unsafe { paging.sleep(&self.accounts) }.map(|_| reserved - self.reserved())
         });
         event!(debug, asleep = self.accounts.asleep(), "a pool was suspended");
         drop(state);
         // A request of another pool may be waiting for the budget.
         self.notify();
-        // Idle pages that would not go by themselves have gone with the rest, or are quarantined.
-        sum(idle.or(Ok(0)), released)
+        released.and_then(|released| idle.map_or(Ok(released), Err))
     }
 
     fn check_can_keep(self: &Arc<Self>, store: &Arc<Self>, stream: &Stream) -> Result<()> {
