@@ -36,7 +36,8 @@ impl Link {
 
     pub(crate) fn send(&self, message: &[u8]) -> Result<()> {
         let len = u16::try_from(message.len())?.to_le_bytes();
-        Ok((&self.0).write_all(&[&len, message].concat())?)
+        let sent = (&self.0).write_all(&[&len, message].concat());
+        Ok(sent.map_err(|cause| format!("cannot reach the other process: {cause}"))?)
     }
 
     /// The next message, or `None` after the last. It drives UCX while it waits: without an RDMA
