@@ -9,6 +9,7 @@ mod patterns;
 mod pools;
 mod ranges;
 mod rounds;
+mod sleep;
 mod streams;
 mod ucx;
 mod uring;
@@ -65,6 +66,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("cache-hit-100k", |_| cache::hit(100_000, 1)),
     ("cache-hit-2t", |_| cache::hit(1000, 2)),
     ("registered-read", |_| uring::registered_read()),
+    ("suspend-resume", |_| sleep::on_host()),
     ("heap-alloc", |_| heap::against_openshmem("alloc")),
     ("heap-put", |_| heap::against_openshmem("put")),
     ("heap-bandwidth", |_| heap::bandwidth()),
@@ -72,6 +74,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("gpu-alloc", |_| gpu::against(gpu::Call::Alloc)),
     ("gpu-alloc-async", |_| gpu::against(gpu::Call::AllocAsync)),
     ("gpu-host-alloc", |_| gpu::against(gpu::Call::HostAlloc)),
+    ("gpu-suspend-resume", |_| sleep::on_gpu()),
 ];
 
 /// Times Moorage and a peer in interleaved rounds.
