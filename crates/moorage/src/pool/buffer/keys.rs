@@ -69,6 +69,12 @@ impl Buffer {
     /// yourself, with a [`Ticket`](crate::Ticket) whose fence you give to
     /// [`hold_until`](Self::hold_until). The keys last as a [`registration`](Self::registration) does.
     pub fn describe(&self, access: Access) -> Result<Descriptor> {
+        self.lease.engine.extents().note_lasting_pin();
+        self.describe_for_now(access)
+    }
+
+    /// As [`describe`](Self::describe), for a caller that will [take the keys back](Self::take_back_keys).
+    pub(super) fn describe_for_now(&self, access: Access) -> Result<Descriptor> {
         let (engine, span) = (&self.lease.engine, self.span());
         engine.check_awake()?;
         match (self.segment(), self.given()) {

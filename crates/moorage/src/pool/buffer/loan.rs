@@ -65,9 +65,9 @@ impl Buffer {
         // This keeps the pool awake until the loan's fence does.
         let starting = self.activity().map(Activity::enter).transpose()?;
         let is_shared = self.exporter().is_some() && access != Access::LOCAL && !self.is_empty();
-        let mut descriptor = match self.describe(access) {
+        let mut descriptor = match self.describe_for_now(access) {
             Err(cause) if is_shared && cause == Descriptor::unexposed(access) => {
-                self.describe(Access::LOCAL)?.with_access(access)
+                self.describe_for_now(Access::LOCAL)?.with_access(access)
             }
             described => described?,
         };

@@ -218,11 +218,13 @@ impl Engine {
         let place = Runs::from_iter([plan.place.clone()]);
         let has_idle = |base: &Arena| base.heap.has_idle_pages(page, &place);
         let excess = self.excess(watermark, need, plan.cost(), occasion, has_idle)?;
+        let takes_steps = pages.paging.registrar.is_some() && !is_in_turn;
+        let step = if takes_steps { self.extents().step_for(self.reserved()) } else { 0 };
         if excess > 0 {
             // Memory that will not go is counted as lost, and the request may still fit.
             let _ = self.give_back_pages(
                 &mut pages.paging,
-                excess,
+                excess.max(step),
                 plan.place.clone(),
                 occasion.effort(),
             );
@@ -239,8 +241,8 @@ impl Engine {
                 return Ok(None);
             }
         }
-        if !is_in_turn && !need.is_reserve {
-            pages.plan_ahead(&mut plan, self.reserved(), self.accounts.room());
+        if !need.is_reserve {
+            plan.extend_to(step.min(self.accounts.room()), page);
         }
         let (mut charge, mut placed) = (self.accounts.charge(plan.cost())?, None);
         pages.check_headroom(&plan)?;

@@ -7,7 +7,7 @@ use super::trace::Entry;
 use super::{Engine, Want};
 use crate::error::Result;
 use crate::pool::cache::UNCACHED;
-use crate::pool::growth::{Backing, Extents, widest_extent_for};
+use crate::pool::growth::{Backing, Extents};
 use crate::region::Descriptor;
 
 impl Engine {
@@ -28,7 +28,7 @@ impl Engine {
         };
         self.origin.check()?;
         let start = leased.address.0 as u64;
-        let widest = widest_extent_for(want.need.size, page);
+        let widest = self.extents().widest_for(want.need.size, page);
         if !want.need.is_reserve
             && self.extents().covers(&(start..start + want.need.size as u64), widest)
         {

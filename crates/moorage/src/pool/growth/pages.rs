@@ -21,8 +21,6 @@ const RANGE_GROWTH: usize = 8;
 const ADDRESSES_PER_BYTE: usize = 4;
 /// Where the process has a limit on its addresses, a range takes at most this share in advance.
 const SHARE_OF_ADDRESS_LIMIT: usize = 64;
-/// A registered pool grows by at least this share of itself, since each step takes a key.
-const REGISTERED_STEP_DIVISOR: usize = 64;
 
 pub(in crate::pool) struct Pages {
     pub(in crate::pool) paging: Paging,
@@ -50,6 +48,14 @@ fn address_limit() -> Option<usize> {
 impl Plan {
     pub(in crate::pool) fn cost(&self) -> usize {
         self.missing.iter().map(size_of_run).sum()
+    }
+
+    /// Has it commit pages above its block too, as far as there are any, until it costs `step`.
+    pub(in crate::pool) fn extend_to(&mut self, step: usize, page: u64) {
+        let more = (step as u64 & !(page - 1)).saturating_sub(self.cost() as u64);
+        if let Some(last) = self.missing.last_mut() {
+            last.end = (last.end + more).min(self.room_ends);
+        }
     }
 }
 
@@ -96,16 +102,6 @@ impl Pages {
         let last = missing.last()?.start;
         let room_ends = stretch.iter().find(|vacancy| vacancy.run.contains(&last))?.run.end;
         Some(Plan { place, missing, room_ends })
-    }
-
-    /// Has the plan of a registered pool of `reserved` bytes commit more than its block needs, but
-    /// no more than `room` in all.
-    pub(in crate::pool) fn plan_ahead(&self, plan: &mut Plan, reserved: usize, room: usize) {
-        let step = (reserved / REGISTERED_STEP_DIVISOR).min(room) & !(self.page - 1);
-        let more = step.saturating_sub(plan.cost()) as u64;
-        if let Some(last) = plan.missing.last_mut().filter(|_| self.paging.registrar.is_some()) {
-            last.end = (last.end + more).min(plan.room_ends);
-        }
     }
 
     /// The uncommitted pages under `place`.

@@ -8,7 +8,7 @@ use super::Backing;
 /// The reserved bytes may pass the live ones by this share without a trade, or by this many bytes.
 /// Segments and registered pages get more, since each trade also costs registrations.
 const SLACK_DIVISOR: usize = 256;
-const SLACK_DIVISOR_OF_REGISTERED_PAGES: usize = 48;
+const SLACK_DIVISOR_OF_REGISTERED_PAGES: usize = 128;
 const LEAST_SLACK_OF_PAGES: usize = 2 << 20;
 const LEAST_SLACK_OF_SEGMENTS: usize = 8 << 20;
 /// A pool that trades more often than this has sizes which never repeat. Each further trade buys it

@@ -55,6 +55,7 @@ impl Given {
 
     /// As [`pin`](Self::pin), for as long as this is borrowed.
     pub(in crate::pool) fn extent(&self, extents: &Extents, block: &Range<u64>) -> Option<&Keyed> {
+        extents.note_lasting_pin();
         let mut held = lock(&self.0);
         let extent = held.pinned(extents, block).ok()?;
         // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
@@ -68,6 +69,7 @@ impl Given {
         block: &Range<u64>,
         activity: Option<&Activity>,
     ) -> Option<&Region> {
+        extents.note_lasting_pin();
         let mut held = lock(&self.0);
         let extent = held.pinned(extents, block).ok()?;
         let region = lock(&extent.region);

@@ -22,7 +22,7 @@ mod table;
 
 pub(in crate::pool) use self::extent::Keyed;
 pub(in crate::pool) use self::given::Given;
-pub(in crate::pool) use self::registrar::{Registrar, widest_extent_for};
+pub(in crate::pool) use self::registrar::Registrar;
 pub(in crate::pool) use self::table::Extents;
 use crate::error::Error;
 

@@ -14,18 +14,6 @@ use crate::pool::heap::{Runs, overlap, size_of_run, whole_pages};
 use crate::region::{Domains, Region};
 use crate::sync::{lock, unshared};
 
-/// A block is served by extents of up to this many times its pages. That bounds what its pin keeps.
-const WIDEST_RATIO: usize = 6;
-/// Smaller pages count as this much, or they would make for a key every few blocks.
-const LEAST_UNIT: usize = 256 << 10;
-/// A new extent reaches this share of the pool beyond its block, on each side.
-const MARGIN_DIVISOR: usize = 64;
-
-/// The longest extent that should serve a block of `size`, in a pool with pages of `page`.
-pub(in crate::pool) fn widest_extent_for(size: usize, page: usize) -> usize {
-    size.next_multiple_of(page.max(LEAST_UNIT)).saturating_mul(WIDEST_RATIO)
-}
-
 pub(in crate::pool) struct Registrar {
     domains: Domains,
     memory: MemoryType,
@@ -113,25 +101,30 @@ impl Registrar {
         page: usize,
         accounts: &Accounts,
     ) -> Result<()> {
-        let widest = widest_extent_for(size_of_run(&block), page);
+        let widest = accounts.extents.widest_for(size_of_run(&block), page);
         if accounts.extents.covers(&block, widest) {
             return Ok(());
         }
         let pages = whole_pages(&block, page);
-        let margin = (accounts.reserved() / MARGIN_DIVISOR).max(page);
+        let margin = accounts.extents.step_for(accounts.reserved()).max(page);
         let margin = (margin.min((widest - size_of_run(&pages)) / 2) & !(page - 1)) as u64;
         let ample = overlap(&mapped, &(pages.start.saturating_sub(margin)..pages.end + margin));
         let [ample, least] = [ample, pages].map(|run| self.within_largest(run, &block));
         // SAFETY: both lie in `mapped`.
         unsafe {
-            match self.register(ample, false, accounts) {
+            match self.register(ample.clone(), false, accounts) {
                 Err(cause) if cause.is_exhaustion() => {}
+                Ok(()) if widest == usize::MAX => {
+                    // One that will not end is stuck, which does the block no harm.
+                    let _ = self.end_needless(ample, accounts);
+                    return Ok(());
+                }
                 outcome => return outcome,
             }
             if accounts.extents.covers(&block, usize::MAX) {
                 return Ok(());
             }
-            self.end_needless(accounts)?;
+            self.end_needless(0..u64::MAX, accounts)?;
             self.register(least, false, accounts)
         }
     }
@@ -167,9 +160,9 @@ impl Registrar {
         Ok(())
     }
 
-    /// Ends the extents that are not pinned and lie within another, since a domain has run out.
-    fn end_needless(&mut self, accounts: &Accounts) -> Result<()> {
-        for extent in accounts.extents.all() {
+    /// Ends the extents in `run` that are not pinned, and lie within another.
+    fn end_needless(&mut self, run: Range<u64>, accounts: &Accounts) -> Result<()> {
+        for extent in accounts.extents.starting_in(run) {
             let is_other = |other: &Keyed| other.generation() != extent.generation();
             if accounts.extents.any_around(&extent.run(), is_other)
                 && accounts.extents.remove_unpinned(&extent)

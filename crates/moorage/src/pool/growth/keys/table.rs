@@ -2,14 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::extent::{Keyed, Pin};
 use crate::pool::heap::size_of_run;
 use crate::sync::lock;
 
+/// A step is this share of the pool. Where pins last it is smaller, since little can be traded there.
+const STEP_DIVISOR: usize = 64;
+const STEP_DIVISOR_WHERE_PINS_LAST: usize = 128;
+/// Where pins last, a block is served by extents of up to this many times its pages, or of this many
+/// pages. That bounds what it keeps from a trim.
+const WIDEST_RATIO: usize = 4;
+const WIDEST_PAGES: usize = 6;
+/// Smaller pages count as this much, or they would make for a key every few blocks.
+const LEAST_PAGE: usize = 256 << 10;
+
 #[derive(Debug, Default)]
-pub(in crate::pool) struct Extents(Mutex<Table>);
+pub(in crate::pool) struct Extents {
+    table: Mutex<Table>,
+    /// Whether any buffer has given out its keys for life, and not only for a loan.
+    has_lasting_pins: AtomicBool,
+}
 
 #[derive(Debug, Default)]
 struct Table {
@@ -49,7 +64,7 @@ impl Table {
 
 impl Extents {
     pub(in crate::pool) fn insert(&self, extent: Keyed) {
-        let (table, extent) = (&mut *lock(&self.0), Arc::new(extent));
+        let (table, extent) = (&mut *lock(&self.table), Arc::new(extent));
         let alike = table.by_length.entry(order_of(extent.span.len)).or_default();
         alike.insert((extent.run().start, extent.generation()), Arc::clone(&extent));
         table.by_generation.insert(extent.generation(), extent);
@@ -57,12 +72,12 @@ impl Extents {
     }
 
     pub(in crate::pool) fn remove(&self, generation: u64) {
-        lock(&self.0).remove(generation);
+        lock(&self.table).remove(generation);
     }
 
     /// Removes an extent, unless it is pinned. Returns whether it did.
     pub(super) fn remove_unpinned(&self, extent: &Keyed) -> bool {
-        let mut table = lock(&self.0);
+        let mut table = lock(&self.table);
         let is_unpinned = !extent.is_pinned();
         if is_unpinned {
             table.remove(extent.generation());
@@ -72,7 +87,33 @@ impl Extents {
 
     /// Whether an extent that `suits` has all of `run`.
     pub(super) fn any_around(&self, run: &Range<u64>, suits: impl Fn(&Keyed) -> bool) -> bool {
-        lock(&self.0).around(run).any(|extent| suits(extent))
+        lock(&self.table).around(run).any(|extent| suits(extent))
+    }
+
+    pub(in crate::pool) fn note_lasting_pin(&self) {
+        // Not writing lets all threads share the cache line.
+        if !self.has_lasting_pins() {
+            self.has_lasting_pins.store(true, Relaxed);
+        }
+    }
+
+    fn has_lasting_pins(&self) -> bool {
+        self.has_lasting_pins.load(Relaxed)
+    }
+
+    /// The least by which a pool of `reserved` bytes should grow or trade, since each time costs keys.
+    /// A new extent also reaches this far beyond its block.
+    pub(in crate::pool) fn step_for(&self, reserved: usize) -> usize {
+        reserved / if self.has_lasting_pins() { STEP_DIVISOR_WHERE_PINS_LAST } else { STEP_DIVISOR }
+    }
+
+    /// The longest extent that should serve a block of `size`, in a pool with pages of `page`. Short
+    /// ones take more registrations, so they are only for a pool whose pins last.
+    pub(in crate::pool) fn widest_for(&self, size: usize, page: usize) -> usize {
+        let page = page.max(LEAST_PAGE);
+        let widest =
+            size.next_multiple_of(page).saturating_mul(WIDEST_RATIO).max(WIDEST_PAGES * page);
+        if self.has_lasting_pins() { widest } else { usize::MAX }
     }
 
     /// Whether `block` lies within an extent of at most `widest` bytes, or one for any size.
@@ -82,20 +123,26 @@ impl Extents {
 
     /// Pins one of the shortest extents that have all of `block`.
     pub(super) fn pin_around(&self, block: &Range<u64>) -> Option<Pin> {
-        lock(&self.0).around(block).next().map(Pin::on)
+        lock(&self.table).around(block).next().map(Pin::on)
     }
 
     pub(in crate::pool) fn get(&self, generation: u64) -> Option<Arc<Keyed>> {
-        lock(&self.0).by_generation.get(&generation).cloned()
+        lock(&self.table).by_generation.get(&generation).cloned()
+    }
+
+    pub(super) fn starting_in(&self, run: Range<u64>) -> Vec<Arc<Keyed>> {
+        let table = lock(&self.table);
+        let found = table.by_length.values().flat_map(|it| it.range((run.start, 0)..(run.end, 0)));
+        found.map(|(_, extent)| Arc::clone(extent)).collect()
     }
 
     /// The oldest first.
     pub(in crate::pool) fn all(&self) -> Vec<Arc<Keyed>> {
-        lock(&self.0).by_generation.values().cloned().collect()
+        lock(&self.table).by_generation.values().cloned().collect()
     }
 
     /// A number that differs whenever [`all`](Self::all) would.
     pub(in crate::pool) fn changes(&self) -> u64 {
-        lock(&self.0).changes
+        lock(&self.table).changes
     }
 }
