@@ -23,6 +23,8 @@
 //! | launch kernels on a buffer | [`Buffer::use_on`], [`typed::Array`], [`typed::ShadowPool`] |
 //! | capture and launch graphs | [`Stream::capture_scope`], [`stream::GraphPool`] |
 //! | let a network card use a buffer | [`pool::PoolBuilder::expose`], [`Buffer::lend`] |
+//! | give a pool's memory back for a while | [`Pool::suspend`], [`Pool::set_limit`] |
+//! | map a buffer into another process | [`pool::PoolBuilder::shareable`], [`share::Import`] |
 //! | register someone else's memory | [`region::Region`], [`region::RegistrationCache`] |
 //! | have the same offsets on every rank | [`symmetric::SymmetricHeap`] |
 //! | add a backend | [`memory::Source`], [`stream::Queue`], [`region::Domain`], [`conformance`] |

@@ -12,6 +12,9 @@ mod backends {}
 #[doc = include_str!("../../../docs/clusters.md")]
 mod clusters {}
 
+#[doc = include_str!("../../../docs/elastic-pools.md")]
+mod elastic_pools {}
+
 #[doc = include_str!("../../../docs/fences.md")]
 mod fences {}
 

@@ -186,6 +186,16 @@ pub unsafe trait Reservation: Send + Sync + Debug {
         unsafe { self.commit(offset, pieces.iter().sum()) }
     }
 
+    /// A hint that these bytes are about to be written whole, for memory that is otherwise backed when
+    /// it is first touched. They need not be whole pages.
+    ///
+    /// # Safety
+    ///
+    /// They are in committed pages, which nothing uses.
+    unsafe fn prefault(&self, offset: usize, len: usize) {
+        let _ = (offset, len);
+    }
+
     /// Gives back a run of pages. On failure they count as lost, and are never used again. Only a
     /// pool that sleeps tries the same run once more, and
     /// commits it again if that succeeds.

@@ -29,7 +29,8 @@
 //     lease        the record of a block that is out of the heap, in a buffer or in a cache
 //     hole         a run of free, committed bytes
 //     gap          a run of uncommitted pages between committed ones
-//     segment      one allocation from the driver; no block spans two
+//     segment      one allocation from the driver, or a run of pages used as one; no block spans two
+//     extent       a run with one key in each domain, around every block: see growth/keys/
 //     arena        a heap and its lock; the base owns the memory, and the others borrow from it
 //     batch        blocks of one class on their way from one thread's cache to another's
 //     mark         the fences on free bytes
@@ -39,7 +40,9 @@
 //     give back    to return memory to the driver
 //     trade        to give back idle memory so as to grow without a new peak
 //     pass         one round of a loop; it ends where the program has the least live
-//     gated        serving requests only in turn, because some are waiting
+//     gated        serving requests only in turn: some are waiting, or it is overdrawn or asleep
+//     overdrawn    holding more than a limit that has been lowered
+//     asleep       having addresses and no memory
 //     rivals       pools that share a budget, or a driver's memory
 //     closed       having no handle left, though buffers may be
 //
@@ -59,16 +62,18 @@
 //
 // ## Locks, in the order in which they are taken
 //
-//     1. serving     one for each budget, or pool without one; held while a queue is served
-//     2. growth      one for each pool, never two at once; held across driver calls
-//     3. trace       the recorder's file
-//     4. registry    the process's pools; a budget's members
-//     5. caches      the list of a pool's thread caches, and then one or all of those caches
-//     6. arenas      a thread's, and then the base
-//     7. leaves      a queue, what a stream has waited for, a cohort, a ticket's listeners and then
-//                    the lists to which they report
+//     1. sleep       one for each pool; held while it goes to sleep or wakes
+//     2. serving     one for each budget, or pool without one; held while a queue is served
+//     3. growth      one for each pool, never two at once; held across driver calls
+//     4. trace       the recorder's file
+//     5. registry    the process's pools; a budget's members
+//     6. caches      the list of a pool's thread caches, and then one or all of those caches
+//     7. arenas      a thread's, and then the base
+//     8. keys        what a buffer has given out, the table of extents, and then one extent
+//     9. leaves      a queue, what a stream has waited for, a cohort, a pool's activity, a ticket's
+//                    listeners and then the lists to which they report
 //
-// Only the first two are held across a driver call. A drop takes none before the fourth, and nor does
+// Only the first three are held across a driver call. A drop takes none before the fifth, and nor does
 // a warm request unless the pool is gated or records a trace.
 
 /// Emits a `tracing` event, if that feature is on. A subscriber may panic, so the books must be in

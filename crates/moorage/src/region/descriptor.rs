@@ -108,7 +108,8 @@ impl Descriptor {
     }
 
     /// Names the registration behind the keys. Within the process that made them, it differs
-    /// whenever they may, so a peer can keep unpacked keys under it.
+    /// whenever they may, so a peer can keep unpacked keys under it. Only the key by which a loan is
+    /// [imported](crate::share::Import) is new with each loan.
     pub fn generation(&self) -> u64 {
         self.generation
     }

@@ -39,7 +39,8 @@ fn contents_are_kept_at_their_addresses_while_all_memory_and_keys_go() -> Result
             let held = [pool.reserved(), budget.used(), rig.sim.device_bytes(), rig.keys().len()];
             assert!(held == [0; 4] && pool.is_suspended(), "{held:?}");
             let needed = pool.stats().suspended;
-            assert_eq!(rig.store.stats().live, needed);
+            // Large holes in the pages are not kept.
+            assert!((44 * MIB - 400 * KIB..45 * MIB).contains(&rig.store.stats().live));
 
             pool.resume()?;
             assert_eq!([pool.reserved(), budget.used(), rig.sim.device_bytes()], [needed; 3]);

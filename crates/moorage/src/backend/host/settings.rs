@@ -180,7 +180,7 @@ pub(super) unsafe fn pin(address: Address, len: usize) -> Result<()> {
 /// # Safety
 ///
 /// As for [`HostSourceBuilder::back`].
-unsafe fn populate(address: Address, len: usize) -> Result<()> {
+pub(super) unsafe fn populate(address: Address, len: usize) -> Result<()> {
     // SAFETY: this advice leaves the contents as they are.
     match unsafe { mm::madvise(address.as_ptr(), len, Advice::LinuxPopulateWrite) } {
         // Linux knows the advice from 5.14 on.

@@ -9,7 +9,7 @@ use rustix::mm::{self, Advice, MapFlags};
 use super::huge_pages::{self, HugePages};
 use super::limits::{self, Limits, unbackable};
 use super::mapping::{Mapping, unmap};
-use super::settings::HostSourceBuilder;
+use super::settings::{HostSourceBuilder, populate};
 use super::shared::{self, SharedFile, SharedFiles};
 use crate::error::{Error, Result, check_alignment, round_up};
 use crate::memory::{
@@ -259,6 +259,14 @@ unsafe impl Reservation for Range {
         })?;
         self.committed.fetch_add(len, Relaxed);
         Ok(())
+    }
+
+    unsafe fn prefault(&self, offset: usize, len: usize) {
+        // An older kernel has each page touched, which must not reach the bytes before these.
+        let start = offset.next_multiple_of(rustix::param::page_size());
+        let len = (offset + len).saturating_sub(start);
+        // SAFETY: the caller's promise. After a failure, the writes fault the pages in.
+        let _ = unsafe { populate(self.address().offset(start), len) };
     }
 
     unsafe fn decommit(&self, offset: usize, len: usize) -> Result<()> {

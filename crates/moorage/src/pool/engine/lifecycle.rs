@@ -16,6 +16,7 @@ use crate::memory::MemoryType;
 use crate::pool::growth::Shortage;
 use crate::pool::heap::Effort;
 use crate::region::release_returned_regions;
+use crate::share::Exporter;
 use crate::stream::destroy_stray_events;
 use crate::sync::{Deadline, lock, wake};
 
@@ -142,6 +143,10 @@ impl Engine {
         let is_empty = self.reserved() <= self.accounts.lost();
         let is_over = remains == Ok(Remains::Settled)
             && if is_empty { self.dismantle().is_ok() } else { released.is_ok() };
+        if is_over {
+            // A pool with memory in quarantine is never dismantled, but needs its thread no more.
+            self.settings.exporter.iter().for_each(Exporter::stop);
+        }
         let mut registry = lock(&REGISTRY);
         if is_over || (released.is_ok() && !self.is_due.load(SeqCst)) {
             registry.due.remove(&self.id);

@@ -12,7 +12,7 @@ use super::{Engine, Want, lifecycle};
 use crate::error::{Error, Obstacles, Result};
 use crate::memory::{Address, Span};
 use crate::pool::growth::{Paging, Shortage};
-use crate::pool::heap::size_of_run;
+use crate::pool::heap::{Runs, size_of_run};
 use crate::region::new_generation;
 use crate::share::Exporter;
 use crate::stream::{Activity, Stream};
@@ -20,6 +20,8 @@ use crate::sync::Deadline;
 
 /// Contents are kept in buffers of at most this size, which any store can supply.
 const LARGEST_COPY: u64 = 256 << 20;
+/// A smaller hole is quicker to copy than to go around.
+const LEAST_SKIPPED: usize = 256 << 10;
 
 /// What a pool that is asleep needs to wake.
 pub(super) struct Asleep {
@@ -88,7 +90,7 @@ impl Engine {
             return Err(Error::Suspended);
         }
         keep.map_or(Ok(()), |(store, stream)| self.check_can_keep(store, stream))?;
-        self.check_obstacles(activity.close())?;
+        activity.close().map_err(|obstacles| self.cannot_suspend(obstacles))?;
         self.add_gate();
         let drowsy = Drowsy(self, activity);
         self.notify();
@@ -97,12 +99,7 @@ impl Engine {
             return Err(Error::Timeout { what: "work on the pool's buffers", after: patience });
         }
         self.reclaim_all()?;
-        // No handle is given out from now on, and the caches have let go of theirs.
-        let handles = self.extents().all().iter().filter(|it| it.is_held_by_handle()).count();
-        let obstacles = Obstacles { handles, ..activity.close().err().unwrap_or_default() };
-        self.check_obstacles(
-            Some(obstacles).filter(|it| *it != Obstacles::default()).map_or(Ok(()), Err),
-        )?;
+        self.check_no_handle_or_late_ticket(activity)?;
         let (reserved, lost) = self.with_paging(|_| Ok((self.reserved(), self.accounts.lost())))?;
         // Idle pages that would not go by themselves go with the rest, unless they are quarantined.
         let idle = self.give_back_beyond(0).err().filter(|_| self.accounts.lost() > lost);
@@ -132,16 +129,30 @@ impl Engine {
         [self, store].iter().try_for_each(|pool| stream.check_copies(pool.settings.memory))
     }
 
-    fn check_obstacles(&self, found: Result<(), Obstacles>) -> Result<()> {
-        let mappings = || self.settings.exporter.as_ref().map_or(0, Exporter::mappings);
-        found.map_err(|it| Error::CannotSuspend(Obstacles { mappings: mappings(), ..it }))
+    /// For a pool that gives out no more handles, and whose caches have let go of theirs.
+    fn check_no_handle_or_late_ticket(&self, activity: &Activity) -> Result<()> {
+        let handles = self.extents().all().iter().filter(|it| it.is_held_by_handle()).count();
+        match activity.close() {
+            Ok(()) if handles == 0 => Ok(()),
+            late => {
+                Err(self.cannot_suspend(Obstacles { handles, ..late.err().unwrap_or_default() }))
+            }
+        }
     }
 
-    /// Allocates as much of `store` as the pool has mapped, which cannot grow any more.
+    fn cannot_suspend(&self, obstacles: Obstacles) -> Error {
+        let mappings = self.settings.exporter.as_ref().map_or(0, Exporter::mappings);
+        Error::CannotSuspend(Obstacles { mappings, ..obstacles })
+    }
+
+    /// Allocates as much of `store` as the pool has contents. It cannot grow any more.
     fn make_room_in(&self, store: &Arc<Self>, stream: &Stream) -> Result<Kept> {
-        let mapped: Vec<_> =
-            self.with_paging(|paging| Ok(paging.ranges.mapped().iter().collect()))?;
-        let parts = mapped.into_iter().flat_map(|run| {
+        let is_large = |hole: &Range<u64>| size_of_run(hole) >= LEAST_SKIPPED;
+        let holes: Runs = self.arenas.base().lock()?.heap.free_runs().filter(is_large).collect();
+        let contents: Vec<_> = self.with_paging(|paging| {
+            Ok(paging.ranges.mapped().iter().flat_map(|run| holes.outside(run)).collect())
+        })?;
+        let parts = contents.into_iter().flat_map(|run| {
             let starts = run.clone().step_by(LARGEST_COPY as usize);
             starts.map(move |start| start..(start + LARGEST_COPY).min(run.end))
         });
@@ -170,7 +181,12 @@ impl Engine {
                     if direction == Direction::Out { (copy, own) } else { (own, copy) };
                 // SAFETY: the guard keeps the copy. The growth lock keeps the pages mapped until the
                 // stream has passed, or else they stay for good, and nothing else uses them.
-                unsafe { stream.live_queue()?.copy(target, source) }
+                unsafe {
+                    if direction == Direction::Back {
+                        paging.ranges.prefault(&part);
+                    }
+                    stream.live_queue()?.copy(target, source)
+                }
             })
         });
         stream.synchronize().inspect_err(|_| paging.abandon()).and(enqueued)

@@ -70,6 +70,7 @@ impl Paging {
             self.ranges.reserve(round_up(size.saturating_add(alignment.max(page)), page)?)?;
         let start = range.start.next_multiple_of(alignment as u64);
         let run = start..start + size as u64;
+        // One piece is one handle of a GPU's driver, which is all that a key of UCX covers.
         // SAFETY: the range is new, and `unmap_segment` gives the piece back whole.
         let committed = unsafe { self.ranges.commit(&run, Some(&[size]), &mut charge) };
         committed.inspect_err(|_| self.ranges.release_if_empty(start))?;

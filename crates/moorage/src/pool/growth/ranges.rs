@@ -126,6 +126,17 @@ impl Ranges {
         Ok(())
     }
 
+    /// Says that `run` is about to be written whole.
+    ///
+    /// # Safety
+    ///
+    /// It is mapped, and nothing uses its pages.
+    pub(in crate::pool) unsafe fn prefault(&self, run: &Range<u64>) {
+        let range = self.by_start.range(..=run.start).next_back();
+        // SAFETY: the caller's promise.
+        range.inspect(|(_, range)| unsafe { range.prefault(run) });
+    }
+
     /// The bytes of a committed run that count as held from the driver.
     pub(in crate::pool) fn held_in(&self, run: &Range<u64>) -> usize {
         self.asleep.outside(run.clone()).iter().map(size_of_run).sum()

@@ -41,6 +41,17 @@ impl AddressRange {
         }
     }
 
+    /// # Safety
+    ///
+    /// `run` is in committed pages of this range, which nothing uses.
+    pub(super) unsafe fn prefault(&self, run: &Range<u64>) {
+        let (offset, len) = self.locate(run);
+        // SAFETY: the caller's promise.
+        self.live()
+            .into_iter()
+            .for_each(|reservation| unsafe { reservation.prefault(offset, len) });
+    }
+
     pub(super) fn grant_access(&self, peer: MemoryType) -> Result<()> {
         self.live()?.grant_access(peer)
     }

@@ -15,7 +15,7 @@ pub(in crate::pool) struct Census {
 }
 
 impl<K: Clone> Heap<K> {
-    fn free_runs(&self) -> impl Iterator<Item = Range<u64>> {
+    pub(in crate::pool) fn free_runs(&self) -> impl Iterator<Item = Range<u64>> {
         self.space.holes().map(|it| run_of(it.hole)).chain(self.space.idle_segments())
     }
 

@@ -6,7 +6,8 @@
 //! A segment is one extent for life. Over pages, extents overlap: a block that lies within none gets a
 //! new one, with a margin. Before pages go back, the extents over them are replaced by what is left of
 //! them. That is not allowed for one that is *pinned*: a buffer has given out its keys, or the work of
-//! such a buffer has not finished.
+//! such a buffer has not finished. A loan's pin ends with the loan, and any other *lasts* as its buffer
+//! does.
 //!
 //! | File | Has |
 //! |---|---|
