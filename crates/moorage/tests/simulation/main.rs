@@ -1,12 +1,14 @@
 //! Random programs over several threads, pools, streams, domains, loans and graphs, with injected
 //! failures, checked against a model that shares no code with the pools. In the worlds where
-//! nothing fails, an oracle also judges every refusal.
+//! nothing fails, an oracle also judges every refusal. The worlds in `elastic` have registered pages,
+//! sleep and limits that move.
 //!
-//! It runs for two seconds, or `MOORAGE_SIMULATION_SECONDS`, or `MOORAGE_SIMULATION_OPERATIONS`.
+//! Each kind runs for two seconds, or `MOORAGE_SIMULATION_SECONDS`, or `MOORAGE_SIMULATION_OPERATIONS`.
 //! `MOORAGE_SIMULATION_SEED` is the first world's seed. One world in two has a single thread, and
 //! so repeats exactly.
 
 mod actor;
+mod elastic;
 mod graphs;
 mod model;
 mod oracle;
@@ -22,32 +24,50 @@ fn setting(name: &str) -> Option<u64> {
     Some(std::env::var(format!("MOORAGE_SIMULATION_{name}")).ok()?.parse().unwrap())
 }
 
-fn run(seed: u64) -> world::Outcome {
-    catch_unwind(|| world::run(seed))
+fn run<T>(world: fn(u64) -> T, seed: u64) -> T {
+    catch_unwind(|| world(seed))
         .unwrap_or_else(|_| panic!("failed with MOORAGE_SIMULATION_SEED={seed}"))
+}
+
+/// Runs one world after another, each of which says how many operations it had.
+fn run_worlds(fewest: u64, mut world: impl FnMut(u64) -> u64) {
+    let (first, start) = (setting("SEED").unwrap_or(0), Instant::now());
+    let patience = Duration::from_secs(setting("SECONDS").unwrap_or(2));
+    let goes_on = |done| setting("OPERATIONS").map_or(start.elapsed() < patience, |all| done < all);
+    let (mut seed, mut operations) = (first, 0);
+    while seed < first + fewest || goes_on(operations) {
+        operations += world(seed);
+        seed += 1;
+    }
+    println!("{operations} operations in {} worlds, in {:.0?}", seed - first, start.elapsed());
 }
 
 #[test]
 fn random_programs_keep_every_rule() {
-    let (first, start) = (setting("SEED").unwrap_or(0), Instant::now());
-    let patience = Duration::from_secs(setting("SECONDS").unwrap_or(2));
-    let goes_on = |done| setting("OPERATIONS").map_or(start.elapsed() < patience, |all| done < all);
-    let (mut seed, mut operations, mut judged) = (first, 0, 0);
-    while seed < first + 4 || goes_on(operations) {
-        let outcome = run(seed);
-        (operations, judged) = (operations + outcome.operations, judged + outcome.refusals.len());
-        seed += 1;
-    }
-    let (worlds, time) = (seed - first, start.elapsed());
-    println!(
-        "{operations} operations and {judged} just refusals in {worlds} worlds, in {time:.0?}"
-    );
+    let mut judged = 0;
+    run_worlds(4, |seed| {
+        let outcome = run(world::run, seed);
+        judged += outcome.refusals.len();
+        outcome.operations
+    });
+    println!("{judged} just refusals");
+}
+
+#[test]
+fn elastic_pools_keep_every_rule() {
+    let mut total = elastic::Tally::new();
+    run_worlds(elastic::FEWEST_WORLDS, |seed| {
+        let (operations, tally) = run(elastic::run, seed);
+        tally.into_iter().for_each(|(event, count)| *total.entry(event).or_default() += count);
+        operations
+    });
+    println!("{total:?}");
 }
 
 #[test]
 fn the_oracle_gets_refusals_at_every_limit_to_judge() {
     // These worlds have one thread and no failures.
-    let refusals: Vec<_> = (0..8).flat_map(|world| run(4 * world).refusals).collect();
+    let refusals: Vec<_> = (0..8).flat_map(|nth| run(world::run, 4 * nth).refusals).collect();
     for limit in [Limit::Pool, Limit::Budget, Limit::Driver] {
         assert!(refusals.contains(&limit), "{limit:?} was never met");
     }

@@ -76,7 +76,7 @@ pub(crate) struct Oracle {
 }
 
 /// Sorts runs, and joins those that overlap, or that touch if `may_touch` is false.
-fn join(mut runs: Vec<Range<usize>>, may_touch: bool) -> Vec<Range<usize>> {
+pub(crate) fn join(mut runs: Vec<Range<usize>>, may_touch: bool) -> Vec<Range<usize>> {
     runs.sort_by_key(|run| run.start);
     runs.dedup_by(|next, run| {
         let joins = next.start < run.end || (next.start == run.end && !may_touch);
