@@ -1,4 +1,5 @@
-//! Mixed load, with threads, pools, streams and heaps coming and going, must leave the process flat.
+//! Mixed load, with threads, pools, streams and heaps coming and going, and a pool that shrinks and
+//! sleeps, must leave the process flat.
 //!
 //! It runs for three seconds, or `MOORAGE_SOAK_SECONDS`.
 
@@ -10,16 +11,23 @@ use moorage::backend::host::Host;
 use moorage::backend::shm::{LocalGroup, Shm};
 use moorage::backend::sim::{Sim, SimDomain};
 use moorage::memory::Span;
-use moorage::pool::BlockPool;
+use moorage::pool::{BlockPool, Contents};
 use moorage::region::{Domains, RegistrationCache};
 use moorage::symmetric::SymmetricHeap;
 use moorage::{Access, Buffer, ByteSize, Kind, Pool, Result};
+
+const PAGE: usize = 64 << 10;
 
 struct Load {
     sim: Sim,
     card: SimDomain,
     host: Pool,
     registered: Pool,
+    /// Registered pages, with a domain of its own.
+    elastic: Pool,
+    elastic_card: SimDomain,
+    /// Where that keeps its contents while it sleeps.
+    store: Pool,
     blocks: BlockPool,
     cache: RegistrationCache,
 }
@@ -30,12 +38,17 @@ struct Usage {
     descriptors: usize,
     mappings: usize,
     registrations: usize,
+    /// Those of the elastic pool, which is never empty.
+    elastic_keys: usize,
 }
 
 impl Load {
     fn new() -> Result<Self> {
-        let sim = Sim::new();
-        let card = sim.domain();
+        let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
+        let (card, elastic_card) = (sim.domain(), sim.domain_builder().build()?);
+        let elastic = Pool::builder(sim.source(Kind::Device)?).step(ByteSize(PAGE)).suspendable();
+        // SAFETY: there is no peer.
+        let elastic = unsafe { elastic.expose(elastic_card.domain(), Access::REMOTE_WRITE) };
         // SAFETY: there is no peer.
         let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_WRITE) };
         Ok(Self {
@@ -43,6 +56,8 @@ impl Load {
             registered: Pool::builder(sim.source(Kind::Device)?)
                 .domains(domains.clone())
                 .build()?,
+            elastic: elastic.build()?,
+            store: Pool::builder(sim.source(Kind::Pinned)?).build()?,
             blocks: BlockPool::builder(sim.source(Kind::Pinned)?, 8192)
                 .quota(16)
                 .domains(domains.clone())
@@ -50,6 +65,7 @@ impl Load {
             cache: RegistrationCache::builder(domains).max_entries(16).build()?,
             sim,
             card,
+            elastic_card,
         })
     }
 
@@ -71,6 +87,12 @@ impl Load {
                 ticket.complete();
                 drop(self.cache.get(Span::host(staged.as_slice()?))?);
             }
+            let mut paged = self.elastic.alloc_on(len, &stream)?;
+            paged.fill(1, &stream)?;
+            paged.describe(Access::REMOTE_WRITE)?;
+            if fastrand::u8(..16) == 0 {
+                self.elastic.trim()?;
+            }
             let word = heap.calloc::<u64>(1)?;
             heap.fetch_add(word, 1, 0)?;
             heap.free(word)?;
@@ -79,7 +101,20 @@ impl Load {
         own.alloc(3 << 20)
     }
 
-    fn run_for(&self, duration: Duration) -> Result<Usage> {
+    /// `lasting` keeps its bytes, and gives out its keys anew after each sleep.
+    fn sleep_and_wake(&self, lasting: &mut Buffer) -> Result<()> {
+        let (stream, byte, mut found) = (self.sim.stream()?, fastrand::u8(..), [0]);
+        lasting.fill(byte, &stream)?;
+        let old = lasting.describe(Access::REMOTE_WRITE)?;
+        self.elastic.suspend(Contents::Keep { store: &self.store, stream: &stream })?;
+        assert_eq!((self.elastic.reserved(), self.elastic_card.live_keys()), (0, 0));
+        self.elastic.resume()?;
+        lasting.download(lasting.len() - 1, &mut found, &stream)?;
+        assert!(found == [byte] && !self.elastic.is_current(&old));
+        Ok(())
+    }
+
+    fn run_for(&self, duration: Duration, lasting: &mut Buffer) -> Result<Usage> {
         let start = Instant::now();
         while start.elapsed() < duration {
             let groups = LocalGroup::threads(3)?;
@@ -88,6 +123,7 @@ impl Load {
                     groups.into_iter().map(|it| scope.spawn(|| self.work(it))).collect();
                 threads.into_iter().try_for_each(|thread| thread.join().unwrap().map(drop))
             })?;
+            self.sleep_and_wake(lasting)?;
         }
         self.usage()
     }
@@ -96,6 +132,7 @@ impl Load {
         self.sim.finish_all();
         self.cache.clear();
         self.host.trim().and(self.registered.trim()).and(self.blocks.trim())?;
+        self.elastic.trim().and(self.store.trim())?;
         moorage::collect();
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let resident =
@@ -105,6 +142,7 @@ impl Load {
             descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
             mappings: fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
             registrations: self.card.live_keys(),
+            elastic_keys: self.elastic_card.live_keys(),
         })
     }
 }
@@ -113,13 +151,18 @@ impl Load {
 fn the_process_stays_flat() -> Result<()> {
     let seconds = std::env::var("MOORAGE_SOAK_SECONDS").map_or(3, |it| it.parse().unwrap());
     let (load, tenth) = (Load::new()?, Duration::from_secs(seconds) / 10);
-    let warm = load.run_for(tenth)?;
+    let mut lasting = load.elastic.alloc(4 * PAGE)?;
+    let warm = load.run_for(tenth, &mut lasting)?;
     for _ in 1..10 {
-        let now = load.run_for(tenth)?;
+        let now = load.run_for(tenth, &mut lasting)?;
         println!("{now:?} after {} allocations", load.host.stats().allocations);
         // The C library may add an arena or a cached stack for a thread.
         let flat = now.resident_kib < warm.resident_kib + 4096 && now.mappings < warm.mappings + 12;
         assert!(flat && now.descriptors == warm.descriptors && now.registrations == 0, "{warm:?}");
+        // What is left of its neighbours' keys may overlap the lasting buffer's own.
+        assert!(
+            now.elastic_keys <= lasting.len() / PAGE && load.elastic.reserved() == lasting.len()
+        );
     }
     assert_eq!(load.sim.violations(), [""; 0]);
     Ok(())
