@@ -1,6 +1,7 @@
 //! `moorage replay`.
 
 mod files;
+mod keys;
 mod player;
 mod plot;
 mod report;

@@ -10,6 +10,8 @@ use moorage::region::Domain;
 use moorage::{Buffer, Device, Pool, Stream};
 use moorage_cli::trace::{Op, Trace};
 
+use super::keys::{KeyMeter, Registered};
+
 /// The operations between two looks at the clock.
 const BATCH: usize = 1024;
 /// A run that ends sooner shows no progress bar.
@@ -26,6 +28,7 @@ pub(super) struct Player<'a> {
     pub(super) verify: bool,
     pub(super) keep_history: bool,
     history: History,
+    meter: KeyMeter,
 }
 
 /// One entry in each for every allocation, if it is kept.
@@ -39,6 +42,8 @@ pub(super) struct Played {
     pub(super) elapsed: Duration,
     pub(super) stats: Stats,
     pub(super) history: History,
+    /// Measured only while verifying, since a pool whose keys nobody takes needs fewer.
+    pub(super) peak_registered: Option<Registered>,
 }
 
 impl<'a> Player<'a> {
@@ -51,7 +56,19 @@ impl<'a> Player<'a> {
         let streams = (0..trace.streams).map(|_| device.stream()).collect::<Result<_, _>>()?;
         let buffers = trace.allocations.iter().map(|_| None).collect();
         let (verify, keep_history, history) = Default::default();
-        Ok(Self { trace, device, pool, domains, streams, buffers, verify, keep_history, history })
+        let meter = KeyMeter::new(pool);
+        Ok(Self {
+            trace,
+            device,
+            pool,
+            domains,
+            streams,
+            buffers,
+            verify,
+            keep_history,
+            history,
+            meter,
+        })
     }
 
     pub(super) fn play(mut self) -> Result<Played> {
@@ -74,7 +91,9 @@ impl<'a> Player<'a> {
             let check = |buffer| check_stamps(buffer, allocation as u32, &self.streams[0]);
             buffer.as_ref().map_or(Ok(()), check)?;
         }
-        Ok(Played { elapsed, stats, history: self.history })
+        let peak_registered =
+            Some(self.meter.peak).filter(|_| self.verify && !self.domains.is_empty());
+        Ok(Played { elapsed, stats, history: self.history, peak_registered })
     }
 
     fn alloc(&mut self, Op { allocation, stream, .. }: Op) -> Result<()> {
@@ -86,6 +105,7 @@ impl<'a> Player<'a> {
                 buffer.upload(offset, &stamp, stream)?;
             }
             check_keys(&buffer, self.domains)?;
+            self.meter.sample();
         }
         // With one stream, the use at the free covers this one.
         if self.streams.len() > 1 {

@@ -32,6 +32,8 @@ pub(super) struct Report<'a> {
     driver_calls: u64,
     driver_calls_saved: u64,
     registrations: u64,
+    peak_keys: Option<usize>,
+    peak_registered_bytes: Option<u64>,
     ns_per_op: f64,
     verified: bool,
 }
@@ -43,7 +45,7 @@ impl<'a> Report<'a> {
         device: &'a Device,
         pool: &Pool,
         domains: &'a [Arc<dyn Domain>],
-        Played { elapsed, stats, .. }: &Played,
+        Played { elapsed, stats, peak_registered, .. }: &Played,
         verified: bool,
     ) -> Self {
         Self {
@@ -69,6 +71,8 @@ impl<'a> Report<'a> {
             driver_calls: stats.driver_calls,
             driver_calls_saved: (trace.ops.len() as u64).saturating_sub(stats.driver_calls),
             registrations: stats.registrations,
+            peak_keys: peak_registered.map(|it| it.keys),
+            peak_registered_bytes: peak_registered.map(|it| it.bytes as u64),
             ns_per_op: elapsed.as_nanos() as f64 / trace.ops.len().max(1) as f64,
             verified,
         }
@@ -131,6 +135,10 @@ impl fmt::Display for Report<'_> {
                 "registrations",
                 format_args!("{} ({share:.2}% of allocations)", self.registrations),
             )?;
+        }
+        if let (Some(keys), Some(bytes)) = (self.peak_keys, self.peak_registered_bytes) {
+            row("peak keys", format_args!("{keys} in each domain"))?;
+            row("peak registered", format_args!("{}", self.footprint(bytes)))?;
         }
         let included = if self.verified { "growth and verification" } else { "growth" };
         row("time", format_args!("{:.0} ns per operation, {included} included", self.ns_per_op))?;

@@ -124,3 +124,15 @@ fn shared_memory_cannot_grow_by_pages() {
     let flags = "--device host --domains shm --growth pages";
     fails(&mut replay(&data("mlp-cpu.json.gz"), flags), 2, "cannot grow by pages");
 }
+
+#[test]
+fn registered_pages_are_tight_and_seldom_registered() {
+    let report =
+        json(&mut replay(&example(), "--device host --growth pages --domains sim --verify"));
+    let number = |key: &str| report[key].as_f64().unwrap();
+    assert!(number("peak_reserved_bytes") <= 1.08 * PEAK as f64, "{report}");
+    assert!((1.0..=0.02 * number("allocations")).contains(&number("registrations")), "{report}");
+    assert!((1.0..=number("registrations")).contains(&number("peak_keys")), "{report}");
+    assert!(number("peak_registered_bytes") >= PEAK as f64, "{report}");
+    assert_eq!(report["domains_without_overlap"], serde_json::json!([]));
+}
