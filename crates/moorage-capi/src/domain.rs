@@ -334,3 +334,33 @@ pub extern "C" fn moorage_domains_prefer(
 pub extern "C" fn moorage_domains_destroy(domains: Option<Box<moorage_domains>>) {
     destroy(domains);
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use super::*;
+
+    /// Fails the first call, and counts all in its context.
+    unsafe extern "C" fn fail_once(calls: *mut c_void, _: *mut c_void) -> c_int {
+        // SAFETY: the context is the test's counter.
+        (unsafe { &*calls.cast::<AtomicUsize>() }.fetch_add(1, Relaxed) == 0).into()
+    }
+
+    #[test]
+    fn revoking_calls_back_until_it_has_succeeded() {
+        let calls = AtomicUsize::new(0);
+        let table = Arc::new(Table(moorage_domain_callbacks {
+            context: (&raw const calls).cast_mut().cast(),
+            deregister_memory: Some(fail_once),
+            // SAFETY: zeros are a table without callbacks.
+            ..unsafe { std::mem::zeroed() }
+        }));
+        let (handle, has_ended) = (Context(std::ptr::null_mut()), Mutex::new(false));
+        let registration = UserRegistration { table, handle, key: vec![7], has_ended };
+        assert_eq!([(); 3].map(|()| registration.revoke().is_ok()), [false, true, true]);
+        assert_eq!(registration.key(), [7]);
+        drop(registration);
+        assert_eq!(calls.into_inner(), 2);
+    }
+}

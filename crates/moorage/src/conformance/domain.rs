@@ -8,17 +8,18 @@ use super::probe::{Stop, Verdict, ensure, ensure_holds, pattern};
 use crate::device::Transport;
 use crate::error::{Error, Result};
 use crate::memory::{Chunk, RemoteAddress, Source, Span};
-use crate::pool::{Pool, PoolBuilder};
+use crate::pool::{Growth, Pool, PoolBuilder};
 use crate::region::{Access, Descriptor, Domains, Region, Registration, Window};
 use crate::size::ByteSize;
 use crate::stream::Stream;
 
 type Check = fn(&Transport, &Arc<dyn Source>, &Stream) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 7] = [
+pub(super) const CHECKS: [(&str, Check); 8] = [
     ("registering leaves the bytes alone", registering_keeps_the_bytes),
     ("a region registers, and registers again", a_region_registers_again),
     ("a pool registers each segment once", segments_are_registered_once),
+    ("a pool of pages registers each buffer", pages_are_registered),
     ("puts and gets reach a lent buffer", transfers_reach_a_loan),
     ("atomics reach a lent buffer", atomics_reach_a_loan),
     ("overlapping registrations end apart", overlapping_registrations_end_apart),
@@ -80,6 +81,30 @@ fn segments_are_registered_once(
     ensure(pool.stats().registrations == 1, "one segment was not registered exactly once")?;
     pool.trim()?;
     ensure(pool.stats().reserved == 0, "an idle pool kept memory after a trim")
+}
+
+fn pages_are_registered(
+    transport: &Transport,
+    source: &Arc<dyn Source>,
+    stream: &Stream,
+) -> Verdict {
+    let builder = Pool::builder(Arc::clone(source)).growth(Growth::Pages);
+    let pool = match builder.require(Arc::clone(&transport.domain)).build() {
+        Err(Error::Unsupported(why)) => return Err(Stop::Skip(why)),
+        built => built?,
+    };
+    // The second round has pages that were given back and committed again.
+    for round in 0..2 {
+        let (mut buffer, data) = (pool.alloc(LEN)?, pattern(LEN, round));
+        let id = buffer.domains().and_then(|domains| domains.id_of(&transport.domain));
+        ensure(id.and_then(|id| buffer.registration(id)).is_some(), "a buffer has no handle")?;
+        buffer.upload(0, &data, stream)?;
+        ensure_holds(&buffer, &data, stream)?;
+        drop(buffer);
+        pool.trim()?;
+        ensure(pool.stats().reserved == 0, "an idle pool kept pages after a trim")?;
+    }
+    Ok(())
 }
 
 /// Lends a buffer that holds `before` to `work`, through the wire form, and compares it afterwards.

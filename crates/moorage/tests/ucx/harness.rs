@@ -11,7 +11,7 @@ use std::{env, io, ptr, slice, thread};
 use moorage::backend::ucx::Ucx;
 use moorage::memory::{Allocation, RemoteAddress, Source, Span};
 use moorage::region::{Registration, Rma, Window};
-use moorage::{Access, Address, MemoryType};
+use moorage::{Access, Address, Descriptor, MemoryType};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// Long enough for a loaded machine.
@@ -161,6 +161,10 @@ fn serve(backing: Backing) {
         if order == b"write" {
             start_writing(&ucx, &socket);
         }
+        if order == b"swap" {
+            swap(&ucx, &socket);
+            continue;
+        }
         send(&socket, if order == b"dump" { memory.bytes() } else { b"" });
         while order == b"work" && !has_input(&socket) {
             ucx.progress().unwrap();
@@ -183,6 +187,21 @@ fn start_writing(ucx: &Ucx, socket: &UnixStream) {
         (0..100).for_each(|_| window.put(leaked(8), 0).unwrap());
         window.put(leaked(LEN), 0).unwrap();
     }
+}
+
+/// Answers with the bytes of the loan that arrives on the socket, once it has replaced them.
+fn swap(ucx: &Ucx, socket: &UnixStream) {
+    let [address, descriptor, new] = [(); 3].map(|()| receive(socket).unwrap());
+    let (descriptor, mut old) = (Descriptor::from_bytes(&descriptor).unwrap(), vec![0; new.len()]);
+    // SAFETY: the test keeps the loan until the answer, and each transfer is flushed.
+    unsafe {
+        let window = descriptor.open(&*ucx.connect(&address).unwrap()).unwrap();
+        window.get(Span::host(&raw mut *old), 0).unwrap();
+        window.flush(LONG).unwrap();
+        window.put(Span::host(&*new), 0).unwrap();
+        window.flush(LONG).unwrap();
+    }
+    send(socket, &old);
 }
 
 fn has_input(socket: &UnixStream) -> bool {
@@ -249,12 +268,24 @@ impl Target {
         for message in [&b"write"[..], &ucx.address(), &memory.key, &start] {
             send(&self.socket, message);
         }
+        self.serve_until_answer(ucx);
+        self.order(b"continue");
+    }
+
+    /// Has it read a loan and then write `new` there. Gives what it read.
+    pub(crate) fn swap(&self, ucx: &Ucx, loan: &Descriptor, new: &[u8]) -> Vec<u8> {
+        for message in [&b"swap"[..], &ucx.address(), &loan.to_bytes(), new] {
+            send(&self.socket, message);
+        }
+        self.serve_until_answer(ucx)
+    }
+
+    fn serve_until_answer(&self, ucx: &Ucx) -> Vec<u8> {
         while !has_input(&self.socket) {
             ucx.progress().unwrap();
             thread::yield_now();
         }
-        receive(&self.socket).unwrap();
-        self.order(b"continue");
+        receive(&self.socket).unwrap()
     }
 
     pub(crate) fn kill(&mut self) {

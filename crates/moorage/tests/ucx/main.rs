@@ -12,4 +12,7 @@ mod memory;
 mod overlap;
 mod peers;
 mod progress;
+mod registered_pages;
+#[path = "../uring/sleep.rs"]
+mod sleep;
 mod transfer;

@@ -12,5 +12,8 @@ mod keys;
 mod limits;
 mod losses;
 mod overlap;
+mod registered_pages;
+#[path = "../uring/sleep.rs"]
+mod sleep;
 mod support;
 mod transfers;

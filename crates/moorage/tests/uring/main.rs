@@ -8,6 +8,8 @@ mod pages;
 mod process;
 mod reads;
 mod refusals;
+mod registered_pages;
+mod sleep;
 
 use std::any::Any;
 use std::sync::Arc;

@@ -12,6 +12,9 @@ mod pages;
 mod process;
 mod queue_pair;
 mod regions;
+mod registered_pages;
+#[path = "../uring/sleep.rs"]
+mod sleep;
 mod transfers;
 
 use std::any::Any;
