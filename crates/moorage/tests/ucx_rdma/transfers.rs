@@ -41,8 +41,10 @@ fn the_card_reads_the_pages_that_were_registered() {
         let (inner, sent) = (span.part(4096, 4096).unwrap(), span.part(MIB, MIB).unwrap());
         // SAFETY: the addresses stay mapped, and nothing refers to the pages that are replaced.
         unsafe {
-            // The nearest registration is not the one that holds the put.
-            let keys = [span, inner].map(|it| pair.ucx.domain().register(it, Access::LOCAL));
+            // None of the nearest registrations is the one that holds the put.
+            let spans = [span].into_iter().chain([inner; 40]);
+            let keys: Vec<_> =
+                spans.map(|it| pair.ucx.domain().register(it, Access::LOCAL)).collect();
             pages_of(2, span.len, Some(span.address));
             pair.window.put(sent, 0).unwrap();
             pair.window.flush(LONG).unwrap();

@@ -13,8 +13,10 @@ use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::Access;
 
-/// How many mappings [`Context::covering`] tries, since they may nest and overlap.
+/// How many mappings [`Context::covering`] tries for a short span, since they may nest and overlap.
 const MOST_TRIED: usize = 16;
+/// It tries one more for each this many bytes, which costs far less than copying them would.
+const BYTES_PER_TRY: usize = 1024;
 
 /// A `ucp_context_h`. If any mapping is left when it drops, it leaks, so that the mapping lasts.
 #[derive(Debug)]
@@ -221,7 +223,8 @@ impl Context {
     /// The handle of a mapping that holds all of `span`, if one of the nearest does.
     #[inline]
     pub(super) fn covering(&self, span: Span, memory_type: c_uint) -> Option<Address> {
-        let mut found = self.all_covering(span.address, span.len, MOST_TRIED);
+        let most = MOST_TRIED + span.len / BYTES_PER_TRY;
+        let mut found = self.all_covering(span.address, span.len, most);
         found.find(|(_, it)| it.memory_type == memory_type).map(|(mapping, _)| mapping.handle)
     }
 
