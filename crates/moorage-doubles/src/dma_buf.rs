@@ -23,7 +23,7 @@ const THROUGH_PCIE: u64 = 1;
 const INVALID_ALLOCATION: Status = 0x1003;
 
 /// A file of `size` bytes, with `bytes` at `offset`.
-fn file_with(size: usize, offset: usize, bytes: &[u8]) -> Outcome<File> {
+pub(crate) fn file_with(size: usize, offset: usize, bytes: &[u8]) -> Outcome<File> {
     // SAFETY: the name is a C string.
     let number = unsafe { libc::memfd_create(c"dma-buf".as_ptr(), libc::MFD_CLOEXEC) };
     require(number >= 0, OUT_OF_MEMORY)?;

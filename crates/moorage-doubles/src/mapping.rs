@@ -12,6 +12,7 @@ use crate::Double;
 use crate::access::Sort;
 use crate::allocate::DEVICE_PAGE;
 use crate::device::{Charge, gpu_numbered, has_fabric, has_mapped_rdma};
+use crate::dma_buf::file_with;
 use crate::entry::{Out, entries};
 use crate::peers::can_reach;
 use crate::settings::{Quirk, SETTINGS, is_cuda, is_hip_5, rocm};
@@ -87,8 +88,6 @@ impl AccessDescription {
 /// Reserved addresses. The simulated device never backs them: a mapping's bytes are elsewhere.
 pub(crate) struct Range {
     pub(crate) len: usize,
-    /// What ROCm 7.2 frees only with the addresses.
-    unmapped: Vec<Box<dyn Any + Send>>,
     _addresses: Box<dyn Reservation>,
 }
 
@@ -163,6 +162,20 @@ impl State {
         self.block(address)?.1.owners.first()?.downcast_ref()
     }
 
+    /// Maps a file at the start of a mapping, as ROCm 7.2 does. The memory is kept until something else
+    /// is mapped there.
+    fn leave_cpu_mapping(&mut self, start: usize) -> Outcome {
+        let memory = Arc::clone(self.mapped_at(start).ok_or(INVALID_VALUE)?);
+        let file = self.hand_out(&file_with(0, 0, &[])?, vec![memory])?;
+        let (at, flags) = (Address(start).as_ptr(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the address is in a range that is never backed, and the descriptor is ours.
+        unsafe {
+            let mapped = libc::mmap(at, host_page(), libc::PROT_NONE, flags, file, 0);
+            libc::close(file);
+            require(mapped == at, OUT_OF_MEMORY)
+        }
+    }
+
     /// ROCm 7 takes a length for whole mappings only if the range's first ones add up to it.
     fn check_against_first_mappings(&self, start: usize, len: usize) -> Outcome {
         let (base, room) = self.range(start).ok_or(INVALID_VALUE)?;
@@ -215,18 +228,13 @@ entries! {
         require(!Quirk::NoAddresses.is_on(), NOT_SUPPORTED)?;
         check_granular(len)?;
         require(flags == 0 && (alignment == 0 || alignment.is_power_of_two()), INVALID_VALUE)?;
-        let mut state = state();
-        if let Some((start, range)) = state.vacated.take().filter(|(_, range)| range.len == len) {
-            state.ranges.insert(start, range);
-            return out.set(start);
-        }
         let page = alignment.max(granularity());
         // HIP does not always honour the alignment, so its double never does.
         let skew = if is_cuda() { 0 } else { host_page() };
         let size = len.saturating_add(skew).checked_next_multiple_of(page).ok_or(OUT_OF_MEMORY)?;
         let addresses = simulated(simulated(SIM.source(Kind::Device))?.reserve(size, page))?;
         let start = addresses.address().0 + skew;
-        state.ranges.insert(start, Range { len, unmapped: Vec::new(), _addresses: addresses });
+        state().ranges.insert(start, Range { len, _addresses: addresses });
         out.set(start)
     }
 
@@ -234,8 +242,7 @@ entries! {
         let mut state = state();
         require(state.range(start) == Some((start, len)), INVALID_VALUE)?;
         require(!state.meets_block(start, len), INVALID_VALUE)?;
-        let range = state.ranges.remove(&start).filter(|_| !is_cuda());
-        state.vacated = range.map(|range| (start, Range { unmapped: Vec::new(), ..range }));
+        state.ranges.remove(&start);
         Ok(())
     }
 
@@ -303,12 +310,10 @@ entries! {
         await_device(start)?;
         let mut state = state();
         for at in state.whole_mappings(start, len)? {
-            let owners = state.blocks.remove(&at).map(|block| block.owners).unwrap_or_default();
-            if let Some((_, range)) = state.ranges.range_mut(..=at).next_back()
-                && rocm() == Some((7, 2))
-            {
-                range.unmapped.extend(owners);
+            if rocm() == Some((7, 2)) {
+                state.leave_cpu_mapping(at)?;
             }
+            state.blocks.remove(&at);
         }
         Ok(())
     }

@@ -31,8 +31,6 @@ pub(crate) struct State {
     /// By their first address, as are the ranges.
     pub(crate) blocks: BTreeMap<usize, Block>,
     pub(crate) ranges: BTreeMap<usize, Range>,
-    /// The range that HIP freed last, after its start. The next one of that length gets its place.
-    pub(crate) vacated: Option<(usize, Range)>,
     pub(crate) physicals: HashMap<usize, Arc<Created>>,
     pub(crate) exported: Vec<Exported>,
     /// The IPC handles that are open, by GPU and inode.

@@ -7,7 +7,6 @@ use moorage::{Address, Kind, Pool};
 use moorage_doubles::Double::{Cuda, Hip6, Hip7};
 
 use crate::child::{before_loading, on};
-use crate::pages::reserve;
 use crate::pools::pool;
 use crate::rig::{ILLEGAL_ADDRESS, OUT_OF_MEMORY, Rig, ok, open, raw};
 use crate::{MIB, PAGE, assert_says};
@@ -145,37 +144,18 @@ fn rocm_6_2_is_refused_pages() {
 }
 
 #[test]
-fn rocm_7_2_frees_pages_only_once_their_range_is_empty() {
+fn rocm_7_2_gets_each_page_back_and_the_pool_keeps_its_addresses() {
     on(&[Hip7], &[(VERSION, "7.2")], |rig| {
         let pool = by_pages(rig).unwrap();
         for _ in 0..2 {
             let [first, second] = [(); 2].map(|()| pool.alloc(2 * PAGE).unwrap());
-            rig.assert_usable(first.address(), first.len());
             drop(second);
-            assert_eq!((pool.trim(), rig.used(&rig.gpu)), (Ok(2 * PAGE), 4 * PAGE));
+            assert_eq!((pool.trim(), rig.used(&rig.gpu)), (Ok(2 * PAGE), 2 * PAGE));
+            rig.assert_usable(first.address(), first.len());
             drop(first);
             assert_eq!((pool.trim(), rig.used(&rig.gpu)), (Ok(2 * PAGE), 0));
         }
-    });
-}
-
-#[test]
-fn rocm_7_2_commits_nothing_while_another_has_the_addresses() {
-    on(&[Hip7], &[(VERSION, "7.2")], |rig| {
-        let range = reserve(rig, 2);
-        // SAFETY: the page is in the range, in the right state, and idle.
-        unsafe {
-            range.commit(0, PAGE).unwrap();
-            rig.fail(c"AddressReserve", 0, OUT_OF_MEMORY);
-            range.decommit(0, PAGE).unwrap();
-            let other = reserve(rig, 2);
-            assert_eq!(other.address(), range.address());
-            assert_says(range.commit(0, PAGE), "took the pool's addresses");
-            assert_eq!(rig.used(&rig.gpu), 0);
-            drop(other);
-            range.commit(0, PAGE).unwrap();
-        }
-        rig.assert_usable(range.address(), PAGE);
+        assert_eq!(rig.calls(c"AddressFree"), 0);
     });
 }
 

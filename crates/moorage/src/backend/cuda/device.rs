@@ -79,7 +79,6 @@ impl Device {
             why_no_pages: failure.map(|cause| format!("a trial with one page failed ({cause})")),
             why_pages_take_no_domain,
             mixes_mappings: true,
-            frees_only_with_addresses: false,
             prefers_pages,
             shares_files: has(sys::SHARES_FILES),
             dma_buf: has(sys::EXPORTS_DMA_BUF),

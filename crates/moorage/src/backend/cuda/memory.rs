@@ -180,18 +180,10 @@ impl MemoryCalls for Device {
         }
     }
 
-    fn reserve_addresses(
-        &self,
-        size: usize,
-        alignment: usize,
-        hint: Option<Address>,
-    ) -> Result<Address> {
-        let hint = hint.map_or(0, raw);
+    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address> {
         // SAFETY: the pointer is to a local.
-        output(0, |out| unsafe {
-            call!(self.api, cuMemAddressReserve(out, size, alignment, hint, 0))
-        })
-        .map(address)
+        output(0, |out| unsafe { call!(self.api, cuMemAddressReserve(out, size, alignment, 0, 0)) })
+            .map(address)
     }
 
     unsafe fn free_addresses(&self, start: Address, size: usize) -> Result<()> {
@@ -199,7 +191,7 @@ impl MemoryCalls for Device {
         unsafe { call!(self.api, cuMemAddressFree(raw(start), size)) }
     }
 
-    /// Only creating a page tells whether it gets a fabric handle, so the size suits both outcomes.
+    /// A size that suits pages with and without fabric handles, since the driver may yet refuse those.
     fn page_for_nccl(&self) -> Result<usize> {
         let page = |types| self.page(types, sys::RECOMMENDED_GRANULARITY);
         let without_fabric = page(sys::FILE)?;

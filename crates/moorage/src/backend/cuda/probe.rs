@@ -46,7 +46,7 @@ impl Device {
     }
 
     fn try_one_page(&self, page: usize) -> Result<()> {
-        let start = self.reserve_addresses(page, page, None)?;
+        let start = self.reserve_addresses(page, page)?;
         // SAFETY: the addresses and the memory are new, and each is given back once, unused.
         unsafe {
             let outcome = match self.create_physical(page, HandleTypes::None) {

@@ -32,11 +32,9 @@ struct Table {
     remains: Vec<Remains>,
     /// The other GPUs that may touch every mapping.
     peers: Vec<u32>,
-    /// Whether the addresses were [freed](Mappings::free_idle_memory), and are not reserved again yet.
-    lacks_addresses: bool,
 }
 
-/// A mapping that nobody uses any more, or only its memory.
+/// A mapping on its way back to the driver, which takes two steps: unmapping, then releasing its memory.
 #[derive(Debug)]
 struct Remains {
     run: Range<usize>,
@@ -48,10 +46,6 @@ impl Table {
     /// Whether `offset` lies inside a mapping, and not at its start.
     fn is_inside_mapping(&self, offset: usize) -> bool {
         self.mapped.range(..offset).next_back().is_some_and(|(at, (size, _))| at + size > offset)
-    }
-
-    fn has_mappings(&self) -> bool {
-        !self.mapped.is_empty() || self.remains.iter().any(|it| it.is_mapped)
     }
 
     /// The runs of mappings that touch.
@@ -76,8 +70,7 @@ impl Mappings {
         rights: Rights,
     ) -> Result<Self> {
         let len = byte_count(size.saturating_add(alignment), 1)?;
-        let base =
-            context.acquire(size, |driver| driver.reserve_addresses(len, alignment, None))?;
+        let base = context.acquire(size, |driver| driver.reserve_addresses(len, alignment))?;
         let start = Address(base.0.next_multiple_of(alignment));
         Ok(Self { context, reserved: (base, len), start, rights, table: Mutex::default() })
     }
@@ -141,7 +134,6 @@ impl Mappings {
                 physical(driver, size).map(|handle| pieces.push((size, handle)))
             });
             let (mut table, mut end) = (lock(&self.table), offset);
-            outcome = outcome.and_then(|()| self.regain_addresses(&mut table, driver));
             for (size, handle) in pieces {
                 outcome = outcome.and_then(|()| driver.map(self.address(end), size, handle));
                 if outcome.is_ok() {
@@ -155,10 +147,7 @@ impl Mappings {
             let gpus: Vec<_> = once(self.context.ordinal).chain(table.peers.clone()).collect();
             outcome
                 .and_then(|()| self.set_rights(driver, offset..end, &gpus, self.rights))
-                .inspect_err(|_| {
-                    let _ = self.unmap_in(&mut table, driver, offset..offset + len);
-                    let _ = self.free_idle_memory(&mut table, driver);
-                })
+                .inspect_err(|_| drop(self.unmap_in(&mut table, driver, offset..offset + len)))
         })
     }
 
@@ -175,41 +164,8 @@ impl Mappings {
                 return Err(Error::invalid("run of pages", "it has only a part of a piece"));
             }
             // SAFETY: the caller's promise.
-            unsafe { self.unmap_in(&mut table, driver, run) }?;
-            self.free_idle_memory(&mut table, driver)
+            unsafe { self.unmap_in(&mut table, driver, run) }
         })
-    }
-
-    /// Where the driver frees memory only with its addresses, frees those once nothing is mapped, and
-    /// reserves them again at once.
-    fn free_idle_memory(&self, table: &mut Table, driver: &dyn Driver) -> Result<()> {
-        let has_idle_memory =
-            self.context.facts.frees_only_with_addresses && !table.lacks_addresses;
-        if has_idle_memory && !table.has_mappings() {
-            // SAFETY: the addresses are ours, and nothing is mapped there until they are ours again.
-            unsafe { driver.free_addresses(self.reserved.0, self.reserved.1) }?;
-            table.lacks_addresses = true;
-            // The memory is free either way, and the next mapping tries this again.
-            let _ = self.regain_addresses(table, driver);
-        }
-        Ok(())
-    }
-
-    fn regain_addresses(&self, table: &mut Table, driver: &dyn Driver) -> Result<()> {
-        if !table.lacks_addresses {
-            return Ok(());
-        }
-        let (base, len) = self.reserved;
-        let given = driver.reserve_addresses(len, 0, Some(base))?;
-        if given != base {
-            // SAFETY: these addresses are new, and nobody has seen them.
-            unsafe { driver.free_addresses(given, len) }?;
-            return Err(Error::Busy(
-                "something else, which took the pool's addresses while it was empty",
-            ));
-        }
-        table.lacks_addresses = false;
-        Ok(())
     }
 
     /// # Safety
@@ -228,7 +184,7 @@ impl Mappings {
         self.clear_remains(table, driver, run)
     }
 
-    /// Gives the driver back the remains that meet `run`, and reports the first failure.
+    /// Gives the driver back the remains that overlap `run`, and reports the first failure.
     fn clear_remains(
         &self,
         table: &mut Table,
@@ -311,7 +267,7 @@ impl Drop for Mappings {
         let _ = self.context.call(|driver| unsafe {
             let mut table = lock(&self.table);
             let _ = self.unmap_in(&mut table, driver, 0..len);
-            if !table.has_mappings() && !table.lacks_addresses {
+            if table.remains.iter().all(|it| !it.is_mapped) {
                 driver.free_addresses(base, len)?;
             }
             Ok(())

@@ -47,7 +47,6 @@ impl Device {
             ),
             // ROCm 7 checks the length of a run against the sizes of the range's first mappings.
             mixes_mappings: false,
-            frees_only_with_addresses: api.version >= (7, 2),
             prefers_pages: false,
             shares_files: api.version >= (6, 3),
             dma_buf: api.version >= (6, 0) && Rocr::of_hip().is_some(),

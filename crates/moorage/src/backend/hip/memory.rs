@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{self, null_mut};
 
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
 use super::api::call;
 use super::device::Device;
 use super::rocr::Rocr;
@@ -24,6 +26,20 @@ fn address(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<Address>
 
 pub(super) fn handle(call: impl FnOnce(*mut *mut c_void) -> Result<()>) -> Result<Handle> {
     output(null_mut(), call).map(Handle::of)
+}
+
+/// ROCm 7.2 maps each page for the CPU too, with no rights, and leaves that mapping when it unmaps the
+/// page. The kernel then keeps the GPU's memory. This puts an empty mapping in its place, so that the
+/// addresses stay reserved. Later versions do the same themselves, and doing it twice is harmless.
+///
+/// # Safety
+///
+/// The range is in a reservation of the caller's, and the GPU has nothing mapped there.
+unsafe fn end_cpu_mapping(start: Address, size: usize) {
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    // A failure only keeps the memory for longer. Reporting it would have the page unmapped twice.
+    // SAFETY: HIP reserves addresses for the CPU and the GPU alike, so nothing else lies there.
+    let _ = unsafe { mmap_anonymous(start.as_ptr(), size, ProtFlags::empty(), flags) };
 }
 
 impl MemoryCalls for Device {
@@ -137,16 +153,10 @@ impl MemoryCalls for Device {
         rocr.dma_buf(start, len, || self.locate(start))
     }
 
-    fn reserve_addresses(
-        &self,
-        size: usize,
-        alignment: usize,
-        hint: Option<Address>,
-    ) -> Result<Address> {
-        let hint = hint.map_or(null_mut(), Address::as_ptr);
+    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address> {
         // SAFETY: the pointer is to a local.
         address(|out| unsafe {
-            call!(self.api, hipMemAddressReserve(out, size, alignment, hint, 0))
+            call!(self.api, hipMemAddressReserve(out, size, alignment, null_mut(), 0))
         })
     }
 
@@ -180,7 +190,12 @@ impl MemoryCalls for Device {
 
     unsafe fn unmap(&self, start: Address, size: usize) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { call!(self.api, hipMemUnmap(start.as_ptr(), size)) }
+        unsafe { call!(self.api, hipMemUnmap(start.as_ptr(), size)) }?;
+        if self.api.version >= (7, 1) {
+            // SAFETY: the range is in the caller's reservation, and has just been unmapped.
+            unsafe { end_cpu_mapping(start, size) };
+        }
+        Ok(())
     }
 
     unsafe fn set_access(

@@ -97,8 +97,6 @@ pub(crate) struct Facts {
     pub(crate) why_pages_take_no_domain: Option<&'static str>,
     /// Whether the mappings in one range may differ in size.
     pub(crate) mixes_mappings: bool,
-    /// Whether unmapped memory stays in use until the addresses that it had are freed.
-    pub(crate) frees_only_with_addresses: bool,
     pub(crate) prefers_pages: bool,
     pub(crate) shares_files: bool,
     pub(crate) dma_buf: bool,
@@ -130,13 +128,7 @@ pub(crate) trait MemoryCalls {
     fn sync_mapped_memops(&self) -> Result<()>;
     fn dma_buf(&self, address: Address, len: usize, route: Route) -> Result<DmaBuf>;
 
-    /// The driver may pass over `hint`.
-    fn reserve_addresses(
-        &self,
-        size: usize,
-        alignment: usize,
-        hint: Option<Address>,
-    ) -> Result<Address>;
+    fn reserve_addresses(&self, size: usize, alignment: usize) -> Result<Address>;
     unsafe fn free_addresses(&self, address: Address, size: usize) -> Result<()>;
     /// The page that NCCL asks of an allocator.
     fn page_for_nccl(&self) -> Result<usize>;
