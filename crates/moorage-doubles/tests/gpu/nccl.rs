@@ -1,12 +1,13 @@
 //! Pages for NCCL, looked at through the calls that NCCL makes of a buffer.
 
 use moorage::backend::gpu::Variant;
-use moorage::pool::{Growth, PoolBuilder};
+use moorage::pool::{Contents, Growth, PoolBuilder};
 use moorage::{Buffer, ByteSize, Kind, Pool};
 use moorage_doubles::Double::{Cuda, Hip5, Hip6, Hip7};
 
 use crate::child::on;
 use crate::quirks::{QUIRKS, VERSION};
+use crate::registered_pages::{key_span, with_card};
 use crate::rig::{OUT_OF_MEMORY, Rig, ok};
 use crate::{MIB, PAGE, assert_says};
 
@@ -127,6 +128,42 @@ fn a_buffer_starts_a_handle_and_shares_none() {
         for buffer in &buffers {
             let starts = (buffer.address().0..).step_by(step).take(buffer.len().div_ceil(step));
             let expected: Vec<_> = starts.map(|start| (start, step)).collect();
+            assert_eq!(handles_under(rig, buffer, FILE | FABRIC), expected);
+        }
+    });
+}
+
+/// UCX's keys cover only their first handle.
+#[test]
+fn a_key_that_may_not_overlap_covers_one_handle_before_and_after_a_sleep() {
+    on(&[Cuda], &[(QUIRKS, "coarse")], |rig| {
+        let pool = with_card(rig, false).for_nccl().limit(ByteSize::mib(256)).build().unwrap();
+        let buffers = [100, 9 * MIB, 100 * MIB].map(|len| pool.alloc(len).unwrap());
+        for _ in 0..2 {
+            for buffer in &buffers {
+                let key = key_span(buffer);
+                assert_eq!(handles_under(rig, buffer, FILE | FABRIC), [(key.address.0, key.len)]);
+                assert!((buffer.address().0 | key.len).is_multiple_of(4 * PAGE));
+            }
+            pool.suspend(Contents::Discard).unwrap();
+            assert_eq!(rig.used(&rig.gpu), 0);
+            pool.resume().unwrap();
+        }
+    });
+}
+
+#[test]
+fn buffers_share_no_handle_under_keys_that_overlap_or_after_a_sleep() {
+    on(&[Cuda], &[(QUIRKS, "coarse")], |rig| {
+        let page = 4 * PAGE;
+        let pool = with_card(rig, true).for_nccl().limit(ByteSize(5 * page)).build().unwrap();
+        let buffers = [100, 4096, 2 * page + 1].map(|len| pool.alloc(len).unwrap());
+        assert!(pool.alloc(1).unwrap_err().is_exhaustion());
+        pool.suspend(Contents::Discard).unwrap();
+        pool.resume().unwrap();
+        for buffer in &buffers {
+            let starts = (buffer.address().0..).step_by(page).take(buffer.len().div_ceil(page));
+            let expected: Vec<_> = starts.map(|start| (start, page)).collect();
             assert_eq!(handles_under(rig, buffer, FILE | FABRIC), expected);
         }
     });

@@ -71,8 +71,12 @@ impl Registration for Key {
     }
 }
 
-fn with_card(rig: &Rig, allows_overlap: bool) -> PoolBuilder {
+pub(crate) fn with_card(rig: &Rig, allows_overlap: bool) -> PoolBuilder {
     suspendable(rig).require(Arc::new(Card { inspector: rig.gpu.inspector(), allows_overlap }))
+}
+
+pub(crate) fn key_span(buffer: &Buffer) -> Span {
+    buffer.handle::<Key>().unwrap().span
 }
 
 #[track_caller]
