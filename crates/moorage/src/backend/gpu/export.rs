@@ -30,7 +30,7 @@ impl Exports {
     /// With pages if the device can export them, and otherwise with segments alone.
     pub(super) fn by_file(context: &'static Context) -> Self {
         let mut page = page_with_files(context);
-        // The trial is for a pool that gets pages without having asked for them.
+        // Where pages are the default, a pool must know in advance whether to fall back to segments.
         if context.facts.prefers_pages {
             page = page.and_then(|page| try_one_page(context, page, HandleTypes::File));
         }
@@ -103,7 +103,7 @@ pub(super) fn page_with_files(context: &Context) -> Result<usize, String> {
     }
 }
 
-/// Maps and exports one page, since a device may claim what does not work. Gives `page` back.
+/// Maps and exports one page, since a device may claim what does not work. Returns `page` if it does.
 fn try_one_page(
     context: &'static Context,
     page: usize,

@@ -108,11 +108,9 @@ impl ImportedSegment {
             IpcHandle::try_from(handle).map_err(|_| bad_parts("it is not an IPC handle"))?;
         // SAFETY: the caller vouches for the handle.
         match context.call(|driver| unsafe { driver.open_ipc(handle) }) {
-            Err(cause) if has_status(&cause, status::INVALID_CONTEXT) => {
-                Err(Error::Unsupported(format!(
-                    "{context} cannot open the segment, as no process can open its own ({cause})"
-                )))
-            }
+            Err(cause) if has_status(&cause, status::INVALID_CONTEXT) => Err(Error::Unsupported(
+                format!("{context} cannot open the segment ({cause}); no process can open its own"),
+            )),
             opened => Ok(Self { context, base: opened?, offset }),
         }
     }

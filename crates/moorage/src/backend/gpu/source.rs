@@ -238,8 +238,9 @@ unsafe impl Source for GpuSource {
                 self.context, self.context.facts.driver
             )));
         }
-        // Cards need this of pages as they do of segments. It changes the whole context, so only a pool
-        // with a domain sets it. It is set now, since setting it beside other threads' calls can hang.
+        // A card must not read bytes that a synchronous copy has yet to write. For pages that is a setting
+        // of the whole context, so only a pool with a domain makes it, and does so now: later it could
+        // hang beside other threads' calls. CUDA 12.0 lacks it, and its pages serve a card all the same.
         let _ = self.context.call(|driver| driver.sync_mapped_memops());
         Ok(())
     }
