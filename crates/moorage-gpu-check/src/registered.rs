@@ -42,8 +42,10 @@ fn register(machine: &Machine, name: &str) -> Result<String> {
 
     let _ballast = pool.alloc(256 * MIB)?;
     let buffer = lend(buffer, 1, &transport, &stream)?;
+    // A transfer may have made the transport take memory of its own, so this is measured anew.
+    let (reserved, free) = (pool.reserved(), machine.driver.free_memory()?);
     pool.suspend(Contents::Discard)?;
-    machine.expect_given_back(free, reserved)?;
+    machine.expect_given_back(free + reserved, reserved)?;
     pool.resume()?;
     lend(buffer, 2, &transport, &stream)?;
     let done = if transport.loopback.is_some() { "reads" } else { "registers" };

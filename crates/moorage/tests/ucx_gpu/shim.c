@@ -1,5 +1,6 @@
 /* Goes in front of a UCX that was built without CUDA, and is as strict about the thread's context as
- * the CUDA transports before 1.19. The memory that it is told is CUDA's must really be the host's.
+ * the CUDA transports before 1.19. In a put, the memory that it is told is CUDA's must really be the
+ * host's. A get reads the CUDA double's memory, in this process only.
  * Every other function is found in the real library, against which this one is linked. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -39,6 +40,14 @@ ucs_status_ptr_t ucp_put_nbx(ucp_ep_h endpoint, const void *local, size_t len, u
                              ucp_rkey_h key, const ucp_request_param_t *params) {
   need_context(__func__, params->memory_type == UCS_MEMORY_TYPE_CUDA);
   return REAL(ucp_put_nbx)(endpoint, local, len, remote, key, &(ucp_request_param_t){0});
+}
+
+ucs_status_ptr_t ucp_get_nbx(ucp_ep_h endpoint, void *local, size_t len, uint64_t remote,
+                             ucp_rkey_h key, const ucp_request_param_t *params) {
+  if (!has_seen_cuda) return REAL(ucp_get_nbx)(endpoint, local, len, remote, key, params);
+  need_context(__func__, 0);
+  int (*copy)(void *, uint64_t, size_t) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemcpyDtoH_v2");
+  return UCS_STATUS_PTR(copy(local, remote, len) == 0 ? UCS_OK : UCS_ERR_IO_ERROR);
 }
 
 unsigned ucp_worker_progress(ucp_worker_h worker) {
