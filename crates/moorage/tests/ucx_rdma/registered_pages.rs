@@ -32,13 +32,20 @@ fn a_trim_ends_a_key(settings: Settings) {
     isolated_with_output(settings, || {
         let pair = Pair::new(4096);
         let pool = exposed_pool(&pair);
-        let (kept, first) = (pool.alloc(2 * MIB).unwrap(), pool.alloc(6 * MIB).unwrap());
-        let (kept_key, old) = (describe(&kept), describe(&first));
+        // This key is taken before the pool grows, so that it covers none of the pages that go.
+        let kept = pool.alloc(2 * MIB).unwrap();
+        let (kept_key, first) = (describe(&kept), pool.alloc(6 * MIB).unwrap());
+        let old = describe(&first);
         write_to(&pair, &old, b"soon").unwrap();
         let before = pinned();
         drop(first);
         pool.trim().unwrap();
-        assert!(before - pinned() >= 5 * MIB && !pool.is_current(&old));
+        let (after, stats) = (pinned(), pool.stats());
+        assert!(
+            before - after >= 5 * MIB,
+            "{before} bytes were pinned, and {after} are: {stats:?}"
+        );
+        assert!(!pool.is_current(&old));
         write_to(&pair, &kept_key, b"kept").unwrap();
         assert_eq!(&kept.as_slice().unwrap()[..4], b"kept");
         assert_only_the_new_key_works(&pair, &old, &pool.alloc(6 * MIB).unwrap());
