@@ -233,6 +233,9 @@ impl PoolBuilder {
 
     pub(super) fn check(&self) -> Result<()> {
         check_alignment(self.alignment)?;
+        if self.shareable {
+            Exporter::check_domains(&self.domains)?;
+        }
         self.domains.check(self.source.memory_type())
     }
 

@@ -79,6 +79,11 @@ impl Domains {
         self.0.iter().any(|wanted| wanted.access != Access::LOCAL)
     }
 
+    /// The names under which descriptors can carry keys.
+    pub(crate) fn exposed_names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(|wanted| wanted.access != Access::LOCAL).map(|wanted| &*wanted.name)
+    }
+
     /// Whether all that take `memory` let their registrations overlap.
     pub(crate) fn allow_overlap(&self, memory: MemoryType) -> bool {
         self.0.iter().all(|it| !it.domain.supports(memory) || it.domain.allows_overlap())

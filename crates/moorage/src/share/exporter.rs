@@ -37,6 +37,18 @@ struct Running {
 }
 
 impl Exporter {
+    /// Checks that a descriptor has room for the key beside those of `domains`.
+    pub(crate) fn check_domains(domains: &Domains) -> Result<()> {
+        let names: Vec<_> = domains.exposed_names().collect();
+        if names.len() >= Domains::MAX || names.contains(&DOMAIN) {
+            let most = Domains::MAX - 1;
+            let reason =
+                format!("a shareable pool exposes at most {most}, and none named {DOMAIN:?}");
+            return Err(Error::invalid("set of domains", reason));
+        }
+        Ok(())
+    }
+
     pub(crate) fn start(source: &Arc<dyn Source>) -> Result<Self> {
         let ([socket], offers) = (random()?, Offers::new());
         let stop_signal =
@@ -60,12 +72,6 @@ impl Exporter {
         ticket: Fence,
     ) -> Result<(Descriptor, Fence)> {
         self.offers.origin.check()?;
-        if descriptor.key(DOMAIN).is_some() || descriptor.domains().len() == Domains::MAX {
-            let most = Domains::MAX - 1;
-            let reason =
-                format!("a shareable pool exposes at most {most}, and none named {DOMAIN:?}");
-            return Err(Error::invalid("domains", reason));
-        }
         let key = Key { socket: self.socket, secret: random()? };
         let address = Address(descriptor.address().0 as usize);
         let span = Span { address, len: descriptor.len(), memory: descriptor.memory_type() };

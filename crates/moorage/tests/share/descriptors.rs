@@ -2,6 +2,7 @@
 
 use moorage::backend::shm::Shm;
 use moorage::backend::sim::Sim;
+use moorage::region::Domains;
 use moorage::{Access, Descriptor, Kind, Pool};
 
 use crate::support::*;
@@ -101,5 +102,28 @@ fn the_key_stands_beside_those_of_domains() {
     let (loan, ticket) = lend(&builder.build().unwrap(), 100, ALL);
     assert!(loan.descriptor().domains().eq(["shm", "share"]));
     assert_eq!(contents(&open(loan.descriptor()).unwrap()), pattern(100));
+    complete(ticket);
+}
+
+#[test]
+fn domains_that_leave_no_room_for_the_key_are_refused_at_build() {
+    let gpu = Sim::new();
+    let build = |names: &[String], access| {
+        let domains = names.iter().fold(Domains::new(), |domains, name| {
+            let domain = gpu.domain_builder().build().unwrap().domain();
+            // SAFETY: there are no peers.
+            unsafe { domains.rename(domain.clone(), name).expose(domain, access) }
+        });
+        // SAFETY: there are no importers.
+        unsafe { Pool::builder(host()).domains(domains).shareable() }.build()
+    };
+    let names: Vec<_> = (0..Domains::MAX).map(|number| number.to_string()).collect();
+    for refused in [&names[..], &["share".into()]] {
+        assert_fails(build(refused, ALL), "exposes at most 63, and none named \"share\"");
+        build(refused, Access::LOCAL).unwrap();
+    }
+    let (loan, ticket) = lend(&build(&names[1..], ALL).unwrap(), 100, ALL);
+    let received = Descriptor::from_bytes(&loan.descriptor().to_bytes()).unwrap();
+    assert_eq!(contents(&open(&received).unwrap()), pattern(100));
     complete(ticket);
 }
