@@ -153,3 +153,14 @@ fn transparent_huge_pages_need_the_setting_for_shared_memory() {
         pool.unwrap();
     }
 }
+
+#[test]
+fn a_core_dump_leaves_out_the_range_that_it_would_have_to_back() {
+    alone(|| {
+        let _buffer = host_pool().alloc(100).unwrap();
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, range) = maps.split_once("memfd:moorage").unwrap();
+        let flags = range.lines().find(|line| line.starts_with("VmFlags:")).unwrap();
+        assert!(flags.contains(" dd"), "{flags}");
+    });
+}

@@ -10,7 +10,8 @@
 //! Every chunk is a mapping of its own, so it starts zeroed and shares no page with anything else.
 //!
 //! A [shareable](crate::pool::PoolBuilder::shareable) pool's memory is `memfd` files, with one open
-//! descriptor for each segment or range of pages. A forked child does not have that memory.
+//! descriptor for each segment or range of pages. A forked child does not have that memory, and a core
+//! dump does not have the ranges.
 //!
 //! Linux promises more memory than it has, and kills a process when the promise falls due. So a
 //! source refuses to hold more than memory and swap together, or than its control group allows.

@@ -187,6 +187,11 @@ unsafe impl Source for SystemMemory {
             let _ =
                 unsafe { mm::madvise(mapping.address().as_ptr(), size, Advice::LinuxNoHugepage) };
         }
+        if file.is_some() {
+            // A core dump reads every page of a file, which would give the whole range memory.
+            // SAFETY: this advice leaves the contents as they are.
+            let _ = unsafe { mm::madvise(mapping.address().as_ptr(), size, Advice::LinuxDontDump) };
+        }
         let shared = self.files.clone().zip(file);
         shared.iter().for_each(|(files, file)| files.insert(Arc::clone(file)));
         Ok(Box::new(Range {
