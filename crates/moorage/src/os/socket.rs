@@ -1,8 +1,8 @@
 //! Unix sockets that never block, carry whole messages, and have no file to leave behind.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{self, PollFd, PollFlags, Timespec};
@@ -125,9 +125,44 @@ impl Line {
         self.credentials().is_some_and(|peer| peer.uid == geteuid().as_raw())
     }
 
-    /// The process at the other end.
-    pub(crate) fn peer(&self) -> Peer {
-        Peer(self.credentials().map_or(0, |peer| peer.pid))
+    /// Whether the process at the other end has ended. The line does not show that: a forked child
+    /// keeps it open, and a living process can close it. Fails if no file can be opened to ask.
+    pub(crate) fn peer(&self) -> Result<Peer> {
+        let by_number = || {
+            let number = self.credentials().and_then(|peer| Pid::from_raw(peer.pid));
+            pidfd_open(number.ok_or(Errno::NODATA)?, PidfdFlags::empty())
+        };
+        let is_shortage = |errno| matches!(errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM);
+        let process = match self.peer_pidfd() {
+            Err(errno) if !is_shortage(errno) => by_number(),
+            opened => opened,
+        };
+        let process = match process {
+            Ok(process) => process,
+            Err(Errno::SRCH) => return Ok(Peer::Ended),
+            Err(errno) if is_shortage(errno) => return Err(refusal("pidfd_open", 0, errno)),
+            Err(_) => return Ok(Peer::Unknown),
+        };
+        let mut process = [PollFd::new(&process, PollFlags::IN)];
+        poll(&mut process, Duration::ZERO);
+        Ok(if process[0].revents().contains(PollFlags::IN) { Peer::Ended } else { Peer::Alive })
+    }
+
+    /// From Linux 6.5 on. Unlike a process's number, it is never reused, and it works across PID
+    /// namespaces.
+    fn peer_pidfd(&self) -> Result<OwnedFd, Errno> {
+        let mut file: libc::c_int = -1;
+        let mut len = size_of_val(&file) as libc::socklen_t;
+        let (socket, out) = (self.0.as_raw_fd(), (&raw mut file).cast());
+        // SAFETY: `out` has room for `len` bytes. On success it is a new descriptor, which nobody
+        // else owns, and which closes on exec.
+        unsafe {
+            match libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERPIDFD, out, &mut len) {
+                0 if file >= 0 => Ok(OwnedFd::from_raw_fd(file)),
+                0 => Err(Errno::NODATA),
+                _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            }
+        }
     }
 
     fn credentials(&self) -> Option<libc::ucred> {
@@ -198,22 +233,14 @@ impl Line {
     }
 }
 
-/// A process by its number, which is 0 if it is in a PID namespace that this one cannot see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Peer(i32);
-
-impl Peer {
-    /// Whether it has ended and closed all its files, if the kernel can tell. A line does not show
-    /// that, since a forked child keeps it open.
-    pub(crate) fn has_ended(self) -> Option<bool> {
-        let process = match pidfd_open(Pid::from_raw(self.0)?, PidfdFlags::empty()) {
-            Ok(process) => process,
-            Err(errno) => return (errno == Errno::SRCH).then_some(true),
-        };
-        let mut process = [PollFd::new(&process, PollFlags::IN)];
-        poll(&mut process, Duration::ZERO);
-        Some(process[0].revents().contains(PollFlags::IN))
-    }
+/// What is known of the process at the other end of a line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Peer {
+    Alive,
+    /// It has closed all its files too.
+    Ended,
+    /// The kernel cannot tell: before Linux 5.3, or before 6.5 from another PID namespace.
+    Unknown,
 }
 
 /// A failure is as good as waking early: every caller looks again, and has a deadline.

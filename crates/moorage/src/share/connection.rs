@@ -18,7 +18,6 @@ const NAP: Duration = Duration::from_millis(10);
 #[derive(Debug)]
 pub(super) struct Connection {
     line: Line,
-    owner: Peer,
     /// Whether the owner has already failed to answer in time.
     is_owner_late: bool,
     pub(super) origin: Origin,
@@ -47,8 +46,7 @@ impl Connection {
                 Answer::Busy => std::thread::sleep(NAP),
             }
         };
-        let mut connection =
-            Self { owner: line.peer(), line, is_owner_late: false, origin: Origin::here() };
+        let mut connection = Self { line, is_owner_late: false, origin: Origin::here() };
         let parts = connection.fetch(wanted, deadline)?;
         connection.is_owner_late = parts.is_none();
         Ok((connection, parts.ok_or_else(late)?))
@@ -87,7 +85,7 @@ impl Connection {
 
     /// Sleeps until there may be a message, or returns `false` if the owner has ended.
     fn await_owner(&self, deadline: Deadline) -> bool {
-        let is_alive = self.owner.has_ended() != Some(true);
+        let is_alive = self.line.peer() != Ok(Peer::Ended);
         if is_alive {
             self.line.wait(deadline.remaining().map_or(NAP, |left| left.min(NAP)));
         }
@@ -95,7 +93,7 @@ impl Connection {
     }
 
     pub(super) fn is_owner_gone(&self) -> bool {
-        self.line.is_closed() || self.owner.has_ended() == Some(true)
+        self.line.is_closed() || self.line.peer() == Ok(Peer::Ended)
     }
 }
 

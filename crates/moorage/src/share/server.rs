@@ -24,15 +24,16 @@ use crate::sync::Deadline;
 
 /// How long an importer may take over its next request, until it has all the parts.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a process may take to end after its line has closed. One that calls `exec` never does.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
-/// How often importers are looked over, and how often while one is ending.
-const SLOW_ROUND: Duration = Duration::from_secs(1);
-const QUICK_ROUND: Duration = Duration::from_millis(2);
-/// How long callers wait when not even a refusal can be sent.
+/// How long a process gets to end after its line has closed, if the kernel cannot tell when it has.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// The time between two [rounds](Server::look_over). It is shortest when a line has just closed, since
+/// that process is likely to be ending, and then doubles.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the thread sleeps after a failure that would otherwise make it spin.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// The tokens of events. Importers have those after.
+/// The tokens by which epoll names what is ready. Each importer gets a higher one.
 const STOP: u64 = 0;
 const CALLER: u64 = 1;
 
@@ -42,28 +43,41 @@ pub(super) struct Server {
     listener: Listener,
     events: OwnedFd,
     stop_signal: Arc<OwnedFd>,
-    /// A descriptor to give up when the process has no other, so that a caller can be told so.
+    /// A descriptor to give up when the process has no other, to refuse a caller or ask about
+    /// an importer's process.
     spare: Option<OwnedFd>,
     importers: HashMap<u64, Importer>,
     last_token: u64,
-    ending: Vec<Ending>,
     next_round: Deadline,
+    /// From the next round to the one after.
+    interval: Duration,
 }
 
 struct Importer {
     line: Line,
-    process: Peer,
     /// The loan against which its mapping is counted, once it has asked.
     loan: Option<Secret>,
     /// The parts that it has yet to be sent.
     unsent: vec::IntoIter<ExportedPart>,
-    /// When its next request is due, until it may be mapping.
+    /// When its next request is due. Never, once it has all the parts.
     due: Deadline,
+    /// When its [`EXIT_GRACE`] ends. Never, while its line is open.
+    grace: Deadline,
 }
 
 impl Importer {
     fn has_all_parts(&self) -> bool {
         self.loan.is_some() && self.unsent.len() == 0
+    }
+
+    /// Whether it is late with a request, or its process has ended.
+    fn is_gone(&self) -> Result<bool> {
+        Ok(self.due.has_passed()
+            || match self.line.peer()? {
+                Peer::Alive => false,
+                Peer::Ended => true,
+                Peer::Unknown => self.grace.has_passed(),
+            })
     }
 
     /// Sends the next parts, and closes their files, which keep a GPU's memory alive.
@@ -79,14 +93,6 @@ impl Importer {
             if self.has_all_parts() { Deadline::NEVER } else { Deadline::after(REQUEST_PATIENCE) };
         Ok(())
     }
-}
-
-/// The mapping of an importer whose line closed without a word. A dying process closes its files one
-/// by one, so its GPU or network card may be at work until it has ended.
-struct Ending {
-    process: Peer,
-    loan: Secret,
-    deadline: Deadline,
 }
 
 impl Server {
@@ -108,8 +114,8 @@ impl Server {
             spare: fcntl_dupfd_cloexec(stop_signal, 0).ok(),
             importers: HashMap::new(),
             last_token: CALLER,
-            ending: Vec::new(),
             next_round: Deadline::now(),
+            interval: LONGEST_INTERVAL,
         };
         server.watch(stop_signal, STOP)?;
         server.watch(&server.listener, CALLER)?;
@@ -119,11 +125,10 @@ impl Server {
     pub(super) fn run(mut self) {
         let mut events = Vec::with_capacity(64);
         loop {
-            let is_idle = self.importers.is_empty() && self.ending.is_empty();
-            let timeout = self.next_round.remaining().filter(|_| !is_idle);
+            let timeout = self.next_round.remaining().filter(|_| !self.importers.is_empty());
             let timeout = timeout.map(|timeout| Timespec::try_from(timeout).unwrap_or_default());
             if epoll::wait(&self.events, spare_capacity(&mut events), timeout.as_ref()).is_err() {
-                std::thread::sleep(QUICK_ROUND);
+                std::thread::sleep(PAUSE);
             }
             for event in events.drain(..) {
                 match event.data.u64() {
@@ -143,10 +148,14 @@ impl Server {
             .map_err(|errno| refusal("epoll_ctl", 0, errno))
     }
 
-    fn admit(&mut self) {
+    fn regain_spare(&mut self) {
         if self.spare.is_none() {
             self.spare = fcntl_dupfd_cloexec(&self.stop_signal, 0).ok();
         }
+    }
+
+    fn admit(&mut self) {
+        self.regain_spare();
         let line = match self.listener.accept() {
             Ok(Some(line)) => line,
             Ok(None) => return,
@@ -156,9 +165,8 @@ impl Server {
         if let Err(cause) = self.watch(&line, self.last_token) {
             return refuse(&line, &cause);
         }
-        let (process, due) = (line.peer(), Deadline::after(REQUEST_PATIENCE));
-        let importer =
-            Importer { line, process, loan: None, unsent: vec::IntoIter::default(), due };
+        let (due, grace) = (Deadline::after(REQUEST_PATIENCE), Deadline::NEVER);
+        let importer = Importer { line, loan: None, unsent: vec::IntoIter::default(), due, grace };
         self.importers.insert(self.last_token, importer);
     }
 
@@ -170,7 +178,7 @@ impl Server {
             // The caller is still there, and would wake this thread again at once.
             Err(_) => std::thread::sleep(PAUSE),
         }
-        self.spare = fcntl_dupfd_cloexec(&self.stop_signal, 0).ok();
+        self.regain_spare();
     }
 
     /// Takes one message from an importer.
@@ -179,12 +187,12 @@ impl Server {
         let request = match importer.line.receive() {
             Ok(Received::Message(message, _)) => Request::decode(&message),
             Ok(Received::Nothing) => return,
-            Ok(Received::Closed) => return self.lose(token),
+            Ok(Received::Closed) => return self.note_closed(token),
             Err(_) => None,
         };
         let served = match request {
             Some(Request::Done) => return self.dismiss(token),
-            // It may be mapping, so nothing else that it says can free the bytes.
+            // It may have mapped the bytes, so a bad message must not end its mapping.
             _ if importer.has_all_parts() => Ok(()),
             Some(Request::Map(wanted)) if importer.loan.is_none() => {
                 self.offers.begin_mapping(wanted).and_then(|span| {
@@ -203,51 +211,51 @@ impl Server {
         }
     }
 
-    fn remove(&mut self, token: u64) -> Option<Importer> {
-        let importer = self.importers.remove(&token)?;
-        // Closing would not do this while a forked child holds the socket too.
-        let _ = epoll::delete(&self.events, &importer.line);
-        Some(importer)
-    }
-
     /// Ends the connection of an importer that maps nothing. It hangs up last, so an importer that sees
     /// that knows that its mapping no longer counts.
     fn dismiss(&mut self, token: u64) {
-        let Some(Importer { line, loan, unsent, .. }) = self.remove(token) else { return };
+        let Some(Importer { line, loan, unsent, .. }) = self.importers.remove(&token) else {
+            return;
+        };
+        // Closing would not do this while a forked child holds the socket too.
+        let _ = epoll::delete(&self.events, &line);
         drop(unsent);
         loan.into_iter().for_each(|loan| self.offers.end_mapping(loan));
         line.hang_up();
     }
 
-    /// Ends the connection of an importer whose line has closed.
-    fn lose(&mut self, token: u64) {
-        if !self.importers.get(&token).is_some_and(Importer::has_all_parts) {
+    /// Deals with a line that closed before its importer said that it was done.
+    ///
+    /// That is no proof of unmapping. A living process may have closed it by mistake, and a dying one
+    /// closes its files one by one, while its GPU is still at work. So the mapping counts until the
+    /// process has ended.
+    fn note_closed(&mut self, token: u64) {
+        let Some(importer) = self.importers.get_mut(&token).filter(|it| it.has_all_parts()) else {
             return self.dismiss(token);
-        }
-        if let Some(Importer { process, loan: Some(loan), .. }) = self.remove(token) {
-            self.ending.push(Ending { process, loan, deadline: Deadline::after(EXIT_PATIENCE) });
-            self.next_round = Deadline::now();
-        }
+        };
+        // A closed line is always ready, and would keep this thread awake.
+        let _ = epoll::delete(&self.events, &importer.line);
+        importer.grace = Deadline::after(EXIT_GRACE);
+        (self.next_round, self.interval) = (Deadline::now(), SHORTEST_INTERVAL);
     }
 
-    /// Finds what no line reports: importers that are late, and processes that have ended.
+    /// A round, which finds what no line reports: importers that are late, and processes that have
+    /// ended.
     fn look_over(&mut self) {
-        let mut known = HashMap::new();
-        let mut has_ended =
-            |process: Peer| *known.entry(process).or_insert_with(|| process.has_ended());
-        let gone = self.importers.iter().filter(|(_, importer)| {
-            importer.due.has_passed() || has_ended(importer.process) == Some(true)
-        });
-        for token in gone.map(|(&token, _)| token).collect::<Vec<_>>() {
-            self.dismiss(token);
+        let mut gone = Vec::new();
+        for (&token, importer) in &self.importers {
+            let is_gone = importer.is_gone().or_else(|_| {
+                self.spare = None;
+                importer.is_gone()
+            });
+            if is_gone == Ok(true) {
+                gone.push(token);
+            }
         }
-        let is_over =
-            |it: &mut Ending| it.deadline.has_passed() || has_ended(it.process) != Some(false);
-        for ended in self.ending.extract_if(.., is_over) {
-            self.offers.end_mapping(ended.loan);
-        }
-        self.next_round =
-            Deadline::after(if self.ending.is_empty() { SLOW_ROUND } else { QUICK_ROUND });
+        self.regain_spare();
+        gone.into_iter().for_each(|token| self.dismiss(token));
+        self.next_round = Deadline::after(self.interval);
+        self.interval = LONGEST_INTERVAL.min(self.interval * 2);
     }
 }
 
@@ -261,11 +269,14 @@ fn refuse(line: &Line, cause: &Error) {
 ///
 /// As for [`Source::export`].
 unsafe fn export(source: &dyn Source, span: Span) -> Result<Vec<ExportedPart>> {
-    if !source.is_alive() {
-        return Err(Error::ShutDown);
-    }
-    // SAFETY: the caller's promise.
-    match catch_unwind(AssertUnwindSafe(|| unsafe { source.export(span) })) {
+    let export = || {
+        if !source.is_alive() {
+            return Err(Error::ShutDown);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { source.export(span) }
+    };
+    match catch_unwind(AssertUnwindSafe(export)) {
         Ok(Ok(parts)) if parts.is_empty() => Err(Error::invalid("source", "it gave no parts")),
         Ok(exported) => exported,
         Err(_) => Err(Error::invalid("source", "it panicked")),

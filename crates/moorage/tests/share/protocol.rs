@@ -135,15 +135,26 @@ fn silent_and_slow_importers_hold_up_nobody_and_are_dropped() {
     assert_eq!(silent.receive(), []);
 }
 
-#[test]
-fn a_process_whose_line_closes_without_a_word_is_given_time_to_end() {
-    let (loan, ticket) = lend(&host_pool(), 100, ALL);
-    let caller = Caller::new(loan.descriptor());
-    caller.ask(loan.descriptor());
+/// Has the loan that `link` sends counted as mapped, closes the connection, and lives on.
+pub(crate) fn close_without_a_word(link: Link) {
+    let descriptor = link.receive();
+    let caller = Caller::new(&descriptor);
+    caller.ask(&descriptor);
     caller.receive();
-    complete(ticket);
     drop(caller);
-    let loan = loan.wait_timeout(Duration::from_millis(200)).unwrap_err().value;
-    // This process lives on, as one that calls `exec` does.
+    link.meet("closed");
+    link.idle();
+}
+
+#[test]
+fn a_mapping_whose_line_closes_without_a_word_lasts_as_long_as_its_process() {
+    let mut peer = Peer::start(close_without_a_word);
+    let (loan, ticket) = lend(&host_pool(), 100, ALL);
+    peer.link.send(loan.descriptor());
+    peer.link.meet("closed");
+    complete(ticket);
+    // This is longer than the owner waits for anything.
+    let loan = loan.wait_timeout(Duration::from_secs(11)).unwrap_err().value;
+    peer.kill();
     loan.wait_timeout(LONG).unwrap();
 }

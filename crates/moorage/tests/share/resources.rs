@@ -177,3 +177,51 @@ fn an_importer_that_is_out_of_descriptors_says_so_and_keeps_no_loan() {
     peer.link.meet("counted");
     peer.finish();
 }
+
+#[test]
+fn an_owner_that_is_out_of_descriptors_sees_an_importer_end() {
+    let [owner, mut importer] = [b"owner", b"other"].map(|role| {
+        let peer = Peer::start(|link| {
+            if link.receive_bytes() != b"owner" {
+                let _import = open(&link.receive()).unwrap();
+                link.meet("mapped");
+                return link.idle();
+            }
+            let (loan, ticket) = lend(&host_pool(), 100, ALL);
+            link.send(loan.descriptor());
+            link.meet("mapped");
+            complete(ticket);
+            // The pool's thread may still be closing the file that it sent.
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            let _files = use_up_files(0);
+            link.meet("used up");
+            loan.wait_timeout(LONG).unwrap();
+        });
+        peer.link.send_bytes(role);
+        peer
+    });
+    importer.link.send(&owner.link.receive());
+    importer.link.meet("mapped");
+    owner.link.meet("mapped");
+    owner.link.meet("used up");
+    importer.kill();
+    owner.finish();
+}
+
+#[test]
+fn a_loan_of_more_handles_than_descriptors_opens_in_parts() {
+    let peer = Peer::start(|link| {
+        let (descriptor, gpu, _files) = (link.receive(), Sim::new(), use_up_files(30));
+        assert_fails(open_for(&gpu, &descriptor), "ulimit -n");
+        let tenth = descriptor.len() / 10;
+        let parts = (0..10).map(|place| descriptor.part(place * tenth, tenth).unwrap());
+        let imports: Vec<_> = parts.map(|part| open_for(&gpu, &part).unwrap()).collect();
+        let (mut last, stream) = (vec![0; tenth], gpu.stream().unwrap());
+        imports[9].download(0, &mut last, &stream).unwrap();
+        assert!(last == pattern(descriptor.len())[9 * tenth..]);
+    });
+    let (loan, ticket) = loan_of_many_parts();
+    peer.link.send(loan.descriptor());
+    peer.finish();
+    complete(ticket);
+}

@@ -26,11 +26,11 @@ const MARKER: &str = "MOORAGE_TEST_COPY";
 pub(crate) struct Link(UnixStream);
 
 impl Link {
-    fn send_bytes(&self, bytes: &[u8]) {
+    pub(crate) fn send_bytes(&self, bytes: &[u8]) {
         (&self.0).write_all(&[&bytes.len().to_ne_bytes(), bytes].concat()).unwrap();
     }
 
-    fn receive_bytes(&self) -> Vec<u8> {
+    pub(crate) fn receive_bytes(&self) -> Vec<u8> {
         self.0.set_read_timeout(Some(LONG)).unwrap();
         let mut len = [0; 8];
         (&self.0).read_exact(&mut len).expect("the other process has failed");
@@ -68,12 +68,19 @@ pub(crate) struct Peer {
 impl Peer {
     /// Runs the calling test again, where this call runs `body` and exits. So call it first.
     pub(crate) fn start(body: impl FnOnce(Link)) -> Self {
+        Self::start_under(&[], body)
+    }
+
+    /// As [`start`](Self::start), through a command that takes a program and its arguments.
+    pub(crate) fn start_under(wrapper: &[&str], body: impl FnOnce(Link)) -> Self {
         if env::var_os(MARKER).is_some() {
             body(Link(stdin().as_fd().try_clone_to_owned().unwrap().into()));
             std::process::exit(0);
         }
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut words = wrapper.iter().map(Into::into).chain([env::current_exe().unwrap()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words);
         command.arg(thread::current().name().unwrap()).env(MARKER, "1");
         command.args(["--exact", "--include-ignored", "--nocapture"]);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());

@@ -1,10 +1,11 @@
-//! Only the owner's user can import.
+//! Other users, who cannot import, and namespaces that hide a user or a process.
 
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::Uid;
 
-use crate::protocol::Caller;
+use crate::protocol::{Caller, close_without_a_word};
 use crate::support::*;
 
 /// On Linux, each thread has its own user.
@@ -32,4 +33,29 @@ fn each_end_turns_another_user_away() {
     peer.finish();
     complete(ticket);
     assert_eq!(loan.poll(), Ok(true));
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn an_owner_watches_an_importer_outside_its_pid_namespace() {
+    let play = |link: Link| {
+        if std::process::id() != 1 {
+            return close_without_a_word(link);
+        }
+        let (loan, ticket) = lend(&host_pool(), 100, ALL);
+        link.send(loan.descriptor());
+        link.meet("closed");
+        complete(ticket);
+        let loan = loan.wait_timeout(Duration::from_secs(3)).unwrap_err().value;
+        link.meet("still lent");
+        loan.wait_timeout(LONG).unwrap();
+    };
+    let owner = Peer::start_under(&["unshare", "--pid", "--kill-child"], play);
+    let mut importer = Peer::start(play);
+    importer.link.send(&owner.link.receive());
+    importer.link.meet("closed");
+    owner.link.meet("closed");
+    owner.link.meet("still lent");
+    importer.kill();
+    owner.finish();
 }
