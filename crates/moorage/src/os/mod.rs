@@ -1,5 +1,6 @@
-//! What the core and the backends both use to talk to other processes.
+//! What the core and the backends both ask of the kernel, mostly to talk to other processes.
 
+pub(crate) mod signals;
 pub(crate) mod socket;
 pub(crate) mod words;
 

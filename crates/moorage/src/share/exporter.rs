@@ -14,6 +14,7 @@ use super::server::Server;
 use crate::error::{Error, Result};
 use crate::memory::{Address, Source, Span};
 use crate::os::refusal;
+use crate::os::signals::spawn_without_signals;
 use crate::region::{Descriptor, Domains};
 use crate::stream::Fence;
 use crate::sync::{Deadline, lock, unshared};
@@ -55,7 +56,7 @@ impl Exporter {
             eventfd(0, EventfdFlags::CLOEXEC).map_err(|it| refusal("eventfd", 0, it))?;
         let stop_signal = Arc::new(stop_signal);
         let server = Server::new(socket, source, &offers, &stop_signal)?;
-        let thread = thread::Builder::new().name("moorage-share".into()).spawn(|| server.run());
+        let thread = spawn_without_signals("moorage-share", || server.run());
         let thread = thread.map_err(|cause| Error::os("pthread_create", cause))?;
         Ok(Self { socket, offers, running: Mutex::new(Some(Running { thread, stop_signal })) })
     }

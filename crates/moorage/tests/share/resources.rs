@@ -1,6 +1,7 @@
 //! Threads, file descriptors and mappings: none stays behind, and running out is an error.
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
@@ -224,4 +225,29 @@ fn a_loan_of_more_handles_than_descriptors_opens_in_parts() {
     peer.link.send(loan.descriptor());
     peer.finish();
     complete(ticket);
+}
+
+/// The signals that a thread blocks, each at the bit below its number.
+fn blocked_signals(thread: &Path) -> u64 {
+    let status = fs::read_to_string(thread.join("status")).unwrap();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+    u64::from_str_radix(mask.trim(), 16).unwrap()
+}
+
+#[test]
+fn the_pools_thread_takes_none_of_the_programs_signals() {
+    alone(|| {
+        let this_thread = Path::new("/proc/thread-self");
+        let (before, pool) = (blocked_signals(this_thread), host_pool());
+        assert_eq!(blocked_signals(this_thread), before);
+        // Once it has answered, the thread has its name.
+        let (loan, ticket) = lend(&pool, 100, ALL);
+        drop(open(loan.descriptor()).unwrap());
+        let mut threads = fs::read_dir("/proc/self/task").unwrap().map(|it| it.unwrap().path());
+        let thread = threads.find(|it| fs::read(it.join("comm")).unwrap() == b"moorage-share\n");
+        let blocked = blocked_signals(&thread.unwrap());
+        let signals = [libc::SIGTERM, libc::SIGCHLD, libc::SIGSEGV];
+        assert_eq!(signals.map(|signal| blocked >> (signal - 1) & 1), [1, 1, 0]);
+        complete(ticket);
+    });
 }
