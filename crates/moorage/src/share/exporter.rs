@@ -4,9 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, io};
+use std::{fmt, fs, io};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::geteuid;
 
 use super::offers::Offers;
 use super::protocol::{DOMAIN, Key};
@@ -51,6 +52,7 @@ impl Exporter {
     }
 
     pub(crate) fn start(source: &Arc<dyn Source>) -> Result<Self> {
+        check_users_differ()?;
         let ([socket], offers) = (random()?, Offers::new());
         let stop_signal =
             eventfd(0, EventfdFlags::CLOEXEC).map_err(|it| refusal("eventfd", 0, it))?;
@@ -119,6 +121,21 @@ impl fmt::Debug for Exporter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Exporter").finish_non_exhaustive()
     }
+}
+
+/// A user namespace shows every user that it does not map under one number, usually that of `nobody`.
+/// If this process has that number too, all of them would pass for its own user.
+fn check_users_differ() -> Result<()> {
+    let read = |path| fs::read_to_string(path).ok();
+    let unmapped = read("/proc/sys/kernel/overflowuid").and_then(|it| it.trim().parse().ok());
+    // Each line ends with how many users it maps.
+    let lacks_users = |map: String| map.split_whitespace().last() != Some(&u32::MAX.to_string());
+    if unmapped == Some(geteuid().as_raw()) && read("/proc/self/uid_map").is_some_and(lacks_users) {
+        let reason = "this process's user namespace cannot tell its user from those that it does not \
+                      map; run as a user that it maps, other than `nobody`";
+        return Err(Error::Unavailable { name: "a shareable pool".into(), reason: reason.into() });
+    }
+    Ok(())
 }
 
 /// Words that nobody can guess.

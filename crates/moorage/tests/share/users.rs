@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use moorage::Pool;
 use rustix::process::Uid;
 
 use crate::protocol::{Caller, close_without_a_word};
@@ -33,6 +34,16 @@ fn each_end_turns_another_user_away() {
     peer.finish();
     complete(ticket);
     assert_eq!(loan.poll(), Ok(true));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_whom_its_namespace_cannot_tell_from_others_is_refused() {
+    // SAFETY: nothing is lent.
+    let build = || unsafe { Pool::builder(host()).shareable() }.build();
+    Peer::start_under(&["unshare", "--user"], |_| assert_fails(build(), "user namespace")).finish();
+    // Outside a namespace, that number is one user's alone.
+    as_nobody(build).unwrap();
 }
 
 #[test]
