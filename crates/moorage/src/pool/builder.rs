@@ -188,7 +188,8 @@ impl PoolBuilder {
     /// # Safety
     ///
     /// A mapping has whole pages, or a whole segment. Importers must touch only the ranges that are on
-    /// loan to them, and only in the way that the loan allows.
+    /// loan to them, and only in the way that the loan allows. A forked child does not have the pool's
+    /// host memory, so it must neither take a slice of a buffer nor use one.
     pub unsafe fn shareable(self) -> Self {
         Self { shareable: true, ..self }
     }

@@ -23,8 +23,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// and its kin, or use the [`span`](Self::span) in place.
 ///
 /// Dropping it blocks: it waits for its work on streams, unmaps, and gives the owner up to a second to
-/// take note. If one of those streams has failed, the mapping stays until this process ends. A forked
-/// child does not have the mapping, and may only drop the import.
+/// take note. If one of those streams has failed, or the import is never dropped, as across an `exec`,
+/// the owner counts the mapping until this process ends. A forked child does not have the mapping, and
+/// may only drop the import.
 pub struct Import {
     span: Span,
     access: Access,
@@ -45,12 +46,13 @@ impl Import {
     ///
     /// `source` supplies the same kind of memory as the owner's, and need not be shareable. Blocks
     /// until the owner's pool answers, for at most ten seconds. The import keeps one file descriptor
-    /// open in each process.
+    /// open in each process. Opening GPU pages briefly takes one for each handle under them, so open
+    /// a range that has too many in parts.
     ///
     /// # Safety
     ///
-    /// A pool made this descriptor, and its process keeps the bytes as Moorage does. While a stream
-    /// copies some of them, no other import or transport writes those, or reads what the copy writes.
+    /// The descriptor is a loan's, or a part of that, and unaltered. While a stream copies some of its
+    /// bytes, no other import or transport writes those, or reads what the copy writes.
     ///
     /// # Errors
     ///

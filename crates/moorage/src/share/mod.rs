@@ -30,7 +30,8 @@
 //! ```
 
 // The pool's thread listens on a Unix socket, which the descriptor's key names. Each import is one
-// connection to it, which stays open for as long as the mapping may exist.
+// connection to it, or *line*. The owner counts the mapping until the importer says that it has unmapped,
+// or its process has ended.
 //
 // | File | Has |
 // |---|---|

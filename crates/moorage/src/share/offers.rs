@@ -28,7 +28,7 @@ struct Offer {
     access: Access,
     /// The fence of the user's ticket.
     loan: Fence,
-    /// What the buffer waits for, until it is abandoned.
+    /// The ticket that the buffer waits for. `None` once it is abandoned, with the user's.
     reuse: Option<Ticket>,
     mappings: usize,
 }
@@ -49,7 +49,7 @@ impl Offers {
         let (reuse, fence) = Ticket::new();
         let offer = Offer { span, access, loan: loan.clone(), reuse: Some(reuse), mappings: 0 };
         lock(&self.by_secret).insert(secret, offer);
-        // Unlike a watcher, a waker runs outside the ticket's lock, and so may settle another ticket.
+        // A waker runs outside the ticket's lock, as it must to settle another ticket.
         loan.wake_on_change(&Waker::from(Arc::new(LoanEnd { offers: Arc::clone(self), secret })));
         fence
     }

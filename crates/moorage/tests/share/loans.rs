@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use moorage::backend::host::Host;
+use moorage::pool::Growth;
 use moorage::{Access, Error, Ticket};
 
 use crate::support::*;
@@ -80,6 +81,19 @@ fn an_abandoned_ticket_fails_the_loan_and_leaves_its_mapping() {
     assert_eq!(contents(&import), pattern(100));
     drop(import);
     assert_eq!((loan.mappings(), loan.poll()), (0, Err(Error::Abandoned)));
+}
+
+#[test]
+fn a_mapping_keeps_its_bytes_when_the_owner_abandons_everything() {
+    for growth in [Growth::Pages, Growth::Segments] {
+        let pool = shareable(host(), growth);
+        let (loan, ticket) = lend(&pool, 3 * MIB, ALL);
+        let import = open(loan.descriptor()).unwrap();
+        drop((ticket, loan, pool));
+        moorage::collect();
+        eventually(|| import.is_owner_gone());
+        assert!(contents(&import) == pattern(3 * MIB));
+    }
 }
 
 #[test]

@@ -31,8 +31,9 @@ struct Lent {
 impl Buffer {
     /// Blocks until all work on the buffer has finished, and lends it out for `access`.
     ///
-    /// Remote rights need a domain that the pool [exposes](crate::pool::PoolBuilder::expose) them on.
-    /// Give the ticket to whatever learns that the transfer has ended.
+    /// Remote rights need a domain that the pool [exposes](crate::pool::PoolBuilder::expose) them on, or
+    /// a [shareable](crate::pool::PoolBuilder::shareable) pool. Give the ticket to whatever learns that
+    /// the transfer has ended.
     pub fn lend(self, access: Access) -> Result<(Loan, Ticket), Rejected<Buffer>> {
         self.lend_when_idle(access, Unfinished::Await)
     }
@@ -117,12 +118,14 @@ impl Loan {
         self.0.buffer.exporter().map_or(0, |exporter| exporter.mappings_of(self.descriptor()))
     }
 
-    /// Whether the ticket is completed. [`Error::Abandoned`] if it never will be.
+    /// Whether the ticket is completed and no [mapping](Self::mappings) is left. [`Error::Abandoned`] if
+    /// that will never be.
     pub fn poll(&self) -> Result<bool> {
         self.0.fence.poll()
     }
 
-    /// Blocks until the ticket is completed or abandoned.
+    /// Blocks until the ticket is completed and no [mapping](Self::mappings) is left, or the ticket is
+    /// abandoned.
     pub fn wait(self) -> Result<Buffer> {
         self.0.fence.wait()?;
         Ok(self.into_buffer())
