@@ -30,8 +30,10 @@ fn assert_lands(ring: &mut IoUring, buffer: &Buffer, bytes: &[u8]) {
 #[ignore = "needs io_uring"]
 fn reads_land_in_pages_that_were_given_back_and_committed_again() {
     let (mut ring, pool) = ring_and_pool(16);
-    let (kept, first) = (pool.alloc(1000).unwrap(), pool.alloc(3 * MIB).unwrap());
+    // This slot is taken before the pool grows, so that it covers none of the pages that go.
+    let kept = pool.alloc(1000).unwrap();
     assert_lands(&mut ring, &kept, b"kept");
+    let first = pool.alloc(3 * MIB).unwrap();
     assert_lands(&mut ring, &first, b"first");
     let address = first.address();
     drop(first);
