@@ -100,6 +100,7 @@ impl<'a> Actor<'a> {
     pub(super) fn take(&mut self, step: Step) -> Option<()> {
         let world = self.world;
         match step {
+            Step::TakeKeys | Step::HoldAndDrop if world.shape.only_lends => self.lend()?,
             Step::Allocate => self.allocate()?,
             Step::WarmUp => self.warm_up()?,
             Step::Rush => self.rush(),

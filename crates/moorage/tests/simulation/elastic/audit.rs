@@ -53,7 +53,7 @@ impl World {
         assert_eq!(*self.model.breaches.lock().unwrap(), [""; 0]);
     }
 
-    /// Visits the buffers of a pool, and says whether each is or was on loan. Dropped loans count.
+    /// Visits the buffers of a pool, and says whether each is on loan. Dropped loans count.
     pub(super) fn for_each_buffer(&self, owner: usize, mut visit: impl FnMut(&Facts, bool)) {
         let (held, transfers) = (self.held.lock().unwrap(), self.transfers.lock().unwrap());
         let lent = transfers.iter().map(|it| (&it.facts, true));
@@ -134,7 +134,8 @@ impl World {
         }
     }
 
-    /// A descriptor is current exactly while its key works, and one that is stale stays so.
+    /// A descriptor is current exactly while its key works, and one that is stale stays so. A key that
+    /// could not be ended is stale and works, so its pages must stay mapped.
     fn check_old_descriptors(&self, has_stuck_keys: bool) {
         for seen in &mut *self.seen.lock().unwrap() {
             let (tenant, descriptor) = (&self.tenants[seen.owner], &seen.given.descriptor);

@@ -36,7 +36,9 @@ impl World {
             run.start / PAGE * PAGE - slack..run.end.next_multiple_of(PAGE) + slack
         };
         // A block from a cache may still have the pin of its earlier owner.
-        let pins_key = (is_lent || facts.given.is_some() || shape.exclusive[facts.owner])
+        let pins_key = is_lent
+            || facts.given.is_some()
+            || shape.exclusive[facts.owner]
             || bytes.len() <= shape.thread_cache;
         let keys = self.tenants[facts.owner].required[0].registered();
         let keys = keys.into_iter().map(|(span, _)| range_of(span));
@@ -79,8 +81,11 @@ impl Actor<'_> {
         assert!(world.sim.finish_all());
         let (failures, limit) = (world.struck().len(), pool.limit().filter(|_| collects));
         let is_done = match limit {
-            // It does not report that it lacked keys.
-            Some(_) => (moorage::collect(), world.shape.max_keys.is_none()).1,
+            Some(_) => {
+                moorage::collect();
+                // It would not report that it lacked keys.
+                world.shape.max_keys.is_none()
+            }
             None => self.gave_back(pool.trim()),
         };
         let is_unharmed = world.damage() < Failures::GivingBack && world.struck().len() == failures;
@@ -162,8 +167,7 @@ impl Actor<'_> {
         let world = self.world;
         for owner in 0..world.tenants.len() {
             self.owner = owner;
-            let count = world.transfers.lock().unwrap().len();
-            (0..count).for_each(|_| _ = self.end_transfer());
+            self.end_transfers();
             while self.drop_buffer().is_some() {}
             self.lift_limits();
             assert!(world.sim.finish_all());

@@ -105,6 +105,12 @@ impl Actor<'_> {
         Some(())
     }
 
+    /// Ends all of the pool's, unless other threads start more.
+    pub(super) fn end_transfers(&mut self) {
+        let count = self.world.transfers.lock().unwrap().len();
+        (0..count).for_each(|_| _ = self.end_transfer());
+    }
+
     pub(super) fn end_transfer(&mut self) -> Option<()> {
         let Transfer { mut facts, lent, loan, import, ticket, work } = self.pick_transfer()?;
         let (world, tenant, stamp) = (self.world, self.tenant(), self.new_stamp());

@@ -58,6 +58,8 @@ pub(super) struct Shape {
     pub(super) thread_cache: usize,
     pub(super) lazy_fences: bool,
     pub(super) shareable: bool,
+    /// Whether keys go out with loans alone. A pool then makes longer extents.
+    pub(super) only_lends: bool,
     /// Whether the exposed domain refuses keys that overlap, for each pool.
     pub(super) exclusive: [bool; 2],
     /// The limits of the second required domain.
@@ -76,6 +78,7 @@ impl Shape {
         thread_cache: 0,
         lazy_fences: false,
         shareable: false,
+        only_lends: false,
         exclusive: [false; 2],
         max_keys: None,
         max_registration: usize::MAX,
@@ -101,6 +104,7 @@ impl Shape {
             max_keys: one_in(3).then_some(if one_in(2) { 3 } else { 8 }),
             max_registration: if one_in(3) { LONGEST + 50_000 } else { usize::MAX },
             closes_early: one_in(2),
+            only_lends: one_in(3),
         }
     }
 }

@@ -9,11 +9,7 @@ use super::shape::Failures;
 impl Actor<'_> {
     /// First ends the transfers, which would be in the way.
     pub(super) fn sleep(&mut self, keeps: bool) {
-        let (world, owner) = (self.world, self.owner);
-        let count = world.transfers.lock().unwrap().len();
-        (0..count).for_each(|_| _ = self.end_transfer());
-        let is_lent = || world.transfers.lock().unwrap().iter().any(|it| it.facts.owner == owner);
-        assert!(!self.is_alone || !is_lent());
+        self.end_transfers();
         self.suspend(keeps, 0);
     }
 
