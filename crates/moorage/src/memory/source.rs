@@ -73,7 +73,8 @@ pub unsafe trait Source: Send + Sync + Debug {
         Err(Error::Unsupported(format!("{} memory cannot grow by pages", self.memory_type())))
     }
 
-    /// Fails, and says why, if one registration cannot cover pages that were committed apart.
+    /// Fails, and says why, if one registration cannot cover pages that were committed apart. A pool
+    /// that is to register its pages asks when it is built, so a driver may also get ready for that here.
     fn check_pages_take_domains(&self) -> Result<()> {
         Ok(())
     }

@@ -84,6 +84,15 @@ impl Domains {
         self.0.iter().filter(|wanted| wanted.access != Access::LOCAL).map(|wanted| &*wanted.name)
     }
 
+    /// The same set, in which those are required too that have a bit in `places`.
+    pub(crate) fn requiring(&self, places: u64) -> Self {
+        let mut all = self.0.to_vec();
+        for (place, wanted) in all.iter_mut().enumerate() {
+            wanted.required |= places >> place & 1 == 1;
+        }
+        Self(Arc::new(all))
+    }
+
     /// Whether all that take `memory` let their registrations overlap.
     pub(crate) fn allow_overlap(&self, memory: MemoryType) -> bool {
         self.0.iter().all(|it| !it.domain.supports(memory) || it.domain.allows_overlap())

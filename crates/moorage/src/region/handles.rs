@@ -12,7 +12,7 @@ use crate::memory::Span;
 pub(super) struct Handles {
     pub(super) domains: Domains,
     /// A bit for each of `domains` that has a handle.
-    present: u64,
+    pub(super) present: u64,
     /// One for each bit of `present`, in order.
     dense: Vec<Handle>,
     pub(super) refusals: Vec<Refusal>,

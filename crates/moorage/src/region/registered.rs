@@ -184,6 +184,11 @@ impl Region {
         Descriptor::new(part, access, self.generation, keys.collect())
     }
 
+    /// A bit for each of its domains in which it has a handle.
+    pub(crate) fn present(&self) -> u64 {
+        self.held.handles.present
+    }
+
     pub(crate) fn generation(&self) -> u64 {
         self.generation
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use super::fence::{Fence, State};
 use super::fence_set::FenceSet;
@@ -30,7 +30,7 @@ struct Work {
     guards: usize,
     fences: FenceSet,
     /// The lazy streams that have used a buffer, by id.
-    streams: BTreeMap<u64, Weak<Timeline>>,
+    streams: BTreeMap<u64, Arc<Timeline>>,
     /// Whether a graph has had a buffer. Any of the streams may then launch it, with no guard.
     has_graphs: bool,
 }
@@ -38,6 +38,11 @@ struct Work {
 /// A guard that has begun. Dropping this says that it came to nothing.
 #[derive(Debug)]
 pub(crate) struct Entered(Option<Arc<Activity>>);
+
+/// The point after all that a lazy stream has been given.
+fn end_of(timeline: &Arc<Timeline>) -> Point {
+    Point { timeline: Arc::clone(timeline), epoch: timeline.open_epoch() }
+}
 
 impl Activity {
     pub(crate) fn new() -> Arc<Self> {
@@ -72,18 +77,22 @@ impl Activity {
         });
     }
 
-    /// Notes a stream on which a guard ends, and whether a graph has that guard's buffer.
+    /// Notes a stream that has a guard, and whether a graph has that guard's buffer.
     pub(super) fn note_stream(&self, stream: &Stream, is_in_graph: bool) {
-        let (timeline, ownership) = (&stream.timeline, stream.ownership);
+        let (timeline, mut launching) = (&stream.timeline, Vec::new());
         self.update(|work| {
             work.has_graphs |= is_in_graph;
-            if matches!(ownership, Ownership::Owned | Ownership::Kept)
+            if matches!(stream.ownership, Ownership::Owned | Ownership::Kept)
                 && !work.streams.contains_key(&timeline.id)
             {
-                work.streams.retain(|_, known| known.strong_count() > 0);
-                work.streams.insert(timeline.id, Arc::downgrade(timeline));
+                let may_launch = |it: &Arc<Timeline>| work.has_graphs && !end_of(it).has_passed();
+                work.streams.retain(|_, it| !it.has_ended() || may_launch(it));
+                launching.extend(work.streams.values().filter(|it| it.has_ended()).map(end_of));
+                work.streams.insert(timeline.id, Arc::clone(timeline));
             }
         });
+        // Nobody else may ask about a stream that was dropped, and then it would be kept for good.
+        launching.iter().for_each(|point| drop(point.poll()));
     }
 
     /// Notes work that is under way already.
@@ -115,9 +124,8 @@ impl Activity {
     /// Waits for all work, or returns `false` at the deadline.
     pub(crate) fn wait(&self, deadline: Deadline) -> Result<bool> {
         let work = lock(&self.work);
-        let launching = work.streams.values().filter(|_| work.has_graphs).filter_map(Weak::upgrade);
-        let launches = (launching.filter(|timeline| !timeline.has_failed()))
-            .map(|timeline| Point { epoch: timeline.open_epoch(), timeline }.into());
+        let launches =
+            work.streams.values().filter(|_| work.has_graphs).map(|it| end_of(it).into());
         let fences: Vec<Fence> = work.fences.unfinished().chain(launches).collect();
         drop(work);
         fences.iter().try_fold(true, |so_far, fence| Ok(so_far && fence.wait_until(deadline)?))

@@ -98,6 +98,7 @@ impl Uses {
             let others = self.others_mut();
             others.graphs.begin_step(Touch::Write, track);
             others.writes = unordered;
+            others.report_graphs(stream);
         }
         let prompt = self.note_stream(&stream.timeline) | prompt;
         Ok(Start::new(stream.timeline.mode(), prompt, in_capture, self.others.get().is_some()))
@@ -119,7 +120,10 @@ impl Uses {
         if stream.ownership != Ownership::Synchronous {
             let mut others = lock(self.others());
             others.readers.entry(timeline.id).or_insert_with(|| (Arc::clone(timeline), 0)).1 += 1;
-            track.iter().for_each(|track| others.graphs.begin_step(Touch::Read, track));
+            if let Some(track) = &track {
+                others.graphs.begin_step(Touch::Read, track);
+                others.report_graphs(stream);
+            }
             entered.into_iter().for_each(Entered::keep);
         }
         let start = Start::new(timeline.mode(), prompt, track.is_some(), true);
@@ -202,7 +206,9 @@ impl Uses {
             begun.stream.ask_capture().map_err(|cause| begun.stream.timeline.fail(cause))?;
         let is_news = begun.stream.timeline.mode().serial() != begun.start.serial();
         if let Some(track) = track.filter(|_| is_news) {
-            lock(self.others()).graphs.hold_for(Some(&track.capture), touch);
+            let mut others = lock(self.others());
+            others.graphs.hold_for(Some(&track.capture), touch);
+            others.report_graphs(begun.stream);
         }
         Ok(())
     }
@@ -257,7 +263,7 @@ impl Uses {
             let others = self.others_mut();
             let fence = ending.end_in(&mut others.graphs, Touch::Write, begun);
             if is_open {
-                others.report_end(begun.stream, fence.clone());
+                others.report_end(begun.stream, &fence);
             }
             fence.point().map_or(0, |point| point.epoch)
         };
@@ -290,7 +296,7 @@ impl<'a> Reading<'a> {
             others.readers.remove(&id);
         }
         let fence = ending.end_in(&mut others.graphs, Touch::Read, self.begun);
-        others.report_end(self.begun.stream, fence.clone());
+        others.report_end(self.begun.stream, &fence);
         others.reads.insert(fence);
     }
 }

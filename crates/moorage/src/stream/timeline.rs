@@ -162,6 +162,11 @@ impl Timeline {
         self.owed.load(Ordering::Acquire) > recorded.max(self.passed_epoch())
     }
 
+    /// Whether its stream has been dropped, and gets no more work.
+    pub(super) fn has_ended(&self) -> bool {
+        self.queue.as_ref().is_none_or(|queue| queue.strong_count() == 0)
+    }
+
     pub(super) fn is_for_this_thread(&self) -> bool {
         self.thread.is_none_or(|only| only == thread::current().id())
     }

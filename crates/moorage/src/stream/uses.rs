@@ -49,15 +49,19 @@ pub(super) struct Others {
 }
 
 impl Others {
-    /// Reports the end of a guard on `stream`, whose work is over at `fence`.
-    pub(super) fn report_end(&mut self, stream: &Stream, fence: Fence) {
-        if let Some(activity) = &self.activity {
+    /// Reports the graphs that a guard on `stream` has given the buffer so far. It may never end.
+    pub(super) fn report_graphs(&mut self, stream: &Stream) {
+        if let Some(activity) = self.activity.as_ref().filter(|_| stream.timeline.origin.is_here())
+        {
             activity.note_stream(stream, self.graphs.holds_buffer());
-            if stream.timeline.origin.is_here() {
-                self.graphs.report_launches_to(activity);
-            }
-            activity.leave(fence);
+            self.graphs.report_launches_to(activity);
         }
+    }
+
+    /// Reports the end of a guard on `stream`, whose work is over at `fence`.
+    pub(super) fn report_end(&mut self, stream: &Stream, fence: &Fence) {
+        self.report_graphs(stream);
+        self.activity.iter().for_each(|activity| activity.leave(fence.clone()));
     }
 }
 

@@ -107,7 +107,11 @@ pub(crate) struct CallLock<T> {
 pub(crate) struct CallGuard<'a, T> {
     holder: &'a AtomicUsize,
     value: MutexGuard<'a, T>,
+    /// What it adds to `CALL_LOCKS_HELD`.
+    count: usize,
 }
+
+const CALLED_BACK: Error = Error::Busy("the call into a backend from which this call came");
 
 thread_local! {
     /// Its address also tells this thread from others.
@@ -125,14 +129,23 @@ impl<T> CallLock<T> {
     }
 
     pub(crate) fn lock(&self) -> Result<CallGuard<'_, T>> {
+        self.lock_counting(1)
+    }
+
+    /// For a lock that comes before all others, and whose holder may wait as any caller does.
+    pub(crate) fn lock_first(&self) -> Result<CallGuard<'_, T>> {
+        if is_inside_backend_call() { Err(CALLED_BACK) } else { self.lock_counting(0) }
+    }
+
+    fn lock_counting(&self, count: usize) -> Result<CallGuard<'_, T>> {
         let thread = CALL_LOCKS_HELD.with(|held| std::ptr::from_ref(held).addr());
         if self.holder.load(Ordering::Relaxed) == thread {
-            return Err(Error::Busy("the call into a backend from which this call came"));
+            return Err(CALLED_BACK);
         }
         let value = lock(&self.value);
         self.holder.store(thread, Ordering::Relaxed);
-        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() + 1);
-        Ok(CallGuard { holder: &self.holder, value })
+        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() + count);
+        Ok(CallGuard { holder: &self.holder, value, count })
     }
 }
 
@@ -153,6 +166,6 @@ impl<T> DerefMut for CallGuard<'_, T> {
 impl<T> Drop for CallGuard<'_, T> {
     fn drop(&mut self) {
         self.holder.store(0, Ordering::Relaxed);
-        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() - 1);
+        CALL_LOCKS_HELD.set(CALL_LOCKS_HELD.get() - self.count);
     }
 }

@@ -1,6 +1,6 @@
 //! What registered pages cost in memory and in registrations.
 
-use moorage::backend::sim::Sim;
+use moorage::backend::sim::{Sim, SimRegistration};
 use moorage::{Access, Buffer, Pool, Result};
 
 use crate::registered::*;
@@ -93,5 +93,17 @@ fn many_small_buffers_share_their_keys() -> Result<()> {
         "{stats:?}"
     );
     rig.assert_keyed(&all);
+    Ok(())
+}
+
+#[test]
+fn keys_that_are_taken_only_for_loans_need_not_be_short() -> Result<()> {
+    let (_rig, pool) = address_only()?;
+    let (loan, ticket) = pool.alloc(GIB)?.lend(Access::REMOTE_READ)?;
+    assert!(loan.handle::<SimRegistration>().is_some());
+    complete(ticket);
+    drop(loan.wait()?);
+    let _all = Vec::from_iter((0..1000).map(|_| pool.alloc(MIB).unwrap()));
+    assert_eq!(pool.stats().registrations, 1);
     Ok(())
 }

@@ -120,7 +120,7 @@ fn a_warmed_pool_registers_nothing_more() -> Result<()> {
         pool.warm_up(ByteSize(256 * MIB))?;
         let calls = rig.sim.calls();
         let all = [1, 100 * MIB, 4 * KIB, 3 * MIB, 150 * MIB].map(|len| pool.alloc(len).unwrap());
-        assert_eq!((rig.sim.calls(), calls.of(Call::Register)), (calls.clone(), 1));
+        assert_eq!((rig.sim.calls(), calls.of(Call::Register)), (calls, 1));
         rig.assert_keyed(&all);
     }
     Ok(())
@@ -300,5 +300,46 @@ fn threads_keep_their_keys_while_another_trims() -> Result<()> {
     })?;
     drop(pool);
     assert_all_released(&rig.sim);
+    Ok(())
+}
+
+#[test]
+fn a_pool_that_always_has_a_loan_out_still_shrinks() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.builder().build()?;
+    pool.warm_up(ByteSize(256 * MIB))?;
+    let first = pool.alloc(4 * KIB)?.lend(WRITE)?;
+    assert_eq!(pool.set_limit(ByteSize(16 * MIB))?, 0);
+    let (second, _ticket) = pool.alloc(4 * KIB)?.lend(WRITE)?;
+    rig.put(first.0.descriptor(), 1)?;
+    complete(first.1);
+    drop(first.0);
+    assert_eq!(pool.trim()?, 254 * MIB);
+    rig.put(second.descriptor(), 1)
+}
+
+#[test]
+fn a_cached_block_passes_no_pin_on_to_its_next_owner() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.builder().build()?;
+    pool.warm_up(ByteSize(256 * MIB))?;
+    let (loan, ticket) = pool.alloc(4 * KIB)?.lend(WRITE)?;
+    complete(ticket);
+    drop(loan);
+    assert!(pool.alloc(4 * KIB)?.registration(DomainId(0)).is_some());
+    let _next = pool.alloc(4 * KIB)?;
+    assert!(pool.stats().cache_hits > 0);
+    assert_eq!(pool.trim()?, 254 * MIB);
+    Ok(())
+}
+
+#[test]
+fn a_trim_takes_no_preferred_key_from_a_live_buffer() -> Result<()> {
+    let rig = Rig::new();
+    let picky = rig.sim.domain_builder().name("picky").max_keys(1).build()?;
+    let pool = rig.builder().prefer(picky.domain()).build()?;
+    let [live, ..] = three_under_one_key(&pool);
+    assert_fails(pool.trim(), "picky");
+    assert!(live.refusals().is_empty() && live.registration(DomainId(1)).is_some());
     Ok(())
 }

@@ -118,3 +118,13 @@ fn a_pool_that_was_built_small_can_be_raised_far() -> Result<()> {
     assert!(sim.calls().of(moorage::backend::sim::Call::Reserve) < 8);
     Ok(())
 }
+
+#[test]
+fn a_budget_takes_idle_memory_from_closed_pools_too() -> Result<()> {
+    let budget = Budget::new(ByteSize(64 * MIB));
+    let buffer = on_host(Growth::Pages).budget(&budget).build()?.alloc(32 * MIB)?;
+    drop(buffer);
+    budget.set_limit(ByteSize(MIB))?;
+    assert_eq!(budget.used(), 0);
+    Ok(())
+}

@@ -133,6 +133,7 @@ fn a_registration_that_cannot_be_revoked_is_in_the_way_only_once_it_is_given_out
     assert!(buffer.registration(DomainId(1)).is_some());
     assert_eq!(obstacles(&pool).handles, 1);
     drop(buffer);
+    let _next_owner = pool.alloc(KIB)?;
     pool.suspend(Contents::Discard).map(drop)
 }
 
@@ -145,7 +146,7 @@ fn contents_that_cannot_be_kept_stay_where_they_are() -> Result<()> {
     let small = on_pinned(&rig.sim).limit(ByteSize(MIB)).build()?;
     let of_host = &moorage::Device::open("host")?.stream()?;
 
-    assert_fails(pool.suspend(Contents::Keep { store: &pool, stream }), "in itself");
+    assert_fails(pool.suspend(Contents::Keep { store: &pool, stream }), "could lose the contents");
     assert_fails(pool.suspend(Contents::Keep { store: &small, stream }), "out of memory");
     assert_fails(pool.suspend(Contents::Keep { store: &small, stream: of_host }), "cannot reach");
     let failure = rig.sim.fail_nth_of(Call::Copy, 0);
@@ -177,5 +178,65 @@ fn a_request_that_waits_is_told_that_the_pool_sleeps() -> Result<()> {
         drop(stall);
         assert_eq!(sleeper.join().unwrap(), Ok(4 * MIB));
     });
+    Ok(())
+}
+
+#[test]
+fn a_guard_that_is_forgotten_in_a_capture_hides_no_launch() -> Result<()> {
+    let (rig, graphs) = (Rig::new(), GraphPool::new());
+    let (pool, stream) = (rig.sleeper(), &rig.stream);
+    let mut buffer = pool.alloc(4 * MIB)?;
+    let forget = || buffer.use_on(stream).map(std::mem::forget);
+    let _graph = capture_in(&graphs, &rig.sim, stream, forget)?;
+    drop(buffer);
+    let _guard = graphs.launch_on(stream)?;
+    assert_eq!(obstacles(&pool).guards, 1);
+    Ok(())
+}
+
+#[test]
+fn a_launch_guard_from_before_the_capture_counts_too() -> Result<()> {
+    let (rig, graphs) = (Rig::new(), GraphPool::new());
+    let (pool, stream, other) = (rig.sleeper(), &rig.stream, rig.sim.stream()?);
+    let (mut buffer, guard) = (pool.alloc(4 * MIB)?, graphs.launch_on(&other)?);
+    let (graph, ()) = capture_in(&graphs, &rig.sim, stream, || buffer.fill(1, stream))?;
+    launch(&graph, &other)?;
+    assert_eq!(obstacles(&pool).guards, 1);
+    drop(guard);
+    pool.suspend(Contents::Discard)?;
+    assert_eq!(rig.sim.queued(&other), 0);
+    Ok(())
+}
+
+#[test]
+fn a_launch_with_no_guard_is_not_lost_with_its_stream() -> Result<()> {
+    for fails in [false, true] {
+        let rig = Rig::new();
+        let (pool, launcher) = (rig.sleeper(), rig.sim.stream()?);
+        let mut buffer = filled(&pool, 4 * MIB, 0, &launcher);
+        buffer.wait()?;
+        let (graph, ()) = capture(&rig.sim, &rig.stream, || buffer.fill(1, &rig.stream))?;
+        launch(&graph, &launcher)?;
+        let failure = fails.then(|| rig.sim.fail_nth_of(Call::Record, 0));
+        drop((launcher, failure));
+        // Other streams come and go meanwhile.
+        (0..8).try_for_each(|_| filled(&pool, KIB, 0, &rig.sim.stream()?).wait())?;
+        assert_eq!(pool.suspend(Contents::Discard).is_err(), fails);
+        rig.sim.finish_all();
+        assert_clean(&rig.sim);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stalled_stream_for_the_copy_times_out() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.builder().suspendable().patience(BRIEFLY).build()?;
+    let (_buffer, stall) = (pool.alloc(MIB)?, rig.sim.stall(&rig.stream));
+    assert_fails(pool.suspend(rig.keep()), "timed out");
+    drop(stall);
+    pool.suspend(rig.keep())?;
+    let _stall = rig.sim.stall(&rig.stream);
+    assert_fails(pool.resume(), "timed out");
     Ok(())
 }

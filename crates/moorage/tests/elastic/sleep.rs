@@ -4,6 +4,7 @@ use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{Budget, Contents, Growth};
 use moorage::region::DomainId;
 use moorage::stream::GraphPool;
+use moorage::typed::ShadowPool;
 use moorage::{Access, Buffer, ByteSize, Error, Pool, Result};
 
 use crate::capturing::*;
@@ -247,5 +248,43 @@ fn threads_either_finish_their_work_or_are_told_that_the_pool_sleeps() -> Result
     })?;
     drop(pool);
     assert_all_released(&rig.sim);
+    Ok(())
+}
+
+#[test]
+fn a_twin_cannot_be_read_while_its_pool_sleeps() -> Result<()> {
+    let stream = moorage::Device::open("host")?.stream()?;
+    let host = on_host(Growth::Pages).suspendable().build()?;
+    let mut shadows = ShadowPool::new(on_host(Growth::Pages).build()?, host.clone())?;
+    let object = shadows.alloc::<u64>(&stream)?;
+    *shadows.get_mut(object)? = 7;
+    // SAFETY: no slice is alive.
+    unsafe { host.suspend_unchecked(Contents::Discard) }?;
+    assert_eq!(shadows.get(object).map(drop), Err(Error::Suspended));
+    Ok(())
+}
+
+#[test]
+fn the_store_waits_for_its_pending_memory_as_for_any_request() -> Result<()> {
+    let rig = Rig::new();
+    let (pool, stream, busy) = (rig.sleeper(), &rig.stream, rig.sim.stream()?);
+    let _buffer = filled(&pool, 8 * MIB, 1, stream);
+    let store = on_pinned(&rig.sim).limit(ByteSize(8 * MIB)).build()?;
+    drop(filled(&store, 8 * MIB, 2, &busy));
+    assert_eq!(pool.suspend(Contents::Keep { store: &store, stream })?, 8 * MIB);
+    Ok(())
+}
+
+#[test]
+fn a_domains_callback_cannot_put_a_pool_to_sleep_or_wake_it() -> Result<()> {
+    let (other, (sender, outcomes)) = (Rig::new().sleeper(), std::sync::mpsc::channel());
+    let rig = Rig::with(Sim::new(), |card| {
+        let (other, sender) = (other.clone(), sender.clone());
+        let call_back = move |_| [other.suspend(Contents::Discard).map(drop), other.resume()];
+        card.on_deregister(move |span| sender.send(call_back(span)).unwrap())
+    });
+    drop(rig.sleeper().alloc(KIB)?);
+    assert_all_released(&rig.sim);
+    assert!(matches!(outcomes.try_recv(), Ok([Err(Error::Busy(_)), Err(Error::Busy(_))])));
     Ok(())
 }

@@ -1,8 +1,12 @@
 //! Waking when memory is short or a call fails.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
 use moorage::backend::sim::{Call, Sim};
-use moorage::pool::{Budget, Growth};
-use moorage::{ByteSize, Limit, Result};
+use moorage::pool::{Budget, Contents, Growth};
+use moorage::{Access, ByteSize, Limit, Result};
 
 use crate::registered::*;
 use crate::sleep::{assert_numbered, numbered};
@@ -93,5 +97,63 @@ fn waking_a_pool_that_is_awake_does_nothing() -> Result<()> {
     let calls = rig.sim.calls();
     pool.resume()?;
     assert_eq!(rig.sim.calls(), calls);
+    Ok(())
+}
+
+#[test]
+fn another_stream_can_copy_back_if_the_first_has_failed() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.sleeper();
+    let buffers = numbered(&rig, &pool);
+    pool.suspend(rig.keep())?;
+    let _failure = rig.sim.fail_nth_of(Call::Record, 0);
+    assert!(pool.resume().is_err() && pool.resume().is_err());
+    pool.resume_on(&rig.sim.stream()?)?;
+    assert_numbered(&rig, &buffers);
+    Ok(())
+}
+
+#[test]
+fn pages_that_a_failed_copy_may_still_touch_stay_and_are_reported() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.sleeper();
+    let _buffer = pool.alloc(8 * MIB)?;
+    // The first event is for the stream's earlier work.
+    let _failure = rig.sim.fail_nth_of(Call::Record, 1);
+    assert!(pool.suspend(rig.keep()).is_err() && !pool.is_suspended());
+    assert_fails(pool.suspend(Contents::Discard), "a stream that has failed");
+    assert_eq!(pool.reserved(), 8 * MIB);
+    assert_clean(&rig.sim);
+    Ok(())
+}
+
+#[test]
+fn a_domain_with_fewer_keys_to_spare_does_without_the_nested_ones() -> Result<()> {
+    let rig = Rig::with(Sim::new(), |card| card.max_keys(3));
+    let (pool, rival) = (rig.sleeper(), rig.builder().build()?);
+    let wide = pool.alloc(60 * MIB)?;
+    wide.describe(Access::REMOTE_READ)?;
+    let apart = pool.alloc(2 * MIB)?;
+    drop(wide);
+    let inside = [48 * MIB, 8 * MIB, 4 * MIB].map(|len| pool.alloc(len).unwrap());
+    pool.suspend(Contents::Discard)?;
+    let _takes_a_key = rival.alloc(KIB)?;
+    pool.resume()?;
+    rig.assert_keyed(inside.iter().chain([&apart]));
+    Ok(())
+}
+
+#[test]
+fn a_domain_that_panics_during_the_wake_leaves_the_pool_asleep_with_its_contents() -> Result<()> {
+    let (rig, domain) =
+        (Rig::new(), Arc::new(PlainDomain { overlaps: true, ..PlainDomain::default() }));
+    let pool = rig.builder().require(domain.clone()).suspendable().build()?;
+    let buffers = numbered(&rig, &pool);
+    pool.suspend(rig.keep())?;
+    domain.panics_once.store(true, SeqCst);
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.resume())).is_err() && pool.is_suspended());
+    pool.resume()?;
+    assert_numbered(&rig, &buffers);
+    assert_eq!(pool.reserved(), rig.sim.device_bytes());
     Ok(())
 }

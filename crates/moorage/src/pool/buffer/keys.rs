@@ -2,14 +2,26 @@
 
 use super::Buffer;
 use crate::error::{Refusal, Result};
-use crate::pool::growth::{Given, Keyed};
+use crate::pool::growth::{ExtentRecord, Given};
 use crate::pool::heap::run_of_span;
 use crate::region::{Access, Descriptor, DomainId, Domains, Region, Registration};
 
+/// For how long a buffer gives out its keys.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Term {
+    Loan,
+    Life,
+}
+
 impl Buffer {
-    /// What it has given out, if its pool has registered pages.
-    fn given(&self) -> Option<&Given> {
-        self.lease.given.as_deref().filter(|_| !self.is_empty())
+    /// Where it notes the keys that it is about to give out, if its pool has registered pages.
+    fn given(&self, term: Term) -> Option<&Given> {
+        let given = self.lease.given.as_deref().filter(|_| !self.is_empty())?;
+        self.lease.keep_from_caches();
+        if term == Term::Life {
+            self.lease.engine.extents().note_lasting_pin();
+        }
+        Some(given)
     }
 
     /// Its segment, if that is a registered allocation of the driver's.
@@ -19,28 +31,28 @@ impl Buffer {
     }
 
     #[inline]
-    fn region(&self) -> Option<&Region> {
-        self.lease.region.as_deref().or_else(|| self.region_of_pages())
+    pub(super) fn region(&self, term: Term) -> Option<&Region> {
+        self.lease.region.as_deref().or_else(|| self.region_of_pages(term))
     }
 
     #[inline(never)]
-    fn region_of_pages(&self) -> Option<&Region> {
+    fn region_of_pages(&self, term: Term) -> Option<&Region> {
         let engine = &self.lease.engine;
-        let (given, activity) = (self.given()?, engine.settings().activity.as_deref());
+        let (given, activity) = (self.given(term)?, engine.settings().activity.as_deref());
         engine
             .is_here()
             .then(|| given.region(engine.extents(), &run_of_span(self.span()), activity))?
     }
 
-    fn extent(&self) -> Option<&Keyed> {
-        let (given, engine) = (self.given()?, &self.lease.engine);
+    fn extent(&self) -> Option<&ExtentRecord> {
+        let (given, engine) = (self.given(Term::Life)?, &self.lease.engine);
         engine.is_here().then(|| given.extent(engine.extents(), &run_of_span(self.span())))?
     }
 
     /// Its handle of a backend's type, which has the transport's own keys. See
     /// [`registration`](Self::registration).
     pub fn handle<R: Registration>(&self) -> Option<&R> {
-        self.region()?.handle()
+        self.region(Term::Life)?.handle()
     }
 
     /// Its handle in one of the pool's domains. Constant time, but for the first call on a buffer of
@@ -51,7 +63,7 @@ impl Buffer {
     /// during the sleep, and a new object after it.
     #[inline]
     pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
-        self.region()?.registration(id)
+        self.region(Term::Life)?.registration(id)
     }
 
     /// Its pool's domains, unless the pool has none or is asleep, or the buffer is empty.
@@ -69,15 +81,13 @@ impl Buffer {
     /// yourself, with a [`Ticket`](crate::Ticket) whose fence you give to
     /// [`hold_until`](Self::hold_until). The keys last as a [`registration`](Self::registration) does.
     pub fn describe(&self, access: Access) -> Result<Descriptor> {
-        self.lease.engine.extents().note_lasting_pin();
-        self.describe_for_now(access)
+        self.describe_for(Term::Life, access)
     }
 
-    /// As [`describe`](Self::describe), for a caller that will [take the keys back](Self::take_back_keys).
-    pub(super) fn describe_for_now(&self, access: Access) -> Result<Descriptor> {
+    pub(super) fn describe_for(&self, term: Term, access: Access) -> Result<Descriptor> {
         let (engine, span) = (&self.lease.engine, self.span());
         engine.check_awake()?;
-        match (self.segment(), self.given()) {
+        match (self.segment(), self.given(term)) {
             (Some(segment), _) => segment.describe(span, access),
             (None, Some(given)) => {
                 engine.check_here()?;
@@ -94,10 +104,5 @@ impl Buffer {
     /// Whether it has given out keys that a trim must leave alone.
     pub(super) fn has_given_keys(&mut self) -> bool {
         self.lease.given.as_mut().is_some_and(|given| given.is_pinned())
-    }
-
-    /// Takes back the keys that it gave out only for a loan, which is over.
-    pub(super) fn take_back_keys(&mut self) {
-        self.lease.given.iter_mut().for_each(|given| given.release(std::iter::empty()));
     }
 }

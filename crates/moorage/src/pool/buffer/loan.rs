@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::keys::Term;
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
@@ -66,9 +67,9 @@ impl Buffer {
         // This keeps the pool awake until the loan's fence does.
         let starting = self.activity().map(Activity::enter).transpose()?;
         let is_shared = self.exporter().is_some() && access != Access::LOCAL && !self.is_empty();
-        let mut descriptor = match self.describe_for_now(access) {
+        let mut descriptor = match self.describe_for(Term::Loan, access) {
             Err(cause) if is_shared && cause == Descriptor::unexposed(access) => {
-                self.describe_for_now(Access::LOCAL)?.with_access(access)
+                self.describe_for(Term::Loan, Access::LOCAL)?.with_access(access)
             }
             described => described?,
         };
@@ -86,7 +87,7 @@ impl Buffer {
 
     fn after_loan(mut self, had_given_keys: bool) -> Self {
         if !had_given_keys {
-            self.take_back_keys();
+            self.lease.take_back_keys();
         }
         self
     }
@@ -109,7 +110,7 @@ impl Loan {
 
     /// As [`Buffer::handle`], with a key that lasts as long as the loan.
     pub fn handle<R: Registration>(&self) -> Option<&R> {
-        self.0.buffer.handle()
+        self.0.buffer.region(Term::Loan)?.handle()
     }
 
     /// How many mappings of it other processes have. A process that has ended has none. The buffer

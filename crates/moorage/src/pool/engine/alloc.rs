@@ -209,8 +209,6 @@ impl Engine {
         }
         self.origin.check()?;
         self.check_awake()?;
-        // Memory that will not go is counted as lost, and the request may still fit.
-        let _ = self.shed();
         self.accounts.check_possible(want.need.size)?;
         if self.is_gated() {
             return Ok(None);
@@ -282,7 +280,7 @@ impl Engine {
             };
         }
         drop(own);
-        self.keyed(lease.map(Leased::new), want)
+        self.with_extent(lease.map(Leased::new), want)
     }
 
     /// If this thread has an arena of its own, grows the base by enough for it to borrow.

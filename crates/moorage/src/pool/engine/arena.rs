@@ -134,7 +134,8 @@ impl Arena {
         if want.need.is_reserve {
             return Some(self.free_at_once(lease, want.need.size));
         }
-        (lease.class, lease.size, lease.len) = (want.class as u32, want.need.size, want.len);
+        lease.set_class(want.class);
+        (lease.size, lease.len) = (want.need.size, want.len);
         if engine.settings.keyed {
             lease.region = self.heap.key_at(address).cloned();
         }
@@ -151,7 +152,8 @@ impl Arena {
     fn free_at_once(&mut self, mut lease: Box<Lease>, size: usize) -> Box<Lease> {
         lease.size = size;
         self.free(&mut lease);
-        (lease.class, lease.size, lease.len) = (UNCACHED as u32, 0, 0);
+        lease.set_class(UNCACHED);
+        (lease.size, lease.len) = (0, 0);
         self.empty_buffers += 1;
         lease
     }
@@ -168,7 +170,7 @@ impl Arena {
 
     /// As [`free`](Self::free), with the `fences` that ending its uses gave.
     pub(super) fn free_behind(&mut self, lease: &mut Lease, fences: FenceSet) {
-        lease.given.iter_mut().for_each(|given| given.release(fences.unfinished()));
+        lease.given.iter_mut().for_each(|given| _ = given.release(fences.unfinished()));
         match lease.place {
             Some(place) => self.heap.free_behind(place, lease.size, fences),
             None => self.empty_buffers -= 1,

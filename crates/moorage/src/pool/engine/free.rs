@@ -45,7 +45,12 @@ pub(super) fn free(mut lease: Box<Lease>) {
 #[inline(never)]
 fn free_otherwise(mut lease: Box<Lease>) {
     if lease.class() == UNCACHED {
-        return free_to_heap(lease);
+        if lease.given.is_some() && lease.uses.end_if_simple() {
+            lease.take_back_keys();
+        }
+        if lease.class() == UNCACHED {
+            return free_to_heap(lease);
+        }
     }
     if lease.uses.end_if_simple() {
         let Some(refused) = offer_to_cache(lease, Cache::try_keep) else { return };

@@ -15,6 +15,12 @@ struct Claim<'a> {
     pages: Vec<ClaimedPages>,
 }
 
+impl Claim<'_> {
+    fn runs(&self) -> Runs {
+        self.pages.iter().map(|pages| pages.run.clone()).collect()
+    }
+}
+
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if let Ok(mut base) = self.engine.arenas.base().lock() {
@@ -69,20 +75,26 @@ impl Engine {
         spared: Range<u64>,
         effort: Effort,
     ) -> Result<usize> {
-        let mut held = paging.held(&self.accounts);
-        held.add(spared);
+        // This saves a look at every key, which an overdrawn pool would take for each request.
+        let page = paging.ranges.page() as u64;
+        if !self.arenas.base().lock()?.heap.has_idle_pages(page, &Runs::default(), effort) {
+            return Ok(0);
+        }
+        let mut unmovable = paging.unmovable(&self.accounts);
+        unmovable.add(spared);
         let (before, mut outcome) = (self.reserved(), Ok(()));
         // A key that would not go keeps a whole run, whose other pages the next round gives back.
         loop {
             let left = wanted.saturating_sub(before - self.reserved());
-            let mut claim = self.claim(paging, left, &held, effort)?;
-            let leaving = claim.pages.iter().map(|pages| pages.run.clone()).collect();
+            let mut claim = self.claim(paging, left, &unmovable, effort)?;
+            let leaving = claim.runs();
             if let Some(registrar) = &mut paging.registrar {
                 // SAFETY: the claim keeps blocks off the pages.
-                let uncovered = unsafe { registrar.uncover(&leaving, &mut held, &self.accounts) };
+                let uncovered =
+                    unsafe { registrar.uncover(&leaving, &mut unmovable, &self.accounts) };
                 outcome = outcome.and(uncovered);
             }
-            let free_of_keys = claim.pages.extract_if(.., |pages| !held.overlaps(&pages.run));
+            let free_of_keys = claim.pages.extract_if(.., |pages| !unmovable.overlaps(&pages.run));
             outcome = outcome.and(self.decommit(paging, free_of_keys.collect()));
             if claim.pages.is_empty() {
                 break;
@@ -90,6 +102,23 @@ impl Engine {
         }
         self.quarantine_stuck_pages(paging)?;
         self.report_release(outcome.map(|()| before - self.reserved()))
+    }
+
+    /// Sees to it that the idle pages which pins have kept can go once those have ended.
+    pub(super) fn retire_extents_over_idle_pages(&self) -> Result<()> {
+        if self.settings.page_under_extents.is_none() {
+            return Ok(());
+        }
+        let mut grower = self.grower.lock()?;
+        let Some(paging) = grower.as_mut().and_then(|it| it.backing.paging()) else {
+            return Ok(());
+        };
+        let claim = self.claim(paging, usize::MAX, &paging.stuck(), Effort::Thorough)?;
+        if let Some(registrar) = paging.registrar.as_mut().filter(|_| !claim.pages.is_empty()) {
+            // SAFETY: the claim keeps blocks off the pages.
+            unsafe { registrar.retire_over(&claim.runs(), &self.accounts) };
+        }
+        Ok(())
     }
 
     fn claim(
@@ -104,7 +133,7 @@ impl Engine {
     }
 
     fn decommit(&self, paging: &mut Paging, claimed: Vec<ClaimedPages>) -> Result<()> {
-        let sizes: Vec<_> = claimed.iter().map(|it| paging.ranges.held_in(&it.run)).collect();
+        let sizes: Vec<_> = claimed.iter().map(|it| paging.ranges.reserved_in(&it.run)).collect();
         let released = self.accounts.release_each(sizes.into_iter().zip(claimed), |claimed| {
             // SAFETY: the pages were free and had no mark, the claim keeps blocks off them, and they
             // have no key. The heap gives up large pages only whole.

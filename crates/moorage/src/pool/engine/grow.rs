@@ -216,7 +216,7 @@ impl Engine {
             return Ok(None);
         }
         let place = Runs::from_iter([plan.place.clone()]);
-        let has_idle = |base: &Arena| base.heap.has_idle_pages(page, &place);
+        let has_idle = |base: &Arena| base.heap.has_idle_pages(page, &place, Effort::Quick);
         let excess = self.excess(watermark, need, plan.cost(), occasion, has_idle)?;
         let takes_steps = pages.paging.registrar.is_some() && !is_in_turn;
         let step = if takes_steps { self.extents().step_for(self.reserved()) } else { 0 };

@@ -18,7 +18,7 @@ impl Engine {
     /// Passes on a block that was just placed, once it lies within an extent. If a domain has run out,
     /// the block goes back, and the request must look further.
     #[inline]
-    pub(super) fn keyed(
+    pub(super) fn with_extent(
         self: &Arc<Self>,
         placed: Option<Leased>,
         want: &Want,
@@ -53,7 +53,8 @@ impl Engine {
             return Ok(leased);
         }
         // If a domain panics, the block must not reach a cache, which would hand it out as it is.
-        let class = std::mem::replace(&mut leased.class, UNCACHED as u32);
+        let class = leased.class();
+        leased.set_class(UNCACHED);
         let block = leased.address.0 as u64..(leased.address.0 + want.need.size) as u64;
         let covered = with_backing(&|backing| {
             self.check_awake()?;
@@ -63,7 +64,7 @@ impl Engine {
         });
         match covered {
             Ok(()) => {
-                leased.class = class;
+                leased.set_class(class);
                 Ok(leased)
             }
             Err(cause) => self.unplace(leased, want).and(Err(cause)),

@@ -3,11 +3,12 @@
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::Engine;
 use super::free::free;
 use crate::memory::Address;
-use crate::pool::cache::{Cacheable, UNCACHED};
+use crate::pool::cache::{Cacheable, UNCACHED, class_of};
 use crate::pool::growth::Given;
 use crate::pool::heap::Place;
 use crate::region::Region;
@@ -21,7 +22,8 @@ use crate::stream::{Timeline, Uses};
 #[repr(C, align(64))]
 pub(in crate::pool) struct Lease {
     pub(in crate::pool) engine: Arc<Engine>,
-    pub(in crate::pool) class: u32,
+    /// It is atomic only for [`keep_from_caches`](Self::keep_from_caches).
+    class: AtomicU32,
     /// The number of the arena that has the block.
     arena: u32,
     /// The bytes of the block.
@@ -45,7 +47,7 @@ impl Lease {
     pub(super) fn new(engine: &Arc<Engine>, arena: usize) -> Box<Self> {
         Box::new(Self {
             engine: Arc::clone(engine),
-            class: UNCACHED as u32,
+            class: AtomicU32::new(UNCACHED as u32),
             arena: arena as u32,
             size: 0,
             len: 0,
@@ -59,7 +61,33 @@ impl Lease {
 
     #[inline(always)]
     pub(super) fn class(&self) -> usize {
-        self.class as usize
+        self.class.load(Relaxed) as usize
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn set_class(&mut self, class: usize) {
+        *self.class.get_mut() = class as u32;
+    }
+
+    /// For a buffer that gives out its keys. A cache would pass its pin on to the next owner.
+    pub(in crate::pool) fn keep_from_caches(&self) {
+        self.class.store(UNCACHED as u32, Relaxed);
+    }
+
+    /// Takes back the keys that its buffer gave out, as of its last use, and lets caches have it again.
+    #[cold]
+    pub(in crate::pool) fn take_back_keys(&mut self) {
+        if self.release_keys() {
+            let class = class_of(self.size, self.engine.settings.alignment.ilog2());
+            self.set_class(class.unwrap_or(UNCACHED));
+        }
+    }
+
+    /// Returns whether there were any.
+    #[inline(always)]
+    fn release_keys(&mut self) -> bool {
+        let last = self.uses.last().into_iter().map(|last| last.clone().into());
+        self.given.as_mut().is_some_and(|given| given.release(last))
     }
 
     #[inline(always)]
@@ -71,9 +99,7 @@ impl Lease {
     #[inline(always)]
     pub(super) fn vacate(&mut self) {
         (self.place, self.region) = (None, None);
-        if let Some(given) = &mut self.given {
-            given.release(self.uses.last().into_iter().map(|last| last.clone().into()));
-        }
+        self.release_keys();
         self.uses.forget_last();
     }
 

@@ -73,7 +73,11 @@ impl Engine {
             return Ok(0);
         }
         self.reclaim_all()?;
-        self.with_backing(|backing| self.give_back_from(backing, self.overdraft()))
+        let released = self.with_backing(|backing| self.give_back_from(backing, self.overdraft()));
+        if self.overdraft() > 0 {
+            self.retire_extents_over_idle_pages()?;
+        }
+        released
     }
 }
 
@@ -83,7 +87,9 @@ impl Rivals {
         let pools = self.pools();
         pools.iter().try_for_each(|pool| pool.origin.check())?;
         pools.iter().for_each(|pool| pool.gate_if_overdrawn());
-        pools.iter().map(Engine::heed_limits).fold(Ok(0), sum)
+        // An open pool sees to the closed ones.
+        let of_closed = if pools.is_empty() { lifecycle::collect_closed() } else { 0 };
+        pools.iter().map(Engine::heed_limits).fold(Ok(of_closed), sum)
     }
 }
 

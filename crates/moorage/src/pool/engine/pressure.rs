@@ -160,7 +160,7 @@ impl Engine {
             let mut base = self.arenas.base().lock()?;
             let lease = self.settings.reuses.then(|| base.place(self, want, Effort::Quick));
             drop(base);
-            self.keyed(lease.flatten().map(Leased::new), want)
+            self.with_extent(lease.flatten().map(Leased::new), want)
         })
     }
 

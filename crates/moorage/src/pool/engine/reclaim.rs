@@ -167,6 +167,9 @@ impl Engine {
     pub(in crate::pool) fn trim(&self, keep: usize) -> Result<usize> {
         self.reclaim_all()?;
         let released = self.give_back_beyond(keep);
+        if self.reserved() > keep {
+            self.retire_extents_over_idle_pages()?;
+        }
         sum(released, self.shed_own())
     }
 

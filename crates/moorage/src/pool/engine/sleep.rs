@@ -18,7 +18,7 @@ use crate::share::Exporter;
 use crate::stream::{Activity, Stream};
 use crate::sync::Deadline;
 
-/// Contents are kept in buffers of at most this size, which any store can supply.
+/// Contents are kept in buffers of at most this size, so that a store by segments can reuse them.
 const LARGEST_COPY: u64 = 256 << 20;
 /// A smaller hole is quicker to copy than to go around.
 const LEAST_SKIPPED: usize = 256 << 10;
@@ -42,13 +42,12 @@ enum Direction {
     Back,
 }
 
-/// Lets the pool work again when it is dropped, unless it is forgotten.
-struct Drowsy<'a>(&'a Arc<Engine>, &'a Activity);
+/// A pool on its way to sleep. Unless this is forgotten, it does not get there.
+struct Attempt<'a>(&'a Engine);
 
-impl Drop for Drowsy<'_> {
+impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        self.1.open();
-        self.0.remove_gate();
+        self.0.reopen();
     }
 }
 
@@ -70,6 +69,12 @@ impl Engine {
         })
     }
 
+    /// Lets requests and uses in again.
+    fn reopen(&self) {
+        self.settings.activity.iter().for_each(|activity| activity.open());
+        self.remove_gate();
+    }
+
     fn with_paging<T>(&self, work: impl FnOnce(&mut Paging) -> Result<T>) -> Result<T> {
         self.with_backing(|backing| work(backing.paging().ok_or(Error::ShutDown)?))
     }
@@ -85,21 +90,27 @@ impl Engine {
         keep: Option<(&Arc<Engine>, &Stream)>,
     ) -> Result<usize> {
         let activity = self.activity()?;
-        let mut state = self.sleep.lock()?;
+        let mut state = self.sleep.lock_first()?;
         if state.is_some() {
             return Err(Error::Suspended);
         }
         keep.map_or(Ok(()), |(store, stream)| self.check_can_keep(store, stream))?;
         activity.close().map_err(|obstacles| self.cannot_suspend(obstacles))?;
         self.add_gate();
-        let drowsy = Drowsy(self, activity);
+        let attempt = Attempt(self);
         self.notify();
         let patience = self.settings.patience;
         if !activity.wait(Deadline::after(patience))? {
             return Err(Error::Timeout { what: "work on the pool's buffers", after: patience });
         }
+        keep.map_or(Ok(()), |(_, stream)| self.await_earlier_work(stream))?;
         self.reclaim_all()?;
-        self.check_no_handle_or_late_ticket(activity)?;
+        // No handle is given out from now on. A ticket can still have come, by `hold_until`.
+        let handles = self.extents().all().iter().filter(|it| it.has_irrevocable_handle()).count();
+        let obstacles = Obstacles { handles, ..activity.close().err().unwrap_or_default() };
+        if obstacles != Obstacles::default() {
+            return Err(self.cannot_suspend(obstacles));
+        }
         let (reserved, lost) = self.with_paging(|_| Ok((self.reserved(), self.accounts.lost())))?;
         // Idle pages that would not go by themselves go with the rest, unless they are quarantined.
         let idle = self.give_back_beyond(0).err().filter(|_| self.accounts.lost() > lost);
@@ -107,7 +118,7 @@ impl Engine {
         let mut kept = keep.map(|(store, stream)| self.make_room_in(store, stream)).transpose()?;
         let released = self.with_paging(|paging| {
             kept.iter_mut().try_for_each(|kept| self.copy(kept, Direction::Out, paging))?;
-            std::mem::forget(drowsy);
+            std::mem::forget(attempt);
             *state = Some(Asleep { kept });
             self.generation.store(new_generation(), SeqCst);
             // SAFETY: no work is left, none is let in, and the caller speaks for the CPU.
@@ -120,24 +131,22 @@ impl Engine {
         released.and_then(|released| idle.map_or(Ok(released), Err))
     }
 
-    fn check_can_keep(self: &Arc<Self>, store: &Arc<Self>, stream: &Stream) -> Result<()> {
-        if Arc::ptr_eq(self, store) {
-            return Err(Error::invalid("store", "a pool cannot keep its contents in itself"));
+    fn check_can_keep(&self, store: &Self, stream: &Stream) -> Result<()> {
+        if store.settings.activity.is_some() {
+            return Err(Error::invalid(
+                "store",
+                "it is `suspendable`, and so could lose the contents",
+            ));
         }
         stream.check()?;
         stream.refuse_capture()?;
         [self, store].iter().try_for_each(|pool| stream.check_copies(pool.settings.memory))
     }
 
-    /// For a pool that gives out no more handles, and whose caches have let go of theirs.
-    fn check_no_handle_or_late_ticket(&self, activity: &Activity) -> Result<()> {
-        let handles = self.extents().all().iter().filter(|it| it.is_held_by_handle()).count();
-        match activity.close() {
-            Ok(()) if handles == 0 => Ok(()),
-            late => {
-                Err(self.cannot_suspend(Obstacles { handles, ..late.err().unwrap_or_default() }))
-            }
-        }
+    /// The copies are awaited under the growth lock and without end, so nothing may be ahead of them.
+    fn await_earlier_work(&self, stream: &Stream) -> Result<()> {
+        let (what, after) = ("the stream that is to copy the contents", self.settings.patience);
+        stream.fence()?.wait_timeout(after)?.then_some(()).ok_or(Error::Timeout { what, after })
     }
 
     fn cannot_suspend(&self, obstacles: Obstacles) -> Error {
@@ -166,17 +175,13 @@ impl Engine {
     /// Copies what is still mapped, and waits for that.
     fn copy(&self, kept: &mut Kept, direction: Direction, paging: &mut Paging) -> Result<()> {
         let (stream, memory) = (&kept.stream, self.settings.memory);
-        stream.check()?;
-        stream.refuse_capture()?;
         let enqueued = kept.copies.iter_mut().try_for_each(|(run, block)| {
-            let (store, address) = (Arc::clone(&block.engine), block.address);
-            store.settings.activity.iter().for_each(|activity| block.uses.report_to(activity));
+            let (of_store, address) = (block.engine.settings.memory, block.address);
             let _guard = block.uses.write_on(stream, false)?;
             paging.ranges.mapped().within(run.clone()).try_for_each(|part| {
                 let (len, offset) = (size_of_run(&part), (part.start - run.start) as usize);
                 let own = Span { address: Address(part.start as usize), len, memory };
-                let copy =
-                    Span { address: address.offset(offset), len, memory: store.settings.memory };
+                let copy = Span { address: address.offset(offset), len, memory: of_store };
                 let (target, source) =
                     if direction == Direction::Out { (copy, own) } else { (own, copy) };
                 // SAFETY: the guard keeps the copy. The growth lock keeps the pages mapped until the
@@ -192,11 +197,20 @@ impl Engine {
         stream.synchronize().inspect_err(|_| paging.abandon()).and(enqueued)
     }
 
-    /// Wakes the pool, if it is asleep.
-    pub(in crate::pool) fn resume(self: &Arc<Self>) -> Result<()> {
-        let activity = self.activity()?;
-        let mut state = self.sleep.lock()?;
+    /// Wakes the pool, if it is asleep. `stream` replaces the one that copied its contents out.
+    pub(in crate::pool) fn resume(self: &Arc<Self>, stream: Option<&Stream>) -> Result<()> {
+        self.activity()?;
+        let mut state = self.sleep.lock_first()?;
         let Some(Asleep { kept }) = &mut *state else { return Ok(()) };
+        if let Some(kept) = kept {
+            if let Some(stream) = stream {
+                kept.copies
+                    .iter()
+                    .try_for_each(|(_, it)| self.check_can_keep(&it.engine, stream))?;
+                kept.stream = stream.clone();
+            }
+            self.await_earlier_work(&kept.stream)?;
+        }
         // What was dropped meanwhile needs no memory. A failure only leaves more to wake.
         let _ = self.trim(0);
         let mut wake = || {
@@ -220,7 +234,7 @@ impl Engine {
             return Err(self.explain(shortage.into(), &Want::reserve(self.accounts.asleep(), 1)));
         }
         let copies = state.take();
-        drop(Drowsy(self, activity));
+        self.reopen();
         drop((state, copies));
         event!(debug, reserved = self.reserved(), "a pool woke");
         Ok(())

@@ -60,7 +60,7 @@ impl Initialiser {
             };
             lock(&self.prepared).in_segment(segment).insert(address);
         }
-        block.lease.class = CLASS as u32;
+        block.lease.set_class(CLASS);
         Ok(())
     }
 }

@@ -18,7 +18,7 @@ mod watermark;
 
 pub(super) use self::accounts::{Accounts, Shortage};
 pub(super) use self::grid::Grid;
-pub(super) use self::keys::{Extents, Given, Keyed, Registrar};
+pub(super) use self::keys::{ExtentRecord, Extents, Given, Registrar};
 pub(super) use self::pages::Pages;
 pub(super) use self::paging::Paging;
 pub(super) use self::ranges::Ranges;

@@ -33,8 +33,8 @@ impl Paging {
     }
 
     /// The runs that cannot go back now, even where they are idle.
-    pub(in crate::pool) fn held(&self, accounts: &Accounts) -> Runs {
-        let of_keys = self.registrar.as_ref().map(|it| it.held(accounts)).unwrap_or_default();
+    pub(in crate::pool) fn unmovable(&self, accounts: &Accounts) -> Runs {
+        let of_keys = self.registrar.as_ref().map(|it| it.unmovable(accounts)).unwrap_or_default();
         of_keys.iter().chain(self.abandoned.iter()).chain(self.ranges.doubtful()).collect()
     }
 
@@ -115,7 +115,11 @@ impl Paging {
         // SAFETY: the caller's promise, and the pages that a key still covers are spared.
         let released = unsafe { self.ranges.sleep(&self.stuck(), accounts) };
         accounts.note_asleep(self.ranges.bytes_asleep());
-        ended.and(released)
+        let stuck =
+            Error::Busy("a key that could not be ended, or a copy on a stream that has failed");
+        ended
+            .and(released)
+            .and_then(|it| if self.ranges.mapped().len() == 0 { Ok(it) } else { Err(stuck) })
     }
 
     /// Maps all pages again, has `restore` fill them, and registers them. On failure the pool is

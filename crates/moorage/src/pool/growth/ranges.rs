@@ -138,7 +138,7 @@ impl Ranges {
     }
 
     /// The bytes of a committed run that count as held from the driver.
-    pub(in crate::pool) fn held_in(&self, run: &Range<u64>) -> usize {
+    pub(in crate::pool) fn reserved_in(&self, run: &Range<u64>) -> usize {
         self.asleep.outside(run.clone()).iter().map(size_of_run).sum()
     }
 
@@ -157,11 +157,11 @@ impl Ranges {
     /// They are whole large pages, and all or nothing of a doubtful run. Nothing uses them any more,
     /// and no key covers them.
     pub(in crate::pool) unsafe fn decommit(&mut self, run: &Range<u64>) -> Result<()> {
-        let held = self.asleep.outside(run.clone());
+        let reserved = self.asleep.outside(run.clone());
         self.lose(run);
         let range = self.range_at(run.start)?;
         // SAFETY: the caller's promise.
-        held.iter().try_for_each(|part| unsafe { range.decommit(part) })?;
+        reserved.iter().try_for_each(|part| unsafe { range.decommit(part) })?;
         range.committed -= size_of_run(run);
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::accounts::{Accounts, Shortage};
 use super::grid::Grid;
 use super::headroom::spare_after;
-use super::keys::Keyed;
+use super::keys::ExtentRecord;
 use super::paging::Paging;
 use crate::error::{Error, Result, round_up};
 use crate::memory::{Address, Chunk, MemoryType, Source, Span};
@@ -216,7 +216,7 @@ impl Segments {
                 charge.spend(size);
                 accounts.count_registrations(region.registrations().count());
                 if !self.domains.is_empty() {
-                    accounts.extents.insert(Keyed::of(&region, true));
+                    accounts.extents.insert(ExtentRecord::of(&region, true));
                 }
                 Ok(region)
             }
@@ -242,7 +242,7 @@ impl Segments {
         }
         if let Some(paging) = &mut self.paging {
             let runs = idle.iter().map(|(region, _)| run_of_span(region.span()));
-            let runs: Vec<_> = runs.map(|run| (paging.ranges.held_in(&run), run)).collect();
+            let runs: Vec<_> = runs.map(|run| (paging.ranges.reserved_in(&run), run)).collect();
             // SAFETY: each is a segment of these pages that has no block and no mark.
             return accounts
                 .release_each(runs, |run| unsafe { paging.unmap_segment(&run, accounts) });

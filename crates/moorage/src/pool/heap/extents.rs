@@ -176,8 +176,8 @@ impl<K: Clone> Heap<K> {
         std::iter::once(ranges.top()).chain(large).map_while(runs_of).flatten()
     }
 
-    pub(in crate::pool) fn has_idle_pages(&self, page: u64, spared: &Runs) -> bool {
-        self.idle_pages(page, spared, Effort::Quick).next().is_some()
+    pub(in crate::pool) fn has_idle_pages(&self, page: u64, spared: &Runs, effort: Effort) -> bool {
+        self.idle_pages(page, spared, effort).next().is_some()
     }
 
     /// Claims `wanted` bytes of idle pages outside `spared`, or as many as there are.

@@ -75,8 +75,8 @@ impl KeyWatch {
             return KeyChanges::default();
         }
         let (mut gone, mut added) = (std::mem::take(&mut self.known), Vec::new());
-        for keyed in pool.iter().flat_map(|pool| pool.extents().all()) {
-            let extent = Extent { span: keyed.span, keyring: Arc::clone(&keyed.keyring) };
+        for record in pool.iter().flat_map(|pool| pool.extents().all()) {
+            let extent = Extent { span: record.span, keyring: Arc::clone(&record.keyring) };
             if gone.remove(&extent.generation()).is_none() {
                 added.push(extent.clone());
             }

@@ -11,10 +11,11 @@ pub enum Contents<'a> {
     Discard,
     /// They are copied out, and back when the pool wakes.
     Keep {
-        /// The pool that holds them meanwhile, usually one of pinned memory. Its buffers are dropped
+        /// The pool that holds them meanwhile, usually one of pinned memory, and not one that can sleep. Its buffers are dropped
         /// after waking, so it serves the next sleep with no driver call unless you trim it.
         store: &'a Pool,
-        /// The stream that makes both copies. It must still be usable when the pool wakes.
+        /// The stream that makes both copies. It must still be usable when the pool wakes, unless that is
+        /// by [`resume_on`](Pool::resume_on).
         stream: &'a Stream,
     },
 }
@@ -95,9 +96,15 @@ impl Pool {
     ///
     /// [`Error::OutOfMemory`] if a limit, the driver or a domain has no room, even after its rivals have
     /// given back what they have idle. After any error the pool is still asleep, with its contents, and
-    /// this can be tried again.
+    /// this can be tried again. Only a stream that fails during the copy back bars that for good, since it
+    /// may still write.
     pub fn resume(&self) -> Result<()> {
-        self.engine.resume()
+        self.engine.resume(None)
+    }
+
+    /// As [`resume`](Self::resume), with another stream for the copy back, as when the first has failed.
+    pub fn resume_on(&self, stream: &Stream) -> Result<()> {
+        self.engine.resume(Some(stream))
     }
 
     /// Whether it is asleep, or on its way there. One load.

@@ -52,6 +52,8 @@ struct Launches {
     awaited: FenceSet,
     /// Those of the pools that can sleep, and whose buffers the graphs have.
     activities: Vec<Weak<Activity>>,
+    /// What keeps those pools awake while launch guards are open.
+    entered: Vec<Entered>,
 }
 
 /// Lets one stream launch the graphs of a [`GraphPool`]. Launch them, and then drop the guard.
@@ -63,7 +65,6 @@ struct Launches {
 pub struct LaunchGuard<'a> {
     pool: &'a GraphPool,
     stream: &'a Stream,
-    entered: Vec<Entered>,
     /// It ends on the thread where it began, since a per-thread stream differs elsewhere.
     thread: PhantomData<*const ()>,
 }
@@ -98,8 +99,10 @@ impl GraphPool {
         stream.timeline.origin.check()?;
         stream.refuse_capture()?;
         let mut launches = lock(&self.0);
-        let activities = launches.activities.iter().filter_map(Weak::upgrade);
-        let entered = activities.map(|activity| activity.enter()).collect::<Result<_>>()?;
+        let activities: Vec<_> = launches.activities.iter().filter_map(Weak::upgrade).collect();
+        if launches.open.is_none() {
+            launches.entered = activities.iter().map(Activity::enter).collect::<Result<_>>()?;
+        }
         match launches.open.get_or_insert((stream.timeline.id, 0)) {
             (id, guards) if *id == stream.timeline.id => *guards += 1,
             _ => return Err(LAUNCHING),
@@ -107,17 +110,25 @@ impl GraphPool {
         let earlier: Vec<_> =
             launches.ended.unfinished().chain(launches.awaited.unfinished()).collect();
         drop(launches);
+        // The guard may be forgotten.
+        activities.iter().for_each(|activity| activity.note_stream(stream, true));
         stream.follow(earlier, false).inspect_err(|_| self.close_guard(None))?;
         // The guard's own fence will stand for all that the stream now follows.
         let Launches { ended, awaited, .. } = &mut *lock(&self.0);
         [ended, awaited].into_iter().for_each(|fences| fences.forget_behind(&stream.timeline));
-        Ok(LaunchGuard { pool: self, stream, entered, thread: PhantomData })
+        Ok(LaunchGuard { pool: self, stream, thread: PhantomData })
     }
 
     fn close_guard(&self, fence: Option<Fence>) {
         let mut launches = lock(&self.0);
+        for activity in launches.activities.iter().filter_map(Weak::upgrade) {
+            fence.iter().for_each(|fence| activity.note(fence.clone()));
+        }
         launches.ended.extend(fence);
         launches.open = launches.open.filter(|&(_, guards)| guards > 1).map(|(id, n)| (id, n - 1));
+        if launches.open.is_none() {
+            launches.entered.clear();
+        }
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
@@ -130,7 +141,11 @@ impl GraphPool {
         if !launches.cohort.ptr_eq(&Arc::downgrade(&cohort)) {
             // The earlier graphs are gone, and a failure among their fences must not stop the new ones.
             let (cohort, open) = (Arc::downgrade(&cohort), launches.open);
-            *launches = Launches { cohort, open, ..Launches::default() };
+            let earlier =
+                std::mem::replace(&mut *launches, Launches { cohort, open, ..Launches::default() });
+            if open.is_some() {
+                (launches.activities, launches.entered) = (earlier.activities, earlier.entered);
+            }
         }
         (cohort, membership)
     }
@@ -145,10 +160,12 @@ impl GraphPool {
         Ok(())
     }
 
+    /// The caller has a guard in `activity`, which is therefore open.
     pub(super) fn report_to(&self, activity: &Arc<Activity>) {
-        let known = &mut lock(&self.0).activities;
-        if !known.iter().any(|it| it.as_ptr() == Arc::as_ptr(activity)) {
-            known.push(Arc::downgrade(activity));
+        let Launches { activities, entered, open, .. } = &mut *lock(&self.0);
+        if !activities.iter().any(|it| it.as_ptr() == Arc::as_ptr(activity)) {
+            activities.push(Arc::downgrade(activity));
+            entered.extend(open.and_then(|_| activity.enter().ok()));
         }
     }
 
@@ -158,7 +175,7 @@ impl GraphPool {
     }
 }
 
-impl<'a> LaunchGuard<'a> {
+impl LaunchGuard<'_> {
     /// Ends the guard as a drop does, and returns the fence of the launches.
     ///
     /// # Errors
@@ -168,11 +185,8 @@ impl<'a> LaunchGuard<'a> {
         std::mem::ManuallyDrop::new(self).end().fence()
     }
 
-    fn end(&mut self) -> Ending<'a> {
+    fn end(&self) -> Ending<'_> {
         let ending = self.stream.ending(true);
-        for entered in std::mem::take(&mut self.entered) {
-            entered.leave(ending.real_work(false));
-        }
         if self.stream.timeline.origin.is_here() {
             self.pool.close_guard(Some(ending.real_work(false)));
         }

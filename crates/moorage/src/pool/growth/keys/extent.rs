@@ -1,7 +1,7 @@
 //! One extent, and what keeps it from being replaced.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use crate::error::Refusal;
@@ -14,13 +14,17 @@ use crate::sync::lock;
 
 /// The record of an extent. It may outlive the registrations.
 #[derive(Debug)]
-pub(in crate::pool) struct Keyed {
+pub(in crate::pool) struct ExtentRecord {
     pub(in crate::pool) span: Span,
     pub(in crate::pool) keyring: Arc<Keyring>,
     pub(in crate::pool) domains: Domains,
     pub(in crate::pool) refusals: Vec<Refusal>,
     /// Whether it was made for blocks of any size, however small they are beside it.
     pub(super) serves_any_size: bool,
+    /// A bit for each of `domains` in which it is registered.
+    pub(super) present: u64,
+    /// Whether it lives on only for its pins. Every block then lies within another too.
+    pub(super) is_retired: AtomicBool,
     /// The registrations, until they end. Those of a driver's segment are with the segment.
     pub(super) region: Mutex<Option<Arc<Region>>>,
     pins: AtomicUsize,
@@ -31,9 +35,9 @@ pub(in crate::pool) struct Keyed {
 
 /// Keeps an extent from being replaced. Only sleep ends the extent meanwhile.
 #[derive(Debug)]
-pub(super) struct Pin(pub(super) Arc<Keyed>);
+pub(super) struct Pin(pub(super) Arc<ExtentRecord>);
 
-impl Keyed {
+impl ExtentRecord {
     pub(in crate::pool) fn of(region: &Region, serves_any_size: bool) -> Self {
         Self {
             span: region.span(),
@@ -41,6 +45,8 @@ impl Keyed {
             domains: region.domains().clone(),
             refusals: region.refusals().to_vec(),
             serves_any_size,
+            present: region.present(),
+            is_retired: false.into(),
             region: Mutex::default(),
             pins: AtomicUsize::new(0),
             work: Mutex::default(),
@@ -54,6 +60,15 @@ impl Keyed {
 
     pub(in crate::pool) fn run(&self) -> Range<u64> {
         run_of_span(self.span)
+    }
+
+    /// Whether it is registered in every domain in which `other` is.
+    pub(super) fn has_domains_of(&self, other: &Self) -> bool {
+        self.present & other.present == other.present
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.is_retired.load(SeqCst)
     }
 
     pub(super) fn is_pinned(&self) -> bool {
@@ -70,15 +85,16 @@ impl Keyed {
     }
 
     /// Whether a buffer has given out one of its registrations, which ends only with its object.
-    pub(in crate::pool) fn is_held_by_handle(&self) -> bool {
-        let region = lock(&self.region).clone().filter(|it| Arc::strong_count(it) > 2);
-        region.is_some_and(|region| !region.registrations().all(|it| it.is_revocable()))
+    pub(in crate::pool) fn has_irrevocable_handle(&self) -> bool {
+        let region = lock(&self.region);
+        let borrowed = region.as_ref().filter(|region| Arc::strong_count(region) > 1);
+        borrowed.is_some_and(|region| !region.registrations().all(|it| it.is_revocable()))
     }
 }
 
 impl Pin {
     /// The caller has the lock of the table in which the extent is.
-    pub(super) fn on(extent: &Arc<Keyed>) -> Self {
+    pub(super) fn on(extent: &Arc<ExtentRecord>) -> Self {
         extent.pins.fetch_add(1, SeqCst);
         Self(Arc::clone(extent))
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::STUCK;
-use super::extent::{Keyed, Pin};
+use super::extent::{ExtentRecord, Pin};
 use super::table::Extents;
 use crate::error::Result;
 use crate::region::Region;
@@ -12,15 +12,15 @@ use crate::stream::{Activity, Fence};
 use crate::sync::{lock, unshared};
 
 #[derive(Debug, Default)]
-pub(in crate::pool) struct Given(Mutex<Held>);
+pub(in crate::pool) struct Given(Mutex<Keys>);
 
 #[derive(Debug, Default)]
-struct Held {
+struct Keys {
     /// On the extent whose keys the buffer gives out.
     pin: Option<Pin>,
     /// What the buffer's owner may have borrowed from, before a sleep too. These only grow, except
     /// through `&mut`.
-    extents: Vec<Arc<Keyed>>,
+    extents: Vec<Arc<ExtentRecord>>,
     regions: Vec<Arc<Region>>,
 }
 
@@ -32,14 +32,14 @@ fn keep<T>(kept: &mut Vec<Arc<T>>, value: &Arc<T>) -> *const T {
     Arc::as_ptr(value)
 }
 
-impl Held {
+impl Keys {
     fn is_pinned(&self) -> bool {
         self.pin.as_ref().is_some_and(|pin| lock(&pin.0.region).is_some())
     }
 
     /// The buffer's extent. Every block lies within one, unless the pool is asleep, or woke beside a
     /// key that is stuck.
-    fn pinned(&mut self, extents: &Extents, block: &Range<u64>) -> Result<Arc<Keyed>> {
+    fn pinned(&mut self, extents: &Extents, block: &Range<u64>) -> Result<Arc<ExtentRecord>> {
         if !self.is_pinned() {
             self.pin = extents.pin_around(block);
         }
@@ -49,17 +49,24 @@ impl Held {
 
 impl Given {
     /// Pins the extent of the buffer at `block`, if that is not done yet.
-    pub(in crate::pool) fn pin(&self, extents: &Extents, block: &Range<u64>) -> Result<Arc<Keyed>> {
+    pub(in crate::pool) fn pin(
+        &self,
+        extents: &Extents,
+        block: &Range<u64>,
+    ) -> Result<Arc<ExtentRecord>> {
         lock(&self.0).pinned(extents, block)
     }
 
     /// As [`pin`](Self::pin), for as long as this is borrowed.
-    pub(in crate::pool) fn extent(&self, extents: &Extents, block: &Range<u64>) -> Option<&Keyed> {
-        extents.note_lasting_pin();
-        let mut held = lock(&self.0);
-        let extent = held.pinned(extents, block).ok()?;
+    pub(in crate::pool) fn extent(
+        &self,
+        extents: &Extents,
+        block: &Range<u64>,
+    ) -> Option<&ExtentRecord> {
+        let mut keys = lock(&self.0);
+        let extent = keys.pinned(extents, block).ok()?;
         // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
-        Some(unsafe { &*keep(&mut held.extents, &extent) })
+        Some(unsafe { &*keep(&mut keys.extents, &extent) })
     }
 
     /// The registrations of that extent, for as long as this is borrowed.
@@ -69,14 +76,13 @@ impl Given {
         block: &Range<u64>,
         activity: Option<&Activity>,
     ) -> Option<&Region> {
-        extents.note_lasting_pin();
-        let mut held = lock(&self.0);
-        let extent = held.pinned(extents, block).ok()?;
+        let mut keys = lock(&self.0);
+        let extent = keys.pinned(extents, block).ok()?;
         let region = lock(&extent.region);
         // Asked under the lock, under which a pool that is about to sleep looks for borrowers.
         activity.map_or(Ok(()), Activity::check_open).ok()?;
         // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
-        Some(unsafe { &*keep(&mut held.regions, region.as_ref()?) })
+        Some(unsafe { &*keep(&mut keys.regions, region.as_ref()?) })
     }
 
     pub(in crate::pool) fn is_pinned(&mut self) -> bool {
@@ -84,14 +90,13 @@ impl Given {
     }
 
     /// Takes back all that was given, once `fences` have passed. It calls no domain: whoever ends an
-    /// extent keeps its registrations' objects for as long as a buffer has them.
+    /// extent keeps its registrations' objects for as long as a buffer has them. Returns whether there
+    /// was a pin.
     #[cold]
-    pub(in crate::pool) fn release(&mut self, fences: impl Iterator<Item = Fence>) {
-        let held = unshared(&mut self.0);
-        held.regions.clear();
-        held.extents.clear();
-        if let Some(pin) = held.pin.take() {
-            pin.end_after(fences);
-        }
+    pub(in crate::pool) fn release(&mut self, fences: impl Iterator<Item = Fence>) -> bool {
+        let keys = unshared(&mut self.0);
+        keys.regions.clear();
+        keys.extents.clear();
+        keys.pin.take().map(|pin| pin.end_after(fences)).is_some()
     }
 }

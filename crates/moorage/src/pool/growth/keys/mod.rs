@@ -7,7 +7,7 @@
 //! new one, with a margin. Before pages go back, the extents over them are replaced by what is left of
 //! them. That is not allowed for one that is *pinned*: a buffer has given out its keys, or the work of
 //! such a buffer has not finished. A loan's pin ends with the loan, and any other *lasts* as its buffer
-//! does.
+//! does. A pinned extent that is in a trim's way is *retired*: it gets no new pins, so that it can end.
 //!
 //! | File | Has |
 //! |---|---|
@@ -21,7 +21,7 @@ mod given;
 mod registrar;
 mod table;
 
-pub(in crate::pool) use self::extent::Keyed;
+pub(in crate::pool) use self::extent::ExtentRecord;
 pub(in crate::pool) use self::given::Given;
 pub(in crate::pool) use self::registrar::Registrar;
 pub(in crate::pool) use self::table::Extents;

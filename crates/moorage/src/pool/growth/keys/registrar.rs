@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::STUCK;
-use super::extent::Keyed;
+use super::extent::ExtentRecord;
 use crate::error::Result;
 use crate::memory::{Address, MemoryType, Span};
 use crate::pool::growth::Accounts;
@@ -24,6 +24,16 @@ pub(in crate::pool) struct Registrar {
     revoked: Vec<Arc<Region>>,
     /// What the pool had when it went to sleep: each run, and whether it serves any size.
     dormant: Vec<(Range<u64>, bool)>,
+}
+
+/// The parts of an extent outside `leaving` for which no other can stand in.
+fn remains_of(extent: &ExtentRecord, leaving: &Runs, accounts: &Accounts) -> Vec<Range<u64>> {
+    let stands_in = |it: &ExtentRecord| {
+        it.span.len <= extent.span.len && it.has_domains_of(extent) && !leaving.overlaps(&it.run())
+    };
+    let mut parts = leaving.outside(extent.run());
+    parts.retain(|part| !extent.is_retired() && !accounts.extents.any_around(part, stands_in));
+    parts
 }
 
 impl Registrar {
@@ -51,12 +61,26 @@ impl Registrar {
         serves_any_size: bool,
         accounts: &Accounts,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_in(&self.domains.clone(), run, serves_any_size, accounts) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn register_in(
+        &mut self,
+        domains: &Domains,
+        run: Range<u64>,
+        serves_any_size: bool,
+        accounts: &Accounts,
+    ) -> Result<()> {
         let address = Address(run.start as usize);
         let span = Span { address, len: size_of_run(&run), memory: self.memory };
         // It stays there if a domain panics.
         self.stuck.push(run);
         // SAFETY: the caller's promise.
-        let region = match unsafe { Region::borrow_or_stick(span, &self.domains) } {
+        let region = match unsafe { Region::borrow_or_stick(span, domains) } {
             Ok(region) => region,
             Err((cause, is_stuck)) => {
                 self.stuck.pop_if(|_| !is_stuck);
@@ -64,7 +88,7 @@ impl Registrar {
             }
         };
         accounts.count_registrations(region.registrations().count());
-        let mut extent = Keyed::of(&region, serves_any_size);
+        let mut extent = ExtentRecord::of(&region, serves_any_size);
         *unshared(&mut extent.region) = Some(Arc::new(region));
         accounts.extents.insert(extent);
         self.stuck.pop();
@@ -72,8 +96,7 @@ impl Registrar {
     }
 
     /// Ends the registrations of an extent that has left the table.
-    fn end(&mut self, extent: &Keyed) -> Result<()> {
-        self.revoked.retain(|region| Arc::strong_count(region) > 1);
+    fn end(&mut self, extent: &ExtentRecord) -> Result<()> {
         let Some(region) = lock(&extent.region).take() else { return Ok(()) };
         // It stays there if a domain fails or panics.
         self.stuck.push(extent.run());
@@ -163,8 +186,10 @@ impl Registrar {
     /// Ends the extents in `run` that are not pinned, and lie within another.
     fn end_needless(&mut self, run: Range<u64>, accounts: &Accounts) -> Result<()> {
         for extent in accounts.extents.starting_in(run) {
-            let is_other = |other: &Keyed| other.generation() != extent.generation();
-            if accounts.extents.any_around(&extent.run(), is_other)
+            let stands_in = |other: &ExtentRecord| {
+                other.generation() != extent.generation() && other.has_domains_of(&extent)
+            };
+            if accounts.extents.any_around(&extent.run(), stands_in)
                 && accounts.extents.remove_unpinned(&extent)
             {
                 self.end(&extent)?;
@@ -174,7 +199,7 @@ impl Registrar {
     }
 
     /// The runs that must stay mapped for the sake of keys.
-    pub(in crate::pool) fn held(&self, accounts: &Accounts) -> Runs {
+    pub(in crate::pool) fn unmovable(&self, accounts: &Accounts) -> Runs {
         let all = accounts.extents.all();
         all.iter().for_each(|extent| extent.poll_work());
         let pinned = all.iter().filter(|extent| extent.is_pinned()).map(|extent| extent.run());
@@ -182,7 +207,7 @@ impl Registrar {
     }
 
     /// Replaces each extent that overlaps `leaving` by what is left of it. Those for which that
-    /// fails, or that have been pinned meanwhile, are added to `held`. It reports the first failure.
+    /// fails, or that have been pinned meanwhile, are added to `unmovable`. It reports the first failure.
     ///
     /// # Safety
     ///
@@ -190,33 +215,61 @@ impl Registrar {
     pub(in crate::pool) unsafe fn uncover(
         &mut self,
         leaving: &Runs,
-        held: &mut Runs,
+        unmovable: &mut Runs,
         accounts: &Accounts,
     ) -> Result<()> {
-        let remains = |extent: &Keyed| {
-            let stands_in =
-                |it: &Keyed| it.span.len <= extent.span.len && !leaving.overlaps(&it.run());
-            let parts = leaving.outside(extent.run()).into_iter();
-            parts.filter(|part| !accounts.extents.any_around(part, stands_in)).collect::<Vec<_>>()
-        };
         let mut affected = accounts.extents.all();
         affected.retain(|extent| leaving.overlaps(&extent.run()));
         // Those that leave nothing come first, since they make room in a domain that is full. Then
         // what is left of the long ones may stand in for what is left of the short ones.
-        affected.sort_by_cached_key(|it| (!remains(it).is_empty(), Reverse(it.span.len)));
+        let leaves_some = |it: &ExtentRecord| !remains_of(it, leaving, accounts).is_empty();
+        affected.sort_by_cached_key(|it| (leaves_some(it), Reverse(it.span.len)));
         let mut outcome = Ok(());
         for extent in affected {
-            // SAFETY: each part is mapped, being under an extent, and is not leaving.
-            let register = |part| unsafe { self.register(part, extent.serves_any_size, accounts) };
-            let replaced = remains(&extent).into_iter().try_for_each(register);
+            // SAFETY: the caller's promise.
+            let replaced = unsafe { self.register_remains(&extent, leaving, accounts) };
             let is_removed = replaced.is_ok() && accounts.extents.remove_unpinned(&extent);
             let ended = if is_removed { self.end(&extent) } else { replaced };
             if !is_removed || ended.is_err() {
-                held.add(extent.run());
+                unmovable.add(extent.run());
             }
             outcome = outcome.and(ended);
         }
         outcome
+    }
+
+    /// Retires the pinned extents that overlap `idle`. New pins would otherwise keep those pages mapped
+    /// for as long as the pool has any loan out.
+    ///
+    /// # Safety
+    ///
+    /// No block lies on `idle`.
+    pub(in crate::pool) unsafe fn retire_over(&mut self, idle: &Runs, accounts: &Accounts) {
+        for extent in accounts.extents.all() {
+            let is_in_the_way = idle.overlaps(&extent.run()) && extent.is_pinned();
+            // SAFETY: the caller's promise. After a failure the extent serves on.
+            if is_in_the_way && unsafe { self.register_remains(&extent, idle, accounts) }.is_ok() {
+                accounts.extents.retire(&extent);
+            }
+        }
+    }
+
+    /// Gives the blocks of an extent others to lie within, in the same domains.
+    ///
+    /// # Safety
+    ///
+    /// No block lies on `leaving`.
+    unsafe fn register_remains(
+        &mut self,
+        extent: &ExtentRecord,
+        leaving: &Runs,
+        accounts: &Accounts,
+    ) -> Result<()> {
+        remains_of(extent, leaving, accounts).into_iter().try_for_each(|part| {
+            let domains = self.domains.requiring(extent.present);
+            // SAFETY: the part is mapped, being under an extent, and is not leaving.
+            unsafe { self.register_in(&domains, part, extent.serves_any_size, accounts) }
+        })
     }
 
     /// Ends the extent of a segment that has no block.
@@ -235,8 +288,10 @@ impl Registrar {
 
     /// Ends every extent, pinned or not, and reports the first failure.
     pub(in crate::pool) fn sleep(&mut self, accounts: &Accounts) -> Result<()> {
+        self.revoked.retain(|region| Arc::strong_count(region) > 1);
         let ended = accounts.extents.all().into_iter().map(|extent| {
-            self.dormant.push((extent.run(), extent.serves_any_size));
+            self.dormant
+                .extend((!extent.is_retired()).then(|| (extent.run(), extent.serves_any_size)));
             accounts.extents.remove(extent.generation());
             self.end(&extent)
         });
@@ -255,18 +310,25 @@ impl Registrar {
     ) -> Result<()> {
         // The longest come first, so that a domain which runs out can do without the short ones.
         self.dormant.sort_by_key(|(run, _)| size_of_run(run));
-        // Where keys cannot overlap, a stuck one bars its successor. Better no key than no waking.
         let barred =
             if self.domains.allow_overlap(self.memory) { Runs::default() } else { self.stuck() };
         while let Some((run, serves_any_size)) = self.dormant.last().cloned() {
             for part in mapped.within(run.clone()) {
                 let is_within = |len| accounts.extents.any_around(&part, |it| it.span.len <= len);
-                if !is_within(size_of_run(&run)) {
-                    // SAFETY: the caller's promise.
-                    match unsafe { self.register(part.clone(), serves_any_size, accounts) } {
-                        Err(cause) if cause.is_exhaustion() && is_within(usize::MAX) => {}
-                        Err(_) if barred.overlaps(&part) => {}
-                        outcome => outcome?,
+                if is_within(size_of_run(&run)) {
+                    continue;
+                }
+                // SAFETY: the caller's promise.
+                let register =
+                    |it: &mut Self| unsafe { it.register(part.clone(), serves_any_size, accounts) };
+                match register(self) {
+                    Ok(()) => {}
+                    // A domain may refuse to overlap a key that is stuck. Better no key than no waking.
+                    Err(_) if barred.overlaps(&part) => {}
+                    Err(cause) if !cause.is_exhaustion() => return Err(cause),
+                    Err(_) if is_within(usize::MAX) => {}
+                    Err(_) => {
+                        self.end_needless(0..u64::MAX, accounts).and_then(|()| register(self))?
                     }
                 }
             }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::sync::{Arc, Mutex};
 
-use super::extent::{Keyed, Pin};
+use super::extent::{ExtentRecord, Pin};
 use crate::pool::heap::size_of_run;
 use crate::sync::lock;
 
@@ -28,10 +31,10 @@ pub(in crate::pool) struct Extents {
 
 #[derive(Debug, Default)]
 struct Table {
-    by_generation: BTreeMap<u64, Arc<Keyed>>,
-    /// By the logarithm of their length, rounded up, and then by start and generation. Extents of about
+    by_generation: BTreeMap<u64, Arc<ExtentRecord>>,
+    /// Those that are not retired, by the logarithm of their length, rounded up, and then by start and generation. Extents of about
     /// one length hardly nest, so a search meets only a few of each.
-    by_length: BTreeMap<u32, BTreeMap<(u64, u64), Arc<Keyed>>>,
+    by_length: BTreeMap<u32, BTreeMap<(u64, u64), Arc<ExtentRecord>>>,
     /// How many have come or gone.
     changes: u64,
 }
@@ -42,7 +45,7 @@ fn order_of(len: usize) -> u32 {
 
 impl Table {
     /// The extents that have all of `run`, roughly from the shortest up.
-    fn around(&self, run: &Range<u64>) -> impl Iterator<Item = &Arc<Keyed>> {
+    fn around(&self, run: &Range<u64>) -> impl Iterator<Item = &Arc<ExtentRecord>> {
         let alike = self.by_length.range(order_of(size_of_run(run))..);
         let near = alike.flat_map(|(order, extents)| {
             extents.range((run.end.saturating_sub(1 << order), 0)..=(run.start, u64::MAX))
@@ -51,19 +54,25 @@ impl Table {
     }
 
     fn remove(&mut self, generation: u64) {
-        let Some(extent) = self.by_generation.remove(&generation) else { return };
+        if let Some(extent) = self.by_generation.remove(&generation) {
+            self.hide(&extent);
+            self.changes += 1;
+        }
+    }
+
+    /// Keeps searches by address from finding an extent.
+    fn hide(&mut self, extent: &ExtentRecord) {
         let order = order_of(extent.span.len);
         let alike = self.by_length.entry(order).or_default();
-        alike.remove(&(extent.run().start, generation));
+        alike.remove(&(extent.run().start, extent.generation()));
         if alike.is_empty() {
             self.by_length.remove(&order);
         }
-        self.changes += 1;
     }
 }
 
 impl Extents {
-    pub(in crate::pool) fn insert(&self, extent: Keyed) {
+    pub(in crate::pool) fn insert(&self, extent: ExtentRecord) {
         let (table, extent) = (&mut *lock(&self.table), Arc::new(extent));
         let alike = table.by_length.entry(order_of(extent.span.len)).or_default();
         alike.insert((extent.run().start, extent.generation()), Arc::clone(&extent));
@@ -75,8 +84,14 @@ impl Extents {
         lock(&self.table).remove(generation);
     }
 
+    /// Keeps an extent from getting new blocks and pins.
+    pub(super) fn retire(&self, extent: &ExtentRecord) {
+        extent.is_retired.store(true, SeqCst);
+        lock(&self.table).hide(extent);
+    }
+
     /// Removes an extent, unless it is pinned. Returns whether it did.
-    pub(super) fn remove_unpinned(&self, extent: &Keyed) -> bool {
+    pub(super) fn remove_unpinned(&self, extent: &ExtentRecord) -> bool {
         let mut table = lock(&self.table);
         let is_unpinned = !extent.is_pinned();
         if is_unpinned {
@@ -86,7 +101,11 @@ impl Extents {
     }
 
     /// Whether an extent that `suits` has all of `run`.
-    pub(super) fn any_around(&self, run: &Range<u64>, suits: impl Fn(&Keyed) -> bool) -> bool {
+    pub(super) fn any_around(
+        &self,
+        run: &Range<u64>,
+        suits: impl Fn(&ExtentRecord) -> bool,
+    ) -> bool {
         lock(&self.table).around(run).any(|extent| suits(extent))
     }
 
@@ -121,23 +140,25 @@ impl Extents {
         self.any_around(block, |extent| extent.span.len <= widest || extent.serves_any_size)
     }
 
-    /// Pins one of the shortest extents that have all of `block`.
+    /// Pins one of the shortest extents that have all of `block`, among those with the most domains.
     pub(super) fn pin_around(&self, block: &Range<u64>) -> Option<Pin> {
-        lock(&self.table).around(block).next().map(Pin::on)
+        let table = lock(&self.table);
+        let complete = table.around(block).find(|extent| extent.refusals.is_empty());
+        complete.or_else(|| table.around(block).min_by_key(|it| it.refusals.len())).map(Pin::on)
     }
 
-    pub(in crate::pool) fn get(&self, generation: u64) -> Option<Arc<Keyed>> {
+    pub(in crate::pool) fn get(&self, generation: u64) -> Option<Arc<ExtentRecord>> {
         lock(&self.table).by_generation.get(&generation).cloned()
     }
 
-    pub(super) fn starting_in(&self, run: Range<u64>) -> Vec<Arc<Keyed>> {
+    pub(super) fn starting_in(&self, run: Range<u64>) -> Vec<Arc<ExtentRecord>> {
         let table = lock(&self.table);
         let found = table.by_length.values().flat_map(|it| it.range((run.start, 0)..(run.end, 0)));
         found.map(|(_, extent)| Arc::clone(extent)).collect()
     }
 
     /// The oldest first.
-    pub(in crate::pool) fn all(&self) -> Vec<Arc<Keyed>> {
+    pub(in crate::pool) fn all(&self) -> Vec<Arc<ExtentRecord>> {
         lock(&self.table).by_generation.values().cloned().collect()
     }
 
