@@ -34,7 +34,7 @@ pub(crate) enum State {
 
 impl Fence {
     /// A fence that has failed, for work whose end nobody can tell.
-    pub(super) fn abandoned() -> Self {
+    pub(crate) fn abandoned() -> Self {
         super::Ticket::new().1
     }
 

@@ -1,6 +1,6 @@
 //! What registered pages cost in memory and in registrations.
 
-use moorage::backend::sim::{Sim, SimRegistration};
+use moorage::backend::sim::Sim;
 use moorage::{Access, Buffer, Pool, Result};
 
 use crate::registered::*;
@@ -45,6 +45,19 @@ fn it_keeps_little_even_if_every_buffer_has_given_out_its_key() -> Result<()> {
         let kept = kept_after_spike(temporary, every, |it| drop(it.describe(Access::REMOTE_READ)))?;
         assert!(kept <= 0.15, "{kept} with temporaries of {temporary}");
     }
+    Ok(())
+}
+
+#[test]
+fn it_keeps_little_if_the_results_give_out_their_keys_only_afterwards() -> Result<()> {
+    let (_rig, pool) = address_only()?;
+    let pairs = (0..200).map(|_| [32 * MIB, 640 * KIB].map(|len| pool.alloc(len).unwrap()));
+    let results = Vec::from_iter(Vec::from_iter(pairs).into_iter().map(|[_, result]| result));
+    let descriptors =
+        Vec::from_iter(results.iter().flat_map(|it| it.describe(Access::REMOTE_READ)));
+    pool.trim()?;
+    assert!(pool.reserved() <= pool.stats().peak_reserved / 100 * 15, "{:?}", pool.stats());
+    assert!(descriptors.len() == 200 && descriptors.iter().all(|it| pool.is_current(it)));
     Ok(())
 }
 
@@ -100,7 +113,7 @@ fn many_small_buffers_share_their_keys() -> Result<()> {
 fn keys_that_are_taken_only_for_loans_need_not_be_short() -> Result<()> {
     let (_rig, pool) = address_only()?;
     let (loan, ticket) = pool.alloc(GIB)?.lend(Access::REMOTE_READ)?;
-    assert!(loan.handle::<SimRegistration>().is_some());
+    assert!(loan.handle::<PlainKey>().is_none(), "the card has keys of another type");
     complete(ticket);
     drop(loan.wait()?);
     let _all = Vec::from_iter((0..1000).map(|_| pool.alloc(MIB).unwrap()));

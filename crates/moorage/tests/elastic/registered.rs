@@ -99,7 +99,7 @@ pub(crate) struct PlainDomain {
 }
 
 #[derive(Debug)]
-struct PlainKey(Arc<Mutex<Vec<Range<usize>>>>, Range<usize>);
+pub(crate) struct PlainKey(Arc<Mutex<Vec<Range<usize>>>>, Range<usize>);
 
 // SAFETY: nothing reaches the memory.
 unsafe impl Domain for PlainDomain {

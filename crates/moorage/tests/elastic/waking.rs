@@ -157,3 +157,17 @@ fn a_domain_that_panics_during_the_wake_leaves_the_pool_asleep_with_its_contents
     assert_eq!(pool.reserved(), rig.sim.device_bytes());
     Ok(())
 }
+
+#[test]
+fn no_new_buffer_lies_in_a_segment_that_woke_without_its_key() -> Result<()> {
+    let rig = Rig::with(Sim::new(), |card| card.exclusive());
+    let pool = rig.sleeper();
+    let old = pool.alloc(KIB)?;
+    let _failure = rig.sim.fail_nth_of(Call::Deregister, 0);
+    assert!(pool.suspend(Contents::Discard).is_err());
+    pool.resume()?;
+    assert_fails(old.describe(Access::REMOTE_READ), "could not be ended");
+    rig.put(&pool.alloc(KIB)?.describe(Access::REMOTE_WRITE)?, 1)?;
+    assert_eq!(pool.stats().quarantined, 2 * MIB - KIB);
+    Ok(())
+}

@@ -18,8 +18,8 @@ impl Buffer {
     fn given(&self, term: Term) -> Option<&Given> {
         let given = self.lease.given.as_deref().filter(|_| !self.is_empty())?;
         self.lease.keep_from_caches();
-        if term == Term::Life {
-            self.lease.engine.extents().note_lasting_pin();
+        if term == Term::Life && given.begin_for_life() {
+            self.lease.engine.prepare_lasting_pin(run_of_span(self.span()));
         }
         Some(given)
     }
@@ -56,7 +56,7 @@ impl Buffer {
     }
 
     /// Its handle in one of the pool's domains. Constant time, but for the first call on a buffer of
-    /// pages.
+    /// pages, which may register them anew if the buffer is older than the pool's first such call.
     ///
     /// The key lasts until the buffer is dropped and its work is over, unless the pool
     /// [sleeps](crate::Pool::suspend). The object then stays, with a key that is dead. This gives `None`

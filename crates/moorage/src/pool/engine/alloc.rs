@@ -209,7 +209,8 @@ impl Engine {
         }
         self.origin.check()?;
         self.check_awake()?;
-        self.accounts.check_possible(want.need.size)?;
+        // One that goes on to the queue sheds there.
+        self.accounts.check_possible(want.need.size).inspect_err(|_| drop(self.shed()))?;
         if self.is_gated() {
             return Ok(None);
         }

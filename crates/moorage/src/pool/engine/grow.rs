@@ -126,7 +126,10 @@ impl Engine {
             let placed = self.settings.reuses.then(|| base.place(self, want, effort)).flatten();
             drop(base);
             if let Some(lease) = placed {
-                return Ok(Some(self.cover(Leased::new(lease), want, |work| work(backing))?));
+                match self.cover(Leased::new(lease), want, |work| work(backing))? {
+                    None => continue,
+                    covered => return Ok(covered),
+                }
             }
             let before = self.accounts.driver_calls();
             let grown = match backing {
@@ -141,8 +144,10 @@ impl Engine {
             if self.accounts.driver_calls() > before {
                 event!(debug, bytes = want.need.size, reserved = self.reserved(), "a pool grew");
             }
-            if let Some(leased) = grown {
-                return Ok(Some(self.cover(leased, want, |work| work(backing))?));
+            if let Some(leased) = grown
+                && let Some(covered) = self.cover(leased, want, |work| work(backing))?
+            {
+                return Ok(Some(covered));
             }
         }
     }

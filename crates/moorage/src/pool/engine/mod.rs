@@ -84,6 +84,8 @@ pub(super) struct Settings {
     pub(super) finds_keys: bool,
     /// Its page, if each block must be checked for an extent, because those overlap.
     pub(super) page_under_extents: Option<usize>,
+    /// Whether its segments are runs of pages that can sleep, and so can wake without a key.
+    pub(super) segments_may_lack_keys: bool,
     /// Whether a block from the free space can be handed out as it is.
     pub(super) places_plainly: bool,
     /// The work on all its buffers, if it can sleep.

@@ -58,6 +58,19 @@ impl Paging {
         }
     }
 
+    /// Gives a live block an extent of just its pages.
+    pub(in crate::pool) fn cover_closely(
+        &mut self,
+        block: Range<u64>,
+        accounts: &Accounts,
+    ) -> Result<()> {
+        let (page, Some(registrar)) = (self.ranges.page(), &mut self.registrar) else {
+            return Ok(());
+        };
+        // SAFETY: as in `cover`.
+        unsafe { registrar.cover(block.clone(), whole_pages(&block, page), page, accounts) }
+    }
+
     /// Maps and registers `size` bytes, which are whole pages, in a range of their own.
     pub(super) fn map_segment(
         &mut self,

@@ -1,6 +1,7 @@
 //! The keys that one buffer has given out, in a pool of pages.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::STUCK;
@@ -12,7 +13,10 @@ use crate::stream::{Activity, Fence};
 use crate::sync::{lock, unshared};
 
 #[derive(Debug, Default)]
-pub(in crate::pool) struct Given(Mutex<Keys>);
+pub(in crate::pool) struct Given {
+    keys: Mutex<Keys>,
+    is_for_life: AtomicBool,
+}
 
 #[derive(Debug, Default)]
 struct Keys {
@@ -48,13 +52,18 @@ impl Keys {
 }
 
 impl Given {
+    /// Notes that the buffer is about to give out its keys for life, and says whether that is news.
+    pub(in crate::pool) fn begin_for_life(&self) -> bool {
+        !self.is_for_life.load(Relaxed) && !self.is_for_life.swap(true, Relaxed)
+    }
+
     /// Pins the extent of the buffer at `block`, if that is not done yet.
     pub(in crate::pool) fn pin(
         &self,
         extents: &Extents,
         block: &Range<u64>,
     ) -> Result<Arc<ExtentRecord>> {
-        lock(&self.0).pinned(extents, block)
+        lock(&self.keys).pinned(extents, block)
     }
 
     /// As [`pin`](Self::pin), for as long as this is borrowed.
@@ -63,7 +72,7 @@ impl Given {
         extents: &Extents,
         block: &Range<u64>,
     ) -> Option<&ExtentRecord> {
-        let mut keys = lock(&self.0);
+        let mut keys = lock(&self.keys);
         let extent = keys.pinned(extents, block).ok()?;
         // SAFETY: the list keeps it alive until `release`, which needs `&mut self`.
         Some(unsafe { &*keep(&mut keys.extents, &extent) })
@@ -76,7 +85,7 @@ impl Given {
         block: &Range<u64>,
         activity: Option<&Activity>,
     ) -> Option<&Region> {
-        let mut keys = lock(&self.0);
+        let mut keys = lock(&self.keys);
         let extent = keys.pinned(extents, block).ok()?;
         let region = lock(&extent.region);
         // Asked under the lock, under which a pool that is about to sleep looks for borrowers.
@@ -86,7 +95,7 @@ impl Given {
     }
 
     pub(in crate::pool) fn is_pinned(&mut self) -> bool {
-        unshared(&mut self.0).is_pinned()
+        unshared(&mut self.keys).is_pinned()
     }
 
     /// Takes back all that was given, once `fences` have passed. It calls no domain: whoever ends an
@@ -94,7 +103,8 @@ impl Given {
     /// was a pin.
     #[cold]
     pub(in crate::pool) fn release(&mut self, fences: impl Iterator<Item = Fence>) -> bool {
-        let keys = unshared(&mut self.0);
+        let keys = unshared(&mut self.keys);
+        *self.is_for_life.get_mut() = false;
         keys.regions.clear();
         keys.extents.clear();
         keys.pin.take().map(|pin| pin.end_after(fences)).is_some()
