@@ -84,6 +84,10 @@ impl Domains {
         self.0.iter().filter(|wanted| wanted.access != Access::LOCAL).map(|wanted| &*wanted.name)
     }
 
+    pub(crate) fn prefers_any(&self) -> bool {
+        self.0.iter().any(|wanted| !wanted.required)
+    }
+
     /// The same set, in which those are required too that have a bit in `places`.
     pub(crate) fn requiring(&self, places: u64) -> Self {
         let mut all = self.0.to_vec();

@@ -314,7 +314,8 @@ fn a_pool_that_always_has_a_loan_out_still_shrinks() -> Result<()> {
     rig.put(first.0.descriptor(), 1)?;
     complete(first.1);
     drop(first.0);
-    assert_eq!(pool.trim()?, 254 * MIB);
+    pool.trim()?;
+    assert_eq!(pool.reserved(), 2 * MIB);
     rig.put(second.descriptor(), 1)
 }
 
@@ -339,7 +340,7 @@ fn a_trim_takes_no_preferred_key_from_a_live_buffer() -> Result<()> {
     let picky = rig.sim.domain_builder().name("picky").max_keys(1).build()?;
     let pool = rig.builder().prefer(picky.domain()).build()?;
     let [live, ..] = three_under_one_key(&pool);
-    assert_fails(pool.trim(), "picky");
+    assert_eq!((pool.trim()?, rig.keys().len()), (16 * MIB, 1));
     assert!(live.refusals().is_empty() && live.registration(DomainId(1)).is_some());
     Ok(())
 }

@@ -12,6 +12,9 @@ use moorage::{Access, Buffer, Descriptor, MemoryType, Pool, Result, Stream};
 
 use crate::support::*;
 
+/// For a device with small pages.
+pub(crate) const PAGE: usize = 64 * KIB;
+
 pub(crate) struct Rig {
     pub(crate) sim: Sim,
     pub(crate) card: SimDomain,

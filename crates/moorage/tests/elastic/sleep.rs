@@ -288,3 +288,30 @@ fn a_domains_callback_cannot_put_a_pool_to_sleep_or_wake_it() -> Result<()> {
     assert!(matches!(outcomes.try_recv(), Ok([Err(Error::Busy(_)), Err(Error::Busy(_))])));
     Ok(())
 }
+
+#[test]
+fn suspending_counts_all_that_went_back_although_a_domain_was_full() -> Result<()> {
+    let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
+    let card = sim.domain_builder().max_keys(2).build()?;
+    let builder = on_device(&sim, Growth::Pages).step(ByteSize(PAGE)).thread_cache(ByteSize(0));
+    let pool = builder.require(card.domain()).suspendable().build()?;
+    pool.warm_up(ByteSize(4 * PAGE))?;
+    let mut buffers = (0..4).map(|_| pool.alloc(PAGE)).collect::<Result<Vec<_>>>()?;
+    // The idle pages at the end can go. The hole cannot, since its key would become two.
+    pool.warm_up(ByteSize(2 * PAGE))?;
+    buffers.remove(1);
+    let reserved = pool.reserved();
+    assert_eq!((pool.suspend(Contents::Discard)?, pool.reserved()), (reserved, 0));
+    Ok(())
+}
+
+#[test]
+fn suspending_reports_idle_memory_that_would_not_go() -> Result<()> {
+    let sim = Sim::new();
+    let pool = on_device(&sim, Growth::Pages).suspendable().build()?;
+    drop(pool.alloc(2 * MIB)?);
+    sim.fail_nth_of(Call::Decommit, 0);
+    assert_fails(pool.suspend(Contents::Discard), "an injected failure");
+    assert_eq!((pool.is_suspended(), pool.reserved()), (true, 2 * MIB));
+    Ok(())
+}

@@ -8,7 +8,6 @@ mod capture;
 mod failures;
 mod footprint;
 mod forgetting;
-mod found_by_simulation;
 mod guards;
 mod headroom;
 mod idle;

@@ -35,11 +35,7 @@ impl World {
         let pages = |run: Range<usize>| {
             run.start / PAGE * PAGE - slack..run.end.next_multiple_of(PAGE) + slack
         };
-        // A block from a cache may still have the pin of its earlier owner.
-        let pins_key = is_lent
-            || facts.given.is_some()
-            || shape.exclusive[facts.owner]
-            || bytes.len() <= shape.thread_cache;
+        let pins_key = is_lent || facts.given.is_some() || shape.exclusive[facts.owner];
         let keys = self.tenants[facts.owner].required[0].registered();
         let keys = keys.into_iter().map(|(span, _)| range_of(span));
         let pinned =

@@ -227,15 +227,48 @@ impl Registrar {
         let mut outcome = Ok(());
         for extent in affected {
             // SAFETY: the caller's promise.
-            let replaced = unsafe { self.register_remains(&extent, leaving, accounts) };
-            let is_removed = replaced.is_ok() && accounts.extents.remove_unpinned(&extent);
-            let ended = if is_removed { self.end(&extent) } else { replaced };
-            if !is_removed || ended.is_err() {
+            let replaced = unsafe { self.replace(&extent, leaving, accounts) };
+            if replaced != Ok(true) {
                 unmovable.add(extent.run());
             }
-            outcome = outcome.and(ended);
+            outcome = outcome.and(replaced.map(drop));
         }
         outcome
+    }
+
+    /// Returns whether the extent has ended, which it does not if it is pinned.
+    ///
+    /// # Safety
+    ///
+    /// No block lies on `leaving`.
+    unsafe fn replace(
+        &mut self,
+        extent: &ExtentRecord,
+        leaving: &Runs,
+        accounts: &Accounts,
+    ) -> Result<bool> {
+        let (usual, same) = (self.domains.clone(), self.domains.requiring(extent.present));
+        // SAFETY: the caller's promise.
+        let register = |it: &mut Self, domains| unsafe {
+            it.register_remains(domains, extent, leaving, accounts)
+        };
+        // A preferred domain that is full may have room once the old key is gone.
+        let is_second_try_due = match register(self, &same) {
+            Err(cause) if cause.is_exhaustion() && usual.prefers_any() => {
+                register(self, &usual).map(|()| true)
+            }
+            outcome => outcome.map(|()| false),
+        }?;
+        if !accounts.extents.remove_unpinned(extent) {
+            return Ok(false);
+        }
+        self.end(extent)?;
+        if is_second_try_due {
+            // Another refusal stays noted, as a preferred domain's is.
+            let _ = register(self, &same);
+            self.end_needless(extent.run(), accounts)?;
+        }
+        Ok(true)
     }
 
     /// Retires the pinned extents that overlap `idle`. New pins would otherwise keep those pages mapped
@@ -247,28 +280,31 @@ impl Registrar {
     pub(in crate::pool) unsafe fn retire_over(&mut self, idle: &Runs, accounts: &Accounts) {
         for extent in accounts.extents.all() {
             let is_in_the_way = idle.overlaps(&extent.run()) && extent.is_pinned();
+            let same = || self.domains.requiring(extent.present);
             // SAFETY: the caller's promise. After a failure the extent serves on.
-            if is_in_the_way && unsafe { self.register_remains(&extent, idle, accounts) }.is_ok() {
+            if is_in_the_way
+                && unsafe { self.register_remains(&same(), &extent, idle, accounts) }.is_ok()
+            {
                 accounts.extents.retire(&extent);
             }
         }
     }
 
-    /// Gives the blocks of an extent others to lie within, in the same domains.
+    /// Gives the blocks of an extent others to lie within.
     ///
     /// # Safety
     ///
     /// No block lies on `leaving`.
     unsafe fn register_remains(
         &mut self,
+        domains: &Domains,
         extent: &ExtentRecord,
         leaving: &Runs,
         accounts: &Accounts,
     ) -> Result<()> {
         remains_of(extent, leaving, accounts).into_iter().try_for_each(|part| {
-            let domains = self.domains.requiring(extent.present);
             // SAFETY: the part is mapped, being under an extent, and is not leaving.
-            unsafe { self.register_in(&domains, part, extent.serves_any_size, accounts) }
+            unsafe { self.register_in(domains, part, extent.serves_any_size, accounts) }
         })
     }
 
