@@ -305,10 +305,9 @@ impl ShadowPool {
     #[inline]
     fn bytes(&self, object: Object) -> Result<&[u8]> {
         let slab = &self.slabs[object.slab];
-        if slab.downloading {
+        if slab.downloading || self.slabs.host_can_sleep {
             return Ok(&slab.host.as_slice()?[object.range()]);
         }
-        slab.host.check_awake()?;
         let start = slab.host.address().as_ptr::<u8>().wrapping_add(object.offset.into());
         // SAFETY: the object lies in the slab's host half, which the CPU can reach. Only downloads
         // write it, none is under way, and a new one needs `&mut self`.

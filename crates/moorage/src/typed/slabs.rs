@@ -53,6 +53,8 @@ pub(super) struct Slabs {
     slabs: Vec<Option<Slab>>,
     device: Pool,
     host: Pool,
+    /// Known here, so that reading a twin need not look into the pool.
+    pub(super) host_can_sleep: bool,
     unused_indices: Vec<u32>,
     /// The stride and index of each slab that has a vacant slot.
     open: BTreeSet<(usize, u32)>,
@@ -71,7 +73,8 @@ fn stride_of(len: usize, alignment: usize) -> Result<usize> {
 impl Slabs {
     pub(super) fn new(device: Pool, host: Pool) -> Self {
         let (slabs, unused_indices, open, cooling, polled_last) = Default::default();
-        Self { device, host, slabs, unused_indices, open, cooling, polled_last }
+        let host_can_sleep = host.can_sleep();
+        Self { device, host, host_can_sleep, slabs, unused_indices, open, cooling, polled_last }
     }
 
     /// A slab's index and an offset in it, for `len` bytes, which is not 0.

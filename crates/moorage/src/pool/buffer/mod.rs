@@ -123,18 +123,13 @@ impl Buffer {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.address().as_ptr(), self.len()) })
     }
 
-    #[inline]
-    pub(crate) fn check_awake(&self) -> Result<()> {
-        self.lease.engine.check_awake()
-    }
-
     fn check_cpu_access(&self) -> Result<()> {
         // A forked child has none of a shareable pool's pages.
         if self.lease.engine.settings().exporter.is_some() {
             self.lease.engine.check_here()?;
         }
         match self.memory_type() {
-            memory if memory.is_cpu_accessible() => self.check_awake(),
+            memory if memory.is_cpu_accessible() => self.lease.engine.check_awake(),
             memory => Err(Error::NotCpuAccessible(memory)),
         }
     }

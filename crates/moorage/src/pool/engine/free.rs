@@ -14,7 +14,7 @@ use super::Engine;
 use super::arena::{Arena, BASE};
 use super::lease::Lease;
 use super::trace::Entry;
-use crate::pool::cache::{Cache, UNCACHED};
+use crate::pool::cache::Cache;
 use crate::stream::FenceSet;
 
 /// A full cache makes room for this share of its capacity, so that one lock serves many blocks.
@@ -35,7 +35,7 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
 /// Gives a dropped buffer's block back to its pool. This much is small enough to be part of every drop.
 #[inline(always)]
 pub(super) fn free(mut lease: Box<Lease>) {
-    if lease.class() != UNCACHED && lease.uses.end_if_simple() {
+    if !lease.is_uncached() && lease.uses.end_if_simple() {
         let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) else { return };
         lease = refused;
     }
@@ -44,11 +44,11 @@ pub(super) fn free(mut lease: Box<Lease>) {
 
 #[inline(never)]
 fn free_otherwise(mut lease: Box<Lease>) {
-    if lease.class() == UNCACHED {
+    if lease.is_uncached() {
         if lease.given.is_some() && lease.uses.end_if_simple() {
             lease.take_back_keys();
         }
-        if lease.class() == UNCACHED {
+        if lease.is_uncached() {
             return free_to_heap(lease);
         }
     }

@@ -65,6 +65,11 @@ impl Lease {
     }
 
     #[inline(always)]
+    pub(super) fn is_uncached(&mut self) -> bool {
+        *self.class.get_mut() == UNCACHED as u32
+    }
+
+    #[inline(always)]
     pub(in crate::pool) fn set_class(&mut self, class: usize) {
         *self.class.get_mut() = class as u32;
     }

@@ -107,6 +107,10 @@ impl Pool {
         self.engine.resume(Some(stream))
     }
 
+    pub(crate) fn can_sleep(&self) -> bool {
+        self.engine.settings().activity.is_some()
+    }
+
     /// Whether it is asleep, or on its way there. One load.
     pub fn is_suspended(&self) -> bool {
         self.engine.check_awake().is_err()
