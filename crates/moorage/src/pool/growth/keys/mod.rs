@@ -13,7 +13,7 @@
 //! |---|---|
 //! | `extent.rs` | One extent, and the pins on it |
 //! | `table.rs` | All extents of a pool, by address and by generation |
-//! | `registrar.rs` | Choosing, making and ending the extents of pages, under the growth lock |
+//! | `registrar/` | Choosing, making and ending the extents of pages, under the growth lock |
 //! | `given.rs` | What one buffer of such a pool has given out |
 
 mod extent;
