@@ -7,6 +7,7 @@ mod failures;
 mod joining;
 mod launcher;
 mod local;
+mod nobody;
 mod ranks;
 mod support;
 mod users;

@@ -1,23 +1,12 @@
 //! The socket is for one user alone.
 
-use std::thread;
-
 use moorage::backend::shm::LocalGroup;
 use rustix::net::{self, RecvFlags};
-use rustix::process::Uid;
 
 use crate::joining::{address, connect, socket};
+use crate::nobody::as_nobody;
 use crate::ranks::{LONG, in_processes};
 use crate::support::{assert_invalid, in_threads, unique_name};
-
-/// On Linux, each thread has its own user.
-fn as_nobody<T: Send>(body: impl FnOnce() -> T + Send) -> T {
-    let change_and_run = || {
-        rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
-        body()
-    };
-    thread::scope(|scope| scope.spawn(change_and_run).join().unwrap())
-}
 
 #[test]
 #[ignore = "needs root"]

@@ -6,6 +6,8 @@ mod device;
 mod forks;
 mod host;
 mod loans;
+#[path = "../group/nobody.rs"]
+mod nobody;
 mod protocol;
 mod resources;
 mod sleep;

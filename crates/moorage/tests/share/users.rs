@@ -1,22 +1,12 @@
 //! Other users, who cannot import, and namespaces that hide a user or a process.
 
-use std::thread;
 use std::time::Duration;
 
 use moorage::Pool;
-use rustix::process::Uid;
 
+use crate::nobody::as_nobody;
 use crate::protocol::{Caller, close_without_a_word};
 use crate::support::*;
-
-/// On Linux, each thread has its own user.
-fn as_nobody<T: Send>(body: impl FnOnce() -> T + Send) -> T {
-    let change_and_run = || {
-        rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
-        body()
-    };
-    thread::scope(|scope| scope.spawn(change_and_run).join().unwrap())
-}
 
 #[test]
 #[ignore = "needs root"]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Buffer;
 use crate::error::{Error, Result, resolve_range};
 use crate::memory::Span;
-use crate::stream::Stream;
+use crate::stream::{Ending, Stream};
 
 impl Buffer {
     /// Sets every byte, asynchronously.
@@ -49,15 +49,12 @@ impl Buffer {
         let target = self.span().part(offset, from.len)?;
         self.lease.uses.check_takes_contents(stream)?;
         let (reading, writing) = (source.copy_source_on(stream)?, self.copy_target_on(stream)?);
-        if target.len == 0 {
-            return Ok(());
-        }
+        let end = |ending: &Ending| {
+            reading.end_at(ending);
+            writing.end_at(ending);
+        };
         // SAFETY: two buffers never overlap, and the guards keep both until the copy has finished.
-        unsafe { stream.live_queue()?.copy(target, from) }?;
-        let ending = stream.ending(true);
-        reading.end_at(&ending);
-        writing.end_at(&ending);
-        ending.check()
+        unsafe { copy_and_end(target, from, stream, end) }
     }
 
     /// Copies `bytes` to `offset`, after the graphs launched on `stream` too. Blocks until then.
@@ -107,4 +104,25 @@ impl Buffer {
         let range = resolve_range(range, self.len())?;
         self.span().part(range.start, range.len())
     }
+}
+
+/// Enqueues a copy, and has `end_uses` end the uses of both sides with one event.
+///
+/// # Safety
+///
+/// The spans have one length and do not overlap, and those uses keep them for `stream`.
+pub(super) unsafe fn copy_and_end(
+    target: Span,
+    from: Span,
+    stream: &Stream,
+    end_uses: impl FnOnce(&Ending),
+) -> Result<()> {
+    if target.len == 0 {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    unsafe { stream.live_queue()?.copy(target, from) }?;
+    let ending = stream.ending(true);
+    end_uses(&ending);
+    ending.check()
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::Buffer;
+use super::copy::copy_and_end;
 use crate::error::{Result, resolve_range};
 use crate::share::Import;
-use crate::stream::Stream;
+use crate::stream::{Ending, Stream};
 
 impl Buffer {
     /// Copies `range` of `source` to `offset`, asynchronously. A graph cannot capture it.
@@ -21,16 +22,13 @@ impl Buffer {
         let (from, reading) = source.copy_source_on(range.start, range.len(), stream)?;
         self.lease.uses.check_takes_contents(stream)?;
         let writing = self.copy_target_on(stream)?;
-        if target.len == 0 {
-            return Ok(());
-        }
+        let end = |ending: &Ending| {
+            reading.end_at(ending);
+            writing.end_at(ending);
+        };
         // SAFETY: an import's bytes are on loan, so they are not this buffer's. The two uses keep both
         // until the copy has finished.
-        unsafe { stream.live_queue()?.copy(target, from) }?;
-        let ending = stream.ending(true);
-        reading.end_at(&ending);
-        writing.end_at(&ending);
-        ending.check()
+        unsafe { copy_and_end(target, from, stream, end) }
     }
 
     /// Copies `range` to `offset` in `target`, asynchronously. A graph cannot capture it.
@@ -45,14 +43,11 @@ impl Buffer {
         let from = self.span().part(range.start, range.len())?;
         let (target, writing) = target.copy_target_on(offset, from.len, stream)?;
         let reading = self.copy_source_on(stream)?;
-        if target.len == 0 {
-            return Ok(());
-        }
+        let end = |ending: &Ending| {
+            reading.end_at(ending);
+            writing.end_at(ending);
+        };
         // SAFETY: as in `copy_from_import`.
-        unsafe { stream.live_queue()?.copy(target, from) }?;
-        let ending = stream.ending(true);
-        reading.end_at(&ending);
-        writing.end_at(&ending);
-        ending.check()
+        unsafe { copy_and_end(target, from, stream, end) }
     }
 }
