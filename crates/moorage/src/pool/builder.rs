@@ -301,7 +301,6 @@ impl PoolBuilder {
             Backing::Pages(pages) if finds_keys => Some(pages.page() as usize),
             _ => None,
         };
-        let segments_may_lack_keys = finds_keys && page_under_extents.is_none() && self.suspendable;
         let reuses = self.growth != Some(Growth::PassThrough);
         let settings = Settings {
             memory: self.source.memory_type(),
@@ -312,8 +311,8 @@ impl PoolBuilder {
             keyed: keyed || !(self.domains.is_empty() || finds_keys),
             finds_keys,
             page_under_extents,
-            segments_may_lack_keys,
-            places_plainly: reuses && page_under_extents.is_none() && !segments_may_lack_keys,
+            segments_may_lack_keys: finds_keys && page_under_extents.is_none() && self.suspendable,
+            places_plainly: reuses && page_under_extents.is_none(),
             activity: self.suspendable.then(Activity::new),
             thread_cache: self.thread_cache,
             patience: self.patience.unwrap_or(DEFAULT_PATIENCE),

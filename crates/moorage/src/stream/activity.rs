@@ -33,6 +33,19 @@ struct Work {
     streams: BTreeMap<u64, Arc<Timeline>>,
     /// Whether a graph has had a buffer. Any of the streams may then launch it, with no guard.
     has_graphs: bool,
+    /// The highest id that any stream has had.
+    newest_stream: u64,
+}
+
+impl Work {
+    /// The points of dropped streams that have not passed. It forgets the other such streams.
+    fn of_dropped_streams(&mut self) -> Vec<Point> {
+        let may_launch = |it: &Arc<Timeline>| self.has_graphs && !end_of(it).has_passed();
+        self.streams.retain(|_, it| !it.has_ended() || may_launch(it));
+        let of_uses = self.fences.unfinished().filter_map(|fence| fence.point().cloned());
+        let all = self.streams.values().map(end_of).chain(of_uses);
+        all.filter(|point| point.timeline.has_ended()).collect()
+    }
 }
 
 /// A guard that has begun. Dropping this says that it came to nothing.
@@ -79,20 +92,19 @@ impl Activity {
 
     /// Notes a stream that has a guard, and whether a graph has that guard's buffer.
     pub(super) fn note_stream(&self, stream: &Stream, is_in_graph: bool) {
-        let (timeline, mut launching) = (&stream.timeline, Vec::new());
+        let (timeline, mut of_dropped) = (&stream.timeline, Vec::new());
         self.update(|work| {
             work.has_graphs |= is_in_graph;
-            if matches!(stream.ownership, Ownership::Owned | Ownership::Kept)
-                && !work.streams.contains_key(&timeline.id)
-            {
-                let may_launch = |it: &Arc<Timeline>| work.has_graphs && !end_of(it).has_passed();
-                work.streams.retain(|_, it| !it.has_ended() || may_launch(it));
-                launching.extend(work.streams.values().filter(|it| it.has_ended()).map(end_of));
-                work.streams.insert(timeline.id, Arc::clone(timeline));
+            if matches!(stream.ownership, Ownership::Owned | Ownership::Kept) {
+                work.streams.entry(timeline.id).or_insert_with(|| Arc::clone(timeline));
+            }
+            if timeline.id > work.newest_stream {
+                work.newest_stream = timeline.id;
+                of_dropped = work.of_dropped_streams();
             }
         });
         // Nobody else may ask about a stream that was dropped, and then it would be kept for good.
-        launching.iter().for_each(|point| drop(point.poll()));
+        of_dropped.iter().for_each(|point| drop(point.poll()));
     }
 
     /// Notes work that is under way already.

@@ -164,7 +164,7 @@ impl Timeline {
 
     /// Whether its stream has been dropped, and gets no more work.
     pub(super) fn has_ended(&self) -> bool {
-        self.queue.as_ref().is_none_or(|queue| queue.strong_count() == 0)
+        self.queue.as_ref().is_some_and(|queue| queue.strong_count() == 0)
     }
 
     pub(super) fn is_for_this_thread(&self) -> bool {

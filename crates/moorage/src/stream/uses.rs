@@ -122,7 +122,7 @@ impl Uses {
     }
 
     /// Gives the uses whose guards were forgotten a fence. `&mut self` shows that none is alive.
-    pub(super) fn close_forgotten(&mut self) {
+    pub(crate) fn close_forgotten(&mut self) {
         if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
             let fence = forgotten_on(&last.timeline);
             let activity = self.others.get_mut().and_then(|it| unshared(it).activity.as_ref());

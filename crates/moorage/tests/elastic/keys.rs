@@ -12,10 +12,10 @@ use moorage::{Access, Buffer, ByteSize, Error, Kind, Pool, Result};
 use crate::registered::*;
 use crate::support::*;
 
-const WRITE: Access = Access::REMOTE_WRITE;
+pub(crate) const WRITE: Access = Access::REMOTE_WRITE;
 
 /// Three buffers side by side, under one key.
-fn three_under_one_key(pool: &Pool) -> [Buffer; 3] {
+pub(crate) fn three_under_one_key(pool: &Pool) -> [Buffer; 3] {
     pool.warm_up(ByteSize(24 * MIB)).unwrap();
     [(); 3].map(|()| pool.alloc(8 * MIB).unwrap())
 }
@@ -59,57 +59,6 @@ fn a_trim_cuts_the_idle_pages_out_of_a_key_that_nobody_was_given() -> Result<()>
 
     let calls = rig.sim.calls();
     assert_eq!((pool.trim()?, rig.sim.calls()), (0, calls));
-    Ok(())
-}
-
-#[test]
-fn a_key_on_loan_is_left_alone_until_its_ticket_is_completed() -> Result<()> {
-    for drops_loan in [false, true] {
-        let rig = Rig::new();
-        let pool = rig.builder().build()?;
-        let [lent, ..] = three_under_one_key(&pool);
-        let (loan, ticket) = lent.lend(WRITE)?;
-        let (descriptor, loan) = (loan.descriptor().clone(), Some(loan).filter(|_| !drops_loan));
-        assert_eq!((pool.trim()?, rig.sim.calls().of(Call::Deregister)), (0, 0));
-        assert!(pool.is_current(&descriptor) && rig.put(&descriptor, 1).is_ok());
-
-        complete(ticket);
-        let kept = loan.map(|loan| loan.wait()).transpose()?;
-        pool.trim()?;
-        assert_eq!(pool.reserved(), kept.as_ref().map_or(0, Buffer::len));
-        assert!(!pool.is_current(&descriptor) && rig.put(&descriptor, 2).is_err());
-        if let Some(buffer) = kept {
-            let (loan, ticket) = buffer.lend(WRITE)?;
-            assert_ne!(loan.descriptor().generation(), descriptor.generation());
-            rig.put(loan.descriptor(), 3)?;
-            complete(ticket);
-        }
-        assert_clean(&rig.sim);
-    }
-    Ok(())
-}
-
-#[test]
-fn a_key_that_a_buffer_gave_out_lasts_until_the_buffers_work_is_over() -> Result<()> {
-    let ways: [fn(&Buffer) -> bool; 2] =
-        [|it| it.describe(WRITE).is_ok(), |it| it.registration(DomainId(0)).is_some()];
-    for give_out in ways {
-        let rig = Rig::new();
-        let pool = rig.builder().build()?;
-        let [buffer, ..] = three_under_one_key(&pool);
-        assert!(give_out(&buffer));
-        // The end of a loan takes back only what the loan gave.
-        let (loan, ticket) = buffer.lend(WRITE)?;
-        complete(ticket);
-        let mut buffer = loan.wait()?;
-        assert_eq!(pool.trim()?, 0);
-
-        buffer.fill(1, &rig.stream)?;
-        drop(buffer);
-        assert_eq!(pool.trim()?, 0);
-        rig.sim.finish_all();
-        assert_eq!((pool.trim()?, rig.keys()), (24 * MIB, vec![]));
-    }
     Ok(())
 }
 
@@ -304,37 +253,6 @@ fn threads_keep_their_keys_while_another_trims() -> Result<()> {
 }
 
 #[test]
-fn a_pool_that_always_has_a_loan_out_still_shrinks() -> Result<()> {
-    let rig = Rig::new();
-    let pool = rig.builder().build()?;
-    pool.warm_up(ByteSize(256 * MIB))?;
-    let first = pool.alloc(4 * KIB)?.lend(WRITE)?;
-    assert_eq!(pool.set_limit(ByteSize(16 * MIB))?, 0);
-    let (second, _ticket) = pool.alloc(4 * KIB)?.lend(WRITE)?;
-    rig.put(first.0.descriptor(), 1)?;
-    complete(first.1);
-    drop(first.0);
-    pool.trim()?;
-    assert_eq!(pool.reserved(), 2 * MIB);
-    rig.put(second.descriptor(), 1)
-}
-
-#[test]
-fn a_cached_block_passes_no_pin_on_to_its_next_owner() -> Result<()> {
-    let rig = Rig::new();
-    let pool = rig.builder().build()?;
-    pool.warm_up(ByteSize(256 * MIB))?;
-    let (loan, ticket) = pool.alloc(4 * KIB)?.lend(WRITE)?;
-    complete(ticket);
-    drop(loan);
-    assert!(pool.alloc(4 * KIB)?.registration(DomainId(0)).is_some());
-    let _next = pool.alloc(4 * KIB)?;
-    assert!(pool.stats().cache_hits > 0);
-    assert_eq!(pool.trim()?, 254 * MIB);
-    Ok(())
-}
-
-#[test]
 fn a_trim_takes_no_preferred_key_from_a_live_buffer() -> Result<()> {
     let rig = Rig::new();
     let picky = rig.sim.domain_builder().name("picky").max_keys(1).build()?;
@@ -342,5 +260,41 @@ fn a_trim_takes_no_preferred_key_from_a_live_buffer() -> Result<()> {
     let [live, ..] = three_under_one_key(&pool);
     assert_eq!((pool.trim()?, rig.keys().len()), (16 * MIB, 1));
     assert!(live.refusals().is_empty() && live.registration(DomainId(1)).is_some());
+    Ok(())
+}
+
+#[test]
+fn a_preferred_domain_that_begins_to_refuse_holds_up_no_trim() -> Result<()> {
+    let rig = Rig::new();
+    let picky = rig.sim.domain_builder().name("picky").build()?;
+    let pool = rig.builder().prefer(picky.domain()).build()?;
+    let [live, ..] = three_under_one_key(&pool);
+    picky.refuse(live.span());
+    assert_eq!((pool.trim()?, &*live.refusals()[0].domain), (16 * MIB, "picky"));
+    Ok(())
+}
+
+#[test]
+fn no_page_goes_under_a_key_that_got_stuck_while_another_was_replaced() -> Result<()> {
+    for seed in 3500..3600 {
+        let rig = Rig::with(Sim::builder().address_only().build()?, |card| card);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let picky = rig.sim.domain_builder().name("picky").max_keys(random.usize(1..14)).build()?;
+        let (pool, mut live) = (rig.builder().prefer(picky.domain()).build()?, Vec::new());
+        pool.alloc(KIB)?.describe(WRITE)?;
+        for _ in 0..random.usize(6..30) {
+            let most = MIB << random.usize(1..6);
+            live.push(pool.alloc(random.usize(MIB..most))?);
+            if random.usize(..5) < 3 {
+                live.swap_remove(random.usize(..live.len()));
+            }
+        }
+        live.retain(|_| random.bool());
+        let _failure = rig.sim.fail_nth_of(Call::Deregister, random.usize(..7));
+        let keep = if random.bool() { 0 } else { random.usize(..pool.reserved()) };
+        let _ = pool.trim_to(ByteSize(keep));
+        rig.assert_keyed(&live);
+        assert_clean(&rig.sim);
+    }
     Ok(())
 }

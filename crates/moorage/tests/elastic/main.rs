@@ -7,6 +7,7 @@ mod footprint;
 mod keys;
 mod limits;
 mod obstacles;
+mod pins;
 mod registered;
 mod sleep;
 #[expect(dead_code, reason = "the tests of pools use the rest")]

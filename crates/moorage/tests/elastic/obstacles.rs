@@ -240,3 +240,17 @@ fn a_stalled_stream_for_the_copy_times_out() -> Result<()> {
     assert_fails(pool.resume(), "timed out");
     Ok(())
 }
+
+#[test]
+fn streams_that_were_dropped_and_have_finished_are_forgotten() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.sleeper();
+    let mut buffer = pool.alloc(KIB)?;
+    for _ in 0..200 {
+        buffer.fill(1, &rig.sim.stream()?)?;
+        rig.sim.finish_all();
+    }
+    pool.suspend(Contents::Discard)?;
+    assert!(rig.sim.calls().of(Call::Wait) < 10);
+    Ok(())
+}

@@ -169,5 +169,7 @@ fn no_new_buffer_lies_in_a_segment_that_woke_without_its_key() -> Result<()> {
     assert_fails(old.describe(Access::REMOTE_READ), "could not be ended");
     rig.put(&pool.alloc(KIB)?.describe(Access::REMOTE_WRITE)?, 1)?;
     assert_eq!(pool.stats().quarantined, 2 * MIB - KIB);
+    drop(old);
+    rig.put(&pool.alloc(KIB)?.describe(Access::REMOTE_WRITE)?, 1)?;
     Ok(())
 }

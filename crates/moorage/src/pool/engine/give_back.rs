@@ -114,11 +114,13 @@ impl Engine {
             return Ok(());
         };
         let claim = self.claim(paging, usize::MAX, &paging.stuck(), Effort::Thorough)?;
-        if let Some(registrar) = paging.registrar.as_mut().filter(|_| !claim.pages.is_empty()) {
+        let Some(registrar) = &mut paging.registrar else { return Ok(()) };
+        let ended = registrar.end_retired(&self.accounts);
+        if !claim.pages.is_empty() {
             // SAFETY: the claim keeps blocks off the pages.
             unsafe { registrar.retire_over(&claim.runs(), &self.accounts) };
         }
-        Ok(())
+        ended
     }
 
     fn claim(

@@ -80,7 +80,9 @@ impl Engine {
             Ok(true) => leased.set_class(class),
             Ok(false) => {
                 leased.uses.hold(Fence::abandoned());
-                return self.unplace(leased, want).map(|()| None);
+                self.unplace(leased, want)?;
+                self.arenas.base().lock()?.heap.quarantine_holes_of_segment(block.start);
+                return Ok(None);
             }
             Err(cause) => return self.unplace(leased, want).and(Err(cause)),
         }

@@ -82,6 +82,7 @@ impl Lease {
     /// Takes back the keys that its buffer gave out, as of its last use, and lets caches have it again.
     #[cold]
     pub(in crate::pool) fn take_back_keys(&mut self) {
+        self.uses.close_forgotten();
         if self.release_keys() {
             let class = class_of(self.size, self.engine.settings.alignment.ilog2());
             self.set_class(class.unwrap_or(UNCACHED));

@@ -233,6 +233,11 @@ impl Engine {
         if let Err(shortage) = woken {
             return Err(self.explain(shortage.into(), &Want::reserve(self.accounts.asleep(), 1)));
         }
+        if self.settings.segments_may_lack_keys && self.with_paging(|it| Ok(it.stuck().len()))? > 0
+        {
+            // From now on no block goes out unless it has been checked for a key.
+            self.add_gate();
+        }
         let copies = state.take();
         self.reopen();
         drop((state, copies));

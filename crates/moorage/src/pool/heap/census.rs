@@ -61,6 +61,17 @@ impl<K: Clone> Heap<K> {
         kept.into_iter().for_each(|(run, mark)| self.set_mark(run, mark));
     }
 
+    /// Takes the holes of the segment that has `address` out of the heap for good.
+    pub(in crate::pool) fn quarantine_holes_of_segment(&mut self, address: u64) {
+        let segment = self.space.segment_at(address).unwrap_or_default();
+        let holes = self.space.holes().filter(|it| segment.contains(&it.hole.offset));
+        for hole in holes.collect::<Vec<_>>() {
+            if self.space.alloc_in(hole, run_of(hole.hole)).is_some() {
+                self.pending.quarantine(hole.hole.size as usize);
+            }
+        }
+    }
+
     /// Takes the free bytes that a failed stream may touch out of the heap for good.
     pub(super) fn quarantine_failed_marks(&mut self) {
         let failed_in = |heap: &Self, run| {

@@ -349,6 +349,10 @@ impl<K: Clone> Space<K> {
         (kept, (end - kept.address()) as usize)
     }
 
+    pub(super) fn segment_at(&self, address: u64) -> Option<Range<u64>> {
+        self.segments.get(address).map(|(run, _)| run)
+    }
+
     pub(super) fn key_at(&self, address: u64) -> Option<&K> {
         self.segments.get(address).map(|(_, segment)| &segment.key)
     }

@@ -60,7 +60,13 @@ impl Table {
         }
     }
 
-    /// Keeps searches by address from finding an extent.
+    /// Lets searches by address find an extent.
+    fn show(&mut self, extent: &Arc<ExtentRecord>) {
+        let alike = self.by_length.entry(order_of(extent.span.len)).or_default();
+        alike.insert((extent.run().start, extent.generation()), Arc::clone(extent));
+    }
+
+    /// Undoes that.
     fn hide(&mut self, extent: &ExtentRecord) {
         let order = order_of(extent.span.len);
         let alike = self.by_length.entry(order).or_default();
@@ -74,8 +80,7 @@ impl Table {
 impl Extents {
     pub(in crate::pool) fn insert(&self, extent: ExtentRecord) {
         let (table, extent) = (&mut *lock(&self.table), Arc::new(extent));
-        let alike = table.by_length.entry(order_of(extent.span.len)).or_default();
-        alike.insert((extent.run().start, extent.generation()), Arc::clone(&extent));
+        table.show(&extent);
         table.by_generation.insert(extent.generation(), extent);
         table.changes += 1;
     }
@@ -88,6 +93,17 @@ impl Extents {
     pub(super) fn retire(&self, extent: &ExtentRecord) {
         extent.is_retired.store(true, SeqCst);
         lock(&self.table).hide(extent);
+    }
+
+    /// Undoes [`retire`](Self::retire), and returns true, unless the extent has ended.
+    pub(super) fn reinstate(&self, extent: &Arc<ExtentRecord>) -> bool {
+        let mut table = lock(&self.table);
+        let is_current = table.by_generation.contains_key(&extent.generation());
+        if is_current {
+            extent.is_retired.store(false, SeqCst);
+            table.show(extent);
+        }
+        is_current
     }
 
     /// Removes an extent, unless it is pinned. Returns whether it did.

@@ -44,7 +44,12 @@ impl Registrar {
                 return Ok(());
             }
             self.end_needless(0..u64::MAX, accounts)?;
-            self.register(least, false, accounts)
+            match self.register(least, false, accounts) {
+                Err(cause) if cause.is_exhaustion() && self.reinstate_around(&block, accounts) => {
+                    Ok(())
+                }
+                outcome => outcome,
+            }
         }
     }
 

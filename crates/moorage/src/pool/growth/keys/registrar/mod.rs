@@ -22,6 +22,8 @@ pub(in crate::pool) struct Registrar {
     memory: MemoryType,
     /// The runs whose registration could not be ended. They stay mapped for good.
     stuck: Vec<Range<u64>>,
+    /// The extents that live on only for their pins.
+    retired: Vec<Arc<ExtentRecord>>,
     /// Registrations that have ended, and that buffers still have. They are dropped from here, so that
     /// no buffer's drop runs a domain's code.
     revoked: Vec<Arc<Region>>,
@@ -31,8 +33,8 @@ pub(in crate::pool) struct Registrar {
 
 impl Registrar {
     pub(in crate::pool) fn new(domains: Domains, memory: MemoryType) -> Self {
-        let (stuck, revoked, dormant) = Default::default();
-        Self { domains, memory, stuck, revoked, dormant }
+        let (stuck, retired, revoked, dormant) = Default::default();
+        Self { domains, memory, stuck, retired, revoked, dormant }
     }
 
     pub(in crate::pool) fn check_size(&self, size: usize) -> Result<()> {
@@ -107,6 +109,7 @@ impl Registrar {
 
     /// Ends the extents in `run` that are not pinned, and lie within another.
     fn end_needless(&mut self, run: Range<u64>, accounts: &Accounts) -> Result<()> {
+        self.end_retired(accounts)?;
         for extent in accounts.extents.starting_in(run) {
             let stands_in = |other: &ExtentRecord| {
                 other.generation() != extent.generation() && other.has_domains_of(&extent)
@@ -144,6 +147,7 @@ impl Registrar {
 
     /// Ends every extent, pinned or not, and reports the first failure.
     pub(in crate::pool) fn sleep(&mut self, accounts: &Accounts) -> Result<()> {
+        self.retired.clear();
         self.revoked.retain(|region| Arc::strong_count(region) > 1);
         let ended = accounts.extents.all().into_iter().map(|extent| {
             self.dormant

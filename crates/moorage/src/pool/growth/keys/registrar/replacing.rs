@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Registrar;
 use crate::error::Result;
 use crate::pool::growth::{Accounts, ExtentRecord};
-use crate::pool::heap::Runs;
+use crate::pool::heap::{Runs, overlap};
 use crate::region::Domains;
 
 /// The parts of an extent outside `leaving` for which no other can stand in.
@@ -47,6 +48,7 @@ impl Registrar {
             }
             outcome = outcome.and(replaced.map(drop));
         }
+        self.stuck.iter().for_each(|run| unmovable.add(run.clone()));
         outcome
     }
 
@@ -68,9 +70,7 @@ impl Registrar {
         };
         // A preferred domain that is full may have room once the old key is gone.
         let is_second_try_due = match register(self, &same) {
-            Err(cause) if cause.is_exhaustion() && usual.prefers_any() => {
-                register(self, &usual).map(|()| true)
-            }
+            Err(_) if usual.prefers_any() => register(self, &usual).map(|()| true),
             outcome => outcome.map(|()| false),
         }?;
         if !accounts.extents.remove_unpinned(extent) {
@@ -92,15 +92,38 @@ impl Registrar {
     ///
     /// No block lies on `idle`.
     pub(in crate::pool) unsafe fn retire_over(&mut self, idle: &Runs, accounts: &Accounts) {
+        // Under an extent that is retired already, pages stay whatever becomes of the others.
+        let waiting: Runs = self.retired.iter().map(|extent| extent.run()).collect();
+        let in_the_way: Runs = idle.iter().flat_map(|run| waiting.outside(run)).collect();
         for extent in accounts.extents.all() {
-            if idle.overlaps(&extent.run()) && extent.is_pinned() {
+            if in_the_way.overlaps(&extent.run()) && extent.is_pinned() {
                 let same = self.domains.requiring(extent.present);
                 // SAFETY: the caller's promise. After a failure the extent serves on.
                 if unsafe { self.register_remains(&same, &extent, idle, accounts) }.is_ok() {
                     accounts.extents.retire(&extent);
+                    self.retired.push(extent);
                 }
             }
         }
+    }
+
+    /// Ends the retired extents that have no pin left.
+    pub(in crate::pool) fn end_retired(&mut self, accounts: &Accounts) -> Result<()> {
+        let mut outcome = Ok(());
+        for place in (0..self.retired.len()).rev() {
+            if accounts.extents.remove_unpinned(&self.retired[place]) {
+                let extent = self.retired.swap_remove(place);
+                outcome = outcome.and(self.end(&extent));
+            }
+        }
+        outcome
+    }
+
+    /// Has a retired extent around `block` serve again, and returns whether there was one.
+    pub(super) fn reinstate_around(&mut self, block: &Range<u64>, accounts: &Accounts) -> bool {
+        let has_block = |it: &Arc<ExtentRecord>| overlap(&it.run(), block) == *block;
+        let place = self.retired.iter().position(has_block);
+        place.is_some_and(|place| accounts.extents.reinstate(&self.retired.swap_remove(place)))
     }
 
     /// Gives the blocks of an extent others to lie within.
