@@ -298,3 +298,14 @@ fn no_page_goes_under_a_key_that_got_stuck_while_another_was_replaced() -> Resul
     }
     Ok(())
 }
+
+#[test]
+fn a_page_that_a_stuck_key_covers_in_part_is_quarantined_whole() -> Result<()> {
+    let rig = Rig::with(Sim::new(), |card| card.max_registration(ByteSize(3 * MIB)));
+    let pool = rig.builder().build()?;
+    drop(pool.alloc(3 * MIB)?);
+    let _failure = rig.sim.fail_nth_of(Call::Deregister, 0);
+    assert!(pool.trim().is_err());
+    assert_eq!([pool.reserved(), pool.stats().quarantined], [4 * MIB; 2]);
+    Ok(())
+}

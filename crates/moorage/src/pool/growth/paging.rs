@@ -21,10 +21,10 @@ impl Paging {
         Self { ranges, registrar, abandoned: Runs::default() }
     }
 
-    /// The runs that stay mapped for good.
+    /// The pages that stay mapped for good.
     pub(in crate::pool) fn stuck(&self) -> Runs {
         let of_keys = self.registrar.as_ref().map(Registrar::stuck).unwrap_or_default();
-        of_keys.iter().chain(self.abandoned.iter()).collect()
+        self.ranges.whole_pieces(of_keys.iter().chain(self.abandoned.iter()))
     }
 
     /// Keeps all that is mapped now for good, since nobody knows when a stream has finished with it.

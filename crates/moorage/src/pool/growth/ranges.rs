@@ -9,7 +9,7 @@ use super::headroom::spare_after;
 use super::reservation::AddressRange;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Source};
-use crate::pool::heap::{RunMap, Runs, size_of_run};
+use crate::pool::heap::{RunMap, Runs, size_of_run, whole_pages};
 
 /// A committed page is in one of `mapped`, `asleep` and `doubtful`, or else it is lost. The last page of
 /// a range is never committed, so no run of those spans two ranges.
@@ -175,19 +175,25 @@ impl Ranges {
         self.asleep.iter().map(|run| size_of_run(&run)).sum()
     }
 
+    /// The pages and the large pages that `runs` touch.
+    pub(super) fn whole_pieces(&self, runs: impl Iterator<Item = Range<u64>>) -> Runs {
+        let large = |at| self.large_pages.get(at).map(|(run, ())| run);
+        let whole = |run: Range<u64>| {
+            let pages = whole_pages(&run, self.page);
+            let start = large(run.start).map_or(pages.start, |it| it.start);
+            start..large(run.end - 1).map_or(pages.end, |it| it.end)
+        };
+        runs.map(whole).collect()
+    }
+
     /// Gives back the memory of every page outside `spared`, and says how much that was. It reports the
     /// first failure, after the rest.
     ///
     /// # Safety
     ///
     /// Nothing uses those pages until [`wake`](Self::wake) has succeeded, and no key covers them.
+    /// `spared` is [whole pieces](Self::whole_pieces).
     pub(super) unsafe fn sleep(&mut self, spared: &Runs, accounts: &Accounts) -> Result<usize> {
-        let (page, large) = (self.page as u64, |at| self.large_pages.get(at).map(|(run, ())| run));
-        let whole = |run: Range<u64>| {
-            let start = large(run.start).map_or(run.start & !(page - 1), |it| it.start);
-            start..large(run.end - 1).map_or(run.end.next_multiple_of(page), |it| it.end)
-        };
-        let spared: Runs = spared.iter().map(whole).collect();
         let runs: Vec<_> = self.mapped.iter().flat_map(|run| spared.outside(run)).collect();
         runs.iter().for_each(|run| self.mapped.remove(run.clone()));
         self.doubtful.extend(runs);
