@@ -32,7 +32,7 @@
 //     segment      one allocation from the driver, or a run of pages used as one; no block spans two
 //     extent       a run with one key in each domain, around every block: see growth/keys/
 //     arena        a heap and its lock; the base owns the memory, and the others borrow from it
-//     batch        blocks of one class on their way from one thread's cache to another's
+//     bundle       blocks of one class on their way from one thread's cache to another's
 //     mark         the fences on free bytes
 //     temporary    a buffer of a graph capture, whose fence is a point on a track: see stream/graph/
 //     idle         cached or free, with no unpassed fence; only idle memory goes back to the driver

@@ -104,7 +104,7 @@ fn a_limit_that_exactly_suffices_refuses_no_thread() -> Result<()> {
 fn a_producer_gets_back_all_that_its_consumers_drop() -> Result<()> {
     const PAIRS: usize = 4;
     const PARCEL: usize = LIMIT / BLOCK / PAIRS / 2;
-    // The smaller cache overflows, and so sends its blocks back in batches.
+    // The smaller cache overflows, and so sends its blocks back in bundles.
     for alloc in [4 * MIB, 40 * BLOCK].into_iter().flat_map(tight_pools) {
         on_threads(PAIRS, |_| {
             // The producer has one parcel at most, and so has the consumer.

@@ -8,9 +8,9 @@ use super::class::CLASSES;
 
 /// How far down a class to look for a block whose fence allows reuse.
 const SEARCH_DEPTH: usize = 4;
-/// A class with this many blocks is taken for a burst or a hand-off, and leaves as a batch.
-const SMALLEST_BATCH: usize = 16;
-const LARGEST_BATCH: usize = 256;
+/// A class with this many blocks is taken for a burst or a hand-off, and leaves as a bundle.
+const SMALLEST_BUNDLE: usize = 16;
+const LARGEST_BUNDLE: usize = 256;
 /// The hits since its last flush that show a cache to be in use.
 const HITS_IN_USE: u64 = 16;
 
@@ -147,12 +147,12 @@ impl<T: Cacheable> Cache<T> {
     }
 
     /// The oldest blocks of `class`, if it has many.
-    pub(in crate::pool) fn evict_batch(&mut self, class: usize) -> Option<Vec<T>> {
+    pub(in crate::pool) fn evict_bundle(&mut self, class: usize) -> Option<Vec<T>> {
         self.stack_latest();
         let blocks = &mut self.classes[class % CLASSES];
         let size = blocks.first()?.size();
-        let count = blocks.len().min(LARGEST_BATCH).min(self.capacity / 2 / size);
-        (count >= SMALLEST_BATCH).then(|| {
+        let count = blocks.len().min(LARGEST_BUNDLE).min(self.capacity / 2 / size);
+        (count >= SMALLEST_BUNDLE).then(|| {
             self.room += count * size;
             blocks.drain(..count).collect()
         })

@@ -152,7 +152,7 @@ impl Engine {
         let mut arena = self.arenas.lock_own()?;
         if self.is_gated()
             || !self.settings.places_plainly
-            || arena.has_batches()
+            || arena.has_bundles()
             || arena.journal.is_some()
         {
             return Ok(None);
@@ -202,7 +202,7 @@ impl Engine {
     ) -> Result<Option<Leased>, Shortage> {
         self.begin_pass();
         if let Some(leased) = self
-            .alloc_from_batch(want)
+            .alloc_from_bundle(want)
             .map_or_else(|| self.alloc_nearby(want), |it| Ok(Some(it)))?
         {
             return Ok(Some(leased));
@@ -242,21 +242,21 @@ impl Engine {
             || self.arenas.base().lock()?.heap.repeats(want.need.size))
     }
 
-    /// Moves a batch from this thread's arena to its cache, and gives one block of it.
-    fn alloc_from_batch(&self, want: &Want) -> Option<Leased> {
-        if want.class == UNCACHED || !self.arenas.lock_own().ok()?.has_batches() {
+    /// Moves a bundle from this thread's arena to its cache, and gives one block of it.
+    fn alloc_from_bundle(&self, want: &Want) -> Option<Leased> {
+        if want.class == UNCACHED || !self.arenas.lock_own().ok()?.has_bundles() {
             return None;
         }
         self.caches.own_or_new()?;
         self.search_cache(want, |cache| {
             let mut arena = self.arenas.lock_own().ok().filter(|_| !self.is_gated());
-            let Some(batch) = arena.as_mut().and_then(|arena| arena.batch_for(want)) else {
+            let Some(bundle) = arena.as_mut().and_then(|arena| arena.bundle_for(want)) else {
                 return;
             };
             drop(arena);
             cache.open(self.settings.thread_cache);
-            self.arenas.free_cached(cache.evict(batch.len() * want.need.size));
-            cache.extend(want.class, batch);
+            self.arenas.free_cached(cache.evict(bundle.len() * want.need.size));
+            cache.extend(want.class, bundle);
         })
     }
 
@@ -266,8 +266,8 @@ impl Engine {
         if self.is_gated() || !self.settings.reuses {
             return Ok(None);
         }
-        // Nobody has come for these batches, and their blocks keep holes from merging.
-        own.dissolve_batch();
+        // Nobody has come for these bundles, and their blocks keep holes from merging.
+        own.dissolve_bundle();
         let mut lease = own.place(self, want, Effort::Quick);
         if lease.is_none() && own.number() != BASE {
             let mut base = self.arenas.base().lock()?;

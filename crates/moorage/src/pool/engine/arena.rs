@@ -28,10 +28,10 @@ const CONTENTION_TO_SPREAD: u32 = 64;
 const CONTENTION_WINDOW: u64 = 8192;
 /// Leases kept for reuse. Beyond this many, they go back to the global allocator.
 const SPARE_LEASES: usize = 4096;
-const MOST_BATCHES: usize = 64;
+const MOST_BUNDLES: usize = 64;
 
 /// Blocks of one class that left a full thread cache together, and can enter another together.
-pub(super) type Batch = Vec<Box<Lease>>;
+pub(super) type Bundle = Vec<Box<Lease>>;
 
 #[expect(clippy::vec_box, reason = "a lease moves by pointer")]
 #[repr(C)]
@@ -40,7 +40,7 @@ pub(super) struct Arena {
     spares: Vec<Box<Lease>>,
     /// It is 0 once the pool is closed.
     most_spares: usize,
-    batches: Vec<Batch>,
+    bundles: Vec<Bundle>,
     /// The buffers that it has placed.
     pub(super) placements: u64,
     /// What the recorder has yet to write, if the pool records.
@@ -73,7 +73,7 @@ impl Arena {
             number,
             spares: Vec::new(),
             most_spares: SPARE_LEASES,
-            batches: Vec::new(),
+            bundles: Vec::new(),
             placements: 0,
             journal: None,
             heap: Heap::new(layout, on_ticket.clone()),
@@ -196,23 +196,23 @@ impl Arena {
     }
 
     #[inline(always)]
-    pub(super) fn has_batches(&self) -> bool {
-        !self.batches.is_empty()
+    pub(super) fn has_bundles(&self) -> bool {
+        !self.bundles.is_empty()
     }
 
-    /// The latest batch whose blocks `want` can use.
-    pub(super) fn batch_for(&mut self, want: &Want) -> Option<Batch> {
+    /// The latest bundle whose blocks `want` can use.
+    pub(super) fn bundle_for(&mut self, want: &Want) -> Option<Bundle> {
         let suits = |it: &Lease| {
             it.class() == want.class && it.suits(want.need.alignment, want.need.stream)
         };
         let place =
-            self.batches.iter().rposition(|batch| batch.last().is_some_and(|it| suits(it)))?;
-        (want.class != UNCACHED).then(|| self.batches.remove(place))
+            self.bundles.iter().rposition(|bundle| bundle.last().is_some_and(|it| suits(it)))?;
+        (want.class != UNCACHED).then(|| self.bundles.remove(place))
     }
 
-    /// Frees the blocks of one batch, and says whether there was one.
-    pub(super) fn dissolve_batch(&mut self) -> bool {
-        self.batches
+    /// Frees the blocks of one bundle, and says whether there was one.
+    pub(super) fn dissolve_bundle(&mut self) -> bool {
+        self.bundles
             .pop()
             .map(|it| it.into_iter().for_each(|lease| self.free_cached(lease)))
             .is_some()
@@ -224,7 +224,7 @@ impl Arena {
     }
 
     /// Drops the spare leases, each of which keeps the engine alive, and keeps no more.
-    pub(super) fn drop_spares(&mut self) -> Batch {
+    pub(super) fn drop_spares(&mut self) -> Bundle {
         self.most_spares = 0;
         std::mem::take(&mut self.spares)
     }
@@ -324,15 +324,15 @@ impl Arenas {
         locked
     }
 
-    /// Leaves a batch with the arena that its blocks are from, where their thread will look next.
-    pub(super) fn return_batch(&self, batch: Batch) {
-        let number = batch.first().map_or(BASE, |lease| lease.arena());
-        if batch.iter().all(|lease| lease.arena() == number)
+    /// Leaves a bundle with the arena that its blocks are from, where their thread will look next.
+    pub(super) fn return_bundle(&self, bundle: Bundle) {
+        let number = bundle.first().map_or(BASE, |lease| lease.arena());
+        if bundle.iter().all(|lease| lease.arena() == number)
             && let Ok(mut arena) = self.get(number).lock()
-            && arena.batches.len() < MOST_BATCHES
+            && arena.bundles.len() < MOST_BUNDLES
         {
-            return arena.batches.push(batch);
+            return arena.bundles.push(bundle);
         }
-        self.free_cached(batch.into_iter());
+        self.free_cached(bundle.into_iter());
     }
 }

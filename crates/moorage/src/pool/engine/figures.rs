@@ -20,7 +20,7 @@ impl Engine {
         };
         let mut in_caches = 0;
         // Neither fails, except in a forked child.
-        if self.origin.is_here() && self.dissolve_batches().and(self.release_passed()).is_ok() {
+        if self.origin.is_here() && self.dissolve_bundles().and(self.release_passed()).is_ok() {
             // SAFETY: counting neither unwinds nor enters a cache.
             unsafe {
                 self.caches.visit(|cache| {

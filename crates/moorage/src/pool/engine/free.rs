@@ -101,9 +101,9 @@ fn free_small_slowly(mut lease: Box<Lease>) {
         }
         cache.open(capacity);
         if cache.room() < lease.size
-            && let Some(batch) = cache.evict_batch(lease.class())
+            && let Some(bundle) = cache.evict_bundle(lease.class())
         {
-            engine.arenas.return_batch(batch);
+            engine.arenas.return_bundle(bundle);
         }
         if cache.room() < lease.size {
             let evicted = cache.evict(lease.size + capacity / EVICTED_DIVISOR);

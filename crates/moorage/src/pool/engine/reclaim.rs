@@ -78,7 +78,7 @@ impl Engine {
         self.is_between_passes.store(true, Ordering::Relaxed);
         self.flush(cache);
         // It fails only in a forked child.
-        let _ = self.dissolve_batches();
+        let _ = self.dissolve_bundles();
     }
 
     /// Lets the caches take blocks again. It writes only if it must, since all threads read the flag.
@@ -117,12 +117,12 @@ impl Engine {
                 _ => self.caches.visit(flush),
             }
         }
-        self.dissolve_batches()
+        self.dissolve_bundles()
     }
 
-    pub(super) fn dissolve_batches(&self) -> Result<()> {
+    pub(super) fn dissolve_bundles(&self) -> Result<()> {
         for arena in self.arenas.all() {
-            while arena.lock()?.dissolve_batch() {}
+            while arena.lock()?.dissolve_bundle() {}
         }
         Ok(())
     }

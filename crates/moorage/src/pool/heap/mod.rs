@@ -37,7 +37,7 @@ pub(super) use self::space::{Layout, Mixing, NewSegment, Place, ShelvedHole};
 use crate::stream::{FenceSet, Point, State, Timeline, Uses};
 
 /// The pending blocks that one call frees, so that no drop waits long for the lock.
-const RELEASE_BATCH: usize = 64;
+const MOST_RELEASED: usize = 64;
 /// The start of a pass sorts holes only where that costs little beside the pass, and little in all.
 const REQUESTS_PER_SORTED_HOLE: usize = 4;
 const MOST_SORTED_HOLES: usize = 64;
@@ -231,7 +231,7 @@ impl<K: Clone> Heap<K> {
 
     /// Frees some of the blocks whose tickets have settled. Returns whether there were any.
     pub(super) fn release_after_tickets(&mut self) -> bool {
-        let settled = self.pending.after_tickets(RELEASE_BATCH);
+        let settled = self.pending.after_tickets(MOST_RELEASED);
         let any = !settled.is_empty();
         for (place, size, fences) in settled {
             self.free_behind_tickets(place, size, fences);
@@ -247,7 +247,7 @@ impl<K: Clone> Heap<K> {
             return false;
         }
         let behind = stream.map_or(0, |stream| stream.latest_behind(awaited));
-        let ready = self.pending.up_to(awaited, behind.max(awaited.passed_epoch()), RELEASE_BATCH);
+        let ready = self.pending.up_to(awaited, behind.max(awaited.passed_epoch()), MOST_RELEASED);
         let any = !ready.is_empty();
         ready.into_iter().for_each(|(place, size, mark)| self.free_marked(place, size, mark));
         if self.pending.streams() == 0 && !self.pending.has_cohorts() {
