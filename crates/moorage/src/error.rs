@@ -144,6 +144,10 @@ pub enum Error {
     #[error("a ticket was dropped uncompleted; its memory is in quarantine")]
     Abandoned,
 
+    /// A loan that let a peer write was [recalled](crate::Peer::recall).
+    #[error("the loan was recalled from its peer, so only a part of its bytes may have arrived")]
+    Recalled,
+
     /// A wait ran out of time.
     #[error("{what} timed out after {after:?}")]
     Timeout {

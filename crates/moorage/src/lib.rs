@@ -57,6 +57,6 @@ pub use device::Device;
 pub use error::{Awaited, Error, Limit, Obstacles, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Buffer, Pool, collect};
-pub use region::{Access, Descriptor};
+pub use region::{Access, Descriptor, ListDescriptor};
 pub use size::ByteSize;
-pub use stream::{Fence, Stream, Ticket};
+pub use stream::{Fence, Peer, Stream, Ticket};

@@ -160,12 +160,15 @@ impl Descriptor {
     ///
     /// As for `open`.
     pub(crate) unsafe fn open_unrestricted(&self, rma: &dyn Rma) -> Result<Box<dyn Window>> {
-        let name = rma.domain_name();
-        let key = self.key(name).ok_or_else(|| {
+        // SAFETY: the caller's promise.
+        unsafe { rma.open(self.key_for(rma.domain_name())?, self.address, self.len) }
+    }
+
+    /// As [`key`](Self::key), with an error that names the keys that it does have.
+    pub(crate) fn key_for(&self, name: &str) -> Result<&[u8]> {
+        self.key(name).ok_or_else(|| {
             let known: Vec<_> = self.domains().collect();
             Error::invalid("descriptor", format!("it has no key for {name:?}, only for {known:?}"))
-        })?;
-        // SAFETY: the caller's promise.
-        unsafe { rma.open(key, self.address, self.len) }
+        })
     }
 }

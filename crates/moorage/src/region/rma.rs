@@ -3,8 +3,10 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use super::{Completion, Direction, ListDescriptor};
 use crate::error::Result;
 use crate::memory::{Address, RemoteAddress, Span};
+use crate::stream::Ticket;
 
 /// A one-sided connection to one peer, which may be this process.
 ///
@@ -37,6 +39,28 @@ pub unsafe trait Rma: Send + Sync + Debug {
     fn establish(&self, timeout: Duration) -> Result<()> {
         let _ = timeout;
         Ok(())
+    }
+
+    /// Starts to move each entry of `list` from or to the span at its place in `local`.
+    ///
+    /// It completes `ticket` once it has finished with those spans, whether or not the transfer
+    /// succeeds, and whatever becomes of the result. Where it can never know that, it drops the ticket.
+    ///
+    /// # Safety
+    ///
+    /// As for [`ListDescriptor::transfer`], which has checked the rights, the lengths and that each
+    /// group with bytes has a key.
+    unsafe fn transfer(
+        &self,
+        direction: Direction,
+        list: &ListDescriptor,
+        local: &[Span],
+        ticket: Ticket,
+    ) -> Result<Box<dyn Completion>> {
+        let _ = (direction, list, local);
+        // SAFETY: nothing was started.
+        unsafe { ticket.complete() };
+        Err(crate::Error::Unsupported("transfers of lists".into()))
     }
 }
 

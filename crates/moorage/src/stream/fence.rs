@@ -87,6 +87,16 @@ impl Fence {
         }
     }
 
+    /// Whether it waits for a ticket that was dropped, and that only its [`Peer`](super::Peer) can end.
+    pub(crate) fn is_stranded(&self) -> bool {
+        matches!(&self.0, Target::Ticket(signal) if signal.is_stranded())
+    }
+
+    /// Whether it passed because its [`Peer`](super::Peer) was recalled.
+    pub(crate) fn was_recalled(&self) -> bool {
+        matches!(&self.0, Target::Ticket(signal) if signal.was_recalled())
+    }
+
     pub(super) fn is_ticket_of(&self, other: &Self) -> bool {
         matches!((&self.0, &other.0), (Target::Ticket(a), Target::Ticket(b)) if Arc::ptr_eq(a, b))
     }

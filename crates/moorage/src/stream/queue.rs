@@ -73,6 +73,17 @@ pub unsafe trait Queue: Any + Send + Sync + Debug {
     /// queue [`copies`](Self::copies) each span's memory. The spans have one length and do not overlap.
     unsafe fn copy(&self, target: Span, source: Span) -> Result<()>;
 
+    /// Enqueues copies, each of a target and its source, which may run in any order. After a failure,
+    /// any of them may have been enqueued. Never called while the queue is known to be capturing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), for each pair. No target overlaps another span.
+    unsafe fn copy_batch(&self, pairs: &[(Span, Span)]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        pairs.iter().try_for_each(|&(target, source)| unsafe { self.copy(target, source) })
+    }
+
     /// The pinned memory that large uploads and downloads pass through. Without any, they pass
     /// through pageable memory.
     fn staging_blocks(&self) -> Option<&StagingBlocks> {

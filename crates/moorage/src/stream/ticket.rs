@@ -11,8 +11,8 @@ use crate::sync::{Deadline, lock, wake};
 
 /// The completing half of a [`Fence`] that no stream controls.
 ///
-/// Dropping it uncompleted abandons the fence. It will never pass, and the memory behind it stays
-/// in quarantine: counted, mapped and never reused.
+/// Dropping it uncompleted abandons the fence, unless a [`Peer`](super::Peer) owes it. The fence will
+/// then never pass, and the memory behind it stays in quarantine: counted, mapped and never reused.
 #[derive(Debug)]
 #[must_use = "dropping a ticket uncompleted quarantines its memory"]
 pub struct Ticket(Arc<Signal>);
@@ -20,7 +20,12 @@ pub struct Ticket(Arc<Signal>);
 impl Ticket {
     /// A ticket, and the fence that passes when it completes.
     pub fn new() -> (Self, Fence) {
-        let signal = Arc::<Signal>::default();
+        Self::of_loan(0)
+    }
+
+    /// As [`new`](Self::new), for a loan of `bytes`.
+    pub(crate) fn of_loan(bytes: usize) -> (Self, Fence) {
+        let signal = Arc::new(Signal { bytes, ..Signal::default() });
         (Self(Arc::clone(&signal)), Fence::of_ticket(signal))
     }
 
@@ -39,11 +44,41 @@ impl Ticket {
     pub unsafe fn complete(self) {
         self.0.settle(COMPLETED);
     }
+
+    /// As [`complete`](Self::complete), for work that was cut short.
+    ///
+    /// # Safety
+    ///
+    /// As for `complete`.
+    pub(super) unsafe fn recall(self) {
+        self.0.settle(RECALLED);
+    }
+
+    /// A second ticket for the same fence, unless there has been one. The fence is abandoned only when
+    /// both are dropped.
+    pub(super) fn copy_for_peer(&self) -> Option<Self> {
+        let is_first = self.0.copies.fetch_or(OWED, Ordering::AcqRel) & OWED == 0;
+        is_first.then(|| Self(Arc::clone(&self.0)))
+    }
+
+    pub(super) fn state(&self) -> State {
+        self.0.state()
+    }
+
+    pub(super) fn is_stranded(&self) -> bool {
+        self.0.is_stranded()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.bytes
+    }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if self.0.state() == State::Pending {
+        if self.0.state() == State::Pending
+            && self.0.copies.fetch_or(ONE_DROPPED, Ordering::AcqRel) != OWED
+        {
             self.0.settle(ABANDONED);
         }
     }
@@ -51,12 +86,21 @@ impl Drop for Ticket {
 
 const PENDING: u8 = 0;
 const COMPLETED: u8 = 1;
-const ABANDONED: u8 = 2;
+const RECALLED: u8 = 2;
+const ABANDONED: u8 = 3;
+
+/// In `copies`: a peer was given a second ticket.
+const OWED: u8 = 1;
+/// In `copies`: a ticket was dropped uncompleted.
+const ONE_DROPPED: u8 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Signal {
     /// Leaves `PENDING` once, under the lock of `listeners`, so that none of them misses it.
     state: AtomicU8,
+    copies: AtomicU8,
+    /// The bytes of its loan, if it has one.
+    bytes: usize,
     /// Whether the watchers have run.
     is_reported: AtomicBool,
     listeners: Mutex<Listeners>,
@@ -87,9 +131,19 @@ impl Signal {
     pub(super) fn state(&self) -> State {
         match self.state.load(Ordering::Acquire) {
             PENDING => State::Pending,
-            COMPLETED => State::Passed,
+            COMPLETED | RECALLED => State::Passed,
             _ => State::Failed,
         }
+    }
+
+    /// Whether it is pending, and only a peer's ticket is left. It is also true once the peer is gone
+    /// and the other ticket is not, which costs no more than an error's wording.
+    pub(super) fn is_stranded(&self) -> bool {
+        self.state() == State::Pending && self.copies.load(Ordering::Acquire) == OWED | ONE_DROPPED
+    }
+
+    pub(super) fn was_recalled(&self) -> bool {
+        self.state.load(Ordering::Acquire) == RECALLED
     }
 
     /// As [`state`](Self::state), but whoever sees it settled also finds what it held.
@@ -103,6 +157,10 @@ impl Signal {
 
     fn settle(&self, state: u8) {
         let mut listeners = lock(&self.listeners);
+        // A peer's ticket and the first may both be completed.
+        if self.state() != State::Pending {
+            return;
+        }
         self.state.store(state, Ordering::Release);
         let Listeners { watchers, wakers, .. } = std::mem::take(&mut *listeners);
         let of_watchers: Vec<_> = watchers.into_iter().filter_map(|watcher| watcher()).collect();

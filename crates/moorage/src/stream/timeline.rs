@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::task::Waker;
 use std::thread::{self, ThreadId};
 
 use super::fence::State;
@@ -385,6 +386,12 @@ impl Point {
 
     pub(crate) fn wait(&self, deadline: Deadline) -> Result<bool> {
         self.event()?.map_or(Ok(true), |event| self.timeline.wait_for(event, deadline))
+    }
+
+    /// Has `waker` woken once the stream has passed another event on its way to this point, or has
+    /// failed. That may be at once.
+    pub(crate) fn wake_on_progress(&self, waker: &Waker) {
+        waker.wake_by_ref();
     }
 
     /// Waits, for no time, for the next event on the way to this point. Unlike a poll, that runs the
