@@ -1,0 +1,5 @@
+//! Work on whole requests: frozen buffers, parts, batches, peers and awaiting.
+
+#[expect(dead_code, reason = "the tests of pools use the rest")]
+#[path = "../pool/support.rs"]
+mod support;
