@@ -3,6 +3,7 @@
 mod activity;
 mod ending;
 mod fence;
+mod fence_future;
 mod fence_set;
 mod graph;
 mod guards;
@@ -20,6 +21,7 @@ mod timeline;
 mod uses;
 
 pub use fence::Fence;
+pub use fence_future::FenceFuture;
 pub use fence_set::FenceSet;
 pub use graph::{CaptureScope, GraphPool, LaunchGuard};
 pub use peer::{Debts, Peer};
