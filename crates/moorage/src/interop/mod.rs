@@ -5,7 +5,7 @@
 //! - `cudarc`: `CudarcStream`, for Moorage's memory in cudarc's copies and launches. It has cudarc
 //!   load CUDA 12.9 at run time. `cudarc-any` gives the same and leaves both choices to your own
 //!   dependency on cudarc, as a program with candle or CUDA 13 needs.
-//! - `serde`: descriptors as their wire form, and statistics by their field names.
+//! - `serde`: descriptors and lists as their wire form, and statistics by their field names.
 //! - `tracing`: events with the target `moorage` when a pool grows, reclaims, gives back or runs out.
 
 #[cfg(feature = "allocator-api2")]

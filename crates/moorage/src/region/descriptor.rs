@@ -23,7 +23,7 @@ pub struct Descriptor {
     pub(super) keys: Arc<[Key]>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     pub(super) domain: Arc<str>,
     pub(super) bytes: Box<[u8]>,

@@ -1,7 +1,10 @@
 //! What a peer needs to reach many ranges of memory.
 
-use super::{Access, Descriptor};
-use crate::error::{Error, Result};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use super::{Access, Descriptor, list_wire};
+use crate::error::{Error, Result, check_bounds};
 use crate::memory::{RemoteAddress, Span};
 
 /// Ranges of some process's memory, in order, with each key that reaches them named once.
@@ -12,7 +15,7 @@ use crate::memory::{RemoteAddress, Span};
 pub struct ListDescriptor {
     pub(super) access: Access,
     /// One for each registration, from its lowest entry to the end of its highest. Each has an entry,
-    /// and this list's `access`.
+    /// and this list's `access`. They are in the order of their first entries.
     pub(super) groups: Vec<Descriptor>,
     pub(super) entries: Vec<ListEntry>,
 }
@@ -32,6 +35,35 @@ pub struct ListEntry {
 impl ListDescriptor {
     /// The most entries in a list.
     pub const MAX_ENTRIES: usize = 1 << 20;
+
+    /// A list of single descriptors, all from one process, that gives `access` to each.
+    ///
+    /// # Errors
+    ///
+    /// If one of them does not give `access`, or there are more than [`MAX_ENTRIES`](Self::MAX_ENTRIES).
+    pub fn from_descriptors<'a>(
+        access: Access,
+        descriptors: impl IntoIterator<Item = &'a Descriptor>,
+    ) -> Result<Self> {
+        let descriptors = one_more_than_fits(descriptors);
+        let mut list = ListBuilder::new(access, descriptors.len())?;
+        let mut groups = HashMap::new();
+        for (at, descriptor) in descriptors.into_iter().enumerate() {
+            let Descriptor { memory, address, len, access: given, generation, ref keys } =
+                *descriptor;
+            if !given.contains(access) {
+                let reason = format!("descriptor {at} gives {given}, not {access}");
+                return Err(Error::invalid("access", reason));
+            }
+            match groups.entry((memory, generation, keys)) {
+                Entry::Occupied(known) => {
+                    list.push_entry(ListEntry { group: *known.get(), address, len });
+                }
+                Entry::Vacant(new) => _ = new.insert(list.push_first(descriptor.clone())),
+            }
+        }
+        Ok(list.finish())
+    }
 
     /// What the peer may do.
     pub fn access(&self) -> Access {
@@ -64,17 +96,86 @@ impl ListDescriptor {
         let ListEntry { group, address, len } = *self.entries.get(index)?;
         Some(Descriptor { address, len, ..self.groups[group].clone() })
     }
+
+    /// The list of the entries at `indices`, in that order, such as the blocks that a peer lacks. It
+    /// has only the keys that they need.
+    ///
+    /// # Errors
+    ///
+    /// If there is no entry at one of them, or there are more than [`MAX_ENTRIES`](Self::MAX_ENTRIES).
+    pub fn select(&self, indices: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let missing =
+            |at| Error::invalid("index", format!("{at} is past a list of {} entries", self.len()));
+        let entries =
+            indices.into_iter().map(|at| self.entries.get(at).copied().ok_or_else(|| missing(at)));
+        self.with_entries(entries)
+    }
+
+    /// The list of the `len` bytes at `offset` in each entry, such as one layer of every block.
+    ///
+    /// # Errors
+    ///
+    /// If they do not lie inside each entry.
+    pub fn part_of_each(&self, offset: usize, len: usize) -> Result<Self> {
+        self.with_entries(self.entries.iter().map(|entry| {
+            check_bounds(offset, len, entry.len)?;
+            Ok(ListEntry { address: RemoteAddress(entry.address.0 + offset as u64), len, ..*entry })
+        }))
+    }
+
+    /// Its wire form, which every later release reads. Blocks of one size take a few bytes each.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        list_wire::encode(self)
+    }
+
+    /// Reads the wire form. Unpacks no key.
+    ///
+    /// # Errors
+    ///
+    /// If the bytes are damaged, truncated, beyond the format's bounds or of a later version. That is
+    /// found before anything is allocated for the list.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        list_wire::decode(bytes).map_err(|reason| Error::invalid("list", reason))
+    }
+
+    /// Where one of its entries starts in its group.
+    #[inline]
+    pub(crate) fn offset_of(&self, entry: &ListEntry) -> usize {
+        (entry.address.0 - self.groups[entry.group].address.0) as usize
+    }
+
+    /// A list of other ranges in the same groups.
+    fn with_entries(&self, entries: impl Iterator<Item = Result<ListEntry>>) -> Result<Self> {
+        let entries = one_more_than_fits(entries);
+        let mut list = ListBuilder::new(self.access, entries.len())?;
+        let mut renumbered = vec![None; self.groups.len()];
+        for entry in entries {
+            let ListEntry { group, address, len } = entry?;
+            if let Some(group) = renumbered[group] {
+                list.push_entry(ListEntry { group, address, len });
+            } else {
+                let first = Descriptor { address, len, ..self.groups[group].clone() };
+                renumbered[group] = Some(list.push_first(first));
+            }
+        }
+        Ok(list.finish())
+    }
+}
+
+/// Stops where a list is known to be too long, so that an endless iterator is refused too.
+fn one_more_than_fits<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    items.into_iter().take(ListDescriptor::MAX_ENTRIES + 1).collect()
 }
 
 /// A list that is being put together.
 pub(crate) struct ListBuilder(ListDescriptor);
 
 impl ListBuilder {
+    /// Makes room for as many entries as will be added.
     pub(crate) fn new(access: Access, entries: usize) -> Result<Self> {
         if entries > ListDescriptor::MAX_ENTRIES {
-            let most = ListDescriptor::MAX_ENTRIES;
-            let reason = format!("it has {entries} buffers, and a list has at most {most}");
-            return Err(Error::invalid("batch", reason));
+            let reason = format!("it would have more than {} entries", ListDescriptor::MAX_ENTRIES);
+            return Err(Error::invalid("list", reason));
         }
         let entries = Vec::with_capacity(entries);
         Ok(Self(ListDescriptor { access, groups: Vec::new(), entries }))
@@ -84,18 +185,29 @@ impl ListBuilder {
     pub(crate) fn push_first(&mut self, first: Descriptor) -> usize {
         let group = self.0.groups.len();
         self.0.entries.push(ListEntry { group, address: first.address, len: first.len });
-        self.0.groups.push(first);
+        self.0.groups.push(first.with_access(self.0.access));
         group
     }
 
     /// Adds an entry that the keys of `group` reach.
     #[inline]
     pub(crate) fn push(&mut self, group: usize, span: Span) {
-        let (around, address) = (&mut self.0.groups[group], RemoteAddress(span.address.0 as u64));
-        let end = (around.address.0 + around.len as u64).max(address.0 + span.len as u64);
-        around.address = around.address.min(address);
+        let address = RemoteAddress(span.address.0 as u64);
+        self.push_entry(ListEntry { group, address, len: span.len });
+    }
+
+    #[inline]
+    pub(super) fn push_entry(&mut self, entry: ListEntry) {
+        let around = &mut self.0.groups[entry.group];
+        let end = (around.address.0 + around.len as u64).max(entry.address.0 + entry.len as u64);
+        around.address = around.address.min(entry.address);
         around.len = (end - around.address.0) as usize;
-        self.0.entries.push(ListEntry { group, address, len: span.len });
+        self.0.entries.push(entry);
+    }
+
+    /// How many groups it has so far.
+    pub(super) fn groups(&self) -> usize {
+        self.0.groups.len()
     }
 
     pub(crate) fn finish(self) -> ListDescriptor {

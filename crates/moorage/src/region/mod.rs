@@ -6,6 +6,7 @@ mod descriptor;
 mod domains;
 mod handles;
 mod list;
+mod list_wire;
 mod loopback;
 mod registered;
 mod restricted;
