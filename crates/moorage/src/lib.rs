@@ -56,7 +56,7 @@ pub mod typed;
 pub use device::Device;
 pub use error::{Awaited, Error, Limit, Obstacles, OutOfMemory, Refusal, Rejected, Result};
 pub use memory::{Address, Kind, MemoryType};
-pub use pool::{Buffer, Pool, collect};
+pub use pool::{Batch, Buffer, Frozen, Pool, collect};
 pub use region::{Access, Descriptor, ListDescriptor};
 pub use size::ByteSize;
 pub use stream::{Fence, Peer, Stream, Ticket};

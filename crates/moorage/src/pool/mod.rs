@@ -27,6 +27,8 @@
 //
 //     block        a run of bytes that a heap has placed; a buffer is a block with an owner
 //     lease        the record of a block that is out of the heap, in a buffer or in a cache
+//     part         a buffer that has some of a block's bytes: see engine/parts.rs
+//     batch        borrowed buffers that are guarded, copied or lent together
 //     hole         a run of free, committed bytes
 //     gap          a run of uncommitted pages between committed ones
 //     segment      one allocation from the driver, or a run of pages used as one; no block spans two
@@ -70,7 +72,7 @@
 //     6. caches      the list of a pool's thread caches, and then one or all of those caches
 //     7. arenas      a thread's, and then the base
 //     8. keys        what a buffer has given out, the table of extents, and then one extent
-//     9. leaves      a queue, what a stream has waited for, a cohort, a pool's activity, a ticket's
+//     9. leaves      a queue, a split block, what a stream has waited for, a cohort, a pool's activity, a ticket's
 //                    listeners and then the lists to which they report
 //
 // Only the first three are held across a driver call. A drop takes none before the fifth, and nor does
@@ -99,7 +101,10 @@ mod request;
 mod stats;
 
 pub use budget::Budget;
-pub use buffer::{Buffer, Loan, LoanFuture, ReadGuard, UseGuard};
+pub use buffer::{
+    Batch, BatchGuard, BatchLoan, BatchLoanFuture, Buffer, Frozen, Loan, LoanFuture, ReadGuard,
+    UseGuard,
+};
 pub use builder::{Growth, PoolBuilder};
 pub use engine::collect;
 pub use fixed::{Acquire, BlockPool, BlockPoolBuilder};

@@ -91,6 +91,15 @@ impl ListDescriptor {
         &self.groups
     }
 
+    /// The bytes of its entries, in the process that made it.
+    pub(crate) fn local_spans(&self) -> impl ExactSizeIterator<Item = Span> {
+        self.entries.iter().map(|&ListEntry { group, address, len }| Span {
+            address: crate::memory::Address(address.0 as usize),
+            len,
+            memory: self.groups[group].memory,
+        })
+    }
+
     /// The descriptor of one entry.
     pub fn entry(&self, index: usize) -> Option<Descriptor> {
         let ListEntry { group, address, len } = *self.entries.get(index)?;

@@ -68,6 +68,21 @@ impl FenceSet {
         self.sweep_at = 2 * (self.points.len() + self.tickets.len()) + 4;
     }
 
+    /// Inserts its fences into `all`, and forgets its latest tickets if they have passed.
+    #[inline]
+    pub(super) fn add_to(&mut self, all: &mut Self) {
+        if self.unfinished_ticket().is_some() || !self.points.is_empty() {
+            all.extend(self.unfinished());
+        }
+    }
+
+    /// Adds the fences of a set with which it may have many in common.
+    pub(super) fn absorb(&mut self, other: &Self) {
+        self.extend(other.unfinished());
+        self.tickets.sort_unstable_by_key(Arc::as_ptr);
+        self.tickets.dedup_by_key(|ticket| Arc::as_ptr(ticket));
+    }
+
     /// Forgets the fences that have passed, and those that `stream` is ordered after.
     pub(super) fn forget_behind(&mut self, stream: &Arc<Timeline>) {
         self.points.retain(|_, point| !point.is_behind(stream));

@@ -9,6 +9,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::activity::Entered;
+use super::beginning::Beginning;
 use super::ending::Ending;
 use super::fence::Fence;
 use super::fence_set::FenceSet;
@@ -51,6 +52,26 @@ impl Uses {
         stream: &'a Stream,
         prompt: bool,
     ) -> Result<Writing<'a>> {
+        self.write_or(stream, prompt, |uses| uses.change_writer_alone(stream, prompt))
+    }
+
+    /// As [`write_on`](Self::write_on), for one of several uses.
+    pub(crate) fn write_at<'a>(
+        &'a mut self,
+        beginning: &Beginning<'a>,
+        prompt: bool,
+    ) -> Result<Writing<'a>> {
+        self.write_or(beginning.stream(), prompt, |uses| uses.change_writer(beginning, prompt))
+    }
+
+    /// Begins a write, by `change_writer` unless a plain stream had the buffer last.
+    #[inline(always)]
+    fn write_or<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        prompt: bool,
+        change_writer: impl FnOnce(&mut Self) -> Result<Start>,
+    ) -> Result<Writing<'a>> {
         let (timeline, streams) = (&stream.timeline, self.streams.get_mut());
         let mode = timeline.mode();
         let start = match &mut self.last {
@@ -63,16 +84,20 @@ impl Uses {
                 (last.epoch, *streams) = (OPEN, timeline.id);
                 Start::simple(mode, prompt)
             }
-            _ => self.change_writer(stream, prompt)?,
+            _ => change_writer(self)?,
         };
         Ok(Writing { uses: self, begun: Begun { stream, start, thread: PhantomData } })
     }
 
-    /// On failure every fence is still there.
     #[inline(never)]
-    fn change_writer(&mut self, stream: &Stream, prompt: bool) -> Result<Start> {
-        let entered = self.report_start()?;
-        let track = self.follow_graphs(Touch::Write, stream)?;
+    fn change_writer_alone(&mut self, stream: &Stream, prompt: bool) -> Result<Start> {
+        self.change_writer(&Beginning::on(stream), prompt)
+    }
+
+    /// On failure every fence is still there.
+    fn change_writer(&mut self, beginning: &Beginning, prompt: bool) -> Result<Start> {
+        let (entered, stream) = (self.report_start()?, beginning.stream());
+        let track = self.follow_graphs(Touch::Write, beginning)?;
         let in_capture = track.is_some();
         self.close_forgotten();
         let mut unordered = stream.follow(self.last_fence(), in_capture)?;
@@ -106,8 +131,17 @@ impl Uses {
 
     /// Orders `stream` after all work that may write, and notes that it now reads.
     pub(crate) fn read_on<'a>(&'a self, stream: &'a Stream, prompt: bool) -> Result<Reading<'a>> {
-        let entered = self.report_start()?;
-        let (track, timeline) = (self.follow_graphs(Touch::Read, stream)?, &stream.timeline);
+        self.read_at(&Beginning::on(stream), prompt)
+    }
+
+    /// As [`read_on`](Self::read_on), for one of several uses.
+    pub(crate) fn read_at<'a>(
+        &'a self,
+        beginning: &Beginning<'a>,
+        prompt: bool,
+    ) -> Result<Reading<'a>> {
+        let (entered, stream) = (self.report_start()?, beginning.stream());
+        let (track, timeline) = (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
         let mut writes = Vec::new();
         if let Some(mut others) = self.others.get().map(|others| lock(others)) {
             // The first call forgets the tickets that an earlier use has waited for.
@@ -130,14 +164,15 @@ impl Uses {
         Ok(Reading { uses: self, begun: Begun { stream, start, thread: PhantomData } })
     }
 
-    /// Orders `stream` after the guarded launches and the captured steps that conflict with `touch`.
+    /// Orders the stream after the guarded launches and the captured steps that conflict with `touch`.
     /// Returns its track, if it is capturing.
-    fn follow_graphs(&self, touch: Touch, stream: &Stream) -> Result<Option<Track>> {
+    fn follow_graphs(&self, touch: Touch, beginning: &Beginning) -> Result<Option<Track>> {
+        let stream = beginning.stream();
         stream.check()?;
-        let Some(others) = self.others.get() else { return stream.capture() };
+        let Some(others) = self.others.get() else { return beginning.capture() };
         // A stream can join a capture through the driver alone, with no scope.
         let may_have_joined = lock(others).graphs.may_be_in_capture();
-        let track = if may_have_joined { stream.ask_capture() } else { stream.capture() }?;
+        let track = if may_have_joined { beginning.ask_capture() } else { beginning.capture() }?;
         stream.follow(self.launches(touch, Some(stream))?, track.is_some())?;
         if let Some(track) = &track {
             let steps = lock(others).graphs.steps_before(touch, track);
@@ -200,10 +235,9 @@ impl Ending<'_> {
 
 impl Uses {
     /// Holds the buffer for the graph that a use's stream is capturing, unless the use began in it.
-    fn note_capture(&self, touch: Touch, begun: Begun) -> Result<()> {
+    fn note_capture(&self, touch: Touch, begun: Begun, asking: &Beginning) -> Result<()> {
         // If the driver cannot say, a graph may have the buffer, and failing the stream quarantines it.
-        let track =
-            begun.stream.ask_capture().map_err(|cause| begun.stream.timeline.fail(cause))?;
+        let track = asking.ask_capture().map_err(|cause| begun.stream.timeline.fail(cause))?;
         let is_news = begun.stream.timeline.mode().serial() != begun.start.serial();
         if let Some(track) = track.filter(|_| is_news) {
             let mut others = lock(self.others());
@@ -216,7 +250,16 @@ impl Uses {
 
 impl<'a> Writing<'a> {
     pub(crate) fn note_capture(&self) -> Result<()> {
-        self.uses.note_capture(Touch::Write, self.begun)
+        self.note_capture_at(&Beginning::on(self.begun.stream))
+    }
+
+    /// `asking` is of its stream.
+    pub(crate) fn note_capture_at(&self, asking: &Beginning) -> Result<()> {
+        self.uses.note_capture(Touch::Write, self.begun, asking)
+    }
+
+    pub(crate) fn is_prompt(&self) -> bool {
+        self.begun.start.is_prompt()
     }
 
     pub(crate) fn stream(&self) -> &'a Stream {
@@ -275,7 +318,16 @@ impl Uses {
 
 impl<'a> Reading<'a> {
     pub(crate) fn note_capture(&self) -> Result<()> {
-        self.uses.note_capture(Touch::Read, self.begun)
+        self.note_capture_at(&Beginning::on(self.begun.stream))
+    }
+
+    /// `asking` is of its stream.
+    pub(crate) fn note_capture_at(&self, asking: &Beginning) -> Result<()> {
+        self.uses.note_capture(Touch::Read, self.begun, asking)
+    }
+
+    pub(crate) fn is_prompt(&self) -> bool {
+        self.begun.start.is_prompt()
     }
 
     pub(crate) fn stream(&self) -> &'a Stream {

@@ -1,6 +1,7 @@
 //! Ordered work on a device, and the fences that say when it is over.
 
 mod activity;
+mod beginning;
 mod ending;
 mod fence;
 mod fence_future;
@@ -10,6 +11,7 @@ mod guards;
 mod kept;
 mod mode;
 mod order;
+mod parts;
 mod peer;
 mod queue;
 mod staged;
@@ -30,7 +32,8 @@ pub use staging_blocks::StagingBlocks;
 pub use stream::Stream;
 pub use ticket::Ticket;
 
-pub(crate) use activity::Activity;
+pub(crate) use activity::{Activity, Entered};
+pub(crate) use beginning::Beginning;
 pub(crate) use ending::Ending;
 pub(crate) use fence::State;
 pub(crate) use graph::{Membership, Touch};

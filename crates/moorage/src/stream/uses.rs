@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::activity::{Activity, Entered};
 use super::fence::{Fence, State};
@@ -19,9 +19,9 @@ pub(super) const OPEN: u64 = u64::MAX;
 /// In `streams`: the owner has done nothing, so `last` tells the whole story.
 pub(super) const UNTOUCHED: u64 = 0;
 /// In `streams`: the buffer has fences, but its owner has not used it on a stream.
-const NO_STREAM: u64 = u64::MAX - 1;
-/// In `streams`: the owner has used the buffer on more than one.
-const SEVERAL: u64 = u64::MAX;
+pub(super) const NO_STREAM: u64 = u64::MAX - 1;
+/// In `streams`: the owner has used the buffer on more than one, or the buffer is a part.
+pub(super) const SEVERAL: u64 = u64::MAX;
 
 /// A use is noted before its work is enqueued, so a forgotten guard cannot hide it.
 #[derive(Debug, Default)]
@@ -39,7 +39,7 @@ pub(crate) struct Uses {
 pub(super) struct Others {
     /// Work that may write.
     pub(super) writes: FenceSet,
-    /// Streams that only read.
+    /// Streams and loans that only read.
     pub(super) reads: FenceSet,
     /// The streams with read guards that have not ended, and how many each has, by id.
     pub(super) readers: BTreeMap<u64, (Arc<Timeline>, usize)>,
@@ -97,9 +97,16 @@ impl Uses {
     /// Has this owner's guards reported to `activity`. It is called before each of them.
     #[cold]
     pub(crate) fn report_to(&self, activity: &Arc<Activity>) {
+        self.lock_others().activity.get_or_insert_with(|| Arc::clone(activity));
+    }
+
+    /// Locks `others`, to add to it outside a guard.
+    fn lock_others(&self) -> MutexGuard<'_, Others> {
         // Otherwise the next use, or the drop, would take the path that does not look at `others`.
-        let _ = self.streams.compare_exchange(UNTOUCHED, NO_STREAM, Relaxed, Relaxed);
-        lock(self.others()).activity.get_or_insert_with(|| Arc::clone(activity));
+        if self.streams.load(Relaxed) == UNTOUCHED {
+            let _ = self.streams.compare_exchange(UNTOUCHED, NO_STREAM, Relaxed, Relaxed);
+        }
+        lock(self.others())
     }
 
     /// Reports the start of a guard, if guards are reported. Fails while the pool sleeps.
@@ -166,6 +173,14 @@ impl Uses {
             others.graphs.launch_after(touch, &fence);
         }
         self.hold(fence);
+    }
+
+    /// Notes a loan that only reads, and that has waited for the writes. No read waits for it.
+    pub(crate) fn hold_read(&self, fence: Fence) {
+        let mut others = self.lock_others();
+        others.graphs.make_lasting();
+        others.graphs.launch_after(Touch::Read, &fence);
+        others.reads.insert(fence);
     }
 
     /// Notes that the CPU is about to write the buffer.
@@ -281,6 +296,24 @@ impl Uses {
         let next = || lock(self.others.get()?).writes.next_unfinished();
         std::iter::from_fn(next).try_for_each(|fence| settle(&fence))?;
         self.launches(Touch::Read, None)?.iter().try_for_each(settle)
+    }
+
+    /// Adds the fences that a read must follow, by `stream` or else by the CPU.
+    pub(crate) fn add_writes_to(&self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
+        all.extend(self.last_fence());
+        let Some(mut others) = self.others.get().map(|others| lock(others)) else { return Ok(()) };
+        others.writes.add_to(all);
+        others.graphs.launches(Touch::Read, stream).map(|launches| all.extend(launches))
+    }
+
+    /// As [`add_writes_to`](Self::add_writes_to), for a write.
+    pub(crate) fn add_all_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
+        self.close_forgotten();
+        all.extend(self.last_fence());
+        let Some(others) = self.others.get_mut().map(|it| unshared(it)) else { return Ok(()) };
+        others.writes.add_to(all);
+        others.reads.add_to(all);
+        others.graphs.launches(Touch::Write, stream).map(|launches| all.extend(launches))
     }
 
     /// The fences of the guarded launches that a `touch` must follow, by `stream` or else by the CPU.

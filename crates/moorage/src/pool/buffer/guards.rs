@@ -46,14 +46,14 @@ impl Buffer {
 
     /// A pool that can sleep must know of every guard, and refuses them while it does.
     #[inline(always)]
-    fn report_guards(&self) {
+    pub(super) fn report_guards(&self) {
         if let Some(activity) = self.activity() {
             self.lease.uses.report_to(activity);
         }
     }
 
     #[inline(always)]
-    fn check_reached_by(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn check_reached_by(&self, stream: &Stream) -> Result<()> {
         if stream.last_reached(self.memory_type()) {
             Ok(())
         } else {
@@ -67,10 +67,15 @@ impl Buffer {
         reached.or_else(|refusal| self.lease.engine.admit_peer(stream, refusal))
     }
 
+    pub(super) fn check_copied_by(&self, stream: &Stream) -> Result<()> {
+        let copied = stream.check_copies(self.memory_type());
+        copied.or_else(|refusal| self.lease.engine.admit_peer(stream, refusal))
+    }
+
     /// As [`use_on`](Self::use_on) for a copy, which may also be by another GPU's stream.
     pub(super) fn copy_target_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let span = self.span();
-        stream.check_copies(span.memory).or_else(|it| self.lease.engine.admit_peer(stream, it))?;
+        self.check_copied_by(stream)?;
         self.report_guards();
         Ok(UseGuard { span, using: self.lease.uses.write_on(stream, true)? })
     }
@@ -78,7 +83,7 @@ impl Buffer {
     /// As [`read_on`](Self::read_on) for a copy, which may also be by another GPU's stream.
     pub(super) fn copy_source_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
         let span = self.span();
-        stream.check_copies(span.memory).or_else(|it| self.lease.engine.admit_peer(stream, it))?;
+        self.check_copied_by(stream)?;
         self.report_guards();
         Ok(ReadGuard { span, using: self.lease.uses.read_on(stream, true)? })
     }

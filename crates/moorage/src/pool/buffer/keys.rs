@@ -1,10 +1,14 @@
 //! A buffer's registrations: those of its segment, or of an extent of pages around it.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use super::Buffer;
 use crate::error::{Refusal, Result};
 use crate::pool::growth::{ExtentRecord, Given};
 use crate::pool::heap::run_of_span;
 use crate::region::{Access, Descriptor, DomainId, Domains, Region, Registration};
+use crate::stream::Fence;
 
 /// For how long a buffer gives out its keys.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +20,7 @@ pub(super) enum Term {
 impl Buffer {
     /// Where it notes the keys that it is about to give out, if its pool has registered pages.
     fn given(&self, term: Term) -> Option<&Given> {
-        let given = self.lease.given.as_deref().filter(|_| !self.is_empty())?;
+        let given = self.lease.given().filter(|_| !self.is_empty())?;
         self.lease.keep_from_caches();
         if term == Term::Life && given.begin_for_life() {
             self.lease.engine.prepare_lasting_pin(run_of_span(self.span()));
@@ -85,24 +89,48 @@ impl Buffer {
     }
 
     pub(super) fn describe_for(&self, term: Term, access: Access) -> Result<Descriptor> {
+        let (engine, run) = (&self.lease.engine, run_of_span(self.span()));
+        let pin = self.given(term).map(|given| || given.pin(engine.extents(), &run));
+        self.describe_with(pin, access).map(|(descriptor, _)| descriptor)
+    }
+
+    /// Describes it with keys that last until `fence` has passed, whatever the buffer does meanwhile.
+    /// Also returns the addresses of its pool for which those keys serve.
+    pub(super) fn describe_until(
+        &self,
+        fence: &Fence,
+        access: Access,
+    ) -> Result<(Descriptor, Range<u64>)> {
+        let (engine, run) = (&self.lease.engine, run_of_span(self.span()));
+        let has_extent = engine.settings().finds_keys && !self.is_empty();
+        self.describe_with(has_extent.then_some(|| engine.extents().pin_until(&run, fence)), access)
+    }
+
+    /// `pin` gives its extent, if it has registered pages.
+    fn describe_with(
+        &self,
+        pin: Option<impl FnOnce() -> Result<Arc<ExtentRecord>>>,
+        access: Access,
+    ) -> Result<(Descriptor, Range<u64>)> {
         let (engine, span) = (&self.lease.engine, self.span());
+        let keyless = || Descriptor::keyless(span, access).with_generation(engine.generation());
         engine.check_awake()?;
-        match (self.segment(), self.given(term)) {
-            (Some(segment), _) => segment.describe(span, access),
-            (None, Some(given)) => {
+        match (self.segment(), pin) {
+            (Some(it), _) => Ok((it.describe(span, access)?, run_of_span(it.span()))),
+            (None, Some(pin)) => {
                 engine.check_here()?;
-                let extent = given.pin(engine.extents(), &run_of_span(span));
-                engine.check_awake().and(extent)?.keyring.describe(span, access)
+                let extent = pin();
+                let extent = engine.check_awake().and(extent)?;
+                Ok((extent.keyring.describe(span, access)?, extent.run()))
             }
-            _ if self.is_empty() || access == Access::LOCAL => {
-                Ok(Descriptor::keyless(span, access).with_generation(engine.generation()))
-            }
+            _ if self.is_empty() => Ok((keyless(), run_of_span(span))),
+            _ if access == Access::LOCAL => Ok((keyless(), 0..u64::MAX)),
             _ => Err(Descriptor::unexposed(access)),
         }
     }
 
     /// Whether it has given out keys that a trim must leave alone.
     pub(super) fn has_given_keys(&mut self) -> bool {
-        self.lease.given.as_mut().is_some_and(|given| given.is_pinned())
+        self.lease.given_mut().is_some_and(|given| given.is_pinned())
     }
 }

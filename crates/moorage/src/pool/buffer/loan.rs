@@ -5,12 +5,12 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::keys::Term;
+use super::lending::{Lending, check_not_cut_short};
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
 use crate::region::{Access, Descriptor, Registration};
-use crate::share::Exporter;
-use crate::stream::{Activity, Fence, Ticket, Touch};
+use crate::stream::{Fence, FenceFuture, Ticket, Touch};
 
 /// A buffer that comes back when its [`Ticket`] is completed.
 ///
@@ -24,13 +24,16 @@ pub struct Loan(Box<Lent>);
 struct Lent {
     buffer: Buffer,
     descriptor: Descriptor,
+    ticket: Fence,
+    /// Where the loan ends: with its ticket, and with its mappings in other processes.
     fence: Fence,
     /// Whether the buffer had given out its keys before, so that they must outlast the loan.
     had_given_keys: bool,
 }
 
 impl Buffer {
-    /// Blocks until all work on the buffer has finished, and lends it out for `access`.
+    /// Blocks until all work on the buffer has finished, and lends it out for `access`. A loan for
+    /// [`Access::REMOTE_READ`] does not wait for work that only reads.
     ///
     /// Remote rights need a domain that the pool [exposes](crate::pool::PoolBuilder::expose) them on, or
     /// a [shareable](crate::pool::PoolBuilder::shareable) pool. Give the ticket to whatever learns that
@@ -44,45 +47,56 @@ impl Buffer {
         self.lend_when_idle(access, Unfinished::Refuse)
     }
 
+    /// As [`lend`](Self::lend), but a task sleeps until the work has finished. Cancelling it drops the
+    /// buffer; to keep that, await [`wait_async`](Self::wait_async) and then lend.
+    pub async fn lend_async(mut self, access: Access) -> Result<(Loan, Ticket), Rejected<Buffer>> {
+        let awaited = match access {
+            Access::REMOTE_READ => self.await_writes().await,
+            _ => self.wait_async().await,
+        };
+        match awaited {
+            Ok(()) => self.lend(access),
+            Err(cause) => Err(Rejected { value: self, cause }),
+        }
+    }
+
     fn lend_when_idle(
         mut self,
         access: Access,
         unfinished: Unfinished,
     ) -> Result<(Loan, Ticket), Rejected<Buffer>> {
-        let had_given_keys = self.has_given_keys();
-        match self.start_loan(access, unfinished) {
-            Ok((descriptor, ticket, fence)) => {
-                let lent = Lent { buffer: self, descriptor, fence, had_given_keys };
-                Ok((Loan(Box::new(lent)), ticket))
+        let (had_given_keys, mut lending) = (self.has_given_keys(), Lending::new(self.len()));
+        match self.start_loan(access, unfinished, &mut lending) {
+            Ok((descriptor, fence)) => {
+                let (ticket, handed_out) = (lending.fence().clone(), lending.begin(&fence));
+                let lent = Lent { buffer: self, descriptor, ticket, fence, had_given_keys };
+                Ok((Loan(Box::new(lent)), handed_out))
             }
             Err(cause) => Err(Rejected { value: self.after_loan(had_given_keys), cause }),
         }
     }
 
+    /// Returns the descriptor, and the fence at which the loan ends.
     fn start_loan(
         &mut self,
         access: Access,
         unfinished: Unfinished,
-    ) -> Result<(Descriptor, Ticket, Fence)> {
-        // This keeps the pool awake until the loan's fence does.
-        let starting = self.activity().map(Activity::enter).transpose()?;
-        let is_shared = self.exporter().is_some() && access != Access::LOCAL && !self.is_empty();
-        let mut descriptor = match self.describe_for(Term::Loan, access) {
-            Err(cause) if is_shared && cause == Descriptor::unexposed(access) => {
-                self.describe_for(Term::Loan, Access::LOCAL)?.with_access(access)
-            }
-            described => described?,
-        };
-        self.settle(unfinished)?;
-        let (ticket, mut fence) = Ticket::new();
-        if let Some(exporter) = self.exporter().filter(|_| is_shared) {
-            // SAFETY: the buffer is held until the fence that comes back has passed.
-            (descriptor, fence) = unsafe { exporter.offer(descriptor, fence) }?;
-        }
+        lending: &mut Lending,
+    ) -> Result<(Descriptor, Fence)> {
+        lending.enter(self)?;
+        let descriptor = self.describe_loan(access, |it| self.describe_for(Term::Loan, it))?;
         let touch = if access == Access::REMOTE_READ { Touch::Read } else { Touch::Write };
+        match touch {
+            Touch::Read => {
+                self.lease.uses.close_forgotten();
+                self.lease.uses.settle_writes(|fence| unfinished.settle(fence))
+            }
+            Touch::Write => self.settle(unfinished),
+        }?;
+        // SAFETY: the buffer is held until that fence has passed.
+        let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
         self.lease.uses.hold_for(touch, fence.clone());
-        starting.into_iter().for_each(|starting| starting.leave(fence.clone()));
-        Ok((descriptor, ticket, fence))
+        Ok((descriptor, fence))
     }
 
     fn after_loan(mut self, had_given_keys: bool) -> Self {
@@ -90,10 +104,6 @@ impl Buffer {
             self.lease.take_back_keys();
         }
         self
-    }
-
-    fn exporter(&self) -> Option<&Exporter> {
-        self.lease.engine.settings().exporter.as_ref()
     }
 }
 
@@ -119,28 +129,36 @@ impl Loan {
         self.0.buffer.exporter().map_or(0, |exporter| exporter.mappings_of(self.descriptor()))
     }
 
-    /// Whether the ticket is completed and no [mapping](Self::mappings) is left. [`Error::Abandoned`] if
-    /// that will never be.
+    /// Whether the ticket is completed and no [mapping](Self::mappings) is left.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if the peer was recalled and
+    /// could write; dropping the loan then frees the buffer.
     pub fn poll(&self) -> Result<bool> {
-        self.0.fence.poll()
+        self.outcome(self.0.fence.poll()?)
     }
 
-    /// Blocks until the ticket is completed and no [mapping](Self::mappings) is left, or the ticket is
-    /// abandoned.
+    /// Blocks until the ticket is completed and no [mapping](Self::mappings) is left. It fails as
+    /// [`poll`](Self::poll) does.
     pub fn wait(self) -> Result<Buffer> {
         self.0.fence.wait()?;
-        Ok(self.into_buffer())
+        self.outcome(true).map(|_| self.into_buffer())
     }
 
-    /// As [`wait`](Self::wait), but hands the loan back with [`Error::Timeout`] or
-    /// [`Error::Abandoned`].
+    /// As [`wait`](Self::wait), but hands the loan back with [`Error::Timeout`] or any other error.
     pub fn wait_timeout(self, timeout: Duration) -> Result<Buffer, Rejected<Loan>> {
-        let cause = match self.0.fence.wait_timeout(timeout) {
+        let cause = match self.0.fence.wait_timeout(timeout).and_then(|it| self.outcome(it)) {
             Ok(true) => return Ok(self.into_buffer()),
             Ok(false) => Error::Timeout { what: "a loan's ticket", after: timeout },
             Err(cause) => cause,
         };
         Err(Rejected { value: self, cause })
+    }
+
+    fn outcome(&self, has_ended: bool) -> Result<bool> {
+        let may_write = self.descriptor().access() != Access::REMOTE_READ;
+        check_not_cut_short(&self.0.ticket, has_ended && may_write).map(|()| has_ended)
     }
 
     fn into_buffer(self) -> Buffer {
@@ -151,14 +169,17 @@ impl Loan {
 /// An awaited [`Loan`]. It runs on any executor, and may be cancelled at any time.
 #[derive(Debug)]
 #[must_use = "futures do nothing unless polled"]
-pub struct LoanFuture(Option<Loan>);
+pub struct LoanFuture {
+    loan: Option<Loan>,
+    end: FenceFuture,
+}
 
 impl IntoFuture for Loan {
     type Output = Result<Buffer>;
     type IntoFuture = LoanFuture;
 
     fn into_future(self) -> LoanFuture {
-        LoanFuture(Some(self))
+        LoanFuture { end: self.0.fence.clone().into_future(), loan: Some(self) }
     }
 }
 
@@ -166,14 +187,11 @@ impl Future for LoanFuture {
     type Output = Result<Buffer>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Some(loan) = self.0.take() else {
-            return Poll::Ready(Err(Error::invalid("future", "it has already finished")));
-        };
-        if loan.poll()? {
-            return Poll::Ready(Ok(loan.into_buffer()));
-        }
-        loan.0.fence.wake_on_change(context.waker());
-        self.0 = Some(loan);
-        Poll::Pending
+        let finished = || Error::invalid("future", "it has already finished");
+        let ended = Pin::new(&mut self.end).poll(context);
+        ended.map(|ended| {
+            let loan = self.loan.take().ok_or_else(finished)?;
+            ended.and_then(|()| loan.wait())
+        })
     }
 }

@@ -1,14 +1,20 @@
 //! A block of a pool, with its owner's access to the bytes.
 
+mod batch;
 mod copy;
+mod frozen;
 mod guards;
 mod import;
 mod keys;
+mod lending;
 mod loan;
+mod parts;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::batch::{Batch, BatchGuard, BatchLoan, BatchLoanFuture};
+pub use self::frozen::Frozen;
 pub use self::guards::{ReadGuard, UseGuard};
 pub use self::loan::{Loan, LoanFuture};
 use super::engine::Leased;
@@ -39,6 +45,15 @@ impl Unfinished {
             Self::Refuse => Err(Error::Busy("unfinished work on the buffer")),
         }
     }
+}
+
+async fn await_all(mut fences: FenceSet) -> Result<()> {
+    // Each lazy fence gets its event now, and not behind what its stream is given while we sleep.
+    fences.unfinished().try_for_each(|fence| fence.poll().map(drop))?;
+    while let Some(fence) = fences.next_unfinished() {
+        fence.await?;
+    }
+    Ok(())
 }
 
 impl Buffer {
@@ -94,6 +109,19 @@ impl Buffer {
     /// As [`as_slice`](Self::as_slice), but gives [`Error::Busy`] rather than block.
     pub fn try_as_slice(&self) -> Result<&[u8]> {
         self.bytes(Unfinished::Refuse)
+    }
+
+    /// As [`as_slice`](Self::as_slice), but a task sleeps until then.
+    pub async fn as_slice_async(&self) -> Result<&[u8]> {
+        self.check_cpu_access()?;
+        self.await_writes().await?;
+        self.as_slice()
+    }
+
+    async fn await_writes(&self) -> Result<()> {
+        let mut writes = FenceSet::default();
+        self.lease.uses.add_writes_to(&mut writes, None)?;
+        await_all(writes).await
     }
 
     /// Its bytes, once all work on them has finished. Blocks until then.
@@ -168,6 +196,13 @@ impl Buffer {
     /// Blocks until all work on it has finished.
     pub fn wait(&mut self) -> Result<()> {
         self.settle(Unfinished::Await)
+    }
+
+    /// As [`wait`](Self::wait), but a task sleeps until then.
+    pub async fn wait_async(&mut self) -> Result<()> {
+        let mut work = FenceSet::default();
+        self.lease.uses.add_all_to(&mut work, None)?;
+        await_all(work).await
     }
 
     /// Notes work that Moorage did not see and that ends with `fence`. Later uses, and reuse, come

@@ -170,7 +170,7 @@ impl Arena {
 
     /// As [`free`](Self::free), with the `fences` that ending its uses gave.
     pub(super) fn free_behind(&mut self, lease: &mut Lease, fences: FenceSet) {
-        lease.given.iter_mut().for_each(|given| _ = given.release(fences.unfinished()));
+        lease.given_mut().into_iter().for_each(|given| _ = given.release(fences.unfinished()));
         match lease.place {
             Some(place) => self.heap.free_behind(place, lease.size, fences),
             None => self.empty_buffers -= 1,

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use super::Engine;
 use super::arena::{Arena, BASE};
 use super::lease::Lease;
+use super::parts::free_part;
 use super::trace::Entry;
 use crate::pool::cache::Cache;
 use crate::stream::FenceSet;
@@ -45,8 +46,13 @@ pub(super) fn free(mut lease: Box<Lease>) {
 #[inline(never)]
 fn free_otherwise(mut lease: Box<Lease>) {
     if lease.is_uncached() {
-        if lease.given.is_some() && lease.uses.end_if_simple() {
-            lease.take_back_keys();
+        if lease.has_extras() {
+            if let Some(whole) = lease.take_whole() {
+                return free_part(lease, whole);
+            }
+            if lease.uses.end_if_simple() {
+                lease.take_back_keys();
+            }
         }
         if lease.is_uncached() {
             return free_to_heap(lease);

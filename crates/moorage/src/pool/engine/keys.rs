@@ -7,6 +7,7 @@ use super::lease::Leased;
 use super::trace::Entry;
 use super::{Engine, Want};
 use crate::error::Result;
+use crate::memory::Address;
 use crate::pool::cache::UNCACHED;
 use crate::pool::growth::{Backing, Extents};
 use crate::pool::heap::size_of_run;
@@ -124,6 +125,13 @@ impl Engine {
         arena.placements -= u64::from(!want.need.is_reserve);
         arena.keep_spare(lease);
         Ok(())
+    }
+
+    /// How far neighbours of the block at `address` lie in one allocation of the driver's. Among pages
+    /// all do, since no two ranges touch.
+    pub(in crate::pool) fn end_of_segment(&self, address: Address) -> Result<u64> {
+        let segment = self.arenas.base().lock()?.heap.segment_at(address.0 as u64);
+        Ok(segment.map_or(u64::MAX, |segment| segment.end))
     }
 
     /// Whether `descriptor` is of this pool's memory as it is registered now.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::Engine;
 use super::free::free;
+use super::parts::Whole;
 use crate::memory::Address;
 use crate::pool::cache::{Cacheable, UNCACHED, class_of};
 use crate::pool::growth::Given;
@@ -36,8 +37,16 @@ pub(in crate::pool) struct Lease {
     pub(super) place: Option<Place>,
     /// Its segment, if the pool needs to know that.
     pub(in crate::pool) region: Option<Arc<Region>>,
+    extras: Option<Box<Extras>>,
+}
+
+/// What few leases have.
+#[derive(Default)]
+struct Extras {
     /// The keys that its buffer has given out, if the pool has registered pages.
-    pub(in crate::pool) given: Option<Box<Given>>,
+    given: Option<Given>,
+    /// The block, if this is a part of one. A part has no size, no place and no class.
+    whole: Option<Arc<Whole>>,
 }
 
 const _: () = assert!(size_of::<Lease>() == 128, "a lease has two cache lines");
@@ -55,8 +64,39 @@ impl Lease {
             uses: Uses::default(),
             place: None,
             region: None,
-            given: engine.settings.finds_keys.then(Box::default),
+            extras: (engine.settings.finds_keys)
+                .then(|| Box::new(Extras { given: Some(Given::default()), whole: None })),
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn has_extras(&self) -> bool {
+        self.extras.is_some()
+    }
+
+    pub(in crate::pool) fn given(&self) -> Option<&Given> {
+        self.extras.as_ref()?.given.as_ref()
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn given_mut(&mut self) -> Option<&mut Given> {
+        self.extras.as_mut()?.given.as_mut()
+    }
+
+    pub(in crate::pool) fn is_part(&self) -> bool {
+        self.whole().is_some()
+    }
+
+    pub(super) fn whole(&self) -> Option<&Arc<Whole>> {
+        self.extras.as_ref()?.whole.as_ref()
+    }
+
+    pub(super) fn set_whole(&mut self, whole: Arc<Whole>) {
+        self.extras.get_or_insert_default().whole = Some(whole);
+    }
+
+    pub(super) fn take_whole(&mut self) -> Option<Arc<Whole>> {
+        self.extras.as_mut()?.whole.take()
     }
 
     #[inline(always)]
@@ -93,7 +133,15 @@ impl Lease {
     #[inline(always)]
     fn release_keys(&mut self) -> bool {
         let last = self.uses.last().into_iter().map(|last| last.clone().into());
-        self.given.as_mut().is_some_and(|given| given.release(last))
+        let given = self.extras.as_mut().and_then(|extras| extras.given.as_mut());
+        given.is_some_and(|given| given.release(last))
+    }
+
+    /// Takes back the keys that its buffer gave out, once all work on it so far is over.
+    pub(super) fn release_keys_after_work(&mut self) {
+        if let Some(given) = self.extras.as_mut().and_then(|extras| extras.given.as_mut()) {
+            given.release(self.uses.all_fences().unfinished());
+        }
     }
 
     #[inline(always)]

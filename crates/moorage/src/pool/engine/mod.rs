@@ -5,6 +5,7 @@
 //! | `alloc.rs` | An allocation, from the thread's cache to the point where the pool cannot grow |
 //! | `temporaries.rs` | An allocation on a stream that is capturing a graph |
 //! | `free.rs` | A drop |
+//! | `parts.rs` | A block that is split among several buffers |
 //! | `arena.rs` | A heap behind its lock, and how threads spread over several |
 //! | `reclaim.rs` | Making cached and pending blocks free, and trimming |
 //! | `grow.rs` | Moving memory from the driver to the heap |
@@ -29,6 +30,7 @@ mod keys;
 mod lease;
 mod lifecycle;
 mod limits;
+mod parts;
 mod peers;
 mod pressure;
 mod reclaim;

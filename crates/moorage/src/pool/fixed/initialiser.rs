@@ -52,10 +52,12 @@ impl Initialiser {
         if !lock(&self.prepared).in_segment(segment).contains(&address) {
             let identity = Arc::downgrade(segment);
             (self.initialise)(block)?;
-            // The initialiser could have swapped the buffer for another.
+            // The initialiser could have swapped the buffer for another, or for a part of it.
             let segment =
                 block.lease.region.as_ref().filter(|it| Arc::as_ptr(it) == identity.as_ptr());
-            let Some(segment) = segment.filter(|_| block.address() == address) else {
+            let Some(segment) =
+                segment.filter(|_| block.address() == address && !block.lease.is_part())
+            else {
                 return Ok(());
             };
             lock(&self.prepared).in_segment(segment).insert(address);

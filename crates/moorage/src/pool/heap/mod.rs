@@ -299,6 +299,11 @@ impl<K: Clone> Heap<K> {
         &mut self.history
     }
 
+    /// The segment that has `address`. Pages have none.
+    pub(super) fn segment_at(&self, address: u64) -> Option<Range<u64>> {
+        self.space.segment_at(address)
+    }
+
     /// What the owner keeps for the segment that has `address`.
     pub(super) fn key_at(&self, address: u64) -> Option<&K> {
         self.space.key_at(address)

@@ -47,7 +47,7 @@ struct Enrolment {
     graphs: FenceSet,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Step {
     capture: Arc<Capture>,
     /// Its epoch is the track's last until the guard has ended.
@@ -71,6 +71,26 @@ impl Graphs {
             graphs.enrol(capture, Touch::Write, released);
         }
         Self { recycled_in, ..graphs }
+    }
+
+    /// Adds what graphs have to do with other bytes of the same block. Neither is a temporary.
+    pub(in crate::stream) fn absorb(&mut self, other: &Self) {
+        self.holds.absorb(&other.holds);
+        for theirs in &other.pools {
+            self.enrolment_in(&theirs.pool, theirs.touch).graphs.absorb(&theirs.graphs);
+        }
+        self.steps.retain(|step| !step.capture.is_over());
+        for theirs in other.steps.iter().filter(|step| !step.capture.is_over()) {
+            let is_alike = |ours: &&mut Step| {
+                ours.touch == theirs.touch && ours.point.is_on(&theirs.point.timeline)
+            };
+            match self.steps.iter_mut().find(is_alike) {
+                Some(ours) => ours.point.epoch = ours.point.epoch.max(theirs.point.epoch),
+                None => self.steps.push(theirs.clone()),
+            }
+        }
+        self.is_written |= other.is_written;
+        self.recycled_in = other.recycled_in.clone().or(self.recycled_in.take());
     }
 
     /// Forgets all once no graph has the buffer, and says whether that is so.
@@ -152,7 +172,13 @@ impl Graphs {
 
     /// Makes the buffer part of the launches of `capture`'s pool, at least `until` that fence passes.
     fn enrol(&mut self, capture: &Capture, touch: Touch, until: &Fence) {
-        let Some(pool) = &capture.pool else { return };
+        if let Some(pool) = &capture.pool {
+            self.enrolment_in(pool, touch).graphs.insert(until.clone());
+        }
+    }
+
+    /// Its enrolment in `pool`, which from now on allows for `touch`.
+    fn enrolment_in(&mut self, pool: &GraphPool, touch: Touch) -> &mut Enrolment {
         self.forget_ended_enrolments();
         let place = self.pools.iter().position(|it| it.pool.is(pool)).unwrap_or_else(|| {
             self.pools.push(Enrolment { pool: pool.clone(), touch, graphs: FenceSet::default() });
@@ -160,7 +186,7 @@ impl Graphs {
         });
         let enrolment = &mut self.pools[place];
         enrolment.touch = enrolment.touch.max(touch);
-        enrolment.graphs.insert(until.clone());
+        enrolment
     }
 
     /// Holds the buffer for a capture that has it, though no step says where. `None` is a capture whose

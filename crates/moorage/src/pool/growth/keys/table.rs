@@ -8,8 +8,11 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex};
 
+use super::STUCK;
 use super::extent::{ExtentRecord, Pin};
+use crate::error::Result;
 use crate::pool::heap::size_of_run;
+use crate::stream::Fence;
 use crate::sync::lock;
 
 /// A step is this share of the pool. Where pins last it is smaller, since little can be traded there.
@@ -161,6 +164,18 @@ impl Extents {
         let table = lock(&self.table);
         let complete = table.around(block).find(|extent| extent.refusals.is_empty());
         complete.or_else(|| table.around(block).min_by_key(|it| it.refusals.len())).map(Pin::on)
+    }
+
+    /// Pins an extent around `block` until `fence` has passed.
+    pub(in crate::pool) fn pin_until(
+        &self,
+        block: &Range<u64>,
+        fence: &Fence,
+    ) -> Result<Arc<ExtentRecord>> {
+        let pin = self.pin_around(block).ok_or(STUCK)?;
+        let extent = Arc::clone(&pin.0);
+        pin.end_after([fence.clone()].into_iter());
+        Ok(extent)
     }
 
     pub(in crate::pool) fn get(&self, generation: u64) -> Option<Arc<ExtentRecord>> {

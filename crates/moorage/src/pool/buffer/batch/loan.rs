@@ -1,0 +1,207 @@
+//! One loan and one ticket for all the buffers of a request.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::{Batch, Buffer, Member, Unfinished};
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::pool::buffer::lending::{Lending, check_not_cut_short};
+use crate::pool::heap::run_of_span;
+use crate::region::{Access, ListBuilder, ListDescriptor};
+use crate::stream::{Fence, FenceFuture, Ticket, Touch};
+
+/// A [`Batch`] that a transport or a peer has until one [`Ticket`] is completed. Wait for it, or await
+/// it on any executor.
+///
+/// Dropping it is always safe, as in a cancelled task, and gives the buffers back to their owner. They
+/// keep the ticket's fence, so whatever conflicts with the loan still waits for it, and so does reuse.
+#[derive(Debug)]
+#[must_use = "it has the descriptor, and says when the loan is over"]
+pub struct BatchLoan<'a> {
+    list: ListDescriptor,
+    fence: Fence,
+    may_write: bool,
+    buffers: PhantomData<&'a mut Buffer>,
+}
+
+impl<'a> Batch<'a> {
+    /// Blocks until it is [`ready`](Self::ready), and lends it out for `access`.
+    ///
+    /// Streams and other loans may go on reading the buffers that it reads. Remote rights need a domain
+    /// that each pool [exposes](crate::pool::PoolBuilder::expose) them on: a list cannot be
+    /// [imported](crate::share::Import).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `access` lets peers write a buffer that the batch only reads. After any
+    /// error, nothing is on loan.
+    pub fn lend(self, access: Access) -> Result<(BatchLoan<'a>, Ticket)> {
+        self.lend_when_ready(access, Unfinished::Await)
+    }
+
+    /// As [`lend`](Self::lend), but gives [`Error::Busy`] rather than block.
+    pub fn try_lend(self, access: Access) -> Result<(BatchLoan<'a>, Ticket)> {
+        self.lend_when_ready(access, Unfinished::Refuse)
+    }
+
+    /// As [`lend`](Self::lend), but a task sleeps until the batch is ready.
+    pub async fn lend_async(self, access: Access) -> Result<(BatchLoan<'a>, Ticket)> {
+        self.ready().await?.lend(access)
+    }
+
+    fn lend_when_ready(
+        mut self,
+        access: Access,
+        unfinished: Unfinished,
+    ) -> Result<(BatchLoan<'a>, Ticket)> {
+        if !Access::REMOTE_READ.contains(access)
+            && let Some(at) = self.first_read()
+        {
+            let reason = format!("the batch only reads buffer {at}, so it cannot give {access}");
+            return Err(Error::invalid("access", reason));
+        }
+        let lens = self.0.iter().map(|member| member.buffer().len());
+        let mut lending = Lending::new(lens.fold(0, usize::saturating_add));
+        let list = self.describe(access, &mut lending)?;
+        self.settle(unfinished)?;
+        let (fence, mut may_write) = (lending.fence().clone(), false);
+        for member in self.0 {
+            match member {
+                Member::Write(buffer) if access != Access::REMOTE_READ => {
+                    buffer.lease.uses.hold_for(Touch::Write, fence.clone());
+                    may_write = true;
+                }
+                member => member.buffer().lease.uses.hold_read(fence.clone()),
+            }
+        }
+        let ticket = lending.begin(&fence);
+        Ok((BatchLoan { list, fence, may_write, buffers: PhantomData }, ticket))
+    }
+
+    /// Asks for keys once for each registration, and not for each buffer.
+    fn describe(&self, access: Access, lending: &mut Lending) -> Result<ListDescriptor> {
+        let (mut list, mut groups) = (ListBuilder::new(access, self.len())?, Groups::default());
+        for buffer in self.0.iter().map(Member::buffer) {
+            let (pool, span) = (Arc::as_ptr(&buffer.lease.engine).addr(), buffer.span());
+            if let Some(group) = groups.around(pool, span) {
+                list.push(group, span);
+                continue;
+            }
+            lending.enter(buffer)?;
+            let (first, reach) = buffer.describe_until(lending.fence(), access)?;
+            match groups.get(pool, &reach, first.generation()) {
+                Some(group) => list.push(group, span),
+                None => groups.insert(pool, reach, first.generation(), list.push_first(first)),
+            }
+        }
+        Ok(list.finish())
+    }
+}
+
+/// The groups of a list so far, by the addresses that their keys reach.
+#[derive(Default)]
+struct Groups {
+    /// The end and the number of each, by pool, start and generation.
+    all: BTreeMap<(usize, u64, u64), (u64, usize)>,
+    latest: Option<(usize, Range<u64>, usize)>,
+}
+
+impl Groups {
+    /// A group that reaches `span`. Where keys overlap, it may miss one.
+    #[inline]
+    fn around(&mut self, pool: usize, span: Span) -> Option<usize> {
+        let run = run_of_span(span);
+        let serves = |(of, reach, _): &(usize, Range<u64>, usize)| {
+            *of == pool && reach.start <= run.start && run.end <= reach.end
+        };
+        if !self.latest.as_ref().is_some_and(serves) {
+            let below = self.all.range(..=(pool, run.start, u64::MAX)).next_back();
+            let below = below.map(|(&(of, start, _), &(end, group))| (of, start..end, group));
+            self.latest = below.filter(serves);
+        }
+        self.latest.as_ref().map(|&(_, _, group)| group)
+    }
+
+    fn get(&self, pool: usize, reach: &Range<u64>, generation: u64) -> Option<usize> {
+        self.all.get(&(pool, reach.start, generation)).map(|&(_, group)| group)
+    }
+
+    fn insert(&mut self, pool: usize, reach: Range<u64>, generation: u64, group: usize) {
+        self.all.insert((pool, reach.start, generation), (reach.end, group));
+    }
+}
+
+impl BatchLoan<'_> {
+    /// What a peer needs to reach the buffers.
+    pub fn descriptor(&self) -> &ListDescriptor {
+        &self.list
+    }
+
+    /// The bytes of each buffer, in order, for a local transport. That may write only those that were
+    /// added with [`write`](Batch::write), and none under a loan for [`Access::REMOTE_READ`].
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Span> {
+        self.list.local_spans()
+    }
+
+    /// The fence of its ticket, which can outlive the borrow of the buffers.
+    pub fn fence(&self) -> &Fence {
+        &self.fence
+    }
+
+    /// Whether the ticket is completed.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if the peer was recalled and
+    /// could write; the buffers are then fit for use, but not their contents.
+    pub fn poll(&self) -> Result<bool> {
+        self.outcome(self.fence.poll()?)
+    }
+
+    /// Blocks until the ticket is completed. It fails as [`poll`](Self::poll) does.
+    pub fn wait(self) -> Result<()> {
+        self.fence.wait()?;
+        self.outcome(true).map(drop)
+    }
+
+    /// As [`wait`](Self::wait), but returns `false` after `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        self.outcome(self.fence.wait_timeout(timeout)?)
+    }
+
+    fn outcome(&self, has_ended: bool) -> Result<bool> {
+        check_not_cut_short(&self.fence, has_ended && self.may_write).map(|()| has_ended)
+    }
+}
+
+/// An awaited [`BatchLoan`]. It may be cancelled at any time.
+#[derive(Debug)]
+#[must_use = "futures do nothing unless polled"]
+pub struct BatchLoanFuture<'a> {
+    loan: BatchLoan<'a>,
+    end: FenceFuture,
+}
+
+impl<'a> IntoFuture for BatchLoan<'a> {
+    type Output = Result<()>;
+    type IntoFuture = BatchLoanFuture<'a>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        BatchLoanFuture { end: self.fence.clone().into_future(), loan: self }
+    }
+}
+
+impl Future for BatchLoanFuture<'_> {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let ended = Pin::new(&mut self.end).poll(context);
+        ended.map(|ended| ended.and_then(|()| self.loan.outcome(true)).map(drop))
+    }
+}
