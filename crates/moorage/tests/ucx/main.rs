@@ -4,9 +4,11 @@
 
 #![cfg(feature = "ucx")]
 
+mod blocks;
 mod failure;
 mod harness;
 mod lifetime;
+mod lists;
 mod loading;
 mod memory;
 mod overlap;

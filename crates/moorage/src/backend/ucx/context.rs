@@ -220,12 +220,13 @@ impl Context {
         before.rev().map(|(&mapping, _)| mapping).find(|mapping| mapping.handle == handle)
     }
 
-    /// The handle of a mapping that holds all of `span`, if one of the nearest does.
+    /// The handle and the end of a mapping that holds all of `span`, if one of the nearest does.
     #[inline]
-    pub(super) fn covering(&self, span: Span, memory_type: c_uint) -> Option<Address> {
+    pub(super) fn covering(&self, span: Span, memory_type: c_uint) -> Option<(Address, Address)> {
         let most = MOST_TRIED + span.len / BYTES_PER_TRY;
         let mut found = self.all_covering(span.address, span.len, most);
-        found.find(|(_, it)| it.memory_type == memory_type).map(|(mapping, _)| mapping.handle)
+        let (mapping, coverage) = found.find(|(_, it)| it.memory_type == memory_type)?;
+        Some((mapping.handle, mapping.start.offset(coverage.len)))
     }
 
     /// The handle of a mapping other than `mapping` that holds the `len` bytes at `start`.

@@ -5,20 +5,19 @@
 //! moves before every loss has been reported: by the window that had it or, if that was dropped, by
 //! the one that would move.
 
-use std::ptr;
+use std::rc::Rc;
 
 use super::api::*;
 use super::peers::Losses;
+use super::unpacked::{Packed, UNPACK, Unpacked};
 use super::worker::State;
 use crate::error::{Error, Result};
-use crate::memory::Address;
 
 #[derive(Debug)]
 pub(super) struct Key {
     /// The endpoint that it was unpacked on, and holds.
     pub(super) peer: usize,
-    /// The `ucp_rkey_h`.
-    pub(super) handle: Address,
+    pub(super) unpacked: Rc<Unpacked>,
     /// What to unpack on a new endpoint, or `None` if it must not move.
     pub(super) packed: Option<Box<[u8]>>,
     /// The endpoint's count of started operations just after this window's last.
@@ -33,7 +32,7 @@ impl State {
     /// # Safety
     ///
     /// That endpoint's peer made the key.
-    pub(super) unsafe fn open_key(&mut self, peer: usize, packed: &[u8]) -> Result<usize> {
+    pub(super) unsafe fn open_key(&mut self, peer: usize, packed: Packed<'_>) -> Result<usize> {
         // SAFETY: the caller's promise.
         let key = unsafe { self.unpack(peer, packed) }?;
         Ok(self.keys.insert(key))
@@ -42,28 +41,25 @@ impl State {
     /// # Safety
     ///
     /// As for [`open_key`](Self::open_key).
-    unsafe fn unpack(&mut self, peer: usize, packed: &[u8]) -> Result<Key> {
-        const CALL: &str = "ucp_ep_rkey_unpack";
-        let peer = if self.may_have_refused_a_key(peer) {
+    unsafe fn unpack(&mut self, peer: usize, packed: Packed<'_>) -> Result<Key> {
+        let peer = self.hold_healthy(peer, UNPACK)?;
+        // SAFETY: the endpoint is healthy, and the caller vouches for the key.
+        let unpacked =
+            unsafe { self.peers.unpack(peer, packed) }.inspect_err(|_| self.peers.let_go(peer))?;
+        let packed = (self.context.cards > 0).then(|| packed.bytes.into());
+        Ok(Key { peer, unpacked, packed, last_started: 0, was_told: false })
+    }
+
+    /// Holds a held endpoint again if it is healthy, or its successor if it may have one.
+    pub(super) fn hold_healthy(&mut self, peer: usize, call: &'static str) -> Result<usize> {
+        if self.may_have_refused_a_key(peer) {
             let address = self.peers[peer].address.clone();
             // SAFETY: an endpoint was made from this address before.
-            unsafe { self.connect(&address) }?
-        } else {
-            self.peers[peer]
-                .check(CALL)
-                .inspect_err(|_| self.peers.losses(peer).is_reported = true)?;
-            self.peers.hold_again(peer);
-            peer
-        };
-        let (api, endpoint) = (self.context.api, self.peers[peer].endpoint);
-        let mut handle = ptr::null_mut();
-        // SAFETY: the endpoint is live and locked, and the caller vouches for the key.
-        let status =
-            unsafe { (api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr().cast(), &mut handle) };
-        api.check(CALL, status).inspect_err(|_| self.peers.let_go(peer))?;
-        let (handle, packed) =
-            (Address::of(handle), (self.context.cards > 0).then(|| packed.into()));
-        Ok(Key { peer, handle, packed, last_started: 0, was_told: false })
+            return unsafe { self.connect(&address) };
+        }
+        self.peers[peer].check(call).inspect_err(|_| self.peers.losses(peer).is_reported = true)?;
+        self.peers.hold_again(peer);
+        Ok(peer)
     }
 
     /// Its transfers go on.
@@ -77,8 +73,7 @@ impl State {
     }
 
     fn retire(&mut self, key: Key) {
-        // SAFETY: it was unpacked there, and this was the only way to it.
-        unsafe { self.peers[key.peer].retire(key.handle) };
+        drop(key.unpacked);
         self.peers.let_go(key.peer);
     }
 
@@ -149,7 +144,7 @@ impl State {
         let address = self.peers[peer].address.clone();
         self.peers.take_unreported_loss(&address);
         // SAFETY: the key was unpacked on an endpoint to that peer before.
-        unsafe { self.unpack(peer, &packed) }.ok()
+        unsafe { self.unpack(peer, Packed { bytes: &packed, generation: None }) }.ok()
     }
 
     fn may_move(&mut self, index: usize) -> bool {

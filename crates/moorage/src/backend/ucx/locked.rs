@@ -7,6 +7,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::MutexGuard;
 
+use super::outcome::Delivery;
 use super::worker::State;
 use crate::backend::gpu::{CurrentGpu, make_current_for};
 use crate::error::Result;
@@ -15,6 +16,8 @@ use crate::memory::MemoryType;
 pub(super) struct Locked<'a> {
     state: MutexGuard<'a, State>,
     current: Option<CurrentGpu>,
+    /// It comes last, so that it drops after the lock is free.
+    delivery: Delivery,
 }
 
 impl<'a> Locked<'a> {
@@ -22,7 +25,7 @@ impl<'a> Locked<'a> {
     pub(super) fn new(state: MutexGuard<'a, State>) -> Self {
         // If the driver has gone, the calls that needed it fail, and the others must still work.
         let current = state.gpu.and_then(|memory| make_current_for(memory).ok().flatten());
-        Self { state, current }
+        Self { state, current, delivery: Delivery::default() }
     }
 
     /// Call it before UCX is given `memory`.
@@ -48,8 +51,17 @@ impl<'a> Locked<'a> {
     }
 
     /// Lets go of the lock, and keeps the GPU current.
-    pub(super) fn unlock(self) -> Option<CurrentGpu> {
-        self.current
+    pub(super) fn unlock(mut self) -> Option<CurrentGpu> {
+        self.current.take()
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.state.peers.news.is_empty() {
+            self.delivery.0 = std::mem::take(&mut self.state.peers.news);
+        }
     }
 }
 

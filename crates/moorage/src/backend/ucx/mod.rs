@@ -47,8 +47,10 @@ mod caches;
 mod context;
 mod domain;
 mod keys;
+mod lists;
 mod locked;
 mod network;
+mod outcome;
 mod peer;
 mod peers;
 mod progress_thread;
@@ -59,6 +61,7 @@ mod signals;
 mod source;
 mod staging;
 mod table;
+mod unpacked;
 mod worker;
 
 use std::ffi::c_void;

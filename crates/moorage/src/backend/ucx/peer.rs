@@ -3,31 +3,27 @@
 use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI8, AtomicU64, Ordering::Relaxed};
 
 use super::api::*;
 use super::staging::{Piece, Slot};
+use super::unpacked::{KeyCache, Packed, Unpacked};
 use crate::error::Result;
 use crate::memory::Address;
+use crate::region::Direction;
 
 pub(super) const FLUSH: &str = "ucp_ep_flush_nbx";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Put,
-    Get,
-}
-
-/// A put or a get.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
+/// A put or a get of one range.
+#[derive(Clone, Debug)]
+pub(super) struct Operation {
     pub(super) direction: Direction,
     pub(super) local: Address,
     pub(super) len: usize,
     pub(super) remote: u64,
-    /// The `ucp_rkey_h`.
-    pub(super) key: Address,
+    pub(super) key: Rc<Unpacked>,
 }
 
 /// An operation in progress, and what must outlive it.
@@ -40,7 +36,7 @@ struct Request {
 /// What UCX may touch until a request ends.
 #[derive(Debug, Default)]
 pub(super) struct Uses {
-    pub(super) key: Option<Address>,
+    pub(super) _key: Option<Rc<Unpacked>>,
     pub(super) local: Option<Local>,
     pub(super) piece: Option<Piece>,
     pub(super) _operands: Option<Arc<[AtomicU64; 2]>>,
@@ -83,10 +79,9 @@ pub(super) struct Peer {
     finished: u64,
     /// Whether anything has started since the last flush did.
     is_dirty: bool,
-    /// The keys of dropped windows that requests or the backlog still use.
-    retired_keys: Vec<Address>,
+    pub(super) keys: KeyCache,
     /// What is left to start of the [staged](super::staging) transfers, oldest first.
-    pub(super) backlog: VecDeque<Transfer>,
+    pub(super) backlog: VecDeque<Operation>,
     /// How many transfers have left the backlog.
     backlog_finished: u64,
     pieces_in_flight: usize,
@@ -107,12 +102,10 @@ impl Health {
     }
 }
 
-impl Direction {
-    pub(super) fn call(self) -> &'static str {
-        match self {
-            Self::Put => "ucp_put_nbx",
-            Self::Get => "ucp_get_nbx",
-        }
+pub(super) fn call_of(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Put => "ucp_put_nbx",
+        Direction::Get => "ucp_get_nbx",
     }
 }
 
@@ -150,7 +143,7 @@ impl Peer {
             requests: VecDeque::new(),
             finished: 0,
             is_dirty: false,
-            retired_keys: Vec::new(),
+            keys: KeyCache::default(),
             backlog: VecDeque::new(),
             backlog_finished: 0,
             pieces_in_flight: 0,
@@ -215,7 +208,7 @@ impl Peer {
     #[inline]
     pub(super) unsafe fn start(
         &mut self,
-        Transfer { direction, local, len, remote, key }: Transfer,
+        Operation { direction, local, len, remote, key }: Operation,
         memory_type: c_uint,
         mapped: Option<Local>,
         piece: Option<Piece>,
@@ -233,16 +226,16 @@ impl Peer {
         let outcome = self.started(unsafe {
             match direction {
                 Direction::Put => {
-                    (api.ucp_put_nbx)(endpoint, local.as_ptr(), len, remote, key.as_ptr(), &params)
+                    (api.ucp_put_nbx)(endpoint, local.as_ptr(), len, remote, key.handle, &params)
                 }
                 Direction::Get => {
-                    (api.ucp_get_nbx)(endpoint, local.as_ptr(), len, remote, key.as_ptr(), &params)
+                    (api.ucp_get_nbx)(endpoint, local.as_ptr(), len, remote, key.handle, &params)
                 }
             }
         });
         match (outcome, piece) {
             (Ok(Some(handle)), piece) => {
-                self.track(handle, Uses { key: Some(key), local: mapped, piece, _operands: None });
+                self.track(handle, Uses { _key: Some(key), local: mapped, piece, _operands: None });
             }
             // SAFETY: it has ended at once, so before any flush that covers it.
             (_, Some(piece)) => self.emptied_slots.push(unsafe { piece.finish(outcome.is_ok()) }),
@@ -272,8 +265,24 @@ impl Peer {
         self.mark()
     }
 
-    fn mark(&self) -> u64 {
+    /// The count of finished requests once all that are in progress have been reaped.
+    pub(super) fn mark(&self) -> u64 {
         self.finished + self.requests.len() as u64
+    }
+
+    pub(super) fn has_reaped(&self, mark: u64) -> bool {
+        self.finished >= mark
+    }
+
+    /// As [`mark`](Self::mark), for the backlog.
+    #[inline]
+    pub(super) fn backlog_mark(&self) -> u64 {
+        self.backlog_finished + self.backlog.len() as u64
+    }
+
+    /// Whether nothing before this mark of the backlog is still to be given to UCX.
+    pub(super) fn has_started(&self, mark: u64) -> bool {
+        self.backlog_finished >= mark || self.has_failed()
     }
 
     /// Whether the request just before the mark has succeeded, whatever became of earlier ones.
@@ -295,7 +304,7 @@ impl Peer {
     /// A flush that covers all that has been accepted so far. Nothing starts before it is polled.
     #[inline]
     pub(super) fn flush(&self) -> Flush {
-        Flush::AfterBacklog(self.backlog_finished + self.backlog.len() as u64)
+        Flush::AfterBacklog(self.backlog_mark())
     }
 
     /// Takes a flush as far as it goes, and tells whether it has succeeded.
@@ -329,9 +338,9 @@ impl Peer {
     }
 
     /// Takes up to `longest` bytes off the front of the backlog.
-    pub(super) fn next_piece(&mut self, longest: usize) -> Option<Transfer> {
+    pub(super) fn next_piece(&mut self, longest: usize) -> Option<Operation> {
         let rest = self.backlog.front_mut()?;
-        let piece = Transfer { len: rest.len.min(longest), ..*rest };
+        let piece = Operation { len: rest.len.min(longest), ..rest.clone() };
         rest.local = rest.local.offset(piece.len);
         rest.remote += piece.len as u64;
         rest.len -= piece.len;
@@ -367,6 +376,7 @@ impl Peer {
             self.finished += 1;
         }
         if self.has_failed() {
+            self.backlog_finished = self.backlog_mark();
             self.backlog.clear();
         }
     }
@@ -376,26 +386,12 @@ impl Peer {
         self.requests.iter_mut().filter_map(|request| request.uses.local.as_mut())
     }
 
-    /// Has [`destroy_retired_keys`](Self::destroy_retired_keys) destroy a key.
-    ///
     /// # Safety
     ///
-    /// It was unpacked on this endpoint, and the caller is done with it.
-    pub(super) unsafe fn retire(&mut self, key: Address) {
-        self.retired_keys.push(key);
-    }
-
-    /// Destroys the retired keys that nothing uses any more.
-    pub(super) fn destroy_retired_keys(&mut self) {
-        self.retired_keys.retain(|&key| {
-            let is_used = self.requests.iter().any(|request| request.uses.key == Some(key))
-                || self.backlog.iter().any(|transfer| transfer.key == key);
-            if !is_used {
-                // SAFETY: neither a window nor a transfer refers to it, and it leaves the list.
-                unsafe { (self.api.ucp_rkey_destroy)(key.as_ptr()) };
-            }
-            is_used
-        });
+    /// The endpoint is open, and its peer made the key.
+    pub(super) unsafe fn unpack(&mut self, packed: Packed<'_>) -> Result<Rc<Unpacked>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.keys.unpack(self.api, self.endpoint, packed) }
     }
 
     /// Whether nothing is left to start, to reap or to give back.

@@ -10,13 +10,17 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::Status;
 use super::context::Context;
+use super::lists::Lists;
+use super::outcome::News;
 use super::peer::{Local, Peer};
 use super::staging::Slots;
 use super::table::Table;
+use super::unpacked::{KeyCache, NextSweep, Packed, Unpacked};
 use crate::error::Result;
 use crate::memory::Address;
 
@@ -36,17 +40,33 @@ pub(super) struct Peers {
     spare: VecDeque<usize>,
     held: usize,
     most_held: usize,
+    next_sweep: NextSweep,
+    /// What the holder of the lock must tell once it has let go.
+    pub(super) news: Vec<News>,
 }
 
 #[derive(Debug)]
 struct Entry {
     peer: Peer,
+    lists: Lists,
     holders: usize,
     /// Whether it is in `busy`.
     is_busy: bool,
     /// Whether it is no longer kept, and is closed once a flush of all its work has ended.
     is_evicted: bool,
     losses: Losses,
+}
+
+impl Entry {
+    fn new(peer: Peer) -> Self {
+        let (lists, losses) = Default::default();
+        Self { peer, lists, holders: 0, is_busy: false, is_evicted: false, losses }
+    }
+
+    #[inline]
+    fn is_idle(&self) -> bool {
+        self.peer.is_idle() && self.lists.is_empty()
+    }
 }
 
 /// What tells which windows lost operations when their endpoint failed.
@@ -94,10 +114,9 @@ impl Peers {
             Some(index) if !self[index].has_failed() => index,
             failed => {
                 failed.into_iter().for_each(|index| self.stop_offering(index));
-                let (peer, losses) = (connect()?, Losses::default());
+                let peer = connect()?;
                 let address = Arc::clone(&peer.address);
-                let entry = Entry { peer, holders: 0, is_busy: false, is_evicted: false, losses };
-                let index = self.entries.insert(entry);
+                let index = self.entries.insert(Entry::new(peer));
                 self.newest.insert(address, index);
                 index
             }
@@ -123,8 +142,8 @@ impl Peers {
         let entry = &mut self.entries[index];
         entry.holders -= 1;
         entry.peer.reap();
-        entry.peer.destroy_retired_keys();
         if entry.holders == 0 {
+            entry.peer.keys = KeyCache::default();
             self.held -= 1;
             if !entry.is_busy {
                 self.put_away(index);
@@ -137,11 +156,49 @@ impl Peers {
         &mut self.entries[index].losses
     }
 
+    pub(super) fn with_lists(&mut self, index: usize) -> (&mut Peer, &mut Lists, &mut Vec<News>) {
+        let Entry { peer, lists, .. } = &mut self.entries[index];
+        (peer, lists, &mut self.news)
+    }
+
+    /// Quarantines the local side of every unfinished list.
+    pub(super) fn abandon_lists(&mut self) {
+        self.entries.iter_mut().for_each(|(_, entry)| entry.lists.abandon(&mut self.news));
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Peer::unpack`].
+    pub(super) unsafe fn unpack(
+        &mut self,
+        index: usize,
+        packed: Packed<'_>,
+    ) -> Result<Rc<Unpacked>> {
+        if packed.generation.is_some() {
+            self.next_sweep.schedule();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self[index].unpack(packed) }
+    }
+
+    /// Lets go of the cached keys that have been unused for a while.
+    #[inline]
+    pub(super) fn sweep_keys_if_due(&mut self) {
+        if self.next_sweep.take_if_due() {
+            for (_, Entry { peer, .. }) in self.entries.iter_mut() {
+                peer.keys.sweep();
+                if !peer.keys.is_empty() {
+                    self.next_sweep.schedule();
+                }
+            }
+        }
+    }
+
     /// Call it after starting anything on an endpoint.
     #[inline]
     pub(super) fn note_work(&mut self, index: usize) {
         let entry = &mut self.entries[index];
-        if !entry.is_busy && !entry.peer.is_idle() {
+        if !entry.is_busy && !entry.is_idle() {
             entry.is_busy = true;
             self.busy.push_back(index);
         }
@@ -154,8 +211,10 @@ impl Peers {
             let Some(index) = self.busy.pop_front() else { break };
             let entry = &mut self.entries[index];
             slots.advance(context, &mut entry.peer);
-            entry.peer.destroy_retired_keys();
-            entry.is_busy = !entry.peer.is_idle();
+            if !entry.lists.is_empty() {
+                entry.lists.advance(&mut entry.peer, &mut self.news);
+            }
+            entry.is_busy = !entry.is_idle();
             if entry.is_busy {
                 self.busy.push_back(index);
             } else if entry.holders == 0 {

@@ -30,11 +30,14 @@ impl ProgressThread {
         Ok(Self { thread: AssertUnwindSafe(thread), must_stop })
     }
 
-    /// Returns once the thread has let go of the state.
+    /// Returns once the thread has let go of the state. A waker that the thread itself runs may
+    /// drop the worker, and then the thread ends by itself.
     pub(super) fn stop(self) {
         self.must_stop.store(true, Relaxed);
         self.thread.thread().unpark();
-        let _ = self.thread.0.join();
+        if self.thread.thread().id() != thread::current().id() {
+            let _ = self.thread.0.join();
+        }
     }
 }
 

@@ -2,22 +2,23 @@
 
 use std::ffi::c_uint;
 use std::ptr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::time::Duration;
 
-use super::NAME;
 use super::api::*;
 use super::locked::Locked;
-use super::peer::{Direction, FLUSH, Local, Transfer, Uses};
+use super::peer::{FLUSH, Operation, Uses, call_of};
+use super::unpacked::Packed;
 use super::worker::{State, Worker};
+use super::{NAME, lists};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
-use crate::region::{Rma, Window};
+use crate::region::{Completion, Direction, ListDescriptor, Rma, Window};
+use crate::stream::Ticket;
 use crate::sync::Deadline;
 
-/// A packed key starts with 8 bytes of domain map and 1 of memory type.
-const SHORTEST_KEY: usize = 9;
 const ATOMIC: &str = "ucp_atomic_op_nbx";
 
 /// Holds one of a worker's endpoints.
@@ -106,14 +107,12 @@ unsafe impl Rma for Connection {
         address: RemoteAddress,
         len: usize,
     ) -> Result<Box<dyn Window>> {
-        if key.len() < SHORTEST_KEY {
-            return Err(Error::invalid("UCX key", format!("{} bytes are too few", key.len())));
-        }
+        let key = Packed::new(key, None)?;
         check_bounds(address.0 as usize, len, usize::MAX)?;
         let mut state = self.worker.lock()?;
         // SAFETY: the caller vouches for the key.
         let key = unsafe { state.open_key(self.peer, key) }?;
-        let (handle, mut local) = (state.keys[key].handle.as_ptr(), ptr::null_mut());
+        let (handle, mut local) = (state.keys[key].unpacked.handle, ptr::null_mut());
         // SAFETY: the key is live and locked.
         let status = unsafe { (self.worker.api.ucp_rkey_ptr)(handle, address.0, &mut local) };
         let mapped = (status == UCS_OK).then(|| Address::of(local));
@@ -134,6 +133,19 @@ unsafe impl Rma for Connection {
         let is_done = |state: &mut State| state.peers[peer].poll_flush(&mut flush);
         let wait = Wait { what: "a UCX connection", timeout, peer };
         wait.run(&self.worker, state, is_done, |_, outcome| outcome)
+    }
+
+    unsafe fn transfer(
+        &self,
+        direction: Direction,
+        list: &ListDescriptor,
+        local: &[Span],
+        ticket: Ticket,
+    ) -> Result<Box<dyn Completion>> {
+        // SAFETY: the caller's promise.
+        let started =
+            unsafe { lists::start(&self.worker, self.peer, direction, list, local, ticket) };
+        Ok(Box::new(started?))
     }
 }
 
@@ -170,36 +182,19 @@ impl UcxWindow {
     unsafe fn transfer(&self, direction: Direction, local: Span, offset: usize) -> Result<()> {
         let remote = self.remote(offset, local.len)?;
         let memory_type = self.worker.memory_type(local.memory)?;
-        let (mut state, index) = self.enter(direction.call())?;
+        let (mut state, index) = self.enter(call_of(direction))?;
         if local.len == 0 {
             return Ok(());
         }
         state.prepare_for(local.memory)?;
-        let State { context, peers, keys, slots, .. } = &mut *state;
-        let (peer, key) = (&mut peers[index], keys[self.key].handle);
-        let transfer = Transfer { direction, local: local.address, len: local.len, remote, key };
-        // With the handle, a card need not register the local bytes again.
-        let mapping = context.covering(local, memory_type).map(|mapping| Local {
-            start: local.address,
-            len: local.len,
-            mapping,
-            is_bound: context.passes_handles(),
-        });
-        let is_staged = self.worker.registers_each_transfer
-            && mapping.is_none()
-            && self.mapped.is_none()
-            && memory_type == UCS_MEMORY_TYPE_HOST;
+        let key = Rc::clone(&state.keys[self.key].unpacked);
+        let operation = Operation { direction, local: local.address, len: local.len, remote, key };
+        let mapping = state.context.covering(local, memory_type).map(|(handle, _)| handle);
         // SAFETY: the key is live on this endpoint, the remote range is in bounds, and the caller
         // vouches for `local`.
-        let started = unsafe {
-            if is_staged {
-                slots.accept(context, peer, transfer)
-            } else {
-                (peer.start(transfer, memory_type, mapping, None))
-                    .map_err(|status| context.api.error(direction.call(), status))
-            }
-        };
-        peers.note_work(index);
+        let started =
+            unsafe { state.start(index, operation, memory_type, mapping, self.mapped.is_none()) };
+        state.peers.note_work(index);
         started.map_err(|error| state.report(self.key, index, error))?;
         state.note_unconfirmed(self.key);
         Ok(())
@@ -235,7 +230,7 @@ impl UcxWindow {
             ..Default::default()
         };
         let (mut state, index) = self.enter(ATOMIC)?;
-        let key = state.keys[self.key].handle;
+        let key = Rc::clone(&state.keys[self.key].unpacked);
         let peer = &mut state.peers[index];
         if peer.is_watched && api.version() >= [1, 16, 0] {
             return Err(Error::Unsupported(format!(
@@ -247,12 +242,13 @@ impl UcxWindow {
         // SAFETY: the endpoint and key are live and locked, the word is in bounds and aligned, and
         // a request keeps the operands until it ends.
         let outcome = unsafe {
-            let (operand, key) = (operand.as_ptr().cast(), key.as_ptr());
+            let (operand, key) = (operand.as_ptr().cast(), key.handle);
             (api.ucp_atomic_op_nbx)(peer.endpoint, operation, operand, 1, remote, key, &params)
         };
         if let Some(handle) = peer.started(outcome).map_err(|status| api.error(ATOMIC, status))? {
             let _operands = Some(operands.clone());
-            let mark = peer.track(handle, Uses { key: Some(key), _operands, ..Default::default() });
+            let mark =
+                peer.track(handle, Uses { _key: Some(key), _operands, ..Default::default() });
             let is_done = |state: &mut State| state.peers[index].has_ended(mark, ATOMIC);
             let wait = Wait { what: "a UCX atomic operation", timeout, peer: index };
             wait.run(&self.worker, state, is_done, |state, outcome| {

@@ -8,10 +8,10 @@ use std::alloc::{self, Layout};
 
 use super::api::*;
 use super::context::{Context, Mapping};
-use super::peer::{Direction, Local, Peer, Transfer};
+use super::peer::{Local, Operation, Peer};
 use crate::error::{Error, Result};
 use crate::memory::Address;
-use crate::region::Access;
+use crate::region::{Access, Direction};
 
 const SLOT: Layout = match Layout::from_size_align(64 << 10, 4096) {
     Ok(layout) => layout,
@@ -32,7 +32,7 @@ pub(super) struct Slot(Mapping);
 pub(super) struct Piece {
     slot: Slot,
     /// Its local side is the caller's.
-    transfer: Transfer,
+    transfer: Operation,
 }
 
 impl Piece {
@@ -42,7 +42,7 @@ impl Piece {
     ///
     /// UCX is done with it, and no flush has succeeded since its transfer was accepted.
     pub(super) unsafe fn finish(self, has_succeeded: bool) -> Slot {
-        let Transfer { direction, local, len, .. } = self.transfer;
+        let Operation { direction, local, len, .. } = self.transfer;
         if has_succeeded && direction == Direction::Get {
             // SAFETY: the caller's bytes are ours until a flush succeeds, and the slot holds `len`.
             unsafe { local.as_ptr::<u8>().copy_from(self.slot.0.start.as_ptr(), len) };
@@ -75,7 +75,7 @@ impl Slots {
         &mut self,
         context: &mut Context,
         peer: &mut Peer,
-        transfer: Transfer,
+        transfer: Operation,
     ) -> Result<()> {
         self.advance(context, peer);
         // A peer that has one slot can finish any backlog, so nothing later fails for want of one.
@@ -117,9 +117,9 @@ impl Slots {
                 if transfer.direction == Direction::Put {
                     start.as_ptr::<u8>().copy_from(transfer.local.as_ptr(), transfer.len);
                 }
-                let (staged, piece) =
-                    (Transfer { local: start, ..transfer }, Piece { slot, transfer });
                 let local = Local { start, len: transfer.len, mapping: handle, is_bound: true };
+                let (staged, piece) =
+                    (Operation { local: start, ..transfer.clone() }, Piece { slot, transfer });
                 peer.start(staged, UCS_MEMORY_TYPE_HOST, Some(local), Some(piece))
             };
             // The call that asked for the transfer has returned, so the next flush must tell.

@@ -11,7 +11,7 @@ use super::builder::UcxBuilder;
 use super::context::{self, Context, Mapping};
 use super::keys::Key;
 use super::locked::Locked;
-use super::peer::Peer;
+use super::peer::{Local, Operation, Peer, call_of};
 use super::peers::Peers;
 use super::progress_thread::ProgressThread;
 use super::refusal;
@@ -19,7 +19,7 @@ use super::staging::Slots;
 use super::table::Table;
 use crate::backend::host::backable_memory;
 use crate::error::{Error, Result};
-use crate::memory::MemoryType;
+use crate::memory::{Address, MemoryType};
 use crate::process::Origin;
 use crate::sync::{Ceiling, Deadline, lock};
 
@@ -94,6 +94,10 @@ impl Worker {
         Ok(Locked::new(lock(&self.state)))
     }
 
+    pub(super) fn check_process(&self) -> Result<()> {
+        self.origin.check()
+    }
+
     /// UCX's number for a memory type that this context supports.
     #[inline]
     pub(super) fn memory_type(&self, memory: MemoryType) -> Result<c_uint> {
@@ -147,6 +151,7 @@ impl Drop for Worker {
         let mut state = Locked::new(lock(&self.state));
         state.advance(usize::MAX);
         let is_idle = state.peers.are_idle();
+        state.peers.abandon_lists();
         // UCX destroys its CUDA streams only if their context is current.
         let _current = state.unlock();
         if is_idle {
@@ -202,6 +207,7 @@ impl State {
         let has_work = |_: &_| unsafe { (self.context.api.ucp_worker_progress)(self.handle) } != 0;
         let rounds = (0..64).take_while(has_work).count();
         self.advance(TURNS_PER_PROGRESS);
+        self.peers.sweep_keys_if_due();
         rounds > 0
     }
 
@@ -217,6 +223,41 @@ impl State {
     #[inline]
     fn advance(&mut self, turns: usize) {
         self.peers.advance(turns, &mut self.context, &mut self.slots);
+    }
+
+    /// Starts an operation whose local side lies in `mapping`, if that is given. Where that saves a
+    /// registration, and `may_stage` allows it, the bytes go through slots.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Peer::start`].
+    #[inline]
+    pub(super) unsafe fn start(
+        &mut self,
+        index: usize,
+        operation: Operation,
+        memory_type: c_uint,
+        mapping: Option<Address>,
+        may_stage: bool,
+    ) -> Result<()> {
+        let Self { context, peers, slots, .. } = self;
+        let Operation { direction, local: start, len, .. } = operation;
+        // With the handle, a card need not register the local bytes again.
+        let is_bound = context.passes_handles();
+        let local = mapping.map(|mapping| Local { start, len, mapping, is_bound });
+        let is_staged = may_stage
+            && context.registers_each_transfer
+            && mapping.is_none()
+            && memory_type == UCS_MEMORY_TYPE_HOST;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_staged {
+                slots.accept(context, &mut peers[index], operation)
+            } else {
+                (peers[index].start(operation, memory_type, local, None))
+                    .map_err(|status| context.api.error(call_of(direction), status))
+            }
+        }
     }
 
     /// Holds the healthy endpoint to `address`, which is connected now if there is none. If the

@@ -1,0 +1,199 @@
+//! The get or put of a whole list, from its start to its ticket.
+//!
+//! Its operations join the endpoint's one queue of requests, and the list ends when that queue has
+//! passed its last. So nothing that starts later can hold it up. A put's request ends once the local
+//! bytes are free, so the last request of a put is a flush.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::NAME;
+use super::api::UCS_MEMORY_TYPE_HOST;
+use super::locked::Locked;
+use super::outcome::{Awaited, News, Outcome};
+use super::peer::{Operation, Peer, call_of};
+use super::unpacked::{Packed, Unpacked};
+use super::worker::Worker;
+use crate::error::Result;
+use crate::memory::Span;
+use crate::region::{Direction, ListDescriptor, ListEntry};
+use crate::stream::Ticket;
+
+/// A list that UCX has not finished with.
+#[derive(Debug)]
+struct List {
+    direction: Direction,
+    ticket: Ticket,
+    /// `None` once its waiters have been given an error.
+    outcome: Option<Arc<Outcome>>,
+}
+
+/// An endpoint's unfinished lists, each with the count that it waits for. Both queues are in the
+/// order of those counts.
+#[derive(Debug, Default)]
+pub(super) struct Lists {
+    /// These wait for their last operation to leave the backlog.
+    staged: VecDeque<(u64, List)>,
+    /// These wait for their last request to end.
+    started: VecDeque<(u64, List)>,
+    /// Whether all of them have been given the endpoint's failure.
+    were_told: bool,
+}
+
+impl Lists {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.staged.is_empty() && self.started.is_empty()
+    }
+
+    /// Ends the lists whose requests `peer` has reaped. A failure is told at once, but a ticket
+    /// always waits for the requests.
+    pub(super) fn advance(&mut self, peer: &mut Peer, news: &mut Vec<News>) {
+        while self.staged.front().is_some_and(|(mark, _)| peer.has_started(*mark)) {
+            let (_, list) = self.staged.pop_front().expect("it has a front");
+            self.await_requests(list, peer);
+        }
+        while self.started.front().is_some_and(|(mark, _)| peer.has_reaped(*mark)) {
+            let (_, list) = self.started.pop_front().expect("it has a front");
+            list.end(peer, News::Finished, news);
+        }
+        if peer.has_failed() && !std::mem::replace(&mut self.were_told, true) {
+            for (_, List { direction, outcome, .. }) in &mut self.started {
+                let tell = |outcome| News::Settled(outcome, peer.check(call_of(*direction)));
+                news.extend(outcome.take().map(tell));
+            }
+        }
+    }
+
+    /// Call it once UCX has been given all operations of `list`.
+    fn await_requests(&mut self, list: List, peer: &mut Peer) {
+        if list.direction == Direction::Put
+            && !peer.has_failed()
+            && let Err(status) = peer.start_flush()
+        {
+            peer.fail(status);
+        }
+        self.started.push_back((peer.mark(), list));
+    }
+
+    /// Gives up on all of them, since nothing will make progress again.
+    pub(super) fn abandon(&mut self, news: &mut Vec<News>) {
+        let lists = self.staged.drain(..).chain(self.started.drain(..));
+        news.extend(lists.map(|(_, list)| News::Lost(list.ticket)));
+    }
+}
+
+impl List {
+    fn end(self, peer: &Peer, of_ticket: fn(Ticket) -> News, news: &mut Vec<News>) {
+        let result = peer.check(call_of(self.direction));
+        news.push(of_ticket(self.ticket));
+        news.extend(self.outcome.map(|outcome| News::Settled(outcome, result)));
+    }
+}
+
+/// Starts a list on a held endpoint, or on its successor.
+///
+/// # Safety
+///
+/// As for [`Rma::transfer`](crate::region::Rma::transfer).
+pub(super) unsafe fn start(
+    worker: &Arc<Worker>,
+    endpoint: usize,
+    direction: Direction,
+    list: &ListDescriptor,
+    local: &[Span],
+    ticket: Ticket,
+) -> Result<Awaited> {
+    let entered = worker.lock().and_then(|mut state| {
+        let index = state.hold_healthy(endpoint, call_of(direction))?;
+        Ok((state, index))
+    });
+    let (mut state, index) = match entered {
+        Ok(entered) => entered,
+        Err(error) => {
+            // SAFETY: nothing was started.
+            unsafe { ticket.complete() };
+            return Err(error);
+        }
+    };
+    let (backlog, requests) = (state.peers[index].backlog_mark(), state.peers[index].mark());
+    // SAFETY: the caller's promise.
+    let started = unsafe { start_operations(worker, &mut state, index, direction, list, local) };
+
+    let outcome = Arc::<Outcome>::default();
+    let list = List { direction, ticket, outcome: started.is_ok().then(|| Arc::clone(&outcome)) };
+    let (peer, lists, news) = state.peers.with_lists(index);
+    let needs_flush = direction == Direction::Put && local.iter().any(|span| span.len > 0);
+    if peer.backlog_mark() != backlog {
+        lists.staged.push_back((peer.backlog_mark(), list));
+    } else if peer.mark() != requests || needs_flush {
+        lists.await_requests(list, peer);
+    } else {
+        list.end(peer, News::Finished, news);
+    }
+    lists.advance(peer, news);
+    state.peers.note_work(index);
+    state.peers.let_go(index);
+    started.map(|()| Awaited { worker: Arc::clone(worker), outcome })
+}
+
+/// # Safety
+///
+/// As for [`start`], and the endpoint is held and healthy.
+unsafe fn start_operations(
+    worker: &Worker,
+    state: &mut Locked<'_>,
+    index: usize,
+    direction: Direction,
+    list: &ListDescriptor,
+    local: &[Span],
+) -> Result<()> {
+    // What can be refused is refused before any byte moves.
+    for span in local.iter().filter(|span| span.len > 0) {
+        worker.memory_type(span.memory)?;
+        state.prepare_for(span.memory)?;
+    }
+    let mut keys: Vec<Option<Rc<Unpacked>>> = vec![None; list.groups().len()];
+    for entry in list.entries().iter().filter(|entry| entry.len > 0) {
+        if keys[entry.group].is_none() {
+            let group = &list.groups()[entry.group];
+            let packed = Packed::new(group.key_for(NAME)?, Some(group.generation()))?;
+            // SAFETY: the endpoint is healthy, and the caller vouches that its peer made the key.
+            keys[entry.group] = Some(unsafe { state.peers.unpack(index, packed) }?);
+        }
+    }
+
+    let mut pairs = local.iter().zip(list.entries()).filter(|(span, _)| span.len > 0).peekable();
+    while let Some((&(mut run), first)) = pairs.next() {
+        let memory_type = worker.memory_type(run.memory)?;
+        let covering = |span| state.context.covering(span, memory_type);
+        let mapping = covering(run);
+        let can_hold = |next: Span| match mapping {
+            Some((_, end)) => next.address.0 + next.len <= end.0,
+            // Neighbours on a GPU may be two allocations, which no one copy can span.
+            None => memory_type == UCS_MEMORY_TYPE_HOST && covering(next).is_none(),
+        };
+        while let Some((next, _)) =
+            pairs.next_if(|&(&next, entry)| follows(run, first, next, entry) && can_hold(next))
+        {
+            run.len += next.len;
+        }
+        let key = keys[first.group].clone().expect("each group with bytes was unpacked");
+        let (remote, mapping) = (first.address.0, mapping.map(|(handle, _)| handle));
+        let operation = Operation { direction, local: run.address, len: run.len, remote, key };
+        state.peers[index].check(call_of(direction))?;
+        // SAFETY: the key is of this endpoint and covers its group's entries, and the caller vouches
+        // for the spans.
+        unsafe { state.start(index, operation, memory_type, mapping, true) }?;
+    }
+    Ok(())
+}
+
+/// Whether a span and its entry begin, on both sides, where the run that began at `first` ends.
+fn follows(run: Span, first: &ListEntry, next: Span, entry: &ListEntry) -> bool {
+    entry.group == first.group
+        && entry.address.0 == first.address.0 + run.len as u64
+        && next.memory == run.memory
+        && next.address == run.address.offset(run.len)
+}
