@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::lists;
 use super::probe::{Stop, Verdict, ensure, ensure_holds, pattern};
 use crate::device::Transport;
 use crate::error::{Error, Result};
@@ -15,22 +16,24 @@ use crate::stream::Stream;
 
 type Check = fn(&Transport, &Arc<dyn Source>, &Stream) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 8] = [
+pub(super) const CHECKS: [(&str, Check); 10] = [
     ("registering leaves the bytes alone", registering_keeps_the_bytes),
     ("a region registers, and registers again", a_region_registers_again),
     ("a pool registers each segment once", segments_are_registered_once),
     ("a pool of pages registers each buffer", pages_are_registered),
     ("puts and gets reach a lent buffer", transfers_reach_a_loan),
+    ("lists reach their entries alone", lists::reach_their_entries_alone),
+    ("a dropped transfer completes its ticket", lists::a_dropped_transfer_completes_its_ticket),
     ("atomics reach a lent buffer", atomics_reach_a_loan),
     ("overlapping registrations end apart", overlapping_registrations_end_apart),
     ("a revoked registration keeps its values", a_revoked_registration_keeps_its_values),
 ];
 
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const LEN: usize = 40_000;
 
 /// Small, because locked memory may be scarce.
-fn small_pool(source: &Arc<dyn Source>) -> PoolBuilder {
+pub(super) fn small_pool(source: &Arc<dyn Source>) -> PoolBuilder {
     Pool::builder(Arc::clone(source)).step(ByteSize::kib(256))
 }
 

@@ -13,6 +13,7 @@
 //! ```
 
 mod domain;
+mod lists;
 mod probe;
 mod queue;
 mod report;

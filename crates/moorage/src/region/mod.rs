@@ -12,6 +12,7 @@ mod registered;
 mod restricted;
 mod rma;
 mod transfer;
+mod window_transfer;
 mod wire;
 
 pub use cache::{CacheStats, Cached, RegistrationCache, RegistrationCacheBuilder};

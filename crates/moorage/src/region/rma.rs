@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use super::{Completion, Direction, ListDescriptor};
+use super::{Completion, Direction, ListDescriptor, window_transfer};
 use crate::error::Result;
 use crate::memory::{Address, RemoteAddress, Span};
 use crate::stream::Ticket;
@@ -46,6 +46,10 @@ pub unsafe trait Rma: Send + Sync + Debug {
     /// It completes `ticket` once it has finished with those spans, whether or not the transfer
     /// succeeds, and whatever becomes of the result. Where it can never know that, it drops the ticket.
     ///
+    /// The default opens a window for each group, starts an operation for each entry, and then
+    /// [flushes](Window::flush) each window until that succeeds, or has failed twice. So override it if
+    /// a flush also waits for other windows, or makes no progress with a timeout of zero.
+    ///
     /// # Safety
     ///
     /// As for [`ListDescriptor::transfer`], which has checked the rights, the lengths and that each
@@ -57,10 +61,8 @@ pub unsafe trait Rma: Send + Sync + Debug {
         local: &[Span],
         ticket: Ticket,
     ) -> Result<Box<dyn Completion>> {
-        let _ = (direction, list, local);
-        // SAFETY: nothing was started.
-        unsafe { ticket.complete() };
-        Err(crate::Error::Unsupported("transfers of lists".into()))
+        // SAFETY: the contract is the same.
+        unsafe { window_transfer::start(self, direction, list, local, ticket) }
     }
 }
 

@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::{Access, ListDescriptor, Rma};
+use super::{Access, Descriptor, ListDescriptor, Rma};
 use crate::error::{Error, Result};
-use crate::memory::Span;
+use crate::memory::{RemoteAddress, Span};
 use crate::stream::Ticket;
 
 /// Which way the bytes of a transfer go.
@@ -112,5 +112,28 @@ impl ListDescriptor {
         }
         let mut groups = self.groups.iter().filter(|group| !group.is_empty());
         groups.try_for_each(|group| group.key_for(domain).map(drop))
+    }
+
+    /// Calls `open` with the key and the range of each group that has bytes.
+    pub(crate) fn open_groups<W>(
+        &self,
+        domain: &str,
+        open: impl Fn(&[u8], RemoteAddress, usize) -> Result<W>,
+    ) -> Result<Vec<Option<W>>> {
+        let open = |group: &Descriptor| open(group.key_for(domain)?, group.address, group.len);
+        self.groups.iter().map(|it| (!it.is_empty()).then(|| open(it)).transpose()).collect()
+    }
+
+    /// For each entry that has bytes: its window from [`open_groups`](Self::open_groups), its local
+    /// span, and its offset in that window.
+    pub(crate) fn steps<'a, W>(
+        &'a self,
+        windows: &'a [Option<W>],
+        local: &'a [Span],
+    ) -> impl Iterator<Item = (&'a W, Span, usize)> {
+        let pairs = self.entries.iter().zip(local).filter(|(entry, _)| entry.len > 0);
+        pairs.filter_map(|(entry, &local)| {
+            Some((windows[entry.group].as_ref()?, local, self.offset_of(entry)))
+        })
     }
 }

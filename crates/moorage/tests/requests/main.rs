@@ -6,3 +6,4 @@ mod list_wire;
 #[expect(dead_code, reason = "the tests of pools use the rest")]
 #[path = "../pool/support.rs"]
 mod support;
+mod transfers;

@@ -66,11 +66,11 @@ calls! {
     Attach => "attach",
     /// `SharedMemory::detach`.
     Detach => "detach",
-    /// `Rma::open`.
+    /// `Rma::open`, and each group of an `Rma::transfer`.
     Open => "open",
-    /// `Window::put`.
+    /// `Window::put`, and each entry of a list that is put.
     Put => "put",
-    /// `Window::get`.
+    /// `Window::get`, and each entry of a list that is got.
     Get => "get",
     /// `Window::fetch_add` and `Window::compare_swap`.
     Atomic => "atomic",

@@ -109,6 +109,12 @@ impl Device {
         injected
     }
 
+    /// Begins what is no call, but needs the device in this process and alive.
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.origin.check()?;
+        self.is_alive().then_some(()).ok_or(Error::ShutDown)
+    }
+
     /// Begins every destructor that would call a real driver, and says whether to go on.
     pub(super) fn may_destroy(&self, what: &'static str) -> bool {
         if !self.origin.is_here() {

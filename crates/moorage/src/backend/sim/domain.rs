@@ -8,6 +8,7 @@ use super::device::Device;
 use super::keys::{Card, Grant, SimRegistration};
 use super::rma::LoopBack;
 use super::source::SimSource;
+use super::transfers;
 use crate::error::{Error, Result};
 use crate::memory::{Allocation, Kind, MemoryType, Source, Span};
 use crate::region::{Access, Adopted, Domain, Rma};
@@ -123,8 +124,41 @@ impl SimDomain {
     /// Atomic operations happen at once. Puts and gets happen when their window is flushed, and
     /// never if it is dropped first. Each checks its key, rights and bounds when it starts, and
     /// its key again when it happens. A refusal is an error, and not a violation.
+    ///
+    /// A [`Transfer`](crate::region::Transfer) happens when it is polled, waited for or dropped, or in
+    /// [`Rma::progress`], unless transfers are [paused](Self::pause_transfers).
     pub fn rma(&self) -> Arc<dyn Rma> {
         Arc::new(LoopBack(Arc::clone(&self.0)))
+    }
+
+    /// Stalls the transfers of lists, those in flight and later ones, as a slow peer does. Only
+    /// [`advance_transfers`](Self::advance_transfers) then moves their bytes.
+    pub fn pause_transfers(&self) {
+        lock(&self.0.transfers).is_paused = true;
+    }
+
+    /// Ends a pause, and completes the transfers in flight.
+    pub fn resume_transfers(&self) {
+        lock(&self.0.transfers).is_paused = false;
+        transfers::progress(&self.0);
+    }
+
+    /// Moves up to `entries` entries, one from each transfer in turn, and returns how many it moved.
+    /// A transfer moves its entries in order and skips empty ones. It ends with its last, or with one
+    /// that fails.
+    pub fn advance_transfers(&self, entries: usize) -> usize {
+        transfers::advance(&self.0, entries)
+    }
+
+    /// Fails each transfer in flight where it stands, as when a peer dies, and returns how many there
+    /// were. Their tickets are completed.
+    pub fn fail_transfers(&self) -> usize {
+        transfers::fail_all(&self.0)
+    }
+
+    /// How many transfers of lists have not ended, with those that were dropped.
+    pub fn transfers_in_flight(&self) -> usize {
+        lock(&self.0.transfers).in_flight()
     }
 
     /// A source whose allocations come registered with all remote rights, at one key each.

@@ -10,6 +10,7 @@ use super::cover::Cover;
 use super::device::Device;
 use super::domain::SimDomainBuilder;
 use super::memory::unique_id;
+use super::transfers::Transfers;
 use crate::backend::ending::Ending;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
@@ -41,6 +42,8 @@ pub(super) struct State {
     /// The spans of `keys`, kept only by an exclusive domain. Changed under the lock of `keys`.
     taken: Mutex<Cover>,
     pub(super) refused: Mutex<Cover>,
+    /// Taken before `keys`.
+    pub(super) transfers: Mutex<Transfers>,
 }
 
 impl Deref for Card {
@@ -53,8 +56,8 @@ impl Deref for Card {
 
 impl Card {
     pub(super) fn new(settings: SimDomainBuilder, refused: Cover) -> Self {
-        let (keys, taken) = Default::default();
-        Self(Arc::new(State { settings, keys, taken, refused: Mutex::new(refused) }))
+        let (keys, taken, transfers) = Default::default();
+        Self(Arc::new(State { settings, keys, taken, refused: Mutex::new(refused), transfers }))
     }
 
     pub(super) fn device(&self) -> &Arc<Device> {

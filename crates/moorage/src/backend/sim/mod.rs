@@ -89,6 +89,7 @@ mod schedule;
 mod sharing;
 mod source;
 mod space;
+mod transfers;
 mod violations;
 mod work;
 

@@ -9,9 +9,11 @@ use super::calls::{Call, refusal};
 use super::device::Device;
 use super::keys::{Card, Grant, unpack};
 use super::memory::Checked;
+use super::transfers;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, RemoteAddress, Span};
-use crate::region::{Access, Domain, Rma, Window};
+use crate::region::{Access, Completion, Direction, Domain, ListDescriptor, Rma, Window};
+use crate::stream::Ticket;
 use crate::sync::lock;
 
 /// The step of a copy from one device to another, which goes through the host.
@@ -20,7 +22,27 @@ const STAGING: usize = 1 << 20;
 #[derive(Debug)]
 pub(super) struct LoopBack(pub(super) Arc<Card>);
 
-// SAFETY: see `SimWindow`.
+impl LoopBack {
+    fn window(&self, key: &[u8], address: RemoteAddress, len: usize) -> Result<SimWindow> {
+        self.0.device().enter(Call::Open, 0)?;
+        let key = unpack(key)?;
+        let keys = lock(&self.0.keys);
+        let Grant { span, keeper, .. } = authorise(&keys, key, Call::Open, Access::LOCAL)?;
+        check_reaches(keeper, span.memory)?;
+        let remote = span.part((address.0 as usize).wrapping_sub(span.address.0), len)?;
+        Ok(SimWindow { card: Arc::clone(&self.0), key, remote, started: Mutex::default() })
+    }
+
+    /// An operation for each entry that has bytes.
+    fn plan(&self, call: Call, list: &ListDescriptor, local: &[Span]) -> Result<Vec<Operation>> {
+        let windows =
+            list.open_groups(self.domain_name(), |key, at, len| self.window(key, at, len))?;
+        let steps = list.steps(&windows, local);
+        steps.map(|(window, local, offset)| window.plan(call, local, offset)).collect()
+    }
+}
+
+// SAFETY: see `SimWindow`. A list's ticket is completed only once its operations are forgotten.
 unsafe impl Rma for LoopBack {
     fn domain_name(&self) -> &str {
         self.0.name()
@@ -32,26 +54,54 @@ unsafe impl Rma for LoopBack {
         address: RemoteAddress,
         len: usize,
     ) -> Result<Box<dyn Window>> {
-        self.0.device().enter(Call::Open, 0)?;
-        let key = unpack(key)?;
-        let keys = lock(&self.0.keys);
-        let Grant { span, keeper, .. } = authorise(&keys, key, Call::Open, Access::LOCAL)?;
-        check_reaches(keeper, span.memory)?;
-        let remote = span.part((address.0 as usize).wrapping_sub(span.address.0), len)?;
-        Ok(Box::new(SimWindow {
-            card: Arc::clone(&self.0),
-            key,
-            remote,
-            started: Mutex::default(),
-        }))
+        Ok(Box::new(self.window(key, address, len)?))
+    }
+
+    fn progress(&self) -> Result<()> {
+        transfers::progress(&self.0);
+        Ok(())
+    }
+
+    unsafe fn transfer(
+        &self,
+        direction: Direction,
+        list: &ListDescriptor,
+        local: &[Span],
+        ticket: Ticket,
+    ) -> Result<Box<dyn Completion>> {
+        let call = match direction {
+            Direction::Get => Call::Get,
+            Direction::Put => Call::Put,
+        };
+        match self.plan(call, list, local) {
+            Ok(operations) => Ok(transfers::start(&self.0, operations, ticket)),
+            Err(cause) => {
+                // SAFETY: nothing was started.
+                unsafe { ticket.complete() };
+                Err(cause)
+            }
+        }
     }
 }
 
+/// One put or get that has been checked, and has not happened yet.
 #[derive(Debug)]
-struct Transfer {
+pub(super) struct Operation {
     call: Call,
+    key: u64,
     target: Span,
     source: Span,
+}
+
+impl Operation {
+    pub(super) fn land(self, card: &Card) -> Result<()> {
+        let Self { call, key, target, source } = self;
+        let (device, keys) = (card.device(), lock(&card.keys));
+        authorise(&keys, key, call, Access::LOCAL)?;
+        // SAFETY: the key is live and stays so, and whoever started the operation vouches for
+        // both ends until a flush succeeds or its ticket is completed.
+        unsafe { copy(device, target, source) }.map_err(|why| device.violation(call.name(), why))
+    }
 }
 
 #[derive(Debug)]
@@ -60,11 +110,11 @@ struct SimWindow {
     key: u64,
     remote: Span,
     /// Held throughout a flush, so that a second flush waits for the first.
-    started: Mutex<Vec<Transfer>>,
+    started: Mutex<Vec<Operation>>,
 }
 
 impl SimWindow {
-    fn start(&self, call: Call, local: Span, offset: usize) -> Result<()> {
+    fn plan(&self, call: Call, local: Span, offset: usize) -> Result<Operation> {
         let device = self.card.device();
         device.enter(call, local.len)?;
         let remote = self.remote.part(offset, local.len)?;
@@ -74,16 +124,11 @@ impl SimWindow {
             _ => (Access::REMOTE_READ, local, remote),
         };
         authorise(&lock(&self.card.keys), self.key, call, right)?;
-        lock(&self.started).push(Transfer { call, target, source });
-        Ok(())
+        Ok(Operation { call, key: self.key, target, source })
     }
 
-    fn land(&self, Transfer { call, target, source }: Transfer) -> Result<()> {
-        let (device, keys) = (self.card.device(), lock(&self.card.keys));
-        authorise(&keys, self.key, call, Access::LOCAL)?;
-        // SAFETY: the key is live and stays so, and whoever started the transfer vouches for
-        // both ends until a flush succeeds.
-        unsafe { copy(device, target, source) }.map_err(|why| device.violation(call.name(), why))
+    fn start(&self, call: Call, local: Span, offset: usize) -> Result<()> {
+        self.plan(call, local, offset).map(|operation| lock(&self.started).push(operation))
     }
 
     /// # Safety
@@ -138,7 +183,7 @@ unsafe impl Window for SimWindow {
     fn flush(&self, _: Duration) -> Result<()> {
         self.card.device().enter(Call::Flush, 0)?;
         // As on a network card, the first failure discards the transfers behind it.
-        lock(&self.started).drain(..).try_for_each(|transfer| self.land(transfer))
+        lock(&self.started).drain(..).try_for_each(|operation| operation.land(&self.card))
     }
 }
 
