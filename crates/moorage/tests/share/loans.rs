@@ -140,3 +140,17 @@ fn completing_races_with_opening_and_no_import_sees_a_later_owner() {
         });
     }
 }
+
+#[test]
+fn a_frozen_buffer_is_mapped_for_reading_and_written_only_once_the_mappings_are_gone() {
+    let mut buffer = host_pool().alloc(100).unwrap();
+    buffer.as_mut_slice().unwrap().fill(7);
+    let frozen = buffer.freeze();
+    let [(descriptor, first), (_, second)] = [(); 2].map(|()| frozen.lend().unwrap());
+    let import = open(&descriptor).unwrap();
+    [first, second].into_iter().for_each(complete);
+    let mut buffer = frozen.thaw().unwrap();
+    assert!(buffer.try_as_slice().is_ok() && buffer.try_as_mut_slice().is_err());
+    drop(import);
+    assert_eq!(buffer.as_mut_slice().unwrap(), [7; 100]);
+}

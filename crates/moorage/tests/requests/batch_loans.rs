@@ -1,0 +1,173 @@
+//! One loan, one ticket and one list for many buffers.
+
+use std::pin::pin;
+
+use moorage::pool::{Contents, Growth};
+use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, ListDescriptor, Result};
+
+use crate::rig::*;
+use crate::support::*;
+
+#[test]
+fn a_list_names_each_key_once_and_keeps_the_order_of_its_batch() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.blocks(Kind::Device, 16).build()?;
+    let pages = rig.pool(Growth::Pages).build()?;
+    let mut blocks = take(&pool, 64);
+    blocks.extend([pages.alloc(100)?, pages.alloc(0)?, pages.alloc(BLOCK)?]);
+    fastrand::Rng::with_seed(1).shuffle(&mut blocks);
+    (0..).zip(&mut blocks).try_for_each(|(byte, block)| block.fill(byte, &rig.compute))?;
+
+    let (loan, ticket) = Batch::new().read(&blocks).lend(READ)?;
+    assert!(loan.spans().eq(blocks.iter().map(Buffer::span)));
+    let list = ListDescriptor::from_bytes(&loan.descriptor().to_bytes())?;
+    assert_eq!(list.groups().iter().filter(|group| !group.is_empty()).count(), 4 + 1);
+    for (index, block) in blocks.iter().enumerate().filter(|(_, block)| !block.is_empty()) {
+        let entry = list.entry(index).unwrap();
+        assert!(entry.len() == block.len() && rig.peer_finds(&entry, index as u8)?);
+    }
+    assert_eq!((loan.poll(), loan.wait_timeout(BRIEFLY)), (Ok(false), Ok(false)));
+    complete(ticket);
+    loan.wait()
+}
+
+#[test]
+fn loans_for_reading_hold_up_only_writes() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.blocks(Kind::Pinned, 4).build()?;
+    let mut blocks = take(&pool, 4);
+    let stall = rig.sim.stall(&rig.other);
+    drop(Batch::new().read(&blocks).use_on(&rig.other)?);
+    let [first, second] = [(); 2].map(|()| Batch::new().read(&blocks).try_lend(READ).unwrap().1);
+    Batch::new().read(&blocks).use_on(&rig.compute)?.finish()?.wait()?;
+    assert!(blocks[3].try_as_slice().is_ok());
+    complete(second);
+    drop(stall);
+    rig.sim.finish_all();
+    assert!(matches!(Batch::new().write(&mut blocks).try_lend(WRITE), Err(Error::Busy(_))));
+    complete(first);
+    assert!(blocks[3].try_as_mut_slice().is_ok());
+    Ok(())
+}
+
+#[test]
+fn buffers_keep_the_fence_of_a_loan_that_was_dropped_or_forgotten() -> Result<()> {
+    for (access, forgets) in [(WRITE, false), (WRITE, true), (Access::LOCAL, false)] {
+        let rig = Rig::new();
+        let pool = rig.blocks(Kind::Pinned, 2).quota(2).build()?;
+        let mut blocks = take(&pool, 2);
+        let (loan, ticket) = Batch::new().write(&mut blocks).lend(access)?;
+        if forgets {
+            std::mem::forget(loan)
+        } else {
+            drop(loan)
+        }
+        assert!(blocks.iter().all(|block| block.try_as_slice().is_err()));
+        drop(blocks);
+        assert!(pool.try_acquire()?.is_none());
+        complete(ticket);
+        assert_eq!(take(&pool, 2).len(), 2);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_refusal_names_its_cause_and_leaves_nothing_on_loan() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.pool(Growth::Pages).suspendable().build()?;
+    let unexposed = on_device(&rig.sim, Growth::Pages).build()?;
+    let (mut own, prefix, hidden) = (pool.alloc(BLOCK)?, pool.alloc(BLOCK)?, unexposed.alloc(8)?);
+    for access in [WRITE, Access::REMOTE_ATOMIC, Access::REMOTE_ALL] {
+        let batch = Batch::new().write([&mut own]).read([&prefix]);
+        assert_fails(batch.lend(access), "only reads buffer 1");
+    }
+    assert_fails(Batch::new().read([&prefix, &hidden]).lend(READ), "no domain exposes");
+    own.fill(1, &rig.compute)?;
+    assert_fails(Batch::new().read([&prefix, &own]).try_lend(READ), "unfinished work");
+    pool.suspend(Contents::Discard)?;
+    assert_eq!(Batch::new().read([&prefix]).lend(READ).unwrap_err(), Error::Suspended);
+    drop((own, prefix, hidden, pool, unexposed));
+    assert_all_released(&rig.sim);
+    Ok(())
+}
+
+#[test]
+fn the_keys_of_a_list_outlast_trims_and_keep_each_pool_awake() -> Result<()> {
+    let rig = Rig::new();
+    let pools = [(); 2].map(|()| rig.pool(Growth::Pages).suspendable().build().unwrap());
+    pools[0].warm_up(ByteSize(64 * MIB))?;
+    let blocks = [0, 1, 0].map(|pool| filled(&pools[pool], 2 * MIB, 1, &rig.compute));
+    let (loan, ticket) = Batch::new().read(&blocks).lend(READ)?;
+    let list = loan.descriptor().clone();
+    for pool in &pools {
+        pool.trim()?;
+        assert_fails(pool.suspend(Contents::Discard), "loans that have not ended: 1");
+    }
+    assert!((0..3).all(|index| rig.peer_finds(&list.entry(index).unwrap(), 1) == Ok(true)));
+    complete(ticket);
+    pools[0].trim()?;
+    assert_eq!(pools[0].reserved(), 4 * MIB);
+    pools.iter().try_for_each(|pool| pool.suspend(Contents::Discard).map(drop))
+}
+
+#[test]
+fn a_task_awaits_the_work_and_then_the_ticket_and_may_give_up() -> Result<()> {
+    let (rig, task) = (Rig::new(), Task::new());
+    let pool = rig.blocks(Kind::Device, 4).build()?;
+    let mut blocks = take(&pool, 4);
+    let stall = rig.sim.stall(&rig.compute);
+    rig.write(&mut blocks[2], 1, &rig.compute)?;
+    assert!(task.poll(&mut pin!(Batch::new().write(&mut blocks).lend_async(WRITE))).is_pending());
+    drop(stall);
+    rig.sim.finish_all();
+    let (loan, ticket) = task.run(pin!(Batch::new().write(&mut blocks).lend_async(WRITE)))?;
+    let mut end = loan.into_future();
+    assert!(task.poll(&mut end).is_pending());
+    task.was_woken();
+    complete(ticket);
+    assert!(task.was_woken());
+    task.run(end)
+}
+
+#[test]
+fn a_get_and_a_put_move_every_block_to_its_place() -> Result<()> {
+    let rig = Rig::new();
+    let (pool, rma) = (rig.blocks(Kind::Pinned, 3).build()?, rig.sim.domain().rma());
+    let [mut first, mut middle, mut last] = [(); 3].map(|()| take(&pool, 8));
+    middle.reverse();
+    (1..).zip(&mut first).try_for_each(|(byte, block)| block.fill(byte, &rig.compute))?;
+    let (source, read) = Batch::new().read(&first).lend(READ)?;
+    let (target, written) = Batch::new().write(&mut last).lend(WRITE)?;
+    // SAFETY: the lists are of this domain, and their loans outlast the transfers.
+    unsafe {
+        let (source, target) = (source.descriptor(), target.descriptor());
+        assert_fails(Batch::new().read(&middle).get(source, &*rma), "which a get would write");
+        assert_fails(Batch::new().write(&mut middle[1..]).get(source, &*rma), "7 buffers");
+        assert_fails(Batch::new().read(&middle).put(source, &*rma), "not remote write");
+        let getting = Batch::new().write(&mut middle).get(source, &*rma)?;
+        assert!(middle[0].try_as_slice().is_err());
+        getting.wait_timeout(PATIENTLY)?;
+        Task::new().run(Batch::new().read(&middle).put(target, &*rma)?)?;
+    }
+    [read, written].into_iter().for_each(complete);
+    assert!((1..).zip(&last).all(|(byte, block)| block.try_as_slice() == Ok(&[byte; BLOCK])));
+    assert!(middle[0].try_as_mut_slice().is_ok());
+    Ok(())
+}
+
+#[test]
+fn the_futures_can_move_between_threads() -> Result<()> {
+    fn is_send(_: impl IntoFuture<IntoFuture: Send> + Send) {}
+    let pool = on_host(Growth::Pages).build()?;
+    let (mut buffer, frozen) = (pool.alloc(8)?, pool.alloc(8)?.freeze());
+    is_send(buffer.wait_async());
+    is_send(frozen.as_slice_async());
+    is_send(frozen.lend_async());
+    is_send(Batch::new().read([&frozen]).write([&mut buffer]).lend_async(Access::LOCAL));
+    let (loan, ticket) = Batch::new().write([&mut buffer]).lend(Access::LOCAL)?;
+    complete(ticket);
+    assert_eq!(loan.poll(), Ok(true));
+    is_send(loan);
+    is_send(buffer.lend_async(Access::LOCAL));
+    Ok(())
+}
