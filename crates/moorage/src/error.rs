@@ -266,6 +266,8 @@ pub struct OutOfMemory {
     pub met: Limit,
     /// What might have served the request, if its patience had lasted.
     pub awaited: Option<Awaited>,
+    /// Set if only memory in quarantine could have served the request.
+    pub quarantine: Option<Quarantine>,
     /// The threads whose caches could not be flushed, because the kernel has stopped allowing
     /// `membarrier`. Their blocks count as live until each thread next uses the pool.
     pub unreachable_caches: usize,
@@ -295,6 +297,17 @@ pub enum Awaited {
     Transfers,
 }
 
+/// Why memory that nobody owns cannot be reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quarantine {
+    /// Its tickets were abandoned, or its streams or its driver failed. Nothing frees it.
+    ForGood,
+    /// Its tickets were dropped, but a [`Peer`](crate::Peer) owes them and can still end them. It
+    /// counts as pending.
+    OwedByPeer,
+}
+
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -317,14 +330,22 @@ impl fmt::Display for OutOfMemory {
             Limit::Budget => f.write_str("; its budget is used up, which `Budget::new` sets"),
             Limit::Driver => self.cause.iter().try_for_each(|cause| write!(f, "; {cause}")),
         }?;
-        match self.awaited {
-            Some(Awaited::Streams) => {
+        match (self.quarantine, self.awaited) {
+            (Some(Quarantine::ForGood), _) => f.write_str(
+                "; only memory in quarantine could serve it, which dropped tickets or failed \
+                 streams hold for good",
+            ),
+            (Some(Quarantine::OwedByPeer), _) => f.write_str(
+                "; only memory in quarantine could serve it, behind dropped tickets that a peer \
+                 owes, which `Peer::recall` or `Peer::complete` ends",
+            ),
+            (None, Some(Awaited::Streams)) => {
                 f.write_str("; streams were still busy when `patience` ran out")
             }
-            Some(Awaited::Transfers) => {
+            (None, Some(Awaited::Transfers)) => {
                 f.write_str("; transfers or graphs were still out when `ticket_patience` ran out")
             }
-            None => Ok(()),
+            (None, None) => Ok(()),
         }?;
         match self.unreachable_caches {
             0 => Ok(()),

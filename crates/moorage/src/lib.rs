@@ -54,7 +54,9 @@ pub mod symmetric;
 pub mod typed;
 
 pub use device::Device;
-pub use error::{Awaited, Error, Limit, Obstacles, OutOfMemory, Refusal, Rejected, Result};
+pub use error::{
+    Awaited, Error, Limit, Obstacles, OutOfMemory, Quarantine, Refusal, Rejected, Result,
+};
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Batch, Buffer, Frozen, Pool, collect};
 pub use region::{Access, Descriptor, ListDescriptor};

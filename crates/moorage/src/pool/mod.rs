@@ -107,7 +107,7 @@ pub use buffer::{
 };
 pub use builder::{Growth, PoolBuilder};
 pub use engine::collect;
-pub use fixed::{Acquire, BlockPool, BlockPoolBuilder};
+pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
 pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use request::Request;
 pub use stats::Stats;

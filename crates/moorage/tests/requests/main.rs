@@ -1,5 +1,6 @@
 //! Work on whole requests: frozen buffers, parts, batches, peers and awaiting.
 
+mod acquiring;
 mod batch_copies;
 mod batch_guards;
 mod batch_loans;
@@ -12,6 +13,7 @@ mod frozen;
 mod list_wire;
 mod parts;
 mod peers;
+mod quarantine;
 mod rig;
 #[expect(dead_code, reason = "the tests of pools use the rest")]
 #[path = "../pool/support.rs"]

@@ -35,6 +35,8 @@ pub(in crate::pool) struct Want<'a> {
     /// The bytes that the caller asked for, or 0 if the block is no buffer.
     pub(in crate::pool) len: usize,
     pub(in crate::pool) class: usize,
+    /// How many such blocks. Only `batch.rs` and the queue are given more than one.
+    pub(in crate::pool) count: usize,
 }
 
 impl Want<'_> {
@@ -44,7 +46,13 @@ impl Want<'_> {
             need: Need { size, alignment, stream: None, is_reserve: true },
             len: 0,
             class: UNCACHED,
+            count: 1,
         }
+    }
+
+    /// The bytes of all its blocks.
+    pub(super) fn bytes(&self) -> usize {
+        self.need.size * self.count
     }
 }
 
@@ -118,6 +126,7 @@ impl Engine {
             need: Need { size, alignment, stream, is_reserve: false },
             len,
             class,
+            count: 1,
         })
     }
 
@@ -189,7 +198,7 @@ impl Engine {
     ) -> Result<Leased, Refusal> {
         let leased = match self.alloc_unqueued(want)? {
             Some(leased) => leased,
-            None => self.alloc_in_turn(want, wait)?,
+            None => self.alloc_in_turn(want, wait)?.swap_remove(0),
         };
         self.write_trace();
         Ok(leased)

@@ -51,6 +51,8 @@ pub(super) struct Arena {
     /// `placements` when its contention was last counted from 0, or when it was last looked at.
     watched_from: u64,
     contention: u32,
+    /// `placements` when its stale marks were last forgotten.
+    marks_checked_at: Option<u64>,
 }
 
 /// Aligned so that two arenas never share a line.
@@ -63,12 +65,12 @@ pub(super) struct Arenas {
     /// No arena has a higher number.
     highest: AtomicUsize,
     of_threads: [OnceLock<Box<Padded>>; THREAD_ARENAS],
-    on_ticket: Waker,
+    pub(super) on_fence: Waker,
     base: Padded,
 }
 
 impl Arena {
-    fn new(number: usize, layout: Layout, on_ticket: &Waker) -> Self {
+    fn new(number: usize, layout: Layout, on_fence: &Waker) -> Self {
         Self {
             number,
             spares: Vec::new(),
@@ -76,10 +78,11 @@ impl Arena {
             bundles: Vec::new(),
             placements: 0,
             journal: None,
-            heap: Heap::new(layout, on_ticket.clone()),
+            heap: Heap::new(layout, on_fence.clone()),
             empty_buffers: 0,
             watched_from: 0,
             contention: 0,
+            marks_checked_at: None,
         }
     }
 
@@ -190,7 +193,7 @@ impl Arena {
 
     /// Frees a block from a cache. The caller keeps the engine alive by other means.
     #[inline(always)]
-    fn free_cached(&mut self, mut lease: Box<Lease>) {
+    pub(super) fn free_cached(&mut self, mut lease: Box<Lease>) {
         self.free(&mut lease);
         self.keep_spare(lease);
     }
@@ -218,6 +221,14 @@ impl Arena {
             .is_some()
     }
 
+    /// Forgets the marks under live blocks. That is a pass over all holes, so it is skipped unless a
+    /// block has been placed since the last.
+    pub(super) fn forget_new_stale_marks(&mut self) {
+        if self.marks_checked_at.replace(self.placements) != Some(self.placements) {
+            self.heap.forget_stale_marks();
+        }
+    }
+
     /// Whether it has placed nothing since the last call. Not for the base.
     pub(super) fn was_still(&mut self) -> bool {
         std::mem::replace(&mut self.watched_from, self.placements) == self.placements
@@ -231,11 +242,11 @@ impl Arena {
 }
 
 impl Arenas {
-    pub(super) fn new(layout: Layout, on_ticket: Waker, records: bool) -> Self {
+    pub(super) fn new(layout: Layout, on_fence: Waker, records: bool) -> Self {
         let journal = records.then(Vec::new);
-        let base = Padded(SpinLock::new(Arena { journal, ..Arena::new(BASE, layout, &on_ticket) }));
+        let base = Padded(SpinLock::new(Arena { journal, ..Arena::new(BASE, layout, &on_fence) }));
         let of_threads = [const { OnceLock::new() }; THREAD_ARENAS];
-        Self { is_spread: false.into(), highest: BASE.into(), of_threads, on_ticket, base }
+        Self { is_spread: false.into(), highest: BASE.into(), of_threads, on_fence, base }
     }
 
     #[inline(always)]
@@ -252,7 +263,7 @@ impl Arenas {
     fn of_thread(&self, number: usize) -> &SpinLock<Arena> {
         let make = || {
             self.highest.fetch_max(number, Ordering::SeqCst);
-            Box::new(Padded(SpinLock::new(Arena::new(number, Layout::Borrowed, &self.on_ticket))))
+            Box::new(Padded(SpinLock::new(Arena::new(number, Layout::Borrowed, &self.on_fence))))
         };
         &self.of_threads[number - 1].get_or_init(make).0
     }

@@ -1,8 +1,10 @@
 //! A pool's statistics, and the error that says where its memory is.
 
+use std::sync::Arc;
+
 use super::pressure::Refusal;
 use super::{Engine, Want};
-use crate::error::{Error, OutOfMemory};
+use crate::error::{Error, OutOfMemory, Quarantine, Result};
 use crate::pool::growth::Shortage;
 use crate::pool::stats::Stats;
 use crate::stream::{Point, State};
@@ -49,12 +51,28 @@ impl Engine {
         stats
     }
 
-    /// The error for a request that got no block.
+    /// Fails if `want` takes `bytes` from the driver, and nothing can make room for so many.
+    pub(in crate::pool) fn check_possible(
+        self: &Arc<Self>,
+        bytes: usize,
+        want: &Want,
+    ) -> Result<()> {
+        let refuse = |shortage: Shortage| self.out_of_memory(shortage.into(), want, None);
+        self.accounts.check_possible(bytes).map_err(refuse)
+    }
+
+    /// The error for a request that got no block, and that did not wait for holders.
     #[cold]
-    pub(in crate::pool) fn explain(
+    pub(in crate::pool) fn explain(self: &Arc<Self>, refusal: Refusal, want: &Want) -> Error {
+        let quarantine = self.quarantine_behind(&refusal.shortage, want, false);
+        self.out_of_memory(refusal, want, quarantine)
+    }
+
+    pub(in crate::pool) fn out_of_memory(
         &self,
         Refusal { shortage, awaited }: Refusal,
         want: &Want,
+        quarantine: Option<Quarantine>,
     ) -> Error {
         let (met, limit) = self.accounts.limit_behind(&shortage);
         let cause = match shortage {
@@ -63,9 +81,9 @@ impl Engine {
             _ => None,
         };
         let stats = self.stats();
-        event!(warn, bytes = want.need.size, ?stats, "a pool is out of memory");
+        event!(warn, bytes = want.bytes(), ?stats, "a pool is out of memory");
         Error::OutOfMemory(Box::new(OutOfMemory {
-            requested: if want.len == 0 { want.need.size } else { want.len },
+            requested: if want.len == 0 { want.bytes() } else { want.len * want.count },
             live: stats.live,
             pending: stats.pending,
             quarantined: stats.quarantined,
@@ -75,6 +93,7 @@ impl Engine {
             cause,
             met,
             awaited,
+            quarantine,
             unreachable_caches: self.caches.unreachable(),
         }))
     }

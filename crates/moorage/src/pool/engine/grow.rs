@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use super::arena::Arena;
+use super::batch::Standing;
 use super::lease::Leased;
 use super::{Engine, Want};
 use crate::error::{Error, Result};
@@ -94,8 +95,12 @@ impl Engine {
         self: &Arc<Self>,
         want: &Want,
         effort: Effort,
-    ) -> Result<Leased, Shortage> {
-        self.grow(want, want.need.size, Some(effort))?.ok_or(Shortage::Limit)
+    ) -> Result<Vec<Leased>, Shortage> {
+        let grown = match want.count {
+            1 => self.grow(want, want.need.size, Some(effort))?.map(|block| vec![block]),
+            _ => self.grow_for_batch(want, Standing::InTurn, effort)?,
+        };
+        grown.ok_or(Shortage::Limit)
     }
 
     /// `block_size` is below the size of `want` where that is a run for several blocks.

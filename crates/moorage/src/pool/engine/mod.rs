@@ -3,6 +3,7 @@
 //! | File | Has |
 //! |---|---|
 //! | `alloc.rs` | An allocation, from the thread's cache to the point where the pool cannot grow |
+//! | `batch.rs` | An allocation of many blocks, all or none |
 //! | `temporaries.rs` | An allocation on a stream that is capturing a graph |
 //! | `free.rs` | A drop |
 //! | `parts.rs` | A block that is split among several buffers |
@@ -17,11 +18,13 @@
 //! | `peers.rs` | Other GPUs that may use the memory |
 //! | `pressure.rs` | Serving requests for which there is no room |
 //! | `waiting.rs` | How long those wait, and what for |
+//! | `quarantine.rs` | Whether only quarantined memory could serve them |
 //! | `rivals.rs` | Pools that share a budget |
 //! | `lifecycle.rs` | Closing, and what outlives a pool |
 
 mod alloc;
 mod arena;
+mod batch;
 mod figures;
 mod free;
 mod give_back;
@@ -33,6 +36,7 @@ mod limits;
 mod parts;
 mod peers;
 mod pressure;
+mod quarantine;
 mod reclaim;
 mod rivals;
 mod sleep;
@@ -133,10 +137,10 @@ pub(super) struct Engine {
     is_due: AtomicBool,
 }
 
-/// Tells a pool that the ticket of one of its pending blocks has settled.
-struct OnTicket(Weak<Engine>);
+/// Tells a pool that a fence on its pending memory may have passed or failed.
+struct OnFence(Weak<Engine>);
 
-impl Wake for OnTicket {
+impl Wake for OnFence {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -161,12 +165,12 @@ impl Engine {
             settings.thread_cache = 0;
         }
         let engine = Arc::new_cyclic(|engine| {
-            let on_ticket = Waker::from(Arc::new(OnTicket(Weak::clone(engine))));
+            let on_fence = Waker::from(Arc::new(OnFence(Weak::clone(engine))));
             Self {
                 gates: AtomicUsize::new(0),
                 is_between_passes: false.into(),
                 caches: Caches::new(),
-                arenas: Arenas::new(backing.layout(), on_ticket, recorder.is_some()),
+                arenas: Arenas::new(backing.layout(), on_fence, recorder.is_some()),
                 grower: CallLock::new(Some(Grower::new(backing))),
                 sleep: CallLock::new(None),
                 generation: AtomicU64::new(0),

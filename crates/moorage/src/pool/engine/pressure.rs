@@ -9,6 +9,7 @@ use std::mem::discriminant;
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
+use super::batch::Standing;
 use super::lease::Leased;
 use super::reclaim::Scope;
 use super::waiting::{Outlook, Patience};
@@ -31,7 +32,8 @@ pub(super) struct Queued {
     pub(super) work_of_rivals: Arc<OnceLock<Vec<Point>>>,
 }
 
-pub(super) type Grant = Result<Leased, Refusal>;
+/// As many blocks as were asked for, or none.
+pub(in crate::pool) type Grant = Result<Vec<Leased>, Refusal>;
 
 /// Why a request got no block.
 pub(in crate::pool) struct Refusal {
@@ -67,7 +69,7 @@ impl Queued {
         let Need { size, alignment, stream, is_reserve } = want.need;
         let need = Need { size, alignment, stream: None, is_reserve };
         Self {
-            want: Want { need, len: want.len, class: want.class },
+            want: Want { need, len: want.len, class: want.class, count: want.count },
             stream: stream.cloned(),
             patience,
             work_of_rivals: Arc::default(),
@@ -86,7 +88,7 @@ impl<T: Into<Shortage>> From<T> for Refusal {
 }
 
 /// The shortage of an attempt that waiting might cure.
-fn curable(outcome: &Result<Leased, Shortage>) -> Option<&Shortage> {
+fn curable(outcome: &Result<Vec<Leased>, Shortage>) -> Option<&Shortage> {
     outcome.as_ref().err().filter(|shortage| !matches!(shortage, Shortage::Fatal(_)))
 }
 
@@ -99,8 +101,8 @@ impl Engine {
         want: &Want,
         deadline: Deadline,
         claim: impl Fn(),
-    ) -> Result<Leased, Shortage> {
-        event!(debug, bytes = want.need.size, "a pool reclaims");
+    ) -> Result<Vec<Leased>, Shortage> {
+        event!(debug, bytes = want.bytes(), "a pool reclaims");
         // Everything that is cached, on its way between caches, or behind finished work.
         if let Some(leased) = self.place_in_turn(want, deadline)? {
             return Ok(leased);
@@ -126,10 +128,14 @@ impl Engine {
 
     /// Grows once idle memory has gone back: the pool's own, and then that of the pools which compete
     /// for what it lacks.
-    fn grow_despite(self: &Arc<Self>, met: &Shortage, want: &Want) -> Result<Leased, Shortage> {
+    fn grow_despite(
+        self: &Arc<Self>,
+        met: &Shortage,
+        want: &Want,
+    ) -> Result<Vec<Leased>, Shortage> {
         let is_driver = matches!(met, Shortage::Driver(_));
         // A driver does not say how much it lacks. Memory that will not go is counted as lost.
-        let own = [want.need.size, usize::MAX].into_iter().filter(|_| is_driver);
+        let own = [want.bytes(), usize::MAX].into_iter().filter(|_| is_driver);
         let own = own.map(|wanted| self.give_back(wanted) != Ok(0));
         let closed = |collect: fn() -> usize| {
             once_with(move || !matches!(met, Shortage::Limit) && collect() > 0)
@@ -147,21 +153,25 @@ impl Engine {
         self.grow_in_turn(want, Effort::Thorough)
     }
 
-    /// A block from the memory that the pool has, for the head of the queue.
+    /// Blocks from the memory that the pool has, for the head of the queue.
     fn place_in_turn(
         self: &Arc<Self>,
         want: &Want,
         deadline: Deadline,
-    ) -> Result<Option<Leased>, Error> {
+    ) -> Result<Option<Vec<Leased>>, Error> {
         self.check_awake()?;
         // Memory that will not go is counted as lost, and the request may still fit.
         let _ = self.shed();
-        self.reclaim(want.need.stream, Scope::Thorough, deadline, || {
+        if want.count > 1 {
+            return self.reclaim_for_batch(want, Standing::InTurn, deadline);
+        }
+        let found = self.reclaim(want.need.stream, Scope::Thorough, deadline, || {
             let mut base = self.arenas.base().lock()?;
             let lease = self.settings.reuses.then(|| base.place(self, want, Effort::Quick));
             drop(base);
             self.with_extent(lease.flatten().map(Leased::new), want)
-        })
+        });
+        Ok(found?.map(|block| vec![block]))
     }
 
     /// Serves the queue until it is empty, or gives the head that is blocked.

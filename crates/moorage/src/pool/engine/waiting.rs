@@ -1,13 +1,14 @@
 //! A request's stay in the queue: what it waits for, for how long, and how it sleeps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::pressure::{Blocked, Grant, Queued, Refusal};
-use super::{Engine, Settings, Want, lifecycle};
+use super::quarantine::Allowance;
+use super::{Engine, Settings, Want};
 use crate::error::Awaited;
 use crate::pool::growth::Shortage;
 use crate::stream::{Point, State};
@@ -22,7 +23,9 @@ const LONG_WAIT: Duration = Duration::from_millis(2);
 /// How long a thread watches streams, or else sleeps, before it serves the queue again unasked.
 const WATCH: Duration = Duration::from_millis(10);
 const NAP: Duration = Duration::from_millis(100);
-/// No stream can wake a thread, so it looks at them after pauses that grow between these.
+/// A task's first look at some streams only notes how far they are, so it needs a second.
+const STEPS_PER_POLL: usize = 2;
+/// A thread looks at the streams that it watches after pauses that grow between these.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_micros(500);
 
@@ -56,8 +59,10 @@ pub(super) struct Outlook {
     could_serve: bool,
     /// Whether the pool has buffers out, or a quota. Otherwise no drop is sure to wake a task.
     has_holders: bool,
-    /// Whether the driver is short, and the pool knows of nothing that could come back.
+    /// Whether no wait can help. Either too much is in quarantine for good, or the driver is short and
+    /// the pool knows of nothing that could come back.
     is_hopeless: bool,
+    allowance: Allowance,
 }
 
 impl Outlook {
@@ -113,14 +118,20 @@ impl Patience {
 
     pub(super) fn waits_for_pending(&self, outlook: &Outlook) -> bool {
         let lasts = |time: Duration| self.arrived.elapsed() < time.min(self.most);
-        let for_streams = if outlook.could_serve { self.most } else { DOUBTFUL_PATIENCE };
+        let for_streams = match outlook.could_serve {
+            true => self.most,
+            // No timer would wake a task at the end of a short wait.
+            false if self.is_task() => Duration::ZERO,
+            false => DOUBTFUL_PATIENCE,
+        };
         (!outlook.streams.is_empty() && lasts(for_streams))
             || (outlook.tickets && outlook.could_serve && lasts(self.for_tickets))
     }
 
     pub(super) fn waits(&self, outlook: &Outlook) -> bool {
         match self.wait {
-            Wait::UpTo(_) => !self.has_run_out() && !outlook.is_hopeless,
+            _ if outlook.is_hopeless => false,
+            Wait::UpTo(_) => !self.has_run_out(),
             Wait::AsTask => outlook.has_holders || self.waits_for_pending(outlook),
             Wait::Never | Wait::ForPending => self.waits_for_pending(outlook),
         }
@@ -137,14 +148,16 @@ impl Engine {
         let (want, patience) = (request.want(), request.patience);
         let mut of_rivals = Vec::new();
         let (mut streams, mut tickets, mut has_holders) = (Vec::new(), false, false);
-        let mut unavailable = want.need.size;
-        let (rivals, closed) =
-            (self.rivals_for(shortage), lifecycle::closed_rivals_of(self, shortage));
-        for pool in std::iter::once(self).chain(&rivals).chain(&closed) {
+        let (mut unavailable, pools) = (want.bytes(), self.competitors(shortage));
+        let is_at_quota = matches!(shortage, Shortage::Quota(_));
+        for pool in &pools {
             let is_own = Arc::ptr_eq(pool, self);
-            unavailable += pool.accounts.lost();
+            unavailable += if is_at_quota { 0 } else { pool.accounts.lost() };
             for mut arena in pool.arenas.all().filter_map(|arena| arena.lock().ok()) {
-                if patience.arrived.elapsed() > LONG_WAIT {
+                // A task may get no later look, and a batch gets one for each block that comes back.
+                if want.count > 1 || patience.is_task() {
+                    arena.forget_new_stale_marks();
+                } else if patience.arrived.elapsed() > LONG_WAIT {
                     arena.heap.forget_stale_marks();
                 }
                 let awaited = arena.heap.next_awaited(usize::MAX);
@@ -164,18 +177,17 @@ impl Engine {
             of_rivals = first.iter().filter(is_awaited).cloned().collect();
         }
         streams.append(&mut of_rivals);
+        let allowance = self.allowance(shortage, &want, &pools);
         let could_serve = match shortage {
-            Shortage::Limit | Shortage::Budget => {
-                self.accounts.limit_behind(shortage).1 >= Some(unavailable)
-            }
-            Shortage::Driver(_) => !self.accounts.exceeds_device(unavailable),
-            _ => true,
+            Shortage::Limit | Shortage::Budget => allowance.limit >= Some(unavailable),
+            Shortage::Quota(_) if want.count == 1 => true,
+            _ => allowance.limit.is_none_or(|limit| unavailable <= limit),
         };
-        has_holders |= matches!(shortage, Shortage::Quota(_));
-        let is_hopeless = matches!(shortage, Shortage::Driver(_))
-            && streams.is_empty()
-            && !(has_holders || tickets);
-        Outlook { streams, tickets, could_serve, has_holders, is_hopeless }
+        has_holders |= is_at_quota;
+        let expects_nothing = streams.is_empty() && !(has_holders || tickets);
+        let is_hopeless = allowance.rules_out(want.bytes())
+            || (matches!(shortage, Shortage::Driver(_)) && expects_nothing);
+        Outlook { streams, tickets, could_serve, has_holders, is_hopeless, allowance }
     }
 
     /// Queues a request, and blocks until it is served or refused.
@@ -200,6 +212,10 @@ pub(in crate::pool) struct Waiter<'a> {
     engine: &'a Arc<Engine>,
     turn: Turn,
     patience: Patience,
+    /// The bytes that it asks for.
+    bytes: usize,
+    /// How far each stream had come when a task last looked at those that it watches, by id.
+    progress: BTreeMap<u64, u64>,
     /// Whether it is still in the queue, or has a grant waiting.
     is_queued: bool,
     /// Whether it may have been woken for a change that it has not looked at.
@@ -208,7 +224,7 @@ pub(in crate::pool) struct Waiter<'a> {
 
 enum Step {
     Done(Grant),
-    /// It will be woken, unless only streams can help.
+    /// It will be woken, but by streams only if it watches them.
     Asleep(Blocked),
     /// Something changed while it looked.
     Again,
@@ -219,7 +235,8 @@ impl<'a> Waiter<'a> {
         let patience = Patience::new(wait, &engine.settings);
         engine.add_gate();
         let turn = engine.waiters.join(Queued::new(want, patience));
-        Self { engine, turn, patience, is_queued: true, has_slept: false }
+        let (bytes, progress) = (want.bytes(), BTreeMap::new());
+        Self { engine, turn, patience, bytes, progress, is_queued: true, has_slept: false }
     }
 
     /// Serves the queue, and falls asleep if that did not serve this request.
@@ -247,7 +264,10 @@ impl<'a> Waiter<'a> {
             Err(cause) => return Step::Done(self.leave().unwrap_or(Err(cause.into()))),
         };
         let is_sure = queue.changes() == changes || self.patience.has_run_out();
-        if head.turn != self.turn && !self.patience.waits(&head.outlook) && is_sure {
+        // A task stays for its own turn, since the head's outlook may be worse than its own.
+        let gives_up = head.outlook.allowance.rules_out(self.bytes)
+            || (!self.patience.is_task() && !self.patience.waits(&head.outlook) && is_sure);
+        if head.turn != self.turn && gives_up {
             // If the head's time has run out too, this request is about to have its own turn.
             if !head.patience.waits(&head.outlook) {
                 return Step::Again;
@@ -259,15 +279,39 @@ impl<'a> Waiter<'a> {
         queue.sleep(self.turn, waker(), changes).map_or(Step::Again, |()| Step::Asleep(head))
     }
 
-    /// One step of a task. No stream can wake it, so while it watches one it asks to be polled again.
+    /// One step of a task. At the head of the queue, it has the streams that it waits for wake it.
     pub(in crate::pool) fn poll(&mut self, waker: &Waker) -> Poll<Grant> {
         // As in `alloc_in_turn`, a backend's callback must not wait for whoever serves the queue.
-        match if is_inside_backend_call() { Step::Again } else { self.step(|| waker.clone()) } {
-            Step::Done(grant) => return Poll::Ready(grant.inspect(|_| self.engine.write_trace())),
-            Step::Asleep(head) if head.turn != self.turn || head.outlook.streams.is_empty() => {}
-            Step::Asleep(_) | Step::Again => waker.wake_by_ref(),
+        let steps = if is_inside_backend_call() { 0 } else { STEPS_PER_POLL };
+        for _ in 0..steps {
+            match self.step(|| waker.clone()) {
+                Step::Done(grant) => {
+                    return Poll::Ready(grant.inspect(|_| self.engine.write_trace()));
+                }
+                Step::Asleep(head) if head.turn != self.turn => return Poll::Pending,
+                Step::Asleep(head) if self.watch(&head.outlook.streams) => return Poll::Pending,
+                Step::Asleep(_) | Step::Again => {}
+            }
         }
+        waker.wake_by_ref();
         Poll::Pending
+    }
+
+    /// Has `streams` wake the queue when they make progress. Returns false if one may have done so
+    /// since the last step began, because it would not report that.
+    ///
+    /// They get the pool's waker and not the task's, so that they keep no cancelled task alive.
+    fn watch(&mut self, streams: &[Point]) -> bool {
+        let progress = || streams.iter().map(|it| (it.timeline.id, it.timeline.passed_epoch()));
+        let has_moved = || progress().any(|(id, epoch)| self.progress.get(&id) != Some(&epoch));
+        let is_watching = !has_moved() && {
+            streams.iter().for_each(|it| it.wake_on_progress(&self.engine.arenas.on_fence));
+            !has_moved()
+        };
+        if !is_watching {
+            self.progress = progress().collect();
+        }
+        is_watching
     }
 
     /// Blocks until it is woken, a stream makes progress, or it is time to look again.

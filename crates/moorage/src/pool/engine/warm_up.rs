@@ -57,6 +57,25 @@ impl Engine {
         Ok(self.alloc(0, 1, None, self.settings.alignment.ilog2())?)
     }
 
+    /// Gives a block pool at least `missing` more bytes of blocks, or on failure none.
+    pub(super) fn add_blocks(
+        &self,
+        segments: &mut Segments,
+        missing: usize,
+    ) -> Result<(), Shortage> {
+        let (preferred, part) = segments.plan_blocks(missing)?;
+        let mut parts = Parts { engine: self, segments: Vec::new() };
+        match self.obtain_parts(segments, preferred, part, &mut parts) {
+            Err(Shortage::Budget | Shortage::Driver(_)) if missing < preferred => {
+                self.obtain_parts(segments, missing, part, &mut parts)
+            }
+            outcome => outcome,
+        }?;
+        drop(parts);
+        event!(debug, bytes = missing, reserved = self.reserved(), "a pool grew");
+        Ok(())
+    }
+
     fn obtain_parts(
         &self,
         segments: &mut Segments,

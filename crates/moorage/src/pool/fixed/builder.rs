@@ -116,8 +116,9 @@ impl BlockPoolBuilder {
         pool.domains.check_size(pool.source.memory_type(), stride.saturating_add(lead))?;
         let backing =
             pool.segments(Sizing::Grid(Grid { stride, lead, quota, per_segment, blocks: 0 }));
+        let granularity = pool.source.granularity();
         let (engine, open) = pool.open(backing, initialiser.is_some())?;
-        Ok(BlockPool { engine, len, stride, initialiser, _open: open })
+        Ok(BlockPool { engine, len, stride, quota, lead, granularity, initialiser, _open: open })
     }
 }
 

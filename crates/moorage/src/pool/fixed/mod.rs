@@ -1,5 +1,6 @@
 //! The pool that serves one size.
 
+mod batch;
 mod builder;
 mod initialiser;
 mod peers;
@@ -10,6 +11,7 @@ mod warm_up;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::batch::AcquireBatch;
 pub use self::builder::BlockPoolBuilder;
 use self::initialiser::Initialiser;
 pub use self::waiting::Acquire;
@@ -45,6 +47,11 @@ pub struct BlockPool {
     engine: Arc<Engine>,
     len: usize,
     stride: usize,
+    quota: usize,
+    /// From a segment's start to its first block.
+    lead: usize,
+    /// What the size of a segment is rounded up to.
+    granularity: usize,
     initialiser: Option<Arc<Initialiser>>,
     _open: Arc<OpenPool>,
 }
@@ -90,7 +97,7 @@ impl BlockPool {
     /// gives an error.
     #[inline(always)]
     pub fn try_acquire(&self) -> Result<Option<Buffer>> {
-        self.cached(None).map_or_else(|| self.acquire_or_none(Wait::Never), |block| Ok(Some(block)))
+        self.cached(None).map_or_else(|| self.acquire_or_none(), |block| Ok(Some(block)))
     }
 
     #[inline(always)]
@@ -102,7 +109,7 @@ impl BlockPool {
         let need = Need { size: self.stride, alignment: 1, stream, is_reserve: false };
         // A block that a cancelled request never prepared must not go to a cache.
         let class = if self.initialiser.is_some() { UNCACHED } else { CLASS };
-        Want { need, len: self.len, class }
+        Want { need, len: self.len, class, count: 1 }
     }
 
     #[inline(never)]
@@ -110,12 +117,11 @@ impl BlockPool {
         self.prepare(self.engine.alloc_patiently(&self.want(stream))?)
     }
 
-    /// `None` if the pool is still at its quota after the wait.
     #[inline(never)]
-    fn acquire_or_none(&self, wait: Wait) -> Result<Option<Buffer>> {
+    fn acquire_or_none(&self) -> Result<Option<Buffer>> {
         let want = self.want(None);
-        match self.engine.alloc_warm(&want)?.map_or_else(|| self.engine.alloc_cold(&want, wait), Ok)
-        {
+        let cold = || self.engine.alloc_cold(&want, Wait::Never);
+        match self.engine.alloc_warm(&want)?.map_or_else(cold, Ok) {
             Ok(leased) => self.prepare(leased).map(Some),
             Err(Refusal { shortage: Shortage::Quota(_), .. }) => Ok(None),
             Err(refusal) => Err(self.engine.explain(refusal, &want)),

@@ -2,19 +2,19 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use super::BlockPool;
 use crate::error::{Error, Result};
 use crate::pool::buffer::Buffer;
-use crate::pool::engine::{Wait, Waiter};
+use crate::pool::engine::{Leased, Refusal, Wait, Waiter, Want};
+use crate::pool::growth::Shortage;
 
 /// A block that is being waited for. It runs on any executor, and may be cancelled at any time.
 ///
-/// It takes its place in the pool's queue when it is first polled. A dropped buffer or a completed
-/// ticket wakes it. A stream cannot, so while it is first in line and waits for one, it asks to be
-/// polled again at once.
+/// It takes its place in the pool's queue when it is first polled. It then sleeps until a buffer is
+/// dropped, a ticket ends or a stream makes progress.
 #[must_use = "futures do nothing unless polled"]
 pub struct Acquire<'a> {
     pool: &'a BlockPool,
@@ -29,19 +29,64 @@ impl BlockPool {
     /// If none comes in time, [`Error::Timeout`] at the quota, and [`Error::OutOfMemory`] where a
     /// budget or the driver is what is short. Where the driver is short, and the pool has no block out
     /// and nothing is pending, that comes at once.
+    ///
+    /// If only blocks in quarantine could serve it, the error is always out of memory, and its
+    /// [`quarantine`](crate::OutOfMemory::quarantine) says so. Unless a peer owes their tickets, it comes
+    /// as soon as that is so.
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Buffer> {
-        let block = self
-            .cached(None)
-            .map_or_else(|| self.acquire_or_none(Wait::UpTo(timeout)), |it| Ok(Some(it)));
-        block?.ok_or(Error::Timeout { what: "a block at the pool's quota", after: timeout })
+        if let Some(block) = self.cached(None) {
+            return Ok(block);
+        }
+        let want = self.want(None);
+        let cold = || self.engine.alloc_cold(&want, Wait::UpTo(timeout));
+        let block = self.engine.alloc_warm(&want)?.map_or_else(cold, Ok).map_err(|refusal| {
+            let late = Error::Timeout { what: "a block at the pool's quota", after: timeout };
+            self.explain_timeout(refusal, &want, late)
+        });
+        self.prepare(block?)
     }
 
     /// A block, as a future that waits for one to come back. Waiters are served in order.
     ///
-    /// Where a budget or the driver is short, and the pool has no block out and nothing is pending,
-    /// it is out of memory.
+    /// # Errors
+    ///
+    /// It is out of memory where a budget or the driver is short, the pool has no block out, and what
+    /// is pending would not be enough. So it is once too much is in quarantine for good. For tickets
+    /// that a [`Peer`](crate::Peer) owes it keeps waiting.
     pub fn acquire_async(&self) -> Acquire<'_> {
         Acquire { pool: self, waiter: None }
+    }
+
+    /// The error of a timed wait. It is `late` if holders could have served the request.
+    pub(super) fn explain_timeout(&self, refusal: Refusal, want: &Want, late: Error) -> Error {
+        match self.engine.quarantine_behind(&refusal.shortage, want, true) {
+            None if matches!(refusal.shortage, Shortage::Quota(_)) => late,
+            quarantine => self.engine.out_of_memory(refusal, want, quarantine),
+        }
+    }
+
+    /// One poll of a task's request. `waiter` is its place in the queue, once it has one.
+    pub(super) fn poll_blocks<'a>(
+        &'a self,
+        want: &Want,
+        waiter: &mut Option<Waiter<'a>>,
+        waker: &Waker,
+    ) -> Poll<Result<Vec<Leased>>> {
+        let engine = &self.engine;
+        let queued = match waiter {
+            Some(queued) => queued,
+            None => {
+                let unqueued = engine.alloc_batch_unqueued(want);
+                if let Some(blocks) = unqueued.map_err(|it| engine.explain(it.into(), want))? {
+                    engine.write_trace();
+                    return Poll::Ready(Ok(blocks));
+                }
+                waiter.insert(Waiter::join(engine, want, Wait::AsTask))
+            }
+        };
+        let grant = ready!(queued.poll(waker));
+        *waiter = None;
+        Poll::Ready(grant.map_err(|refusal| engine.explain(refusal, want)))
     }
 }
 
@@ -50,25 +95,12 @@ impl Future for Acquire<'_> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let pool = self.pool;
-        let (engine, want) = (&pool.engine, pool.want(None));
-        let waiter = match &mut self.waiter {
-            Some(waiter) => waiter,
-            vacant => {
-                if let Some(block) = pool.cached(None) {
-                    return Poll::Ready(Ok(block));
-                }
-                let unqueued =
-                    engine.alloc_unqueued(&want).map_err(|it| engine.explain(it.into(), &want));
-                if let Some(leased) = unqueued? {
-                    engine.write_trace();
-                    return Poll::Ready(pool.prepare(leased));
-                }
-                vacant.insert(Waiter::join(engine, &want, Wait::AsTask))
-            }
-        };
-        let grant = ready!(waiter.poll(context.waker()));
-        self.waiter = None;
-        Poll::Ready(pool.prepare(grant.map_err(|refusal| engine.explain(refusal, &want))?))
+        if let Some(block) = self.waiter.is_none().then(|| pool.cached(None)).flatten() {
+            return Poll::Ready(Ok(block));
+        }
+        let mut blocks =
+            ready!(pool.poll_blocks(&pool.want(None), &mut self.waiter, context.waker()))?;
+        Poll::Ready(pool.prepare(blocks.swap_remove(0)))
     }
 }
 

@@ -96,6 +96,10 @@ impl Accounts {
         self.asleep.store(bytes, Relaxed);
     }
 
+    pub(in crate::pool) fn device_size(&self) -> Option<usize> {
+        self.device.map(|(_, capacity)| capacity)
+    }
+
     /// Whether `bytes` are more than the whole device has.
     pub(in crate::pool) fn exceeds_device(&self, bytes: usize) -> bool {
         self.device.is_some_and(|(_, capacity)| bytes > capacity)

@@ -39,13 +39,26 @@ impl Grid {
 
     /// The bytes of the blocks that it lacks to have `size` bytes of them.
     pub(super) fn missing_of(&self, size: usize) -> Result<usize> {
-        let (wanted, quota) = (size / self.stride, self.quota);
+        let wanted = size / self.stride;
+        Self::check_count(wanted, self.quota)?;
+        Ok(wanted.saturating_sub(self.blocks) * self.stride)
+    }
+
+    /// The bytes of blocks that it would rather add, where it must add `missing`.
+    pub(super) fn growth_for(&self, missing: usize) -> Result<usize, Shortage> {
+        if missing / self.stride > self.quota - self.blocks {
+            return Err(Shortage::Quota(self.quota));
+        }
+        Ok(missing.max((self.next_size()? - self.lead) / self.stride * self.stride))
+    }
+
+    pub(in crate::pool) fn check_count(wanted: usize, quota: usize) -> Result<()> {
         if wanted > quota {
             let reason =
                 format!("{wanted} are more than the quota of {quota}, which `quota` raises");
             return Err(Error::invalid("number of blocks", reason));
         }
-        Ok(wanted.saturating_sub(self.blocks) * self.stride)
+        Ok(())
     }
 
     /// Counts a new segment of `len` bytes, and returns the bytes of its blocks.

@@ -123,6 +123,13 @@ impl Segments {
         if let Sizing::Grid(grid) = &self.sizing { grid.missing_of(size) } else { Ok(size) }
     }
 
+    /// How a block pool should add at least `missing` bytes of blocks: how many in all, and at most how
+    /// many in each segment.
+    pub(in crate::pool) fn plan_blocks(&self, missing: usize) -> Result<(usize, usize), Shortage> {
+        let Sizing::Grid(grid) = &self.sizing else { return Ok((missing, self.largest())) };
+        Ok((grid.growth_for(missing)?, grid.most_in_segment_of(self.largest()).max(grid.stride)))
+    }
+
     /// Fails if the source is known to lack the room for `size` more bytes.
     pub(in crate::pool) fn check_headroom(&self, size: usize) -> Result<()> {
         spare_after(&*self.source, size).map(drop)

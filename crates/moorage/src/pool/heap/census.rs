@@ -49,6 +49,16 @@ impl<K: Clone> Heap<K> {
         self.issued + self.pending.quarantined()
     }
 
+    /// The bytes in quarantine, but for those whose stream nobody has yet seen to fail.
+    pub(in crate::pool) fn quarantined(&self) -> usize {
+        self.pending.quarantined()
+    }
+
+    /// The pending bytes that only a peer can free. Linear in the blocks that await tickets.
+    pub(in crate::pool) fn stranded(&self) -> usize {
+        self.pending.stranded()
+    }
+
     /// Forgets the marks under live blocks, so that every awaited stream really holds back memory.
     pub(in crate::pool) fn forget_stale_marks(&mut self) {
         if self.marks.is_empty() {

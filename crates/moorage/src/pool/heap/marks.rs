@@ -166,19 +166,28 @@ impl Marks {
         self.memorise(run.start, whole, &mark);
     }
 
-    /// Gives `uses` the fences on `run`, if `stream` may inherit all of them. Otherwise returns a
-    /// mark that it may not, with all of that mark's bytes.
+    /// A mark on `run` that `stream` may not inherit, with all of that mark's bytes.
+    #[inline]
+    pub(super) fn barring(
+        &self,
+        run: Range<u64>,
+        stream: Option<&Arc<Timeline>>,
+    ) -> Option<(Range<u64>, Mark)> {
+        let barring = self.runs.overlapping(run).find(|(_, mark)| mark.obstacle(stream).is_some());
+        barring.map(|(marked, mark)| (marked, mark.clone()))
+    }
+
+    /// Gives `uses` the fences on `run`, if `stream` may inherit all of them. Otherwise returns
+    /// the mark that [bars](Self::barring) it.
     pub(super) fn inherit(
         &mut self,
         run: Range<u64>,
         stream: Option<&Arc<Timeline>>,
         uses: &mut Uses,
     ) -> Result<(), (Range<u64>, Mark)> {
-        let mut marks = self.runs.overlapping(run.clone());
-        if let Some((marked, mark)) = marks.find(|(_, mark)| mark.obstacle(stream).is_some()) {
-            return Err((marked, mark.clone()));
+        if let Some(barring) = self.barring(run.clone(), stream) {
+            return Err(barring);
         }
-        drop(marks);
         let (mut lowest, mut any_passed) = (None, false);
         for (marked, mark) in self.runs.overlapping(run.clone()) {
             any_passed |= mark.unpassed().map(|it| uses.hold(it.clone().into())).count() == 0;

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batch;
 mod census;
 mod cohorts;
 mod extents;
@@ -152,10 +153,11 @@ impl<K: Clone> Heap<K> {
     /// Hands the block's marks on to `uses`, and returns true. If the request may not inherit one of
     /// them, the marked bytes become pending, and the rest of the block is free again.
     fn inherit_or_set_aside(&mut self, place: Place, need: &Need, uses: &mut Uses) -> bool {
-        let Err((marked, mark)) = self.marks.inherit(place.run(need.size), need.stream, uses)
-        else {
-            return true;
-        };
+        let inherited = self.marks.inherit(place.run(need.size), need.stream, uses);
+        inherited.map_err(|barring| self.set_aside(place, need, barring)).is_ok()
+    }
+
+    fn set_aside(&mut self, place: Place, need: &Need, (marked, mark): (Range<u64>, Mark)) {
         // All of the mark goes, or the next search would land on the rest of it.
         let (place, size) = self.space.narrow_to(place, need.size, marked.clone());
         let run = place.run(size);
@@ -165,7 +167,6 @@ impl<K: Clone> Heap<K> {
             self.pending.quarantine(size);
         }
         self.marks.remove(run);
-        false
     }
 
     /// Frees a block on which at most one stream has work, up to `point`.

@@ -92,6 +92,18 @@ impl Pending {
         self.quarantined + self.inbox.abandoned_bytes.load(SeqCst)
     }
 
+    /// The pending and the quarantined bytes together, whose sum no other thread changes.
+    pub(super) fn held(&self) -> usize {
+        self.bytes + self.quarantined
+    }
+
+    pub(super) fn stranded(&self) -> usize {
+        let is_stranded =
+            |it: &FenceSet| !it.has_failed() && it.unfinished().any(|fence| fence.is_stranded());
+        let blocks = self.behind_tickets.iter().flatten();
+        blocks.filter(|(_, _, fences)| is_stranded(fences)).map(|(_, size, _)| size).sum()
+    }
+
     pub(super) fn streams(&self) -> usize {
         self.lanes.len()
     }

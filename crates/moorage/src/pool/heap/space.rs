@@ -325,6 +325,23 @@ impl<K: Clone> Space<K> {
         }
     }
 
+    /// Frees a block that was just allocated, and gives its hole. Its segment stays open, so the caller
+    /// places a block there at once.
+    pub(super) fn undo(&mut self, Place { block, shelf }: Place) -> Option<ShelvedHole> {
+        Some(ShelvedHole { hole: self.shelf(shelf).free_to_hole(block).ok()?, shelf })
+    }
+
+    /// The largest common hole or idle segment, within 3%. The caller places a block there at once.
+    pub(super) fn open_largest(&mut self) -> Option<ShelvedHole> {
+        let hole = self.common.largest_holes().next();
+        let idle = self.idle.of_rank(Rank::Common, hole.map_or(0, |it| it.size + 1)).next_back();
+        idle.map_or(hole.map(ShelvedHole::common), |run| self.open_segment(run.start, false))
+    }
+
+    pub(super) fn bytes_of_segments(&self) -> usize {
+        self.shelf_bytes.iter().sum()
+    }
+
     /// Cuts a block in two at `address`, and returns the upper part.
     pub(super) fn split(&mut self, place: Place, address: u64) -> Option<Place> {
         let upper = self.shelf(place.shelf).split_off(place.block, address - place.address());
