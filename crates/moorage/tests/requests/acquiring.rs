@@ -11,6 +11,7 @@ use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{BlockPool, BlockPoolBuilder, Budget};
 use moorage::{Access, Awaited, Buffer, ByteSize, Error, Kind, Limit, Result};
 
+use crate::capturing::capture;
 use crate::support::*;
 
 const BLOCK: usize = 4 * KIB;
@@ -332,6 +333,19 @@ fn each_block_is_prepared_once_and_a_failure_gives_all_back() -> Result<()> {
     assert!(pool.acquire_batch(8)?.iter().all(|block| block.as_slice() == Ok(&[9; 64])));
     assert!(every_form(&pool, &sim, 8).iter().all(Result::is_ok));
     assert_eq!(calls.load(SeqCst), 9);
+    Ok(())
+}
+
+#[test]
+fn a_capture_reuses_the_batches_that_it_has_dropped() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (store(&sim, 4)?, sim.stream()?);
+    let step =
+        || pool.acquire_batch_on(4, &stream)?.iter_mut().try_for_each(|it| it.fill(1, &stream));
+    let graph = capture(&sim, &stream, || step().and_then(|()| step()))?;
+    assert!(pool.try_acquire()?.is_none());
+    drop(graph);
+    assert_eq!(runs_in(&pool.acquire_batch(4)?), 1);
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Work on whole requests: frozen buffers, parts, batches, peers and awaiting.
 
 mod acquiring;
+mod adopted;
 mod batch_copies;
 mod batch_guards;
 mod batch_loans;
@@ -13,6 +14,9 @@ mod frozen;
 mod list_wire;
 mod parts;
 mod peers;
+#[expect(dead_code, reason = "the tests of io_uring use the rest")]
+#[path = "../uring/process.rs"]
+mod process;
 mod quarantine;
 mod rig;
 #[expect(dead_code, reason = "the tests of pools use the rest")]

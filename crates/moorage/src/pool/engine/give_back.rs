@@ -166,6 +166,9 @@ impl Engine {
         wanted: usize,
         effort: Effort,
     ) -> Result<usize> {
+        if self.keeps_its_memory() {
+            return Ok(0);
+        }
         let idle = self.arenas.base().lock()?.heap.claim_idle_segments(wanted, effort);
         self.report_release(segments.release(idle, &self.accounts))
     }

@@ -13,7 +13,7 @@ use super::reclaim::Scope;
 use super::waiting::await_progress;
 use crate::error::Result;
 use crate::memory::MemoryType;
-use crate::pool::growth::Shortage;
+use crate::pool::growth::{Shortage, drop_deferred_owners};
 use crate::pool::heap::Effort;
 use crate::region::release_returned_regions;
 use crate::share::Exporter;
@@ -101,6 +101,11 @@ enum Remains {
 }
 
 impl Engine {
+    /// Whether it gives nothing back, idle or not. Adopted blocks keep their numbers and contents.
+    pub(super) fn keeps_its_memory(&self) -> bool {
+        self.settings.is_adopted && !self.is_closed.load(SeqCst)
+    }
+
     pub(super) fn mark_due_if_closed(&self) {
         if self.is_closed.load(SeqCst) && !self.is_due.swap(true, SeqCst) {
             let mut registry = lock(&REGISTRY);
@@ -203,6 +208,7 @@ fn release_leftovers(scope: Scope) -> usize {
     drop(registry);
     let released = pools.iter().map(|pool| pool.sweep(scope)).sum();
     destroy_stray_events();
+    drop_deferred_owners();
     released
 }
 

@@ -84,6 +84,8 @@ pub(super) struct Settings {
     pub(super) exporter: Option<Exporter>,
     /// False in pass-through mode.
     pub(super) reuses: bool,
+    /// Whether its memory is a framework's, all of which it has from the start.
+    pub(super) is_adopted: bool,
     /// Whether a lease needs to know its segment.
     pub(super) keyed: bool,
     /// Whether it has registered pages, whose keys a buffer looks up when it is asked for them.
@@ -97,6 +99,8 @@ pub(super) struct Settings {
     /// The work on all its buffers, if it can sleep.
     pub(super) activity: Option<Arc<Activity>>,
     pub(super) thread_cache: usize,
+    /// Whether `MOORAGE_TRACE` applies to it.
+    pub(super) heeds_trace_variable: bool,
     /// How long a request waits for streams.
     pub(super) patience: Duration,
     /// How long it waits for tickets, within that.
@@ -159,7 +163,8 @@ impl Engine {
         trace: Option<PathBuf>,
     ) -> Result<(Arc<Self>, Arc<OpenPool>)> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let trace = trace.or_else(Recorder::path_from_environment);
+        let trace = trace
+            .or_else(|| settings.heeds_trace_variable.then(Recorder::path_from_environment)?);
         let recorder = trace.as_deref().map(Recorder::create).transpose()?;
         if recorder.is_some() {
             settings.thread_cache = 0;

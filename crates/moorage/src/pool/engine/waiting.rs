@@ -152,6 +152,10 @@ impl Engine {
         let is_at_quota = matches!(shortage, Shortage::Quota(_));
         for pool in &pools {
             let is_own = Arc::ptr_eq(pool, self);
+            if !is_own && pool.keeps_its_memory() {
+                unavailable += pool.reserved();
+                continue;
+            }
             unavailable += if is_at_quota { 0 } else { pool.accounts.lost() };
             for mut arena in pool.arenas.all().filter_map(|arena| arena.lock().ok()) {
                 // A task may get no later look, and a batch gets one for each block that comes back.

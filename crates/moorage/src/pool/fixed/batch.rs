@@ -103,8 +103,12 @@ impl BlockPool {
         if count == 0 {
             return Ok(None);
         }
-        let segment = bytes.saturating_add(self.lead).checked_next_multiple_of(self.granularity);
-        self.engine.check_possible(segment.unwrap_or(usize::MAX), &want)?;
+        // An adopted store has all its blocks, even if its budget has been lowered since.
+        if self.store.is_none() {
+            let segment =
+                bytes.saturating_add(self.lead).checked_next_multiple_of(self.granularity);
+            self.engine.check_possible(segment.unwrap_or(usize::MAX), &want)?;
+        }
         check_records_fit(count)?;
         Ok(Some(want))
     }

@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::BlockPool;
 use super::initialiser::Initialiser;
 use crate::error::{Error, Result, round_up};
-use crate::memory::Source;
+use crate::memory::{Source, Span};
 use crate::pool::budget::Budget;
 use crate::pool::buffer::Buffer;
 use crate::pool::builder::PoolBuilder;
-use crate::pool::growth::{Grid, Sizing};
+use crate::pool::growth::{Grid, Sizing, Store};
 use crate::region::Domains;
 use crate::size::ByteSize;
+use crate::stream::Fence;
 
 /// The options of a [`BlockPool`].
 #[must_use]
@@ -24,6 +25,9 @@ pub struct BlockPoolBuilder {
     quota: usize,
     per_segment: Option<usize>,
     initialiser: Option<Arc<Initialiser>>,
+    /// The pool's source, if that is adopted memory.
+    store: Option<Arc<Store>>,
+    earlier_work: Vec<Fence>,
 }
 
 impl BlockPoolBuilder {
@@ -36,10 +40,25 @@ impl BlockPoolBuilder {
             quota: usize::MAX,
             per_segment: None,
             initialiser: None,
+            store: None,
+            earlier_work: Vec::new(),
         }
     }
 
-    /// The power of two to which each block is aligned: 64 by default.
+    pub(super) fn adopting(store: Arc<Store>, len: usize) -> Self {
+        let mut builder = Self::new(store.clone(), len).alignment(1);
+        builder.pool.is_adopted = true;
+        Self { store: Some(store), ..builder }
+    }
+
+    /// For a pool that nobody sees. It needs no cache, and must not make a trace file for each buffer.
+    pub(super) fn for_one_buffer(mut self) -> Self {
+        self.pool.heeds_trace_variable = false;
+        self.thread_cache(ByteSize(0))
+    }
+
+    /// The power of two to which each block is aligned: 64 by default, and 1 in
+    /// [adopted](BlockPool::adopt) memory.
     pub fn alignment(self, alignment: usize) -> Self {
         self.alignment_at(alignment, 0)
     }
@@ -99,10 +118,46 @@ impl BlockPoolBuilder {
         Self { pool: self.pool.lazy_fences(), ..self }
     }
 
-    /// Makes the pool, which holds no memory yet.
+    /// For a pool that [adopts](BlockPool::adopt) its memory: notes earlier work on that, which ends
+    /// with `fence`. Every block starts as if it had been dropped behind that fence.
+    pub fn after(mut self, fence: Fence) -> Self {
+        self.earlier_work.push(fence);
+        self
+    }
+
+    /// Makes the pool, which holds no memory yet unless it [adopts](BlockPool::adopt) some.
     pub fn build(self) -> Result<BlockPool> {
-        let Self { pool, len, aligned_offset, quota, per_segment, initialiser } = self;
-        pool.check()?;
+        self.check()?;
+        let Self { mut pool, len, aligned_offset, quota, per_segment, initialiser, .. } = self;
+        let stride = round_up(len, pool.alignment)?;
+        let start = self.store.as_ref().map_or(0, |store| store.span().address.0);
+        let lead = start.wrapping_add(aligned_offset).wrapping_neg() & (pool.alignment - 1);
+        let mut grid = Grid { stride, lead, quota, per_segment, blocks: 0 };
+        let store = self.store.map(|store| lay_out(&store, &mut grid)).transpose()?;
+        if store.is_some() {
+            // The grid aligns the blocks, wherever their segments start.
+            pool.alignment = 1;
+        }
+        let (lead, quota, granularity) = (grid.lead, grid.quota, pool.source.granularity());
+        pool.domains.check_size(pool.source.memory_type(), stride.saturating_add(lead))?;
+        let backing = pool.segments(Sizing::Grid(grid));
+        let (engine, _open) = pool.open(backing, initialiser.is_some())?;
+        let pool =
+            BlockPool { engine, len, stride, quota, lead, granularity, store, initialiser, _open };
+        if store.is_some() {
+            pool.open_store(&self.earlier_work)?;
+        }
+        Ok(pool)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { len, aligned_offset, quota, per_segment, .. } = *self;
+        self.pool.check()?;
+        match &self.store {
+            Some(store) => store.span().check_is_range()?,
+            None if self.earlier_work.is_empty() => {}
+            None => return Err(Error::invalid("fence", "only adopted memory has earlier work")),
+        }
         let counts = [("block size", len), ("quota", quota), ("segment", per_segment.unwrap_or(1))];
         if let Some((what, _)) = counts.into_iter().find(|&(_, count)| count == 0) {
             return Err(Error::invalid(what, "it cannot be 0"));
@@ -111,15 +166,21 @@ impl BlockPoolBuilder {
             let reason = format!("{aligned_offset} is outside a block of {len} bytes");
             return Err(Error::invalid("aligned offset", reason));
         }
-        let stride = round_up(len, pool.alignment)?;
-        let lead = aligned_offset.wrapping_neg() & (pool.alignment - 1);
-        pool.domains.check_size(pool.source.memory_type(), stride.saturating_add(lead))?;
-        let backing =
-            pool.segments(Sizing::Grid(Grid { stride, lead, quota, per_segment, blocks: 0 }));
-        let granularity = pool.source.granularity();
-        let (engine, open) = pool.open(backing, initialiser.is_some())?;
-        Ok(BlockPool { engine, len, stride, quota, lead, granularity, initialiser, _open: open })
+        Ok(())
     }
+}
+
+/// Fits `grid` to a store, and gives the bytes of its blocks. The store then starts at the first.
+fn lay_out(store: &Store, grid: &mut Grid) -> Result<Span> {
+    let (span, stride, lead) = (store.span(), grid.stride, std::mem::take(&mut grid.lead));
+    grid.quota = grid.quota.min(span.len.saturating_sub(lead) / stride);
+    if grid.quota == 0 {
+        let aligned = if lead > 0 { format!(", aligned {lead} bytes in") } else { String::new() };
+        let reason = format!("{} bytes have no room for a block of {stride}{aligned}", span.len);
+        return Err(Error::invalid("span", reason));
+    }
+    store.skip(lead);
+    span.part(lead, grid.quota * stride)
 }
 
 impl fmt::Debug for BlockPoolBuilder {

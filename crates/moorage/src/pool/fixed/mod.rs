@@ -1,5 +1,6 @@
 //! The pool that serves one size.
 
+mod adopted;
 mod batch;
 mod builder;
 mod initialiser;
@@ -22,7 +23,7 @@ use super::growth::Shortage;
 use super::heap::Need;
 use super::stats::Stats;
 use crate::error::Result;
-use crate::memory::{MemoryType, Source};
+use crate::memory::{MemoryType, Source, Span};
 use crate::stream::{Stream, Timeline};
 
 /// The one size class of a block pool.
@@ -52,6 +53,8 @@ pub struct BlockPool {
     lead: usize,
     /// What the size of a segment is rounded up to.
     granularity: usize,
+    /// Where its blocks lie, if it adopted its memory. There are `quota` of them.
+    store: Option<Span>,
     initialiser: Option<Arc<Initialiser>>,
     _open: Arc<OpenPool>,
 }
@@ -139,7 +142,8 @@ impl BlockPool {
         self.len
     }
 
-    /// As [`Pool::trim`](super::Pool::trim). A segment goes back when all its blocks are idle.
+    /// As [`Pool::trim`](super::Pool::trim). A segment goes back when all its blocks are idle, unless it
+    /// was [adopted](Self::adopt).
     pub fn trim(&self) -> Result<usize> {
         self.engine.trim(0)
     }

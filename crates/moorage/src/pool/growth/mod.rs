@@ -14,6 +14,7 @@ mod peers;
 mod ranges;
 mod reservation;
 mod segments;
+mod store;
 mod watermark;
 
 pub(super) use self::accounts::{Accounts, Shortage};
@@ -23,6 +24,7 @@ pub(super) use self::pages::Pages;
 pub(super) use self::paging::Paging;
 pub(super) use self::ranges::Ranges;
 pub(super) use self::segments::{Segments, Sizing};
+pub(super) use self::store::{Store, drop_deferred_owners};
 pub(super) use self::watermark::Watermark;
 use super::heap::Layout;
 
