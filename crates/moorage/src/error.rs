@@ -144,8 +144,8 @@ pub enum Error {
     #[error("a ticket was dropped uncompleted; its memory is in quarantine")]
     Abandoned,
 
-    /// A loan that let a peer write was [recalled](crate::Peer::recall).
-    #[error("the loan was recalled from its peer, so only a part of its bytes may have arrived")]
+    /// A loan was [recalled](crate::Peer::recall).
+    #[error("the peer was recalled, so its transfer may have been cut short")]
     Recalled,
 
     /// A wait ran out of time.

@@ -6,6 +6,7 @@ use super::fence::Fence;
 use super::fence_set::FenceSet;
 use super::graph::Track;
 use super::stream::Stream;
+use super::uses::Uses;
 use crate::error::Result;
 
 /// A stream on which uses begin. However many share one of these, the driver is asked once whether the
@@ -34,6 +35,12 @@ impl<'a> Beginning<'a> {
         let known = self.answer.get().cloned();
         let answer = known.map_or_else(|| self.stream.ask_capture(), Ok)?;
         Ok(self.answer.get_or_init(|| answer).clone())
+    }
+
+    /// Asks the driver now if the stream may have joined, unannounced, a capture that has these `uses`.
+    pub(crate) fn look_for_capture_of(&self, uses: &Uses) -> Result<()> {
+        self.stream.check()?;
+        if uses.may_be_in_capture() { self.ask_capture().map(drop) } else { Ok(()) }
     }
 
     pub(crate) fn is_in_capture(&self) -> Result<bool> {

@@ -31,7 +31,7 @@ pub struct FenceSet {
 }
 
 impl FenceSet {
-    /// Adds a fence. Constant time on average, and no driver call.
+    /// Adds a fence. Logarithmic time on average, and no driver call.
     pub fn insert(&mut self, fence: Fence) {
         if fence.state() == State::Passed {
             return;
@@ -65,6 +65,9 @@ impl FenceSet {
     fn sweep(&mut self) {
         self.points.retain(|_, point| !point.has_passed());
         self.tickets.retain(|ticket| ticket.state() != State::Passed);
+        // Each part of a block brings back the tickets that the block had.
+        self.tickets.sort_unstable_by_key(Arc::as_ptr);
+        self.tickets.dedup_by_key(|ticket| Arc::as_ptr(ticket));
         self.sweep_at = 2 * (self.points.len() + self.tickets.len()) + 4;
     }
 
@@ -74,13 +77,6 @@ impl FenceSet {
         if self.unfinished_ticket().is_some() || !self.points.is_empty() {
             all.extend(self.unfinished());
         }
-    }
-
-    /// Adds the fences of a set with which it may have many in common.
-    pub(super) fn absorb(&mut self, other: &Self) {
-        self.extend(other.unfinished());
-        self.tickets.sort_unstable_by_key(Arc::as_ptr);
-        self.tickets.dedup_by_key(|ticket| Arc::as_ptr(ticket));
     }
 
     /// Forgets the fences that have passed, and those that `stream` is ordered after.

@@ -1,19 +1,21 @@
-//! The work on a buffer that is split into parts, or joined again.
+//! The work on a buffer that is frozen, split into parts, or joined again.
 
+use super::graph::Touch;
 use super::uses::{NO_STREAM, SEVERAL, UNTOUCHED, Uses};
 use crate::sync::unshared;
 
 impl Uses {
-    /// Records the event of the last write now. A lazy fence would get it when someone first asks,
-    /// behind whatever its stream has been given by then.
-    pub(crate) fn end_lazy_writes(&mut self) {
+    /// Records the events of the work that a `touch` would wait for. A lazy fence would get its event
+    /// when someone first asks, behind whatever its stream has been given by then.
+    pub(crate) fn record_before(&mut self, touch: Touch) {
         self.close_forgotten();
-        let mut writes: Vec<_> = self.last_fence().into_iter().collect();
+        let mut work: Vec<_> = self.last_fence().into_iter().collect();
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
-            writes.extend(others.writes.unfinished());
+            work.extend(others.writes.unfinished());
+            work.extend(others.reads.unfinished().filter(|_| touch == Touch::Write));
         }
         // A failure marks its stream, and after a capture the next who asks records.
-        writes.iter().filter_map(|fence| fence.point()).for_each(|point| drop(point.event()));
+        work.iter().filter_map(|fence| fence.point()).for_each(|point| drop(point.event()));
     }
 
     /// The uses of a part: all the work so far, and from now on only its own. Each of its uses ends
@@ -35,8 +37,8 @@ impl Uses {
         other.last_fence().into_iter().for_each(|last| self.hold(last));
         if let Some(theirs) = other.others.get_mut().map(|others| unshared(others)) {
             let ours = self.others_mut();
-            ours.writes.absorb(&theirs.writes);
-            ours.reads.absorb(&theirs.reads);
+            ours.writes.extend(theirs.writes.unfinished());
+            ours.reads.extend(theirs.reads.unfinished());
             ours.graphs.absorb(&theirs.graphs);
         }
     }

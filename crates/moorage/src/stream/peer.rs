@@ -82,24 +82,23 @@ impl Peer {
     /// Makes `ticket` one that this peer owes. Returns its number, which no other ticket of this peer
     /// has: send it along with the descriptor, for the peer to answer with.
     ///
-    /// If the peer has been [recalled](Self::recall) already, so is the ticket, at once.
-    ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if a peer owes it already.
+    /// [`Error::Invalid`] if a peer owes it already. [`Error::Recalled`] if this peer has been
+    /// [recalled](Self::recall): the ticket has then ended too, and its descriptor must go to nobody.
     pub fn owes(&self, ticket: &Ticket) -> Result<u64> {
         self.origin.check()?;
         let copy = ticket.copy_for_peer();
         let copy = copy.ok_or_else(|| Error::invalid("ticket", "a peer owes it already"))?;
         let mut book = lock(&self.book);
-        let number = book.next_number;
-        book.next_number += 1;
         if book.is_recalled {
             drop(book);
             // SAFETY: the caller of `recall` promised this for later tickets too.
             unsafe { copy.recall() };
-            return Ok(number);
+            return Err(Error::Recalled);
         }
+        let number = book.next_number;
+        book.next_number += 1;
         if book.tickets.len() >= book.sweep_at {
             book.sweep();
         }
@@ -122,8 +121,8 @@ impl Peer {
 
     /// Ends every ticket that it owes, and every one that it is given later. Returns how many it owed.
     ///
-    /// The memory is free for other uses again. A loan that let the peer write ends with
-    /// [`Error::Recalled`], since only a part of its bytes may have arrived.
+    /// The memory is free for other uses again. Each loan ends with [`Error::Recalled`], since only a
+    /// part of its bytes may have been moved.
     ///
     /// # Safety
     ///

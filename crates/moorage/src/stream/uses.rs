@@ -44,6 +44,9 @@ pub(super) struct Others {
     /// The streams with read guards that have not ended, and how many each has, by id.
     pub(super) readers: BTreeMap<u64, (Arc<Timeline>, usize)>,
     pub(super) graphs: Graphs,
+    /// The fence that readers found for a write guard that was forgotten. A new one each time would
+    /// never let a task that waits for it finish.
+    forgotten: Option<Fence>,
     /// Where each guard is reported too, if the pool can sleep.
     pub(super) activity: Option<Arc<Activity>>,
 }
@@ -82,7 +85,11 @@ impl Uses {
     /// The fence of `last`, unless it has passed. No write guard can be alive.
     pub(super) fn last_fence(&self) -> Option<Fence> {
         let last = self.last.as_ref().filter(|last| !last.has_passed())?;
-        Some(if last.epoch == OPEN { forgotten_on(&last.timeline) } else { last.clone().into() })
+        if last.epoch != OPEN {
+            return Some(last.clone().into());
+        }
+        let forgotten = &mut lock(self.others()).forgotten;
+        Some(forgotten.get_or_insert_with(|| forgotten_on(&last.timeline)).clone())
     }
 
     pub(super) fn others(&self) -> &Mutex<Others> {
@@ -137,6 +144,7 @@ impl Uses {
             self.hold(fence);
         }
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
+            others.forgotten = None;
             while let Some((_, (timeline, guards))) = others.readers.pop_first() {
                 let fence = forgotten_on(&timeline);
                 if let Some(activity) = &others.activity {
@@ -204,6 +212,11 @@ impl Uses {
     /// Whether a graph that has the buffer may still be launched, or be running.
     pub(crate) fn is_in_graph(&self) -> bool {
         self.others.get().is_some_and(|others| lock(others).graphs.holds_buffer())
+    }
+
+    /// Whether a capture that is not known to be over has used the buffer.
+    pub(super) fn may_be_in_capture(&self) -> bool {
+        self.others.get().is_some_and(|others| lock(others).graphs.may_be_in_capture())
     }
 
     /// Makes a block that `track` has just allocated a temporary. The points that it inherited from

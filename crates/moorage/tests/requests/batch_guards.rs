@@ -1,7 +1,8 @@
 //! One guard, and one call that copies, for many buffers.
 
-use moorage::backend::sim::{Call, Sim};
+use moorage::backend::sim::{Call, Sim, SimQueue};
 use moorage::pool::{Contents, Growth};
+use moorage::stream::Queue;
 use moorage::{Batch, Buffer, Error, Kind, Result, Stream};
 
 use crate::capturing::*;
@@ -134,4 +135,33 @@ fn a_guard_that_spans_a_capture_is_told_of_it_once() -> Result<()> {
     drop((read, written));
     assert!(questions == [1] && rig.sim.finish_all() && pool.try_acquire()?.is_none());
     Ok(())
+}
+
+fn copy_on_a_stream_that_joined_through_the_driver(as_batch: bool) -> Result<()> {
+    let rig = Rig::new();
+    let (main, side, third) = (&rig.compute, &rig.other, rig.sim.stream()?);
+    let pool = rig.pool(Growth::Segments).build()?;
+    let edge = |from: &Stream, to: &Stream| {
+        let event = from.downcast::<SimQueue>().unwrap().record_in_capture()?;
+        to.downcast::<SimQueue>().unwrap().wait_event(&*event).map(drop)
+    };
+    let (mut input, mut output) = (pool.alloc(64)?, filled(&pool, 64, 0, &third));
+    let (graph, ()) = capture(&rig.sim, main, || {
+        edge(main, side)?;
+        input.fill(1, main)?;
+        match as_batch {
+            true => Buffer::copy_batch([&mut output], [&input], side),
+            false => output.copy_from(&input, side),
+        }?;
+        edge(side, main)
+    })?;
+    launch(&graph, main)?;
+    assert_eq!(first_byte(&output, main)?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_batch_sees_that_its_stream_joined_a_capture_through_the_driver() -> Result<()> {
+    copy_on_a_stream_that_joined_through_the_driver(false)?;
+    copy_on_a_stream_that_joined_through_the_driver(true)
 }

@@ -3,8 +3,10 @@
 use std::pin::pin;
 
 use moorage::pool::{Contents, Growth};
+use moorage::stream::GraphPool;
 use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, ListDescriptor, Result};
 
+use crate::capturing::*;
 use crate::rig::*;
 use crate::support::*;
 
@@ -169,5 +171,55 @@ fn the_futures_can_move_between_threads() -> Result<()> {
     assert_eq!(loan.poll(), Ok(true));
     is_send(loan);
     is_send(buffer.lend_async(Access::LOCAL));
+    Ok(())
+}
+
+#[test]
+fn an_entry_has_the_keys_of_a_single_loan_whatever_comes_before_it() -> Result<()> {
+    let rig = Rig::new();
+    let picky = rig.sim.domain_builder().name("picky").max_keys(1).build()?;
+    let domains = moorage::region::Domains::new().prefer(picky.domain());
+    // SAFETY: no peer touches anything.
+    let domains =
+        unsafe { domains.expose(picky.domain(), READ).expose(rig.sim.domain().domain(), READ) };
+    let pool = on_device(&rig.sim, Growth::Pages).domains(domains).build()?;
+    let (first, second) = (pool.alloc(20 * MIB)?, pool.alloc(20 * MIB)?);
+    let (_front, tail) = first.split_at(20 * MIB - BLOCK)?;
+    let has_key = |batch: Batch| -> Result<bool> {
+        let (loan, ticket) = batch.lend(READ)?;
+        complete(ticket);
+        let list = loan.descriptor();
+        Ok(list.entry(list.len() - 1).unwrap().key("picky").is_some())
+    };
+    assert!(has_key(Batch::new().read([&tail]))?);
+    assert!(has_key(Batch::new().read([&second, &tail]))?, "it lost its key in a batch");
+    Ok(())
+}
+
+#[test]
+fn a_task_also_sleeps_through_a_launch_that_came_meanwhile() -> Result<()> {
+    let (rig, graphs, task) = (Rig::new(), GraphPool::new(), Task::new());
+    let mut block = rig.pool(Growth::Segments).build()?.alloc(BLOCK)?;
+    let (graph, ()) = capture_in(&graphs, &rig.sim, &rig.compute, || block.fill(1, &rig.compute))?;
+    launch_guarded(&graphs, &graph, &rig.compute)?;
+    let mut lending = pin!(Batch::new().read([&block]).lend_async(READ));
+    assert!(task.poll(&mut lending).is_pending() && rig.sim.finish_all());
+    // A blocking wait would run this launch.
+    launch_guarded(&graphs, &graph, &rig.compute)?;
+    assert!(task.poll(&mut lending).is_pending() && rig.sim.finish_all());
+    task.run(lending).map(|(_, ticket)| complete(ticket))
+}
+
+#[test]
+fn a_task_waits_once_for_a_guard_that_was_forgotten() -> Result<()> {
+    let (rig, task) = (Rig::new(), Task::new());
+    let mut block = rig.pool(Growth::Segments).build()?.alloc(BLOCK)?;
+    std::mem::forget(block.use_on(&rig.compute)?);
+    rig.sim.enqueue(&rig.compute, || ())?;
+    let mut lending = pin!(Batch::new().read([&block]).lend_async(READ));
+    assert!(task.poll(&mut lending).is_pending() && rig.sim.finish_all());
+    rig.sim.enqueue(&rig.compute, || ())?;
+    complete(task.run(lending)?.1);
+    assert_eq!(rig.sim.queued(&rig.compute), 1);
     Ok(())
 }

@@ -111,16 +111,14 @@ fn a_loan_that_is_refused_holds_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_plain_buffer_is_lent_for_reading_while_a_kernel_reads_it() -> Result<()> {
+fn a_buffer_that_a_kernel_reads_is_lent_at_once_only_if_it_is_frozen() -> Result<()> {
     let rig = Rig::new();
     let pool = rig.pool(Growth::Segments).build()?;
     let mut buffer = filled(&pool, BLOCK, 1, &rig.compute);
     buffer.wait()?;
     rig.expect(&buffer, 1, &rig.other)?;
-    let (loan, ticket) = buffer.try_lend(READ)?;
-    complete(ticket);
-    assert!(loan.wait()?.try_lend(WRITE).is_err());
-    Ok(())
+    let refused = buffer.try_lend(READ).unwrap_err();
+    refused.value.freeze().try_lend().map(|(_, ticket)| complete(ticket))
 }
 
 #[test]

@@ -228,3 +228,22 @@ fn an_initialiser_that_keeps_a_part_does_not_put_it_in_a_cache() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_part_does_not_wait_for_another_because_the_whole_was_read() -> Result<()> {
+    for was_read in [false, true] {
+        let rig = Rig::new();
+        let pool = rig.pool(Growth::Segments).build()?;
+        let whole = filled(&pool, 2 * BLOCK, 1, &rig.compute);
+        if was_read {
+            rig.expect(&whole, 1, &rig.compute)?;
+        }
+        let (first, mut second) = whole.split_at(BLOCK)?;
+        let _stall = rig.sim.stall(&rig.compute);
+        rig.write(&mut second, 2, &rig.compute)?;
+        rig.sim.finish_all();
+        let lent = first.try_lend(WRITE).map(|(_, ticket)| complete(ticket));
+        assert_eq!(lent.map_err(Error::from), Ok(()), "was_read: {was_read}");
+    }
+    Ok(())
+}

@@ -64,15 +64,20 @@ fn a_recalled_loan_does_not_pass_for_one_whose_bytes_arrived() -> Result<()> {
     let ((one_write, third), (one_read, fourth)) =
         (pool.acquire()?.lend(WRITE)?, pool.acquire()?.lend(READ)?);
     [&first, &second, &third, &fourth].iter().try_for_each(|it| peer.owes(it).map(drop))?;
+    let one_read = one_read.take_back().unwrap_err().value;
     let mut writing = writing.into_future();
     assert!(task.poll(&mut writing).is_pending());
     assert!(recall(&peer) == 4 && task.was_woken());
     // Completing it afterwards changes nothing.
     complete(first);
-    assert_eq!((task.run(writing), reading.wait()), (Err(Error::Recalled), Ok(())));
+    assert_eq!(
+        (task.run(writing), reading.detach().wait()),
+        (Err(Error::Recalled), Err(Error::Recalled))
+    );
     assert_eq!(one_write.poll(), Err(Error::Recalled));
     assert_eq!(task.run(one_write.into_future()).unwrap_err(), Error::Recalled);
-    assert!(one_read.wait().is_ok() && written[0].try_as_mut_slice().is_ok());
+    assert_eq!(task.run(Box::pin(one_read.wait_async())), Err(Error::Recalled));
+    assert!(one_read.take_back().is_ok() && written[0].try_as_mut_slice().is_ok());
     assert_eq!(take(&pool, 2).len(), 2);
     Ok(())
 }
@@ -98,7 +103,8 @@ fn a_recall_misses_no_ticket_that_is_handed_over_or_dropped_meanwhile() {
         let peer = Peer::new();
         let lend = || {
             let (ticket, fence) = Ticket::new();
-            peer.owes(&ticket).map(|_| fence).unwrap()
+            assert!(matches!(peer.owes(&ticket), Ok(_) | Err(Error::Recalled)));
+            fence
         };
         let fences = thread::scope(|scope| {
             let lender = scope.spawn(|| (0..200).map(|_| lend()).collect::<Vec<_>>());
@@ -106,6 +112,7 @@ fn a_recall_misses_no_ticket_that_is_handed_over_or_dropped_meanwhile() {
             recall(&peer);
             lender.join().unwrap()
         });
+        assert_eq!(peer.owes(&Ticket::new().0), Err(Error::Recalled));
         assert!(fences.iter().chain([&lend()]).all(|fence| fence.poll() == Ok(true)));
     }
 }

@@ -8,7 +8,7 @@ use super::lending::Lending;
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::region::{Access, Descriptor};
-use crate::stream::Ticket;
+use crate::stream::{Ticket, Touch};
 
 /// A read-only [`Buffer`] with any number of holders. Clones are the same buffer.
 ///
@@ -37,7 +37,7 @@ impl Buffer {
     /// Makes it read-only and shared. It does not block, and records an event if the last write has
     /// none yet.
     pub fn freeze(mut self) -> Frozen {
-        self.lease.uses.end_lazy_writes();
+        self.lease.uses.record_before(Touch::Read);
         Frozen(Arc::new(self))
     }
 }

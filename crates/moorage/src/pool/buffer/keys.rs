@@ -95,12 +95,12 @@ impl Buffer {
     }
 
     /// Describes it with keys that last until `fence` has passed, whatever the buffer does meanwhile.
-    /// Also returns the addresses of its pool for which those keys serve.
+    /// Also returns the addresses of its pool for which those keys are the best, if that is known.
     pub(super) fn describe_until(
         &self,
         fence: &Fence,
         access: Access,
-    ) -> Result<(Descriptor, Range<u64>)> {
+    ) -> Result<(Descriptor, Option<Range<u64>>)> {
         let (engine, run) = (&self.lease.engine, run_of_span(self.span()));
         let has_extent = engine.settings().finds_keys && !self.is_empty();
         self.describe_with(has_extent.then_some(|| engine.extents().pin_until(&run, fence)), access)
@@ -111,20 +111,22 @@ impl Buffer {
         &self,
         pin: Option<impl FnOnce() -> Result<Arc<ExtentRecord>>>,
         access: Access,
-    ) -> Result<(Descriptor, Range<u64>)> {
+    ) -> Result<(Descriptor, Option<Range<u64>>)> {
         let (engine, span) = (&self.lease.engine, self.span());
         let keyless = || Descriptor::keyless(span, access).with_generation(engine.generation());
         engine.check_awake()?;
         match (self.segment(), pin) {
-            (Some(it), _) => Ok((it.describe(span, access)?, run_of_span(it.span()))),
+            (Some(it), _) => Ok((it.describe(span, access)?, Some(run_of_span(it.span())))),
             (None, Some(pin)) => {
                 engine.check_here()?;
                 let extent = pin();
                 let extent = engine.check_awake().and(extent)?;
-                Ok((extent.keyring.describe(span, access)?, extent.run()))
+                // Another block in an extent that a domain refused may also lie in one that it took.
+                let reach = extent.refusals.is_empty().then(|| extent.run());
+                Ok((extent.keyring.describe(span, access)?, reach))
             }
-            _ if self.is_empty() => Ok((keyless(), run_of_span(span))),
-            _ if access == Access::LOCAL => Ok((keyless(), 0..u64::MAX)),
+            _ if self.is_empty() => Ok((keyless(), None)),
+            _ if access == Access::LOCAL => Ok((keyless(), Some(0..u64::MAX))),
             _ => Err(Descriptor::unexposed(access)),
         }
     }

@@ -46,9 +46,9 @@ impl Drop for Lending {
     }
 }
 
-/// Fails if a loan has ended without the peer's word, and let it write.
-pub(super) fn check_not_cut_short(ticket: &Fence, may_write: bool) -> Result<()> {
-    if may_write && ticket.was_recalled() { Err(Error::Recalled) } else { Ok(()) }
+/// Passes on whether a loan `has_ended`, unless it did so without its peer's word.
+pub(super) fn outcome_of_loan(ticket: &Fence, has_ended: bool) -> Result<bool> {
+    if has_ended && ticket.was_recalled() { Err(Error::Recalled) } else { Ok(has_ended) }
 }
 
 impl Buffer {

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::keys::Term;
-use super::lending::{Lending, check_not_cut_short};
+use super::lending::{Lending, outcome_of_loan};
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
@@ -32,8 +32,8 @@ struct Lent {
 }
 
 impl Buffer {
-    /// Blocks until all work on the buffer has finished, and lends it out for `access`. A loan for
-    /// [`Access::REMOTE_READ`] does not wait for work that only reads.
+    /// Blocks until all work on the buffer has finished, and lends it out for `access`. To lend it
+    /// while kernels still read it, [`freeze`](Self::freeze) it.
     ///
     /// Remote rights need a domain that the pool [exposes](crate::pool::PoolBuilder::expose) them on, or
     /// a [shareable](crate::pool::PoolBuilder::shareable) pool. Give the ticket to whatever learns that
@@ -50,11 +50,7 @@ impl Buffer {
     /// As [`lend`](Self::lend), but a task sleeps until the work has finished. Cancelling it drops the
     /// buffer; to keep that, await [`wait_async`](Self::wait_async) and then lend.
     pub async fn lend_async(mut self, access: Access) -> Result<(Loan, Ticket), Rejected<Buffer>> {
-        let awaited = match access {
-            Access::REMOTE_READ => self.await_writes().await,
-            _ => self.wait_async().await,
-        };
-        match awaited {
+        match self.wait_async().await {
             Ok(()) => self.lend(access),
             Err(cause) => Err(Rejected { value: self, cause }),
         }
@@ -86,13 +82,7 @@ impl Buffer {
         lending.enter(self)?;
         let descriptor = self.describe_loan(access, |it| self.describe_for(Term::Loan, it))?;
         let touch = if access == Access::REMOTE_READ { Touch::Read } else { Touch::Write };
-        match touch {
-            Touch::Read => {
-                self.lease.uses.close_forgotten();
-                self.lease.uses.settle_writes(|fence| unfinished.settle(fence))
-            }
-            Touch::Write => self.settle(unfinished),
-        }?;
+        self.settle(unfinished)?;
         // SAFETY: the buffer is held until that fence has passed.
         let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
         self.lease.uses.hold_for(touch, fence.clone());
@@ -133,8 +123,8 @@ impl Loan {
     ///
     /// # Errors
     ///
-    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if the peer was recalled and
-    /// could write; dropping the loan then frees the buffer.
+    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if its peer was recalled;
+    /// [`take_back`](Self::take_back) then gives the buffer.
     pub fn poll(&self) -> Result<bool> {
         self.outcome(self.0.fence.poll()?)
     }
@@ -156,9 +146,24 @@ impl Loan {
         Err(Rejected { value: self, cause })
     }
 
+    /// As [`wait`](Self::wait), but a task sleeps, and keeps the loan if that fails or is cancelled.
+    pub async fn wait_async(&self) -> Result<()> {
+        (&self.0.fence).await?;
+        self.outcome(true).map(drop)
+    }
+
+    /// The buffer, if the loan has ended, even by a recall. Otherwise [`Error::Busy`] or
+    /// [`Error::Abandoned`].
+    pub fn take_back(self) -> Result<Buffer, Rejected<Loan>> {
+        let cause = match self.0.fence.poll() {
+            Ok(true) => return Ok(self.into_buffer()),
+            unended => unended.err().unwrap_or(Error::Busy("a loan")),
+        };
+        Err(Rejected { value: self, cause })
+    }
+
     fn outcome(&self, has_ended: bool) -> Result<bool> {
-        let may_write = self.descriptor().access() != Access::REMOTE_READ;
-        check_not_cut_short(&self.0.ticket, has_ended && may_write).map(|()| has_ended)
+        outcome_of_loan(&self.0.ticket, has_ended)
     }
 
     fn into_buffer(self) -> Buffer {

@@ -47,13 +47,20 @@ impl Unfinished {
     }
 }
 
-async fn await_all(mut fences: FenceSet) -> Result<()> {
-    // Each lazy fence gets its event now, and not behind what its stream is given while we sleep.
-    fences.unfinished().try_for_each(|fence| fence.poll().map(drop))?;
-    while let Some(fence) = fences.next_unfinished() {
-        fence.await?;
+/// Awaits the fences that `find` adds, until it adds none: graphs may be launched while the task sleeps.
+async fn await_all(mut find: impl FnMut(&mut FenceSet) -> Result<()>) -> Result<()> {
+    let mut fences = FenceSet::default();
+    loop {
+        find(&mut fences)?;
+        if fences.next_unfinished().is_none() {
+            return Ok(());
+        }
+        // Each lazy fence gets its event now, and not behind what its stream is given meanwhile.
+        fences.unfinished().try_for_each(|fence| fence.poll().map(drop))?;
+        while let Some(fence) = fences.next_unfinished() {
+            fence.await?;
+        }
     }
-    Ok(())
 }
 
 impl Buffer {
@@ -119,9 +126,7 @@ impl Buffer {
     }
 
     async fn await_writes(&self) -> Result<()> {
-        let mut writes = FenceSet::default();
-        self.lease.uses.add_writes_to(&mut writes, None)?;
-        await_all(writes).await
+        await_all(|writes| self.lease.uses.add_writes_to(writes, None)).await
     }
 
     /// Its bytes, once all work on them has finished. Blocks until then.
@@ -200,9 +205,7 @@ impl Buffer {
 
     /// As [`wait`](Self::wait), but a task sleeps until then.
     pub async fn wait_async(&mut self) -> Result<()> {
-        let mut work = FenceSet::default();
-        self.lease.uses.add_all_to(&mut work, None)?;
-        await_all(work).await
+        await_all(|work| self.lease.uses.add_all_to(work, None)).await
     }
 
     /// Notes work that Moorage did not see and that ends with `fence`. Later uses, and reuse, come

@@ -11,7 +11,10 @@ impl Buffer {
     ///
     /// A part is a buffer like any other. It waits for the work so far, and from now on only for its
     /// own, since each of its uses ends with an event. The block goes back to the pool when all its
-    /// parts are dropped. This call may record an event.
+    /// parts are dropped. This call may record events.
+    ///
+    /// Keys that the buffer [gave out](Self::registration) last only until its work so far is over, as if
+    /// it were dropped. Ask the parts for theirs.
     ///
     /// ```
     /// use moorage::{Buffer, Kind, Pool, backend::sim::Sim};
@@ -61,7 +64,7 @@ impl Buffer {
     }
 
     /// Makes neighbouring parts one buffer again, which waits for the work on all of them. It does not
-    /// block. The keys that the parts gave out last only until that work is over.
+    /// block. As with [`split`](Self::split), ask the result for its keys anew.
     ///
     /// # Errors
     ///

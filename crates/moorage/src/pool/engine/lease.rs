@@ -123,7 +123,7 @@ impl Lease {
     #[cold]
     pub(in crate::pool) fn take_back_keys(&mut self) {
         self.uses.close_forgotten();
-        if self.release_keys() {
+        if self.release_keys() && !self.is_part() {
             let class = class_of(self.size, self.engine.settings.alignment.ilog2());
             self.set_class(class.unwrap_or(UNCACHED));
         }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::lease::{Lease, Leased};
+use crate::stream::Touch;
 use crate::sync::lock;
 
 pub(super) struct Whole {
@@ -21,7 +22,7 @@ impl Leased {
         mut self,
         ranges: impl Iterator<Item = Range<usize>>,
     ) -> Vec<Self> {
-        self.uses.end_lazy_writes();
+        self.uses.record_before(Touch::Write);
         let part = |range: Range<usize>| {
             let mut part = Lease::new(&self.engine, self.arena());
             (part.address, part.len) = (self.address.offset(range.start), range.len());

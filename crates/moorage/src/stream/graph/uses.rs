@@ -75,9 +75,9 @@ impl Graphs {
 
     /// Adds what graphs have to do with other bytes of the same block. Neither is a temporary.
     pub(in crate::stream) fn absorb(&mut self, other: &Self) {
-        self.holds.absorb(&other.holds);
+        self.holds.extend(other.holds());
         for theirs in &other.pools {
-            self.enrolment_in(&theirs.pool, theirs.touch).graphs.absorb(&theirs.graphs);
+            self.enrolment_in(&theirs.pool, theirs.touch).graphs.extend(theirs.graphs.unfinished());
         }
         self.steps.retain(|step| !step.capture.is_over());
         for theirs in other.steps.iter().filter(|step| !step.capture.is_over()) {

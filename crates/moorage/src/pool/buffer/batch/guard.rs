@@ -36,7 +36,10 @@ impl<'a> Batch<'a> {
         prompt: bool,
     ) -> Result<BatchGuard<'a>> {
         let stream = beginning.stream();
-        self.0.iter().try_for_each(|member| member.buffer().lease.engine.check_awake())?;
+        for buffer in self.0.iter().map(Member::buffer) {
+            buffer.lease.engine.check_awake()?;
+            beginning.look_for_capture_of(&buffer.lease.uses)?;
+        }
         // No buffer then finds a stream that it still has to wait for.
         beginning.follow_streams(&self.earlier_work(Some(stream))?)?;
         let (writing, reading) = Default::default();

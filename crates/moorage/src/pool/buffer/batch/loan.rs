@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::{Batch, Buffer, Member, Unfinished};
 use crate::error::{Error, Result};
 use crate::memory::Span;
-use crate::pool::buffer::lending::{Lending, check_not_cut_short};
+use crate::pool::buffer::lending::{Lending, outcome_of_loan};
 use crate::pool::heap::run_of_span;
 use crate::region::{Access, ListBuilder, ListDescriptor};
 use crate::stream::{Fence, FenceFuture, Ticket, Touch};
@@ -26,7 +26,6 @@ use crate::stream::{Fence, FenceFuture, Ticket, Touch};
 pub struct BatchLoan<'a> {
     list: ListDescriptor,
     fence: Fence,
-    may_write: bool,
     buffers: PhantomData<&'a mut Buffer>,
 }
 
@@ -70,49 +69,51 @@ impl<'a> Batch<'a> {
         let mut lending = Lending::new(lens.fold(0, usize::saturating_add));
         let list = self.describe(access, &mut lending)?;
         self.settle(unfinished)?;
-        let (fence, mut may_write) = (lending.fence().clone(), false);
+        let fence = lending.fence().clone();
         for member in self.0 {
             match member {
                 Member::Write(buffer) if access != Access::REMOTE_READ => {
                     buffer.lease.uses.hold_for(Touch::Write, fence.clone());
-                    may_write = true;
                 }
                 member => member.buffer().lease.uses.hold_read(fence.clone()),
             }
         }
         let ticket = lending.begin(&fence);
-        Ok((BatchLoan { list, fence, may_write, buffers: PhantomData }, ticket))
+        Ok((BatchLoan { list, fence, buffers: PhantomData }, ticket))
     }
 
     /// Asks for keys once for each registration, and not for each buffer.
     fn describe(&self, access: Access, lending: &mut Lending) -> Result<ListDescriptor> {
-        let (mut list, mut groups) = (ListBuilder::new(access, self.len())?, Groups::default());
+        let mut list = ListBuilder::new(access, self.len())?;
+        let (mut groups, mut reaches) = (BTreeMap::new(), Reaches::default());
         for buffer in self.0.iter().map(Member::buffer) {
             let (pool, span) = (Arc::as_ptr(&buffer.lease.engine).addr(), buffer.span());
-            if let Some(group) = groups.around(pool, span) {
+            if let Some(group) = reaches.around(pool, span) {
                 list.push(group, span);
                 continue;
             }
             lending.enter(buffer)?;
-            let (first, reach) = buffer.describe_until(lending.fence(), access)?;
-            match groups.get(pool, &reach, first.generation()) {
-                Some(group) => list.push(group, span),
-                None => groups.insert(pool, reach, first.generation(), list.push_first(first)),
-            }
+            let (keys, reach) = buffer.describe_until(lending.fence(), access)?;
+            // An empty buffer has no key, so its group must not come to span any bytes.
+            let group = groups
+                .entry((pool, keys.generation(), buffer.is_empty().then_some(span.address)))
+                .and_modify(|&mut group| list.push(group, span))
+                .or_insert_with(|| list.push_first(keys));
+            reach.into_iter().for_each(|reach| reaches.insert(pool, reach, *group));
         }
         Ok(list.finish())
     }
 }
 
-/// The groups of a list so far, by the addresses that their keys reach.
+/// The addresses that the groups of a list reach.
 #[derive(Default)]
-struct Groups {
-    /// The end and the number of each, by pool, start and generation.
-    all: BTreeMap<(usize, u64, u64), (u64, usize)>,
+struct Reaches {
+    /// The end and the group of each, by pool and start.
+    all: BTreeMap<(usize, u64), (u64, usize)>,
     latest: Option<(usize, Range<u64>, usize)>,
 }
 
-impl Groups {
+impl Reaches {
     /// A group that reaches `span`. Where keys overlap, it may miss one.
     #[inline]
     fn around(&mut self, pool: usize, span: Span) -> Option<usize> {
@@ -121,19 +122,15 @@ impl Groups {
             *of == pool && reach.start <= run.start && run.end <= reach.end
         };
         if !self.latest.as_ref().is_some_and(serves) {
-            let below = self.all.range(..=(pool, run.start, u64::MAX)).next_back();
-            let below = below.map(|(&(of, start, _), &(end, group))| (of, start..end, group));
+            let below = self.all.range(..=(pool, run.start)).next_back();
+            let below = below.map(|(&(of, start), &(end, group))| (of, start..end, group));
             self.latest = below.filter(serves);
         }
         self.latest.as_ref().map(|&(_, _, group)| group)
     }
 
-    fn get(&self, pool: usize, reach: &Range<u64>, generation: u64) -> Option<usize> {
-        self.all.get(&(pool, reach.start, generation)).map(|&(_, group)| group)
-    }
-
-    fn insert(&mut self, pool: usize, reach: Range<u64>, generation: u64, group: usize) {
-        self.all.insert((pool, reach.start, generation), (reach.end, group));
+    fn insert(&mut self, pool: usize, reach: Range<u64>, group: usize) {
+        self.all.insert((pool, reach.start), (reach.end, group));
     }
 }
 
@@ -149,17 +146,18 @@ impl BatchLoan<'_> {
         self.list.local_spans()
     }
 
-    /// The fence of its ticket, which can outlive the borrow of the buffers.
-    pub fn fence(&self) -> &Fence {
-        &self.fence
+    /// The same loan, which no longer borrows the buffers. Using them too early then blocks, where the
+    /// compiler would have refused.
+    pub fn detach(self) -> BatchLoan<'static> {
+        BatchLoan { list: self.list, fence: self.fence, buffers: PhantomData }
     }
 
     /// Whether the ticket is completed.
     ///
     /// # Errors
     ///
-    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if the peer was recalled and
-    /// could write; the buffers are then fit for use, but not their contents.
+    /// [`Error::Abandoned`] if that will never be. [`Error::Recalled`] if its peer was recalled: the
+    /// buffers are then fit for use, but the transfer may have been cut short.
     pub fn poll(&self) -> Result<bool> {
         self.outcome(self.fence.poll()?)
     }
@@ -176,7 +174,7 @@ impl BatchLoan<'_> {
     }
 
     fn outcome(&self, has_ended: bool) -> Result<bool> {
-        check_not_cut_short(&self.fence, has_ended && self.may_write).map(|()| has_ended)
+        outcome_of_loan(&self.fence, has_ended)
     }
 }
 

@@ -92,19 +92,23 @@ impl<'a> Batch<'a> {
     }
 
     /// Waits, as a task that sleeps, for the earlier work that stands in its way: all work on the
-    /// buffers that it writes, and the writes to the others. Nothing that it does then blocks.
+    /// buffers that it writes, and the writes to the others. Its next call then does not block,
+    /// unless a graph that has one of them is launched first.
     pub async fn ready(mut self) -> Result<Self> {
-        await_all(self.earlier_work(None)?).await.map(|()| self)
+        await_all(|fences| self.add_earlier_work_to(fences, None)).await.map(|()| self)
     }
 
     /// The fences that it must follow, on `stream` or else on the CPU: one for each stream.
     fn earlier_work(&mut self, stream: Option<&Stream>) -> Result<FenceSet> {
         let mut fences = FenceSet::default();
+        self.add_earlier_work_to(&mut fences, stream).map(|()| fences)
+    }
+
+    fn add_earlier_work_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
         self.0.iter_mut().try_for_each(|member| match member {
-            Member::Read(buffer) => buffer.lease.uses.add_writes_to(&mut fences, stream),
-            Member::Write(buffer) => buffer.lease.uses.add_all_to(&mut fences, stream),
-        })?;
-        Ok(fences)
+            Member::Read(buffer) => buffer.lease.uses.add_writes_to(all, stream),
+            Member::Write(buffer) => buffer.lease.uses.add_all_to(all, stream),
+        })
     }
 
     fn settle(&mut self, unfinished: Unfinished) -> Result<()> {
