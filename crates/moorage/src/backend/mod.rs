@@ -3,7 +3,7 @@
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod ending;
-#[cfg(any(feature = "cuda", feature = "hip", feature = "opencl", feature = "ucx"))]
+#[cfg(any(feature = "cuda", feature = "hip", feature = "nixl", feature = "opencl", feature = "ucx"))]
 mod ffi;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub mod gpu;
@@ -13,10 +13,12 @@ pub(crate) mod gpu;
 #[cfg(feature = "hip")]
 pub mod hip;
 pub mod host;
-#[cfg(any(feature = "ucx", feature = "verbs"))]
+#[cfg(any(feature = "nixl", feature = "ucx", feature = "verbs"))]
 mod locked_memory;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+#[cfg(feature = "nixl")]
+pub mod nixl;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 pub mod shm;

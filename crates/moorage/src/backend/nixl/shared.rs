@@ -1,0 +1,174 @@
+//! The lock around an agent, the state behind it, and the thread that polls for those who do not.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::hash::{BuildHasher, RandomState};
+use std::mem::{self, ManuallyDrop};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::agent::Agent;
+use super::job::Job;
+use super::peer::{Peer, Work};
+use super::place::Places;
+use super::wire::AgentAddress;
+use crate::error::{Error, Result};
+use crate::process::Origin;
+use crate::sync::{lock, unshared};
+
+/// The polling thread sleeps for an eighth of the time since a job last ended, within these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+
+/// What a `Nixl` and all that it hands out have in common.
+#[derive(Debug)]
+pub(super) struct Shared {
+    pub(super) address: AgentAddress,
+    origin: Origin,
+    /// Leaked where the agent must not be destroyed.
+    state: ManuallyDrop<Mutex<State>>,
+}
+
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) agent: Agent,
+    /// The serial of each live registration.
+    pub(super) registered: Places<u64>,
+    /// By a number that is never used again. No two have the same name.
+    pub(super) peers: BTreeMap<u64, Peer>,
+    /// Empty whenever the lock is free.
+    ended: Vec<Job>,
+    last_number: u64,
+    has_polling_thread: bool,
+}
+
+impl Shared {
+    pub(super) fn new(agent: Agent, name: CString) -> Result<Self> {
+        let id = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+        let address = AgentAddress { id, name, metadata: agent.metadata(None)? };
+        let state = State {
+            agent,
+            registered: Places::new(),
+            peers: BTreeMap::new(),
+            ended: Vec::new(),
+            last_number: 0,
+            has_polling_thread: false,
+        };
+        Ok(Self { address, origin: Origin::here(), state: ManuallyDrop::new(Mutex::new(state)) })
+    }
+
+    /// Runs `work` under the lock, and afterwards finishes the jobs that it ended.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.origin.check()?;
+        let mut state = lock(&self.state);
+        let result = work(&mut state);
+        let mut ended = mem::take(&mut state.ended);
+        ended.iter_mut().for_each(|job| job.deregister_staging(&state.agent));
+        drop(state);
+        ended.into_iter().for_each(Job::finish);
+        result
+    }
+
+    pub(super) fn progress(&self) -> Result<()> {
+        self.with(|state| {
+            state.advance();
+            Ok(())
+        })
+    }
+
+    /// Has a thread poll until no job is left. NIXL tells of a request's end only when it is asked.
+    pub(super) fn poll_in_background(self: &Arc<Self>) -> Result<()> {
+        self.with(|state| {
+            if !state.has_polling_thread {
+                let shared = self.clone();
+                let builder = thread::Builder::new().name("moorage-nixl".into());
+                let spawned = builder.spawn(move || shared.poll_until_idle());
+                spawned.map_err(|cause| Error::os("pthread_create", cause))?;
+                state.has_polling_thread = true;
+            }
+            Ok(())
+        })
+    }
+
+    fn poll_until_idle(&self) {
+        let mut last_end = Instant::now();
+        loop {
+            let has_jobs = self.with(|state| {
+                state.advance();
+                if !state.ended.is_empty() {
+                    last_end = Instant::now();
+                }
+                state.has_polling_thread = state.has_jobs();
+                Ok(state.has_polling_thread)
+            });
+            if has_jobs != Ok(true) {
+                return;
+            }
+            thread::sleep((last_end.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.origin.is_here() && !unshared(&mut self.state).has_jobs() {
+            // SAFETY: nothing uses the field after this.
+            unsafe { ManuallyDrop::drop(&mut self.state) };
+        }
+    }
+}
+
+impl State {
+    /// A number for a new registration or peer, above all before it.
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    fn has_jobs(&self) -> bool {
+        self.peers.values().any(Peer::has_jobs)
+    }
+
+    /// Polls every job, starts those that can start, and closes the peers that nothing needs.
+    pub(super) fn advance(&mut self) {
+        let Self { agent, registered, peers, ended, .. } = self;
+        let work = &mut Work { agent, registered, ended };
+        peers.retain(|_, peer| {
+            peer.advance(work);
+            !peer.close_if_unused(agent)
+        });
+    }
+
+    pub(super) fn peer(&mut self, number: u64) -> Result<(&mut Peer, Work<'_>)> {
+        let Self { agent, registered, peers, ended, .. } = self;
+        let replaced = || Error::invalid("NIXL connection", "a later `connect` has replaced it");
+        Ok((peers.get_mut(&number).ok_or_else(replaced)?, Work { agent, registered, ended }))
+    }
+
+    /// Finds or makes the peer at `address`, adds a link to it, and gives its number.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Nixl::connect`](super::Nixl::connect).
+    pub(super) unsafe fn connect(&mut self, address: AgentAddress, is_self: bool) -> Result<u64> {
+        self.advance();
+        let namesake = self.peers.iter_mut().find(|(_, peer)| peer.address.name == address.name);
+        if let Some((&number, peer)) = namesake {
+            if peer.address.id == address.id && peer.check(&self.agent).is_ok() {
+                peer.links += 1;
+                return Ok(number);
+            }
+            if peer.has_jobs() || peer.holds > 0 {
+                return Err(Error::Busy("transfers with an earlier NIXL agent of that name"));
+            }
+            self.peers.remove(&number);
+        }
+        // SAFETY: we have no job with a peer of that name, and the caller vouches for the rest.
+        let mut peer = unsafe { Peer::connect(&self.agent, address, is_self) }?;
+        peer.links = 1;
+        let number = self.next_number();
+        self.peers.insert(number, peer);
+        Ok(number)
+    }
+}
