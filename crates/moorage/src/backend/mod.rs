@@ -3,7 +3,13 @@
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod ending;
-#[cfg(any(feature = "cuda", feature = "hip", feature = "nixl", feature = "opencl", feature = "ucx"))]
+#[cfg(any(
+    feature = "cuda",
+    feature = "hip",
+    feature = "nixl",
+    feature = "opencl",
+    feature = "ucx"
+))]
 mod ffi;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub mod gpu;

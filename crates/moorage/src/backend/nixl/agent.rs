@@ -95,9 +95,15 @@ impl Agent {
         // SAFETY: each call gets C strings, objects that the calls before it made, and room for its own.
         unsafe {
             let (memories, params) = (&mut memories.handle, &mut params.handle);
-            call!(api, nixl_capi_create_configured_agent(name.as_ptr(), &config, &mut agent.handle))?;
+            call!(
+                api,
+                nixl_capi_create_configured_agent(name.as_ptr(), &config, &mut agent.handle)
+            )?;
             call!(api, nixl_capi_get_plugin_params(agent.handle, plugin, memories, params))?;
-            call!(api, nixl_capi_create_backend(agent.handle, plugin, *params, &mut backend.handle))?;
+            call!(
+                api,
+                nixl_capi_create_backend(agent.handle, plugin, *params, &mut backend.handle)
+            )?;
         }
         Ok(Self { api, handle: agent.handle, _owner: Box::new(agent) })
     }
@@ -134,7 +140,10 @@ impl Agent {
         let (api, agent, list) = (self.api, self.handle, list.handle);
         // SAFETY: the objects are live, and NIXL gives `len` bytes from `malloc`.
         unsafe {
-            call!(api, nixl_capi_get_local_partial_md(agent, list, &mut data, &mut len, null_mut()))?;
+            call!(
+                api,
+                nixl_capi_get_local_partial_md(agent, list, &mut data, &mut len, null_mut())
+            )?;
             let metadata = slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
             libc::free(data);
             Ok(metadata)
@@ -204,7 +213,15 @@ impl Agent {
         unsafe {
             call!(
                 self.api,
-                nixl_capi_create_xfer_req(agent, operation, local, remote, peer, &mut request, none)
+                nixl_capi_create_xfer_req(
+                    agent,
+                    operation,
+                    local,
+                    remote,
+                    peer,
+                    &mut request,
+                    none
+                )
             )
         }?;
         Ok(Request(request))
@@ -251,7 +268,12 @@ impl Agent {
 }
 
 /// NIXL has one status for every refusal of a backend, so the cause is told from the circumstances.
-fn check_registration(status: Status, errno: i32, place: Place, has_registered: bool) -> Result<()> {
+fn check_registration(
+    status: Status,
+    errno: i32,
+    place: Place,
+    has_registered: bool,
+) -> Result<()> {
     const CALL: &str = "nixl_capi_register_mem";
     if status != NIXL_CAPI_ERROR_BACKEND {
         return check(CALL, status).map(drop);
@@ -281,7 +303,8 @@ mod tests {
             let place = Place { kind, device: 0, start: 4096, len: 4096 };
             check_registration(status, errno, place, has_registered).unwrap_err().is_exhaustion()
         };
-        let (refused, host, gpu) = (NIXL_CAPI_ERROR_BACKEND, NIXL_CAPI_MEM_DRAM, NIXL_CAPI_MEM_VRAM);
+        let (refused, host, gpu) =
+            (NIXL_CAPI_ERROR_BACKEND, NIXL_CAPI_MEM_DRAM, NIXL_CAPI_MEM_VRAM);
         assert!(is_exhaustion(refused, 0, host, false));
         assert!(is_exhaustion(refused, 0, gpu, true));
         assert!(is_exhaustion(refused, libc::ENOMEM, gpu, false));

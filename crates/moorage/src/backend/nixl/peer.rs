@@ -45,7 +45,11 @@ impl Peer {
     /// # Safety
     ///
     /// The address is an agent's, and no request to a peer of that name is in flight.
-    pub(super) unsafe fn connect(agent: &Agent, address: AgentAddress, is_self: bool) -> Result<Self> {
+    pub(super) unsafe fn connect(
+        agent: &Agent,
+        address: AgentAddress,
+        is_self: bool,
+    ) -> Result<Self> {
         if !is_self {
             // SAFETY: the caller's promise.
             unsafe { connect_afresh(agent, &address) }?;

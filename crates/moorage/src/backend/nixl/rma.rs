@@ -50,7 +50,8 @@ impl Link {
         self.shared.with(|state| {
             let (peer, mut work) = state.peer(self.peer)?;
             // SAFETY: the caller's promise.
-            let mut job = unsafe { Job::plan(work.agent, work.registered, direction, keys, ranges) }?;
+            let mut job =
+                unsafe { Job::plan(work.agent, work.registered, direction, keys, ranges) }?;
             job.ticket = ticket.take();
             let outcome = job.outcome.clone();
             peer.submit(&mut work, job);
@@ -168,7 +169,12 @@ unsafe impl Rma for NixlConnection {
         NAME
     }
 
-    unsafe fn open(&self, key: &[u8], address: RemoteAddress, len: usize) -> Result<Box<dyn Window>> {
+    unsafe fn open(
+        &self,
+        key: &[u8],
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>> {
         let key = self.0.read_key(key)?;
         let place = key.part(address.0, len)?;
         Ok(Box::new(NixlWindow { link: self.0.clone(), key, place, unflushed: Mutex::default() }))
