@@ -16,7 +16,7 @@ use crate::raw::{self, Handle, capi};
 /// Runs the conformance suite on the memory of `lender`, through a connection from `borrower`.
 pub(crate) fn assert_conforms(lender: &Nixl, borrower: &Nixl) {
     let (mut transport, mut report) = (Transport::new(lender.domain()), Report::new());
-    // SAFETY: the address is an agent's, of which the borrower knows nothing else.
+    // SAFETY: the address is an agent's.
     transport.loopback = Some(Arc::new(unsafe { borrower.connect(&lender.address()) }.unwrap()));
     report.check_transport(&transport, &Device::host());
     let others = report.checks().iter().filter(|check| check.outcome != Outcome::Passed);
@@ -41,7 +41,7 @@ fn a_library_that_is_not_nixl_is_refused() {
 #[test]
 fn a_null_agent_and_a_bad_name_are_refused() {
     // SAFETY: a null agent is never used.
-    assert_fails_with(unsafe { Nixl::from_raw(ptr::null_mut(), "a", ()) }, "it is null");
+    assert_fails_with(unsafe { Nixl::from_raw(ptr::null_mut(), ()) }, "it is null");
     assert_fails_with(Nixl::open(""), "it is empty");
     assert_fails_with(Nixl::open("a\0b"), "a zero byte");
 }
@@ -62,7 +62,7 @@ fn the_owner_of_an_agent_is_kept_until_the_last_registration_ends() {
     isolated(TCP, || {
         let (agent, owner) = (raw::create_agent(c"mine"), Arc::new(()));
         // SAFETY: nothing else uses the agent until the owner is dropped.
-        let nixl = unsafe { Nixl::from_raw(agent, "mine", owner.clone()) }.unwrap();
+        let nixl = unsafe { Nixl::from_raw(agent, owner.clone()) }.unwrap();
         assert_eq!(nixl.as_raw(), Ok(agent));
         assert_conforms(&nixl, &Nixl::open("other").unwrap());
         let pool = block_pool(&nixl);
@@ -82,7 +82,7 @@ fn the_address_of_a_pointer_to_a_cpp_agent_serves_as_its_handle() {
         // SAFETY: the C API's struct is one pointer, to the C++ agent.
         let mut cpp_agent = unsafe { *raw::create_agent(c"mine").cast::<Handle>() };
         // SAFETY: the pointer outlives all that is made here, and nothing else uses the agent.
-        let nixl = unsafe { Nixl::from_raw((&raw mut cpp_agent).cast(), "mine", ()) }.unwrap();
+        let nixl = unsafe { Nixl::from_raw((&raw mut cpp_agent).cast(), ()) }.unwrap();
         assert_conforms(&nixl, &nixl);
     });
 }
@@ -91,12 +91,9 @@ fn the_address_of_a_pointer_to_a_cpp_agent_serves_as_its_handle() {
 #[ignore = "needs NIXL"]
 fn bad_addresses_and_keys_are_named() {
     isolated(TCP, || {
-        let (nixl, namesake) = (Nixl::open("a").unwrap(), Nixl::open("a").unwrap());
-        // SAFETY: the agent is never destroyed, and each address and key is refused before it is used.
+        let nixl = Nixl::open("a").unwrap();
+        // SAFETY: each address and key is our own, or is refused before it is used.
         unsafe {
-            let misnamed = Nixl::from_raw(raw::create_agent(c"b"), "c", ()).unwrap();
-            assert_fails_with(nixl.connect(&misnamed.address()), "`from_raw` was told \"c\"");
-            assert_fails_with(nixl.connect(&namesake.address()), "are both named \"a\"");
             assert_fails_with(nixl.connect(b"nonsense"), "invalid NIXL address");
             let own = nixl.connect(&nixl.address()).unwrap();
             assert_fails_with(own.open(b"nonsense", RemoteAddress(8), 8), "invalid NIXL key");

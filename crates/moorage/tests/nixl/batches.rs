@@ -67,22 +67,21 @@ fn blocks_arrive_after_growth_trim_and_regrowth_over_shared_memory() {
 
 #[test]
 #[ignore = "needs NIXL"]
-fn pages_arrive_from_the_same_addresses_after_a_trim_and_a_sleep() {
+fn pages_arrive_after_a_trim_and_from_the_same_addresses_after_a_sleep() {
     let lender = |nixl: &Nixl, channel: &Channel| {
         let pool = elastic().domains(exposing(nixl)).build().unwrap();
         let alloc = |lens: [usize; 3]| lens.map(|len| pool.alloc(len).unwrap());
-        let first = lend(channel, &mut alloc([3 << 20, 100, 9 << 20]), 0);
+        lend(channel, &mut alloc([3 << 20, 100, 9 << 20]), 0);
         pool.trim().unwrap();
         assert_eq!(pool.reserved(), 0);
 
         let mut buffers = alloc([11 << 20, 700_000, 1 << 20]);
         let second = lend(channel, &mut buffers, 1);
-        assert_eq!(first.entries()[0].address, second.entries()[0].address);
 
         // SAFETY: no slice is alive.
         unsafe { while_asleep(&pool, || ()) };
         assert!(!pool.is_current(&second.groups()[0]));
-        lend(channel, &mut buffers, 2);
+        assert_eq!(lend(channel, &mut buffers, 2).entries(), second.entries());
     };
     in_two_processes(TCP, lender, |nixl, lender| {
         let pool = elastic().domains(exposing(nixl)).build().unwrap();

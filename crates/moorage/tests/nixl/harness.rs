@@ -49,6 +49,8 @@ pub(crate) fn in_own_process(settings: Settings, body: impl FnOnce()) {
     let mut command = this_test("body");
     command.env_remove("NIXL_ETCD_ENDPOINTS").env_remove("NIXL_TCPSTORE_ENDPOINT");
     command.envs([("NIXL_TELEMETRY_ENABLE", "n"), ("UCX_NET_DEVICES", "lo")]);
+    // The wheel's libibverbs would load the system's drivers, and their two libnl crash at exit.
+    command.env("UCX_MODULES", "^ib");
     let output = command.envs(settings.iter().copied()).output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
@@ -123,7 +125,7 @@ impl Lender {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let process = this_test("lender").stdin(OwnedFd::from(theirs)).spawn().unwrap();
         let channel = Channel(ours);
-        // SAFETY: the address is the lender's, of which the agent knows nothing else.
+        // SAFETY: the address is the lender's.
         let connection = unsafe { nixl.connect(&channel.receive()) }.unwrap();
         Self { process, channel, connection, is_killed: false }
     }

@@ -143,10 +143,7 @@ fn a_killed_lender_fails_its_transfers_frees_their_blocks_and_can_be_replaced() 
         let transfers = [&mut first, &mut second].map(|it| get(lender, &list, it).unwrap());
         lender.kill();
         for transfer in transfers {
-            assert_fails_with(
-                block_on(transfer).0,
-                "connection to the agent \"lender\" has failed",
-            );
+            assert_fails_with(block_on(transfer).0, "the connection to \"lender/");
         }
         assert_fails_with(get(lender, &list, &mut first), "\"lender\" is not available");
         drop((first, second));
@@ -154,8 +151,7 @@ fn a_killed_lender_fails_its_transfers_frees_their_blocks_and_can_be_replaced() 
         assert_eq!(pool.stats().reserved, 0);
 
         let (successor, mut blocks) = (Lender::start(nixl), acquire(&pool, BLOCKS));
-        assert_fails_with(get(lender, &list, &mut blocks), "a later `connect` has replaced it");
-        assert_fails_with(get(&successor, &list, &mut blocks), "not from this connection's agent");
+        assert_fails_with(get(&successor, &list, &mut blocks), "not this connection's agent");
         get(&successor, &successor.list(), &mut blocks).unwrap().wait_timeout(LONG).unwrap();
         verify(&blocks, 1);
         successor.done();
@@ -164,20 +160,20 @@ fn a_killed_lender_fails_its_transfers_frees_their_blocks_and_can_be_replaced() 
 
 #[test]
 #[ignore = "needs NIXL"]
-fn a_lender_that_died_while_idle_fails_a_list_with_new_keys_and_can_be_replaced() {
-    in_two_processes(TCP, lend_once, |nixl, lender| {
-        let (list, mut blocks) = (lender.list(), acquire(&block_pool(nixl), BLOCKS));
-        let front = list.select(0..1).unwrap();
-        get(lender, &front, &mut blocks[..1]).unwrap().wait_timeout(LONG).unwrap();
-        lender.kill();
-        // NIXL's thread sees the socket close.
-        thread::sleep(Duration::from_millis(300));
-        let outcome = get(lender, &list, &mut blocks).and_then(|it| it.wait_timeout(LONG));
-        assert_fails_with(outcome, "\"lender\"");
-
-        let successor = Lender::start(nixl);
-        get(&successor, &successor.list(), &mut blocks).unwrap().wait_timeout(LONG).unwrap();
-        verify(&blocks, 1);
-        successor.done();
+fn a_lender_that_died_while_idle_costs_no_blocks_whether_or_not_its_keys_were_loaded() {
+    in_two_processes(TCP, lend_once, |nixl, first| {
+        let pool = block_pool(nixl);
+        for (lender, entries) in [(first, 1), (&mut Lender::start(nixl), BLOCKS)] {
+            let (list, mut blocks) = (lender.list(), acquire(&pool, entries));
+            let front = list.select(0..1).unwrap();
+            get(lender, &front, &mut blocks[..1]).unwrap().wait_timeout(LONG).unwrap();
+            lender.kill();
+            // Time for NIXL's thread to see the socket close.
+            thread::sleep(Duration::from_millis(300));
+            let transfer = get(lender, &list.select(0..entries).unwrap(), &mut blocks);
+            assert_fails_with(transfer.and_then(|it| it.wait_timeout(LONG)), "\"lender");
+        }
+        pool.trim().unwrap();
+        assert_eq!(pool.stats().reserved, 0);
     });
 }

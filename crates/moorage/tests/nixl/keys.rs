@@ -1,5 +1,6 @@
 //! What one agent knows of another's memory, as that is registered again and again.
 
+use std::ffi::CString;
 use std::fs;
 
 use moorage::backend::nixl::{Nixl, NixlConnection};
@@ -15,6 +16,8 @@ struct Agents {
     lender: Nixl,
     borrower: Nixl,
     connection: NixlConnection,
+    /// What the connection calls the lender.
+    alias: CString,
     /// The lender's, and not registered. It is never freed or written.
     memory: &'static [u8],
 }
@@ -29,9 +32,11 @@ struct Lent {
 impl Agents {
     fn new() -> Self {
         let [lender, borrower] = ["lender", "borrower"].map(|name| Nixl::open(name).unwrap());
-        // SAFETY: the address is the lender's, of which the borrower knows nothing else.
+        // SAFETY: the address is the lender's.
         let connection = unsafe { borrower.connect(&lender.address()) }.unwrap();
-        Self { lender, borrower, connection, memory: pattern(8 * BLOCK, 1).leak() }
+        // SAFETY: there is no descriptor.
+        let alias = unsafe { connection.load(&[], LONG) }.unwrap().peer_name().into();
+        Self { lender, borrower, connection, alias, memory: pattern(8 * BLOCK, 1).leak() }
     }
 
     fn lend(&self, offset: usize, len: usize) -> Lent {
@@ -65,7 +70,7 @@ impl Agents {
     }
 
     fn has_key(&self, span: Span) -> bool {
-        raw::has_key(&self.borrower, c"lender", span)
+        raw::has_key(&self.borrower, &self.alias, span)
     }
 }
 
@@ -125,13 +130,29 @@ fn loaded_keys_serve_our_own_requests_and_keep_a_replacement_waiting() {
         assert!(matches!(queued.wait_timeout(SHORT), Err(Error::Timeout { .. })));
         assert_fails_with(load(std::slice::from_ref(&new.descriptor)), "replacing a NIXL key");
 
-        let peer = agents.connection.peer_name();
+        let peer = keys.peer_name();
         // SAFETY: the block is ours, and the lender's memory can always be read.
         unsafe { raw::read(&agents.borrower, peer, blocks[0].span(), kept.span) };
         agents.verify(&kept.descriptor, &blocks[0]);
         drop(keys);
         queued.wait_timeout(LONG).unwrap();
         agents.verify(&new.descriptor, &blocks[1]);
+    });
+}
+
+#[test]
+#[ignore = "needs NIXL"]
+fn metadata_that_the_owner_loaded_outlasts_a_replacement_and_the_connection() {
+    isolated(TCP, || {
+        let agents = Agents::new();
+        let kept = agents.lend(0, BLOCK);
+        raw::load_all_of(&agents.borrower, &agents.lender);
+        (0..2).for_each(|_| agents.read(&[&agents.lend(BLOCK, BLOCK).descriptor]).unwrap());
+        drop(agents.connection);
+        let block = block_pool(&agents.borrower).acquire().unwrap();
+        // SAFETY: the block is ours, and the lender's memory can always be read.
+        unsafe { raw::read(&agents.borrower, c"lender", block.span(), kept.span) };
+        assert!(block.as_slice().unwrap() == &agents.memory[..BLOCK]);
     });
 }
 
@@ -154,7 +175,7 @@ fn replacing_keys_beside_transfers_loses_no_bytes_and_no_sockets() {
             agents.verify(&new.descriptor, &first[0]);
             others.iter().for_each(|block| agents.verify(&steady.descriptor, block));
         }
-        eventually(|| files() <= before + 8);
+        assert_eq!(files(), before);
     });
 }
 
@@ -176,8 +197,8 @@ fn an_agent_has_a_bounded_number_of_keys_and_none_once_it_disconnects() {
         let last = load(MOST);
         assert!(agents.has_key(last) && !agents.has_key(spans[0]));
 
-        let Agents { borrower, connection, .. } = agents;
+        let Agents { borrower, connection, alias, .. } = agents;
         drop(connection);
-        assert!(!raw::has_key(&borrower, c"lender", last));
+        assert!(!raw::has_key(&borrower, &alias, last));
     });
 }

@@ -52,8 +52,22 @@ fn list_of(span: Span) -> Handle {
 
 /// Whether the agent has a key for that memory of `peer`.
 pub(crate) fn has_key(nixl: &Nixl, peer: &CStr, span: Span) -> bool {
-    // SAFETY: the call follows NIXL's header.
-    unsafe { capi!(check_remote_md(nixl.as_raw().unwrap(), peer.as_ptr(), list_of(span))) == 0 }
+    let (agent, [none, mut found]): (_, [Handle; 2]) = (nixl.as_raw().unwrap(), [null_mut(); 2]);
+    // SAFETY: the calls follow NIXL's header.
+    unsafe {
+        capi!(prep_xfer_dlist(agent, peer.as_ptr(), list_of(span), &raw mut found, none)) == 0
+            && capi!(release_xfer_dlist_handle(agent, found)) == 0
+    }
+}
+
+/// Gives `nixl` all the metadata of `peer`, as programs do without Moorage.
+pub(crate) fn load_all_of(nixl: &Nixl, peer: &Nixl) {
+    let ([mut data, mut name], mut len): ([Handle; 2], usize) = ([null_mut(); 2], 0);
+    // SAFETY: the calls follow NIXL's header.
+    unsafe {
+        assert_eq!(capi!(get_local_md(peer.as_raw().unwrap(), &raw mut data, &raw mut len)), 0);
+        assert_eq!(capi!(load_remote_md(nixl.as_raw().unwrap(), data, len, &raw mut name)), 0);
+    }
 }
 
 /// Reads `remote` into `local` with a request of our own.

@@ -1,10 +1,11 @@
 //! NIXL's calls on one agent, with Rust's types.
 
-use std::ffi::{CStr, CString, c_uint};
+use std::ffi::{CStr, c_uint};
 use std::ptr::null_mut;
 use std::{fmt, io, ptr, slice};
 
 use super::api::*;
+use super::metadata::Metadata;
 use super::place::Place;
 use crate::backend::locked_memory::limit_passed_by;
 use crate::error::{Error, Result};
@@ -135,7 +136,7 @@ impl Agent {
     }
 
     /// The metadata of one registration, or without one, of the agent's connections.
-    pub(super) fn metadata(&self, place: Option<Place>) -> Result<Vec<u8>> {
+    pub(super) fn metadata(&self, place: Option<Place>) -> Result<Metadata> {
         let (list, mut data, mut len) = (self.registration_list(place)?, null_mut(), 0);
         let (api, agent, list) = (self.api, self.handle, list.handle);
         // SAFETY: the objects are live, and NIXL gives `len` bytes from `malloc`.
@@ -144,9 +145,9 @@ impl Agent {
                 api,
                 nixl_capi_get_local_partial_md(agent, list, &mut data, &mut len, null_mut())
             )?;
-            let metadata = slice::from_raw_parts(data.cast::<u8>(), len).to_vec();
+            let metadata = Metadata::from_bytes(slice::from_raw_parts(data.cast(), len));
             libc::free(data);
-            Ok(metadata)
+            metadata.ok_or_else(|| Error::Unsupported("this NIXL's form of metadata".into()))
         }
     }
 
@@ -164,32 +165,30 @@ impl Agent {
         Ok(list)
     }
 
-    /// Adds to what the agent knows of a peer, and gives that peer's name. A failure can make it forget
-    /// all the peer's memory.
+    /// Adds to what the agent knows of a peer. A failure can make it drop all that peer's keys.
     ///
     /// # Safety
     ///
-    /// Some agent made `metadata`.
-    pub(super) unsafe fn load(&self, metadata: &[u8]) -> Result<CString> {
+    /// The connections and keys in `metadata` are some agent's.
+    pub(super) unsafe fn load(&self, metadata: &[u8]) -> Result<()> {
         let (data, len, mut name) = (metadata.as_ptr().cast(), metadata.len(), null_mut());
-        // SAFETY: the caller vouches for the bytes, and NIXL gives a C string from `malloc`.
+        // SAFETY: the caller vouches for the bytes, and NIXL gives the peer's name from `malloc`.
         unsafe {
             call!(self.api, nixl_capi_load_remote_md(self.handle, data, len, &mut name))?;
-            let copy = CStr::from_ptr(name).to_owned();
             libc::free(name.cast());
-            Ok(copy)
         }
+        Ok(())
     }
 
-    /// Whether it has the peer's metadata. NIXL drops that when their connection fails.
-    pub(super) fn knows(&self, peer: &CStr) -> bool {
+    /// Whether it has a table of keys for the peer, even an empty one.
+    pub(super) fn has_keys_of(&self, peer: &CStr) -> bool {
         // SAFETY: the agent is live, and the list is optional.
         let status =
             unsafe { (self.api.nixl_capi_check_remote_md)(self.handle, peer.as_ptr(), null_mut()) };
         status != NIXL_CAPI_ERROR_NOT_FOUND
     }
 
-    /// Drops all that it knows of a peer, and closes their connection. NIXL cannot drop less.
+    /// Drops all that it knows of a peer, and closes their connection.
     ///
     /// # Safety
     ///

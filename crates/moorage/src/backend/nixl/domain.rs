@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::NAME;
+use super::metadata::Metadata;
 use super::place::{Place, kind_and_device};
 use super::shared::{Shared, State};
 use super::wire::Key;
@@ -35,7 +36,7 @@ unsafe impl Domain for NixlDomain {
         let (place, agent_id) = (Place::of(span)?, self.0.address.id);
         // SAFETY: the caller vouches that the span is mapped.
         let (serial, metadata) = self.0.with(|state| unsafe { register(state, place) })?;
-        let key = Key { agent_id, serial, place, metadata: metadata.into() }.to_bytes();
+        let key = Key { agent_id, serial, place, metadata }.to_bytes();
         let (shared, ending) = (self.0.clone(), Ending::default());
         Ok(Box::new(NixlRegistration { shared, place, serial, key, ending }))
     }
@@ -46,7 +47,7 @@ unsafe impl Domain for NixlDomain {
 /// # Safety
 ///
 /// The place is mapped until it is deregistered.
-unsafe fn register(state: &mut State, place: Place) -> Result<(u64, Vec<u8>)> {
+unsafe fn register(state: &mut State, place: Place) -> Result<(u64, Metadata)> {
     if let Some((other, _)) = state.registered.overlapping(place).next() {
         return Err(Error::Unsupported(format!(
             "NIXL finds registrations by address, and this one would overlap that of {} bytes at {:#x}",

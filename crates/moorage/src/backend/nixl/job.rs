@@ -111,7 +111,8 @@ pub(super) struct Job {
     /// Those in flight. A request has one kind of memory on each side, so most jobs have one.
     requests: Vec<Request>,
     failure: Option<Error>,
-    /// Whether a request failed on a connection that still stands. It may then still move bytes.
+    pub(super) has_lost_connection: bool,
+    /// Whether a request was given up while it may still move bytes.
     is_in_doubt: bool,
     pub(super) ticket: Option<Ticket>,
     pub(super) outcome: Arc<Outcome>,
@@ -171,6 +172,7 @@ impl Job {
             staging,
             requests: Vec::new(),
             failure: None,
+            has_lost_connection: false,
             is_in_doubt: false,
             ticket: None,
             outcome: Arc::default(),
@@ -185,41 +187,64 @@ impl Job {
         let mut pairs = mem::take(&mut self.pairs);
         pairs.sort_by_key(kinds);
         for alike in pairs.chunk_by(|a, b| kinds(a) == kinds(b)) {
-            match agent.request(self.direction, alike, peer) {
-                Ok(request) => {
-                    // SAFETY: the promises of this call and of `plan`. The domain does not end the
-                    // registrations of a job.
-                    let status = unsafe { agent.post(&request) };
-                    self.note(agent, peer, request, status);
-                }
-                Err(cause) => self.fail(cause),
-            }
+            let request = match agent.request(self.direction, alike, peer) {
+                Ok(request) => request,
+                Err(cause) => return self.fail(cause),
+            };
+            // SAFETY: the caller's promise.
+            let Err(cause) = (unsafe { self.start(agent, request) }) else { continue };
+            // Some pairs may be under way, and NIXL keeps no track of them. A request ends only after all
+            // before it on its connection, so one that moves the first byte again stands in for them.
+            let [local, remote] =
+                [alike[0].local, alike[0].remote].map(|it| Place { len: 1, ..it });
+            let first_byte = agent.request(self.direction, &[Pair { local, remote }], peer);
+            // SAFETY: the caller's promise.
+            return match first_byte.and_then(|request| unsafe { self.start(agent, request) }) {
+                Ok(()) => self.fail(cause),
+                // The connection has failed, or could not even start the first pair.
+                Err(_) => self.lose_connection(peer, cause),
+            };
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post), and the request is of the job's pairs.
+    unsafe fn start(&mut self, agent: &Agent, request: Request) -> Result<()> {
+        // SAFETY: the promises of `post` and `plan`. The domain does not end the registrations of a job.
+        let status = unsafe { agent.post(&request) };
+        self.keep_or_release(agent, request, status)
     }
 
     pub(super) fn poll(&mut self, agent: &Agent, peer: &CStr) {
         for request in mem::take(&mut self.requests) {
             let status = agent.is_complete(&request);
-            self.note(agent, peer, request, status);
+            // A request on UCX ends in a flush, which fails only once the connection moves nothing more.
+            if let Err(cause) = self.keep_or_release(agent, request, status) {
+                self.lose_connection(peer, cause);
+            }
         }
     }
 
-    fn note(&mut self, agent: &Agent, peer: &CStr, request: Request, status: Result<bool>) {
+    fn keep_or_release(
+        &mut self,
+        agent: &Agent,
+        request: Request,
+        status: Result<bool>,
+    ) -> Result<()> {
         match status {
-            Ok(false) => return self.requests.push(request),
-            Ok(true) => {}
-            Err(cause) if agent.knows(peer) => {
-                self.is_in_doubt = true;
-                self.fail(cause);
-            }
-            // NIXL forgets a peer when their connection fails, after which that moves nothing.
-            Err(Error::Driver { call, code, .. }) => {
-                let detail = format!("the connection to the agent {peer:?} has failed");
-                self.fail(Error::Driver { call, code, detail });
-            }
-            Err(cause) => self.fail(cause),
+            Ok(false) => self.requests.push(request),
+            _ => agent.release(request),
         }
-        agent.release(request);
+        status.map(drop)
+    }
+
+    fn lose_connection(&mut self, peer: &CStr, mut cause: Error) {
+        if let Error::Driver { detail, .. } = &mut cause {
+            *detail = format!("the connection to {peer:?} has failed; {detail}");
+        }
+        self.has_lost_connection = true;
+        self.fail(cause);
     }
 
     /// Gives up on requests about which NIXL can tell no more.

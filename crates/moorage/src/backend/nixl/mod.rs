@@ -36,6 +36,7 @@ mod agent;
 mod api;
 mod domain;
 mod job;
+mod metadata;
 mod peer;
 mod place;
 mod rma;
@@ -64,7 +65,7 @@ pub struct Nixl {
 }
 
 impl Nixl {
-    /// Works on your `nixl_capi_agent_t`, which you created with `name` and have given its backends.
+    /// Works on your `nixl_capi_agent_t`, which has its backends already.
     ///
     /// `owner` is dropped once Moorage is done with the agent. That can be long after this value is
     /// gone, on any thread, and is never if a registration leaks. Moorage does not destroy the agent.
@@ -79,37 +80,30 @@ impl Nixl {
     ///   other `Nixl`.
     /// - It locks itself, with `NIXL_CAPI_THREAD_SYNC_STRICT` or `_RW`, or nothing else uses it until
     ///   `owner` is dropped. NIXL's default is no locking, and Moorage may poll from a thread.
-    /// - Each backend has one worker, as by default. Only then does a failed connection end all
-    ///   transfers with its peer.
+    /// - Its backend for peers is UCX, with one worker as by default. Moorage relies on how that fails.
     /// - What you register yourself does not overlap what [`domain`](Self::domain) does.
-    pub unsafe fn from_raw(
-        agent: *mut c_void,
-        name: &str,
-        owner: impl Send + 'static,
-    ) -> Result<Self> {
+    pub unsafe fn from_raw(agent: *mut c_void, owner: impl Send + 'static) -> Result<Self> {
         if agent.is_null() {
             return Err(Error::invalid("NIXL agent", "it is null"));
         }
-        let name = agent_name(name)?;
         // SAFETY: the contract is the caller's.
-        Self::on(unsafe { Agent::borrowed(agent, Box::new(owner)) }?, name)
+        Self::on(unsafe { Agent::borrowed(agent, Box::new(owner)) }?)
     }
 
     /// Makes an agent that locks itself, with the UCX backend and NIXL's progress thread. It has no
     /// listening thread. NIXL's and UCX's environment variables apply.
-    ///
-    /// No two agents that meet may have the same name.
     pub fn open(name: &str) -> Result<Self> {
-        let name = agent_name(name)?;
-        Self::on(Agent::with_ucx(&name)?, name)
+        let name = CString::new(name).ok().filter(|name| !name.is_empty());
+        let refusal = || Error::invalid("name of a NIXL agent", "it is empty, or has a zero byte");
+        Self::on(Agent::with_ucx(&name.ok_or_else(refusal)?)?)
     }
 
-    fn on(agent: Agent, name: CString) -> Result<Self> {
-        Ok(Self { domain: Arc::new(NixlDomain(Arc::new(Shared::new(agent, name)?))) })
+    fn on(agent: Agent) -> Result<Self> {
+        Ok(Self { domain: Arc::new(NixlDomain(Arc::new(Shared::new(agent)?))) })
     }
 
-    /// The `nixl_capi_agent_t`, for calls of your own within the rules of [`from_raw`](Self::from_raw)
-    /// and [`connect`](Self::connect). It is valid while this value lives.
+    /// The `nixl_capi_agent_t`, for calls of your own within the rules of [`from_raw`](Self::from_raw).
+    /// It is valid while this value lives.
     ///
     /// # Errors
     ///
@@ -135,19 +129,13 @@ impl Nixl {
 
     /// Connects to an agent, which may be this one. It does not wait for the peer's program.
     ///
-    /// Connections to one agent share their keys, and the agent forgets the peer when the last is gone.
-    /// A new one replaces any that has failed, or that was to an earlier agent of the same name.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Busy`] while a connection that it would replace has transfers or [`LoadedKeys`].
+    /// Connections to one agent share their keys, unless one has failed. The agent drops those keys with
+    /// the last of them, but UCX keeps the endpoint, so keep the connection to a peer that you will need
+    /// again. Metadata that you load yourself stays apart from all this.
     ///
     /// # Safety
     ///
-    /// - `address` is, byte for byte, what a peer's [`address`](Self::address) gave.
-    /// - Moorage takes charge of what the agent knows of that peer, and drops what it knew before. So
-    ///   until the connection is gone you neither load nor invalidate that peer's metadata, and you have
-    ///   requests with it only under [`NixlConnection::load`].
+    /// `address` is, byte for byte, what a peer's [`address`](Self::address) gave.
     pub unsafe fn connect(&self, address: &[u8]) -> Result<NixlConnection> {
         // SAFETY: the contract is the caller's.
         unsafe { NixlConnection::new(&self.domain.0, AgentAddress::from_bytes(address)?) }
@@ -158,11 +146,6 @@ impl Nixl {
     pub fn progress(&self) -> Result<()> {
         self.domain.0.progress()
     }
-}
-
-fn agent_name(name: &str) -> Result<CString> {
-    let valid = CString::new(name).ok().filter(|name| !name.is_empty());
-    valid.ok_or_else(|| Error::invalid("NIXL agent's name", "it is empty, or has a zero byte"))
 }
 
 fn no_atomics() -> Error {

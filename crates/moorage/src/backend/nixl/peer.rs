@@ -1,14 +1,20 @@
 //! What the agent knows of one peer, and the jobs on their connection.
 //!
 //! NIXL adds a peer's keys one by one, and finds them by address. It cannot replace or drop one: it can
-//! only forget the whole peer, and not while a request is in flight. So a key over the range of an older
-//! one calls for a *reset*. New jobs queue, those in flight end, and the agent forgets the peer and
-//! connects again. Keys are then loaded again as jobs need them.
+//! only drop them all, and not while a request is in flight. So a key over the range of an older one
+//! calls for a *reset*. New jobs queue, those in flight end, and the agent drops the peer's keys. They
+//! are then loaded again as jobs need them.
+//!
+//! The agent knows the peer under an *alias*. So a reset leaves alone what the agent's owner has loaded
+//! under the peer's own name, and a new connection never meets what a failed one left behind.
 
 use std::collections::VecDeque;
+use std::ffi::{CStr, CString};
+use std::sync::Arc;
 
 use super::agent::Agent;
 use super::job::Job;
+use super::metadata::cut_short;
 use super::place::Places;
 use super::wire::{AgentAddress, Key};
 use crate::error::{Error, Result};
@@ -25,6 +31,8 @@ struct Known {
 #[derive(Debug)]
 pub(super) struct Peer {
     pub(super) address: AgentAddress,
+    /// What requests call it. Our own agent has no alias, and goes by its name.
+    pub(super) alias: Arc<CStr>,
     /// Whether it is our own agent, which always has its own keys.
     is_self: bool,
     /// How many `Link`s name it.
@@ -42,20 +50,28 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    /// `number` makes its alias unique.
+    ///
     /// # Safety
     ///
-    /// The address is an agent's, and no request to a peer of that name is in flight.
+    /// The address is an agent's.
     pub(super) unsafe fn connect(
         agent: &Agent,
         address: AgentAddress,
+        number: u64,
         is_self: bool,
     ) -> Result<Self> {
+        let mut alias = address.metadata.name.clone();
         if !is_self {
+            let text = format!("{}/moorage-{number}", alias.to_string_lossy());
+            alias =
+                CString::new(text).map_err(|cause| Error::invalid("NIXL address", cause))?.into();
             // SAFETY: the caller's promise.
-            unsafe { connect_afresh(agent, &address) }?;
+            unsafe { agent.load(&address.metadata.under(&alias)) }?;
         }
         Ok(Self {
             address,
+            alias,
             is_self,
             links: 0,
             holds: 0,
@@ -72,7 +88,7 @@ impl Peer {
         let is_unused = self.links == 0 && !self.has_jobs();
         if is_unused && !self.is_self {
             // SAFETY: we have no job, and the caller's own requests need a hold, which has a link.
-            unsafe { agent.forget(&self.address.name) };
+            unsafe { agent.forget(&self.alias) };
         }
         is_unused
     }
@@ -87,16 +103,13 @@ impl Peer {
         jobs.any(|job| job.registrations.contains(&serial) || is_in_key(job))
     }
 
-    /// Fails if the connection has.
-    pub(super) fn check(&mut self, agent: &Agent) -> Result<()> {
-        if self.failure.is_none() && !self.is_self && !agent.knows(&self.address.name) {
-            self.failure = Some(self.unavailable("their connection has failed"));
-        }
+    /// Fails if the connection is known to have.
+    pub(super) fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn unavailable(&self, cause: impl std::fmt::Display) -> Error {
-        let name = format!("the NIXL agent {:?}", self.address.name);
+        let name = format!("the NIXL agent {:?}", self.address.metadata.name);
         Error::Unavailable { name, reason: format!("{cause}; `connect` tries again") }
     }
 
@@ -112,8 +125,17 @@ impl Peer {
     }
 
     fn poll_in_flight(&mut self, work: &mut Work<'_>) {
-        self.in_flight.iter_mut().for_each(|job| job.poll(work.agent, &self.address.name));
-        work.ended.extend(self.in_flight.extract_if(.., |job| !job.is_in_flight()));
+        for mut job in std::mem::take(&mut self.in_flight) {
+            job.poll(work.agent, &self.alias);
+            self.keep_or_end(work, job);
+        }
+    }
+
+    fn keep_or_end(&mut self, work: &mut Work<'_>, job: Job) {
+        if job.has_lost_connection && self.failure.is_none() {
+            self.failure = Some(self.unavailable("the connection has failed"));
+        }
+        if job.is_in_flight() { &mut self.in_flight } else { &mut *work.ended }.push(job);
     }
 
     fn start_queued(&mut self, work: &mut Work<'_>) {
@@ -121,16 +143,16 @@ impl Peer {
             match self.load(work, &job.keys) {
                 Ok(false) => return self.queued.push_front(job),
                 // SAFETY: the keys are loaded, and no reset happens while a job is in flight.
-                Ok(true) => unsafe { job.post(work.agent, &self.address.name) },
+                Ok(true) => unsafe { job.post(work.agent, &self.alias) },
                 Err(cause) => job.fail(cause),
             }
-            if job.is_in_flight() { &mut self.in_flight } else { &mut *work.ended }.push(job);
+            self.keep_or_end(work, job);
         }
     }
 
     /// Gives the agent the keys that it lacks, or returns `false` while a reset has to wait.
     pub(super) fn load(&mut self, work: &mut Work<'_>, keys: &[Key]) -> Result<bool> {
-        self.check(work.agent)?;
+        self.check()?;
         if self.is_self {
             let is_live = |key: &Key| work.registered.0.get(&key.place) == Some(&key.serial);
             return keys.iter().find(|key| !is_live(key)).map_or(Ok(true), |key| Err(stale(key)));
@@ -141,7 +163,7 @@ impl Peer {
         }
         // If the peer has died, its jobs must find out first: a failed load leaves them in doubt.
         self.poll_in_flight(work);
-        self.check(work.agent)?;
+        self.check()?;
         if self.needs_reset && (self.holds > 0 || !self.in_flight.is_empty()) {
             return Ok(false);
         }
@@ -189,19 +211,38 @@ impl Peer {
     /// Resets first if that is needed, which nothing may be keeping off.
     fn load_missing(&mut self, agent: &Agent, keys: &[Key]) -> Result<()> {
         if self.needs_reset {
-            // SAFETY: `connect` was promised the address, and there is no job in flight and no hold.
-            unsafe { connect_afresh(agent, &self.address) }?;
+            // SAFETY: there is no job in flight, and no hold.
+            unsafe { self.drop_keys(agent) }?;
             self.known.0.values_mut().for_each(|known| known.is_loaded = false);
             self.needs_reset = false;
         }
         for key in keys {
             if let Some(known) = self.known.0.get_mut(&key.place).filter(|it| !it.is_loaded) {
                 // SAFETY: a key comes through an unsafe call, whose caller vouches for it.
-                unsafe { agent.load(&key.metadata) }?;
+                unsafe { agent.load(&key.metadata.under(&self.alias)) }?;
                 known.is_loaded = true;
             }
         }
         Ok(())
+    }
+
+    /// NIXL's own call for this also closes the connection. UCX keeps a closed endpoint and its socket on
+    /// both sides for as long as their agents live, so each reset would leak those.
+    ///
+    /// # Safety
+    ///
+    /// No request to the peer is in flight.
+    unsafe fn drop_keys(&self, agent: &Agent) -> Result<()> {
+        // SAFETY: the caller's promise. This metadata has no connections and no keys.
+        let _refused = unsafe { agent.load(&cut_short(&self.alias)) };
+        if !agent.has_keys_of(&self.alias) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise, and that of `connect`.
+        unsafe {
+            agent.forget(&self.alias);
+            agent.load(&self.address.metadata.under(&self.alias))
+        }
     }
 }
 
@@ -211,24 +252,6 @@ pub(super) struct Work<'a> {
     pub(super) registered: &'a Places<u64>,
     /// Where it puts jobs that have ended.
     pub(super) ended: &'a mut Vec<Job>,
-}
-
-/// Leaves the agent with a connection to `address`, and none of that peer's keys.
-///
-/// # Safety
-///
-/// As for [`Peer::connect`].
-unsafe fn connect_afresh(agent: &Agent, address: &AgentAddress) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let name = unsafe {
-        agent.forget(&address.name);
-        agent.load(&address.metadata)
-    }?;
-    if name == address.name {
-        return Ok(());
-    }
-    let reason = format!("its agent is named {name:?}, but `from_raw` was told {:?}", address.name);
-    Err(Error::invalid("NIXL address", reason))
 }
 
 fn stale(key: &Key) -> Error {

@@ -22,16 +22,17 @@ struct Link {
     shared: Arc<Shared>,
     /// Its number in the state's peers.
     peer: u64,
-    address: AgentAddress,
+    agent_id: u64,
+    alias: Arc<CStr>,
 }
 
 impl Link {
     fn read_key(&self, bytes: &[u8]) -> Result<Key> {
         let key = Key::from_bytes(bytes)?;
-        if key.agent_id == self.address.id {
+        if key.agent_id == self.agent_id {
             return Ok(key);
         }
-        let reason = format!("it is not from this connection's agent, {:?}", self.address.name);
+        let reason = format!("it is from {:?}, not this connection's agent", key.metadata.name);
         Err(Error::invalid("NIXL key", reason))
     }
 
@@ -48,7 +49,7 @@ impl Link {
         ticket: &mut Option<Ticket>,
     ) -> Result<Arc<Outcome>> {
         self.shared.with(|state| {
-            let (peer, mut work) = state.peer(self.peer)?;
+            let (peer, mut work) = state.peer(self.peer);
             // SAFETY: the caller's promise.
             let mut job =
                 unsafe { Job::plan(work.agent, work.registered, direction, keys, ranges) }?;
@@ -63,7 +64,7 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         let _ = self.shared.with(|state| {
-            let (peer, work) = state.peer(self.peer)?;
+            let (peer, work) = state.peer(self.peer);
             peer.links -= 1;
             if peer.close_if_unused(work.agent) {
                 state.peers.remove(&self.peer);
@@ -88,25 +89,19 @@ impl NixlConnection {
     ///
     /// As for [`Nixl::connect`](super::Nixl::connect).
     pub(super) unsafe fn new(shared: &Arc<Shared>, address: AgentAddress) -> Result<Self> {
-        let is_self = address.id == shared.address.id;
-        if !is_self && address.name == shared.address.name {
-            let reason = format!("its agent and ours are both named {:?}", address.name);
-            return Err(Error::invalid("NIXL address", reason));
-        }
-        // SAFETY: the caller's promise.
-        let peer = shared.with(|state| unsafe { state.connect(address.clone(), is_self) })?;
-        Ok(Self(Arc::new(Link { shared: shared.clone(), peer, address })))
-    }
-
-    /// The name of the peer's agent, for requests and notifications of your own.
-    pub fn peer_name(&self) -> &CStr {
-        &self.0.address.name
+        let agent_id = address.id;
+        shared.with(|state| {
+            // SAFETY: the caller's promise.
+            let peer = unsafe { state.link(address, agent_id == shared.address.id) }?;
+            let alias = state.peer(peer).0.alias.clone();
+            Ok(Self(Arc::new(Link { shared: shared.clone(), peer, agent_id, alias })))
+        })
     }
 
     /// Gives the agent the keys of `descriptors`, for requests of your own. Those of a list are its
     /// [`groups`](ListDescriptor::groups).
     ///
-    /// In a request, host and pinned memory is `DRAM` with the device id 0, and GPU memory is `VRAM`
+    /// In a request, the peer is [`LoadedKeys::peer_name`]. Host and pinned memory is `DRAM` with the device id 0, and GPU memory is `VRAM`
     /// with the [device](crate::MemoryType::device) of the descriptor's memory type.
     ///
     /// # Errors
@@ -124,7 +119,7 @@ impl NixlConnection {
         let keys = keys.collect::<Result<Vec<_>>>()?;
         let is_loaded = Deadline::after(timeout).poll(|| {
             link.shared.with(|state| {
-                let (peer, mut work) = state.peer(link.peer)?;
+                let (peer, mut work) = state.peer(link.peer);
                 let is_loaded = peer.load(&mut work, &keys)?;
                 peer.holds += usize::from(is_loaded);
                 Ok(is_loaded)
@@ -157,9 +152,22 @@ impl NixlConnection {
 #[must_use = "the agent may forget the keys once this is dropped"]
 pub struct LoadedKeys(Arc<Link>);
 
+impl LoadedKeys {
+    /// The name under which the agent has the keys, which is not the one that the peer gave itself.
+    ///
+    /// Use it only to make requests. A notification apart from a request needs the peer's own name,
+    /// and metadata that you have loaded.
+    pub fn peer_name(&self) -> &CStr {
+        &self.0.alias
+    }
+}
+
 impl Drop for LoadedKeys {
     fn drop(&mut self) {
-        let _ = self.0.shared.with(|state| state.peer(self.0.peer).map(|(it, _)| it.holds -= 1));
+        let _ = self.0.shared.with(|state| {
+            state.peer(self.0.peer).0.holds -= 1;
+            Ok(())
+        });
     }
 }
 

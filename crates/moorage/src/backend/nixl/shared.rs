@@ -1,7 +1,6 @@
 //! The lock around an agent, the state behind it, and the thread that polls for those who do not.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::hash::{BuildHasher, RandomState};
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
@@ -35,7 +34,7 @@ pub(super) struct State {
     pub(super) agent: Agent,
     /// The serial of each live registration.
     pub(super) registered: Places<u64>,
-    /// By a number that is never used again. No two have the same name.
+    /// By a number that is never used again.
     pub(super) peers: BTreeMap<u64, Peer>,
     /// Empty whenever the lock is free.
     ended: Vec<Job>,
@@ -44,9 +43,9 @@ pub(super) struct State {
 }
 
 impl Shared {
-    pub(super) fn new(agent: Agent, name: CString) -> Result<Self> {
+    pub(super) fn new(agent: Agent) -> Result<Self> {
         let id = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
-        let address = AgentAddress { id, name, metadata: agent.metadata(None)? };
+        let address = AgentAddress { id, metadata: agent.metadata(None)? };
         let state = State {
             agent,
             registered: Places::new(),
@@ -140,35 +139,30 @@ impl State {
         });
     }
 
-    pub(super) fn peer(&mut self, number: u64) -> Result<(&mut Peer, Work<'_>)> {
+    pub(super) fn peer(&mut self, number: u64) -> (&mut Peer, Work<'_>) {
         let Self { agent, registered, peers, ended, .. } = self;
-        let replaced = || Error::invalid("NIXL connection", "a later `connect` has replaced it");
-        Ok((peers.get_mut(&number).ok_or_else(replaced)?, Work { agent, registered, ended }))
+        let peer = peers.get_mut(&number).expect("a peer stays while it has a link");
+        (peer, Work { agent, registered, ended })
     }
 
-    /// Finds or makes the peer at `address`, adds a link to it, and gives its number.
+    /// Finds a healthy peer at `address` or makes one, adds a link to it, and gives its number.
     ///
     /// # Safety
     ///
-    /// As for [`Nixl::connect`](super::Nixl::connect).
-    pub(super) unsafe fn connect(&mut self, address: AgentAddress, is_self: bool) -> Result<u64> {
-        self.advance();
-        let namesake = self.peers.iter_mut().find(|(_, peer)| peer.address.name == address.name);
-        if let Some((&number, peer)) = namesake {
-            if peer.address.id == address.id && peer.check(&self.agent).is_ok() {
-                peer.links += 1;
-                return Ok(number);
+    /// The address is an agent's.
+    pub(super) unsafe fn link(&mut self, address: AgentAddress, is_self: bool) -> Result<u64> {
+        let is_usable = |peer: &Peer| peer.address.id == address.id && peer.check().is_ok();
+        let number = match self.peers.iter().find(|(_, peer)| is_usable(peer)) {
+            Some((&number, _)) => number,
+            None => {
+                let number = self.next_number();
+                // SAFETY: the caller's promise.
+                let peer = unsafe { Peer::connect(&self.agent, address, number, is_self) }?;
+                self.peers.insert(number, peer);
+                number
             }
-            if peer.has_jobs() || peer.holds > 0 {
-                return Err(Error::Busy("transfers with an earlier NIXL agent of that name"));
-            }
-            self.peers.remove(&number);
-        }
-        // SAFETY: we have no job with a peer of that name, and the caller vouches for the rest.
-        let mut peer = unsafe { Peer::connect(&self.agent, address, is_self) }?;
-        peer.links = 1;
-        let number = self.next_number();
-        self.peers.insert(number, peer);
+        };
+        self.peer(number).0.links += 1;
         Ok(number)
     }
 }

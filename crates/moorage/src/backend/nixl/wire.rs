@@ -1,17 +1,15 @@
 //! What agents tell each other: an address once, and a key for each registration.
 //!
-//! Both end in NIXL's own metadata, and start with what the C API cannot read out of that. Numbers
+//! Both end in NIXL's own metadata, and start with what is not in that, or not where we read. Numbers
 //! are little-endian. The last byte of a tag is the version.
 //!
 //! | Form | Fields, with their bytes |
 //! |---|---|
-//! | Address | `NXA\x01`, agent id (8), name (up to a zero), connection metadata |
+//! | Address | `NXA\x01`, agent id (8), metadata of its connections |
 //! | Key | `NXK\x01`, agent id (8), serial (8), type (4), device (4), start (8), length (8), metadata |
 
-use std::ffi::{CStr, CString};
-use std::sync::Arc;
-
 use super::api::{NIXL_CAPI_MEM_DRAM, NIXL_CAPI_MEM_VRAM};
+use super::metadata::Metadata;
 use super::place::Place;
 use crate::error::{Error, Result};
 
@@ -23,24 +21,20 @@ const KEY_TAG: &[u8] = b"NXK\x01";
 pub(super) struct AgentAddress {
     /// Tells it from an earlier agent of the same name.
     pub(super) id: u64,
-    pub(super) name: CString,
     /// Its connections, and none of its memory.
-    pub(super) metadata: Vec<u8>,
+    pub(super) metadata: Metadata,
 }
 
 impl AgentAddress {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
-        let name = self.name.as_bytes_with_nul();
-        [ADDRESS_TAG, &self.id.to_le_bytes(), name, &self.metadata].concat()
+        [ADDRESS_TAG, &self.id.to_le_bytes(), &self.metadata.to_bytes()].concat()
     }
 
     pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let read = || {
             let rest = &mut bytes.strip_prefix(ADDRESS_TAG)?;
             let id = u64::from_le_bytes(field(rest)?);
-            let name = CStr::from_bytes_until_nul(rest).ok()?;
-            let metadata = rest[name.count_bytes() + 1..].to_vec();
-            (!metadata.is_empty()).then(|| Self { id, name: name.into(), metadata })
+            Some(Self { id, metadata: Metadata::from_bytes(rest)? })
         };
         read().ok_or_else(|| Error::invalid("NIXL address", "`Nixl::address` did not make it"))
     }
@@ -55,7 +49,7 @@ pub(super) struct Key {
     pub(super) serial: u64,
     pub(super) place: Place,
     /// NIXL's partial metadata for this registration alone.
-    pub(super) metadata: Arc<[u8]>,
+    pub(super) metadata: Metadata,
 }
 
 impl Key {
@@ -69,7 +63,7 @@ impl Key {
             &device.to_le_bytes(),
             &(start as u64).to_le_bytes(),
             &(len as u64).to_le_bytes(),
-            &self.metadata,
+            &self.metadata.to_bytes(),
         ]
         .concat()
     }
@@ -83,8 +77,8 @@ impl Key {
             let is_range = len > 0 && usize::try_from(start.checked_add(len)?).is_ok();
             let is_known = matches!(kind, NIXL_CAPI_MEM_DRAM | NIXL_CAPI_MEM_VRAM);
             let place = Place { kind, device, start: start as usize, len: len as usize };
-            let is_whole = is_range && is_known && !rest.is_empty();
-            is_whole.then(|| Self { agent_id, serial, place, metadata: (*rest).into() })
+            let metadata = Metadata::from_bytes(rest)?;
+            (is_range && is_known).then_some(Self { agent_id, serial, place, metadata })
         };
         read().ok_or_else(|| Error::invalid("NIXL key", "`Nixl::domain` did not make it"))
     }
@@ -109,13 +103,19 @@ fn field<const LEN: usize>(rest: &mut &[u8]) -> Option<[u8; LEN]> {
 mod tests {
     use super::*;
 
+    fn with_metadata(head: &[u8]) -> Vec<u8> {
+        [head, b"nixlSerDes|Agent", &6_usize.to_ne_bytes(), b"decode|m"].concat()
+    }
+
     #[test]
     fn a_key_keeps_its_form_and_a_short_one_is_refused() {
-        let bytes = b"NXK\x01\x07\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x02\0\0\0\
-                      \0\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0m";
-        let key = Key::from_bytes(bytes).unwrap();
+        let bytes = with_metadata(
+            b"NXK\x01\x07\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x02\0\0\0\
+              \0\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0",
+        );
+        let key = Key::from_bytes(&bytes).unwrap();
         let place = Place { kind: NIXL_CAPI_MEM_VRAM, device: 2, start: 4096, len: 64 };
-        assert_eq!((key.agent_id, key.serial, key.place, &*key.metadata), (7, 9, place, &b"m"[..]));
+        assert_eq!((key.agent_id, key.serial, key.place), (7, 9, place));
         assert_eq!(key.to_bytes(), bytes);
         assert!((0..bytes.len()).all(|len| Key::from_bytes(&bytes[..len]).is_err()));
         assert!(key.part(4097, 63).is_ok());
@@ -124,9 +124,9 @@ mod tests {
 
     #[test]
     fn an_address_keeps_its_form_and_a_short_one_is_refused() {
-        let bytes = b"NXA\x01\x07\0\0\0\0\0\0\0decode\0m";
-        let address = AgentAddress::from_bytes(bytes).unwrap();
-        assert_eq!((address.id, &*address.name, &*address.metadata), (7, c"decode", &b"m"[..]));
+        let bytes = with_metadata(b"NXA\x01\x07\0\0\0\0\0\0\0");
+        let address = AgentAddress::from_bytes(&bytes).unwrap();
+        assert_eq!((address.id, &*address.metadata.name), (7, c"decode"));
         assert_eq!(address.to_bytes(), bytes);
         assert!((0..bytes.len()).all(|len| AgentAddress::from_bytes(&bytes[..len]).is_err()));
     }
