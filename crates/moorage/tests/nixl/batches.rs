@@ -61,7 +61,7 @@ fn blocks_arrive_after_growth_trim_and_regrowth_over_tcp() {
 
 #[test]
 #[ignore = "needs NIXL"]
-fn blocks_arrive_after_growth_trim_and_regrowth_over_shared_memory() {
+fn blocks_arrive_after_growth_trim_and_regrowth_with_shared_memory_allowed() {
     blocks_arrive_after_growth_trim_and_regrowth(SHM);
 }
 

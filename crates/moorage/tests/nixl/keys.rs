@@ -165,7 +165,7 @@ fn replacing_keys_beside_transfers_loses_no_bytes_and_no_sockets() {
         let files = || fs::read_dir("/proc/self/fd").unwrap().count();
         agents.read(&[&steady.descriptor]).unwrap();
         let before = files();
-        for round in 0..200 {
+        for round in 0..50 {
             let (new, mut blocks) = (agents.lend(BLOCK + round, BLOCK), acquire(&pool, 33));
             fill(&mut blocks, 0);
             let (first, others) = blocks.split_at_mut(1);

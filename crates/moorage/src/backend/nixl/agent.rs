@@ -11,7 +11,7 @@ use crate::backend::locked_memory::limit_passed_by;
 use crate::error::{Error, Result};
 use crate::region::Direction;
 
-/// The longest that NIXL's progress thread sleeps if no event wakes it. With NIXL's default, 0, it spins.
+/// How long NIXL's progress thread sleeps if no event wakes it. With the default, 0, it spins.
 const PROGRESS_DELAY_MICROSECONDS: u64 = 10_000;
 
 /// An object of NIXL's, with the function that frees it.
@@ -198,7 +198,7 @@ impl Agent {
         unsafe { (self.api.nixl_capi_invalidate_remote_md)(self.handle, peer.as_ptr()) };
     }
 
-    /// Makes a request, and starts nothing. There is a pair, and all have the same two kinds of memory.
+    /// Makes a request, and starts nothing. `pairs` is not empty, and has one kind on each side.
     pub(super) fn request(&self, way: Direction, pairs: &[Pair], peer: &CStr) -> Result<Request> {
         let local = self.transfer_list(pairs[0].local.kind, pairs.iter().map(|it| it.local))?;
         let remote = self.transfer_list(pairs[0].remote.kind, pairs.iter().map(|it| it.remote))?;
@@ -242,7 +242,7 @@ impl Agent {
     ///
     /// # Safety
     ///
-    /// It is this agent's. Until it ends, NIXL may touch its places, and they stay registered and loaded.
+    /// It is this agent's. Until it ends, its places stay registered, loaded and free for its use.
     pub(super) unsafe fn post(&self, request: &Request) -> Result<bool> {
         // SAFETY: the caller's promise.
         unsafe { call!(self.api, nixl_capi_post_xfer_req(self.handle, request.0, null_mut())) }

@@ -193,8 +193,8 @@ impl Job {
             };
             // SAFETY: the caller's promise.
             let Err(cause) = (unsafe { self.start(agent, request) }) else { continue };
-            // Some pairs may be under way, and NIXL keeps no track of them. A request ends only after all
-            // before it on its connection, so one that moves the first byte again stands in for them.
+            // Some pairs may be under way, and NIXL keeps no track of them. A request ends only after
+            // all before it on its connection, so one for the first byte stands in for them.
             let [local, remote] =
                 [alike[0].local, alike[0].remote].map(|it| Place { len: 1, ..it });
             let first_byte = agent.request(self.direction, &[Pair { local, remote }], peer);

@@ -70,9 +70,10 @@ impl Nixl {
     /// `owner` is dropped once Moorage is done with the agent. That can be long after this value is
     /// gone, on any thread, and is never if a registration leaks. Moorage does not destroy the agent.
     ///
-    /// The handle comes from `nixl_capi_create_configured_agent`. In NIXL 1.5 it points to a struct whose
-    /// only member is a `nixlAgent*`, so C++ can pass the address of such a pointer, though NIXL does
-    /// not promise that. The `Agent` of `nixl-sys` 1.5 keeps its handle private and cannot be used.
+    /// The handle comes from `nixl_capi_create_configured_agent`. In NIXL 1.5 it points to a
+    /// struct whose only member is a `nixlAgent*`, so C++ can pass the address of such a pointer,
+    /// though NIXL does not promise that. The `Agent` of `nixl-sys` 1.5 keeps its handle private,
+    /// and cannot be used.
     ///
     /// # Safety
     ///

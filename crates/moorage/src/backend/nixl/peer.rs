@@ -103,7 +103,7 @@ impl Peer {
         jobs.any(|job| job.registrations.contains(&serial) || is_in_key(job))
     }
 
-    /// Fails if the connection is known to have.
+    /// Gives the connection's failure, if it is known to have had one.
     pub(super) fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
@@ -208,7 +208,7 @@ impl Peer {
         keys.iter().find(|key| !is_known(&self.known, key)).map_or(Ok(()), |key| Err(stale(key)))
     }
 
-    /// Resets first if that is needed, which nothing may be keeping off.
+    /// Resets first if that is needed. The caller has seen that no job or hold is in the way.
     fn load_missing(&mut self, agent: &Agent, keys: &[Key]) -> Result<()> {
         if self.needs_reset {
             // SAFETY: there is no job in flight, and no hold.
@@ -226,8 +226,8 @@ impl Peer {
         Ok(())
     }
 
-    /// NIXL's own call for this also closes the connection. UCX keeps a closed endpoint and its socket on
-    /// both sides for as long as their agents live, so each reset would leak those.
+    /// NIXL's own call for this also closes the connection. UCX keeps a closed endpoint and its
+    /// socket on both sides while their agents live, so each reset would leak those.
     ///
     /// # Safety
     ///

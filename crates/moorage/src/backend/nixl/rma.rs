@@ -101,8 +101,9 @@ impl NixlConnection {
     /// Gives the agent the keys of `descriptors`, for requests of your own. Those of a list are its
     /// [`groups`](ListDescriptor::groups).
     ///
-    /// In a request, the peer is [`LoadedKeys::peer_name`]. Host and pinned memory is `DRAM` with the device id 0, and GPU memory is `VRAM`
-    /// with the [device](crate::MemoryType::device) of the descriptor's memory type.
+    /// In a request, the peer is [`LoadedKeys::peer_name`]. Host and pinned memory is `DRAM` with
+    /// the device id 0. GPU memory is `VRAM` with the [device](crate::MemoryType::device) of the
+    /// descriptor's memory type.
     ///
     /// # Errors
     ///

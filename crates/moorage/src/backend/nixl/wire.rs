@@ -1,6 +1,6 @@
 //! What agents tell each other: an address once, and a key for each registration.
 //!
-//! Both end in NIXL's own metadata, and start with what is not in that, or not where we read. Numbers
+//! Both are a head of ours, and then NIXL's own metadata. The numbers in the head
 //! are little-endian. The last byte of a tag is the version.
 //!
 //! | Form | Fields, with their bytes |
