@@ -47,12 +47,23 @@ static STARTED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static LAST_ERROR: Cell<Status> = const { Cell::new(SUCCESS) };
+    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a stream's callback, which may not call the driver.
+pub(crate) fn as_callback(callback: impl FnOnce()) {
+    IS_IN_CALLBACK.set(true);
+    callback();
+    IS_IN_CALLBACK.set(false);
 }
 
 pub(crate) fn enter(name: &'static str, body: impl FnOnce() -> Outcome) -> Status {
     static PROCESS: OnceLock<u32> = OnceLock::new();
     if *PROCESS.get_or_init(std::process::id) != std::process::id() {
         crash(format!("{name} was called in the child of a fork"));
+    }
+    if IS_IN_CALLBACK.get() {
+        crash(format!("{name} was called from a stream's callback"));
     }
     let outcome = control::count(name).and_then(|()| {
         require(!SETTINGS.stub, STUB_LIBRARY)?;

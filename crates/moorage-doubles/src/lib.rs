@@ -7,6 +7,8 @@
 //! touches it. A call that breaks a driver's rule gets that driver's status. Where a driver would
 //! crash or corrupt memory instead, the double says why and aborts the process.
 //!
+//! A stream's callback may not call the driver. The copies of a batch run last first.
+//!
 //! Mapped memory is freed only once its handles, its mappings and its exported files are gone.
 //!
 //! Captures fork and join through events, and a launch runs nodes that race in the wrong order. A HIP

@@ -8,7 +8,7 @@ use moorage::stream::{Event, Queue};
 
 use crate::capture::Branch;
 use crate::context::{context_of, gpu_of, is_green};
-use crate::entry::{Out, entries};
+use crate::entry::{Out, as_callback, entries};
 use crate::graph::Footprint;
 use crate::settings::{is_cuda, is_hip_5};
 use crate::state::{SIM, State, lock, state, thread_id};
@@ -242,7 +242,20 @@ entries! {
     ) {
         let function = function.ok_or(INVALID_VALUE)?;
         // SAFETY: the caller's function takes that word.
-        state().enqueue(handle, move || unsafe { function(data) })
+        state().enqueue(handle, move || as_callback(|| unsafe { function(data) }))
+    }
+
+    fn cuStreamAddCallback | hipStreamAddCallback(
+        handle: usize,
+        function: Option<unsafe extern "C" fn(usize, Status, usize)>,
+        data: usize,
+        flags: u32,
+    ) {
+        let function = function.filter(|_| flags == 0).ok_or(INVALID_VALUE)?;
+        let mut state = state();
+        state.line(handle)?.refuse_if_capturing(CAPTURE_UNSUPPORTED)?;
+        // SAFETY: the caller's function takes those words.
+        state.enqueue(handle, move || as_callback(|| unsafe { function(handle, SUCCESS, data) }))
     }
 }
 

@@ -6,9 +6,9 @@ use moorage::Address;
 
 use crate::context::gpu_of;
 use crate::device::gpu_numbered;
-use crate::entry::entries;
+use crate::entry::{Out, entries};
 use crate::graph::Footprint;
-use crate::settings::is_cuda;
+use crate::settings::{SETTINGS, is_cuda};
 use crate::state::{State, state};
 use crate::status::*;
 use crate::stream::synchronize;
@@ -121,6 +121,45 @@ unsafe fn copy_between(
     if blocks { synchronize(stream) } else { Ok(()) }
 }
 
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+struct CopyAttributes {
+    source_order: u32,
+    _hints: [u32; 4],
+    _flags: u32,
+}
+
+const IN_STREAM_ORDER: u32 = 1;
+
+/// Enqueues the copies last first, since a driver may run them in any order.
+///
+/// # Safety
+///
+/// Each list has `count` items, and each copy is as [`copy`] needs.
+unsafe fn copy_batch(
+    lists: [*const usize; 3],
+    count: usize,
+    attributes: (Option<&CopyAttributes>, Option<&usize>, usize),
+    stream: usize,
+) -> Outcome {
+    let (Some(attributes), Some(0), 1) = attributes else { return Err(INVALID_VALUE) };
+    require(count > 0 && lists.iter().all(|list| !list.is_null()), INVALID_VALUE)?;
+    if attributes.source_order != IN_STREAM_ORDER {
+        crash("a batched copy may read its sources before the stream has written them");
+    }
+    let mut locked = state();
+    let line = locked.line(stream)?;
+    require(!line.is_legacy(), INVALID_VALUE)?;
+    // Unlike other refusals, this one leaves the capture intact.
+    require(line.capture.is_none(), CAPTURE_UNSUPPORTED)?;
+    drop(locked);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let [targets, sources, lens] = lists.map(|list| std::slice::from_raw_parts(list, count));
+        (0..count).rev().try_for_each(|it| copy(targets[it], sources[it], lens[it], stream))
+    }
+}
+
 entries! {
     fn cuMemsetD8Async(start: usize, value: u8, len: usize, stream: usize) {
         fill(start, value, len, stream)
@@ -151,6 +190,25 @@ entries! {
     ) {
         // SAFETY: the caller passes valid ranges.
         unsafe { copy(to, from, len, 0) }.and_then(|()| synchronize(0))
+    }
+
+    fn cuMemcpyBatchAsync(
+        targets: *const usize,
+        sources: *const usize,
+        lens: *const usize,
+        count: usize,
+        attributes: Option<&CopyAttributes>,
+        first_copies: Option<&usize>,
+        attribute_count: usize,
+        failed: Out<usize>,
+        stream: usize,
+    ) {
+        // An older driver lacks the symbol, which one library cannot play.
+        require(SETTINGS.version >= (12, 8), NOT_SUPPORTED)?;
+        failed.offer(usize::MAX);
+        let attributes = (attributes, first_copies, attribute_count);
+        // SAFETY: the caller passes valid lists of valid ranges.
+        unsafe { copy_batch([targets, sources, lens], count, attributes, stream) }
     }
 
     fn cuMemcpyPeerAsync(

@@ -13,6 +13,7 @@ mod registered;
 mod sharing;
 mod sleep;
 mod streams;
+mod waking;
 
 use anyhow::{Context, Result};
 
@@ -30,6 +31,9 @@ const CHECKS: &[(&str, Check)] = &[
     ("stream-green", streams::green),
     ("copy-pinned", streams::pinned_copy),
     ("copy-upload", streams::upload),
+    ("copy-batch", streams::batched_copy),
+    ("wake-task", waking::task),
+    ("wake-beside", waking::beside_other_streams),
     ("flush", streams::flush),
     ("graph-earlier-work", graphs::earlier_work),
     ("graph-temporaries", graphs::temporaries),

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use moorage::{Error, Kind, Stream};
+use moorage::pool::BlockPool;
+use moorage::{Buffer, Error, Kind, Stream};
 
 use crate::MIB;
 use crate::machine::{Machine, Skipped, Sort, expect};
@@ -101,6 +102,40 @@ pub(crate) fn pinned_copy(machine: &Machine) -> Result<String> {
     drop(stall);
     expect(&to, 7, &stream)?;
     Ok("a copy between pinned buffers does not block".into())
+}
+
+/// Offloads a request's blocks, of which no two are neighbours, while their fills are still queued.
+pub(crate) fn batched_copy(machine: &Machine) -> Result<String> {
+    const BLOCKS: usize = 1024;
+    let scattered = |kind| -> Result<Vec<Buffer>> {
+        let pool = BlockPool::builder(machine.gpu.source(kind)?, 64 << 10).build()?;
+        let mut all = (0..2 * BLOCKS).map(|_| pool.acquire()).collect::<Result<Vec<_>, _>>()?;
+        all.sort_by_key(Buffer::address);
+        Ok(all.into_iter().step_by(2).collect())
+    };
+    let (mut blocks, mut pinned) = (scattered(Kind::Device)?, scattered(Kind::Pinned)?);
+    // SAFETY: it is a default stream.
+    let (stream, legacy) = (machine.gpu.stream()?, unsafe { machine.gpu.foreign_stream(0) }?);
+    for (stream, first) in [(&stream, 1), (&legacy, 2)] {
+        let values = || (first..=255).cycle();
+        blocks.iter_mut().zip(values()).try_for_each(|(block, value)| block.fill(value, stream))?;
+        Buffer::copy_batch(&mut pinned, &blocks, stream)?;
+        pinned.iter().zip(values()).try_for_each(|(block, value)| expect(block, value, stream))?;
+    }
+    let stall = machine.driver.stall(&stream)?;
+    blocks[0].fill(0, &stream)?;
+    Buffer::copy_batch(&mut pinned[..8], &blocks[..8], &stream)?;
+    ensure!(matches!(pinned[0].try_as_slice(), Err(Error::Busy(_))), "it blocked, or ran early");
+    drop(stall);
+    expect(&pinned[0], 0, &stream)?;
+
+    let start = Instant::now();
+    Buffer::copy_batch(&mut pinned, &blocks, &stream)?;
+    stream.synchronize()?;
+    let (batched, start) = (start.elapsed(), Instant::now());
+    pinned.iter_mut().zip(&blocks).try_for_each(|(to, from)| to.copy_from(from, &stream))?;
+    stream.synchronize()?;
+    Ok(format!("{BLOCKS} blocks take {batched:.1?} as a batch, and {:.1?} singly", start.elapsed()))
 }
 
 pub(crate) fn upload(machine: &Machine) -> Result<String> {

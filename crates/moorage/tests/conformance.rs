@@ -96,7 +96,7 @@ fn every_kind_of_simulated_stream_conforms() {
         });
         assert_eq!(sim.violations(), [""; 0]);
     }
-    assert_eq!((report.passed(), report.failed()), (36, 0), "{report}");
+    assert_eq!((report.passed(), report.failed()), (48, 0), "{report}");
 }
 
 #[test]

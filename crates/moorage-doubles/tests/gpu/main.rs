@@ -1,5 +1,6 @@
 //! The CUDA and HIP backends, loader included, against the doubles.
 
+mod batches;
 mod capture;
 mod child;
 mod context;
@@ -32,6 +33,7 @@ mod sleep;
 mod streams;
 mod transfers;
 mod uploads;
+mod waking;
 mod with_cudarc;
 mod with_cudarc_guards;
 

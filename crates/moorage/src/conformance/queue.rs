@@ -1,6 +1,7 @@
 //! What every queue must do.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::probe::{Verdict, ensure, ensure_holds, pattern};
@@ -12,13 +13,15 @@ use crate::stream::Stream;
 
 type Check = fn(&Arc<dyn Source>, [Stream; 2]) -> Verdict;
 
-pub(super) const CHECKS: [(&str, Check); 6] = [
+pub(super) const CHECKS: [(&str, Check); 8] = [
     ("fills and copies touch only their range", ranges_are_exact),
     ("a fence passes after its work", a_fence_passes),
     ("a second stream waits for the first", streams_are_ordered),
     ("another stream gets no memory that is still in use", no_reuse_race),
     ("the same stream reuses memory in order", reuse_in_order),
     ("a fence outlives its stream", a_fence_outlives_its_stream),
+    ("a batch copies each pair, in stream order", a_batch_copies_each_pair),
+    ("a callback comes, and not before its work", a_callback_follows_its_work),
 ];
 
 /// Large enough that a real device is still at work when the next call is made.
@@ -96,4 +99,39 @@ fn a_fence_outlives_its_stream(source: &Arc<dyn Source>, [gone, other]: [Stream;
     fill_slowly(&mut buffer, 9, &gone)?;
     drop(gone);
     ensure_holds(&buffer, &vec![9; LARGE], &other)
+}
+
+fn a_batch_copies_each_pair(source: &Arc<dyn Source>, [stream, other]: [Stream; 2]) -> Verdict {
+    let (pool, lens) = (pool_of(source, 4)?, [LARGE, 1, 5000, 4097]);
+    let allocate = || lens.iter().map(|&len| pool.alloc(len)).collect::<Result<Vec<_>>>();
+    let (mut sources, mut targets) = (allocate()?, allocate()?);
+    // The sources are still being written when the batch is enqueued, and again after it.
+    sources.iter_mut().zip(1..).try_for_each(|(it, byte)| fill_slowly(it, byte, &stream))?;
+    Buffer::copy_batch(&mut targets, &sources, &stream)?;
+    sources.iter_mut().try_for_each(|it| it.fill(0, &stream))?;
+    targets
+        .iter()
+        .zip(1..)
+        .try_for_each(|(it, byte)| ensure_holds(it, &vec![byte; it.len()], &other))
+}
+
+struct Bell(mpsc::Sender<()>);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(());
+    }
+}
+
+fn a_callback_follows_its_work(source: &Arc<dyn Source>, [stream, _]: [Stream; 2]) -> Verdict {
+    let (mut buffer, (bell, rings)) = (pool_of(source, 1)?.alloc(LARGE)?, mpsc::channel());
+    fill_slowly(&mut buffer, 4, &stream)?;
+    let event = stream.live_queue()?.record()?;
+    // A backend need not have callbacks.
+    let is_promised = event.wake_when_complete(Waker::from(Arc::new(Bell(bell))));
+    // Some backends work only while they are waited for, so this one gets a moment to ring by itself.
+    let has_rung = rings.recv_timeout(Duration::from_millis(20)).is_ok();
+    ensure(!has_rung || event.query()?, "the callback came before its event had completed")?;
+    ensure(event.wait(Some(PATIENCE))?, "the event did not complete in time")?;
+    ensure(!is_promised || has_rung || rings.recv_timeout(PATIENCE).is_ok(), "no callback came")
 }

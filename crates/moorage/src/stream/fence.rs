@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::alarm::wake_by;
 use super::graph::Capture;
 use super::ticket::{Signal, Watcher};
 use super::timeline::Point;
 use crate::error::{Error, Result};
-use crate::sync::Deadline;
+use crate::sync::{Deadline, Seat};
 
 /// A point on a [`Stream`](super::Stream), or the completion of a [`Ticket`](super::Ticket).
 ///
 /// A fence passes once, or fails for good: when its ticket is dropped, or its stream's driver
-/// reports an error.
+/// reports an error. A task can [await](super::FenceFuture) it, by value or by reference.
 #[derive(Clone, Debug)]
 pub struct Fence(pub(super) Target);
 
@@ -56,7 +57,7 @@ impl Fence {
         self.wait_until(Deadline::NEVER).map(drop)
     }
 
-    /// Blocks until it passes, or returns `false` after `timeout`.
+    /// Blocks until it passes, or returns `false` after `timeout`. A long wait sleeps.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         self.wait_until(Deadline::after(timeout))
     }
@@ -69,11 +70,14 @@ impl Fence {
         }
     }
 
-    /// Has `waker` woken once it is worth asking again. No thread watches a stream, so for a
-    /// stream that is at once.
+    /// Has `waker` woken once it is worth asking again. For a ticket that is only when it has settled.
+    ///
+    /// The waker is kept until then. So a future that may be cancelled awaits the fence instead.
     pub(crate) fn wake_on_change(&self, waker: &Waker) {
+        let seat = Seat::of(waker);
         match &self.0 {
-            Target::Ticket(signal) if signal.wake_when_settled(waker) == State::Pending => {}
+            Target::Ticket(signal) if signal.wake_when_settled(seat, waker) == State::Pending => {}
+            Target::Stream(point) => wake_by(point.alarm(), waker),
             _ => waker.wake_by_ref(),
         }
     }

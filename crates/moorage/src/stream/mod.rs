@@ -1,6 +1,7 @@
 //! Ordered work on a device, and the fences that say when it is over.
 
 mod activity;
+mod alarm;
 mod beginning;
 mod ending;
 mod fence;
@@ -21,6 +22,7 @@ mod stream;
 mod ticket;
 mod timeline;
 mod uses;
+mod wake_thread;
 
 pub use fence::Fence;
 pub use fence_future::FenceFuture;
@@ -33,6 +35,8 @@ pub use stream::Stream;
 pub use ticket::Ticket;
 
 pub(crate) use activity::{Activity, Entered};
+#[cfg(any(feature = "cuda", feature = "hip", feature = "opencl"))]
+pub(crate) use alarm::TimedWaits;
 pub(crate) use beginning::Beginning;
 pub(crate) use ending::Ending;
 pub(crate) use fence::State;

@@ -3,8 +3,10 @@
 use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
+use super::alarm::TimedWaits;
 use super::{Fence, StagingBlocks};
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
@@ -137,7 +139,17 @@ pub unsafe trait Event: Any + Send + Sync + Debug {
     /// Blocks until it completes, or returns `false` after `timeout`. [`Error::Busy`] means that a
     /// capture stands in the way for now, and not that the queue has failed.
     fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
-        timeout.map_or(Deadline::NEVER, Deadline::after).poll(|| self.query())
+        let deadline = timeout.map_or(Deadline::NEVER, Deadline::after);
+        TimedWaits::default().wait(None, deadline, || self.query())
+    }
+
+    /// Has `waker` woken once the event completes or fails, and returns `true`. It does not block, and
+    /// holds up no work. The waker calls no driver, so a driver's callback may wake it.
+    ///
+    /// `false` means that the driver cannot, for now or at all. Tasks that await the event then
+    /// [`query`](Self::query) it after pauses that grow to 10 ms.
+    fn wake_when_complete(&self, _waker: Waker) -> bool {
+        false
     }
 
     /// Whether the driver still runs. Once it does not, Moorage leaks rather than call it.

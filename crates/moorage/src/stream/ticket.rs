@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use super::fence::{Fence, State};
 use super::graph::Capture;
-use crate::sync::{Deadline, lock, wake};
+use crate::sync::{Deadline, Seat, Wakers, lock, wake};
 
 /// The completing half of a [`Fence`] that no stream controls.
 ///
@@ -116,7 +116,9 @@ impl<W: FnOnce() -> Option<Waker> + Send + 'static> Watcher for W {}
 #[derive(Default)]
 struct Listeners {
     watchers: Vec<Box<dyn Watcher>>,
-    wakers: Vec<Waker>,
+    wakers: Wakers,
+    /// Whether a thread has ever blocked on `settled`. Signalling that is a system call.
+    has_threads: bool,
     /// If the ticket is a graph's, what all streams of its capture share.
     capture: Weak<Capture>,
 }
@@ -162,22 +164,36 @@ impl Signal {
             return;
         }
         self.state.store(state, Ordering::Release);
-        let Listeners { watchers, wakers, .. } = std::mem::take(&mut *listeners);
+        let Listeners { watchers, wakers, has_threads, .. } = std::mem::take(&mut *listeners);
         let of_watchers: Vec<_> = watchers.into_iter().filter_map(|watcher| watcher()).collect();
         self.is_reported.store(true, Ordering::Release);
         drop(listeners);
-        self.settled.notify_all();
-        of_watchers.into_iter().chain(wakers).for_each(wake);
+        if has_threads {
+            self.settled.notify_all();
+        }
+        of_watchers.into_iter().chain(wakers.into_values()).for_each(wake);
     }
 
     /// Has `waker` woken when the ticket settles, unless the state returned says that it has.
-    pub(super) fn wake_when_settled(&self, waker: &Waker) -> State {
-        let wakers = &mut lock(&self.listeners).wakers;
+    pub(super) fn wake_when_settled(&self, seat: Seat, waker: &Waker) -> State {
+        let waker = waker.clone();
+        let mut listeners = lock(&self.listeners);
         let state = self.state();
-        if state == State::Pending && !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
-        }
+        let unused = match state {
+            State::Pending => listeners.wakers.insert(seat, waker),
+            _ => Some(waker),
+        };
+        drop(listeners);
+        drop(unused);
         state
+    }
+
+    pub(super) fn remove_task(&self, seat: Seat) {
+        // A ticket that has settled has no wakers.
+        if self.state() == State::Pending {
+            let removed = lock(&self.listeners).wakers.remove(&seat);
+            drop(removed);
+        }
     }
 
     /// Has `watcher` called when the ticket settles, or gives it back if it has.
@@ -198,7 +214,8 @@ impl Signal {
     }
 
     pub(super) fn wait(&self, deadline: Deadline) -> State {
-        let guard = lock(&self.listeners);
+        let mut guard = lock(&self.listeners);
+        guard.has_threads = true;
         let pending = |_: &mut Listeners| self.state() == State::Pending;
         match deadline.remaining() {
             Some(timeout) => drop(self.settled.wait_timeout_while(guard, timeout, pending)),

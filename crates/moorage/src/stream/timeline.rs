@@ -5,12 +5,13 @@
 //! epoch is *lazy*: its event is recorded when someone first asks, and so lands behind whatever the
 //! stream was given in the meantime.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::thread::{self, ThreadId};
 
+use super::alarm::{Alarm, wake_by};
 use super::fence::State;
 use super::graph::{Captures, Membership};
 use super::mode::Mode;
@@ -49,6 +50,8 @@ pub(crate) struct Timeline {
     failure: OnceLock<Error>,
     /// Events not yet seen complete, by rising epoch. Held while recording, to keep that order.
     events: Lock<VecDeque<Recorded>>,
+    /// The alarms that tasks sleep on, by the epoch that each one's event closes.
+    alarms: Lock<BTreeMap<u64, Arc<Alarm>>>,
     /// Gone only after the last epoch in use was closed. A track has none.
     queue: Option<Weak<dyn Queue>>,
     /// Set if this is no stream, but a track of a capture. Nobody may poll or wait for its points.
@@ -92,6 +95,7 @@ impl Timeline {
             thread: None,
             failure: OnceLock::new(),
             events: Lock::default(),
+            alarms: Lock::default(),
             queue: None,
             membership: None,
             captures: Mutex::default(),
@@ -185,6 +189,7 @@ impl Timeline {
     pub(super) fn fail(&self, cause: Error) -> Error {
         let first = self.failure.get_or_init(|| cause).clone();
         self.set_flag(Mode::FAILED, true);
+        self.alarms.lock().values().for_each(Alarm::ring);
         first
     }
 
@@ -200,7 +205,7 @@ impl Timeline {
         let (epoch, event) = self.record(queue)?;
         events.push_back((epoch, event));
         if events.len() > EVENT_BACKLOG && epoch.is_multiple_of(EVENT_BACKLOG as u64) {
-            self.retire(&mut events, epoch)?;
+            self.retire_backlog(&mut events, epoch)?;
         }
         Ok(epoch)
     }
@@ -281,15 +286,49 @@ impl Timeline {
         Ok(())
     }
 
+    /// As [`retire`](Self::retire), for many events. They complete in order, so it first tries a few of
+    /// the latest, any of which would answer for all before it.
+    fn retire_backlog(&self, events: &mut VecDeque<Recorded>, epoch: u64) -> Result<()> {
+        for (closed, event) in [1, 4, 16].iter().filter_map(|&back| events.iter().nth_back(back)) {
+            if event.query().map_err(|cause| self.fail(cause))? {
+                self.passed.fetch_max(*closed, Ordering::AcqRel);
+                self.forget_passed(events);
+                return Ok(());
+            }
+        }
+        self.retire(events, epoch)
+    }
+
+    /// The alarm of the event that closes `epoch`, or `None` if the stream has failed.
+    fn alarm_at(&self, epoch: u64) -> Option<Arc<Alarm>> {
+        let mut alarms = self.alarms.lock();
+        // `fail` rings the alarms after it has set the failure. So it finds this one, or is seen here.
+        self.check().ok()?;
+        while let Some(passed) = alarms.first_entry().filter(|it| *it.key() <= self.passed_epoch())
+        {
+            passed.remove();
+        }
+        Some(Arc::clone(alarms.entry(epoch).or_insert_with(Alarm::new)))
+    }
+
+    /// The first event that closes `epoch` or a later one, if there is one yet. Calls no driver.
+    fn event_from(&self, epoch: u64) -> Option<Recorded> {
+        let events = self.events.lock();
+        events.get(events.partition_point(|(closed, _)| *closed < epoch)).cloned()
+    }
+
     fn wait_for(&self, (closed, event): Recorded, deadline: Deadline) -> Result<bool> {
         if !event.wait(deadline.remaining()).map_err(|cause| self.fail_unless_busy(cause))? {
             return Ok(false);
         }
         self.passed.fetch_max(closed, Ordering::AcqRel);
-        let mut events = self.events.lock();
-        let finished = events.partition_point(|(epoch, _)| *epoch <= closed);
-        events.drain(..finished);
+        self.forget_passed(&mut self.events.lock());
         Ok(true)
+    }
+
+    fn forget_passed(&self, events: &mut VecDeque<Recorded>) {
+        let passed = self.passed_epoch();
+        events.drain(..events.partition_point(|(closed, _)| *closed <= passed));
     }
 }
 
@@ -391,7 +430,43 @@ impl Point {
     /// Has `waker` woken once the stream has passed another event on its way to this point, or has
     /// failed. That may be at once.
     pub(crate) fn wake_on_progress(&self, waker: &Waker) {
-        waker.wake_by_ref();
+        wake_by(self.alarm_from(self.timeline.passed_epoch() + 1), waker);
+    }
+
+    /// The alarm that wakes a task when this point passes. `None` if it has, or has failed.
+    pub(super) fn alarm(&self) -> Option<Arc<Alarm>> {
+        self.alarm_from(self.epoch)
+    }
+
+    /// Gives this point its event, and sets an alarm on the first that closes `epoch` or a later one.
+    fn alarm_from(&self, epoch: u64) -> Option<Arc<Alarm>> {
+        if !matches!(self.event(), Ok(Some(_)) | Err(Error::Busy(_))) {
+            return None;
+        }
+        let event = self.timeline.event_from(epoch);
+        // Another thread may just have seen the wanted event pass, which leaves only later ones.
+        if self.timeline.passed_epoch() >= epoch {
+            return None;
+        }
+        match event {
+            // A capture is in the way. Nothing rings when that ends, so the alarm comes due by time.
+            None => self.timeline.alarm_at(epoch),
+            Some((_, event)) if !event.is_alive() => None,
+            Some((closed, event)) => {
+                self.timeline.alarm_at(closed).inspect(|alarm| alarm.set(&*event))
+            }
+        }
+    }
+
+    /// Whether the driver will ring when this point passes, and has not yet. A poll is then wasted.
+    pub(super) fn awaits_ring(&self) -> bool {
+        if self.state() != State::Pending || !self.timeline.origin.is_here() {
+            return false;
+        }
+        self.timeline.event_from(self.epoch).is_some_and(|(closed, event)| {
+            let alarm = self.timeline.alarms.lock().get(&closed).cloned();
+            event.is_alive() && alarm.is_some_and(|alarm| alarm.is_silent())
+        })
     }
 
     /// Waits, for no time, for the next event on the way to this point. Unlike a poll, that runs the

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::{Point, Timeline};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::stream::{Event, Fence, Ownership, Queue};
 use crate::sync::Deadline;
@@ -138,5 +138,17 @@ fn loom_a_late_waiter_for_an_early_fence_leaves_a_later_one_passed() {
         let other = loom::thread::spawn(move || early.wait(Deadline::NEVER));
         assert!(late.wait(Deadline::NEVER).unwrap() && other.join().unwrap().unwrap());
         assert!(late.has_passed());
+    });
+}
+
+#[test]
+fn loom_a_stream_that_fails_rings_the_alarm_that_a_task_is_just_taking() {
+    loom::model(|| {
+        let (_, _queue, timeline) = stream();
+        let failing = Arc::clone(&timeline);
+        let other = loom::thread::spawn(move || drop(failing.fail(Error::ShutDown)));
+        let alarm = timeline.alarm_at(1);
+        other.join().unwrap();
+        assert!(alarm.is_none_or(|alarm| alarm.has_rung()));
     });
 }

@@ -7,6 +7,7 @@ mod racy_copy;
 pub(crate) mod spin;
 pub(crate) mod thread_index;
 pub(crate) mod wait_queue;
+mod wakers;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::ceiling::Ceiling;
 pub(crate) use self::racy_copy::racy_copy;
+pub(crate) use self::wakers::{Seat, Wakers};
 use crate::error::{Error, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must

@@ -1,5 +1,8 @@
 //! Fences, waits between streams, and queues that the user made.
 
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+
 use moorage::stream::{Ownership, Queue};
 use moorage::{Error, Kind, Stream};
 
@@ -18,6 +21,35 @@ fn a_fence_is_pending_until_its_work_is_over() {
     assert_eq!(fence.wait_timeout(A_WHILE), Ok(false));
     drop(gate);
     eventually(|| fence.poll().unwrap());
+}
+
+#[test]
+#[ignore = "needs PoCL"]
+fn the_driver_calls_back_and_wakes_a_task_when_the_work_is_over() {
+    struct Bell(mpsc::Sender<()>);
+
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+
+    let (device, stream) = (device(), device().stream().unwrap());
+    let gate = Gate::hold(&device, &stream);
+    let [(of_driver, callbacks), (of_task, wakes)] = [(); 2]
+        .map(|()| mpsc::channel())
+        .map(|(it, rings)| (Waker::from(Arc::new(Bell(it))), rings));
+    // The callback outlives our reference to its event.
+    assert!(queue(&stream).record().unwrap().wake_when_complete(of_driver));
+    let mut future = std::pin::pin!(stream.fence().unwrap().into_future());
+    let mut poll = || future.as_mut().poll(&mut Context::from_waker(&of_task));
+    assert_eq!(poll(), Poll::Pending);
+    assert!(callbacks.recv_timeout(A_WHILE).is_err());
+    drop(gate);
+    callbacks.recv_timeout(300 * A_WHILE).unwrap();
+    while poll().map(Result::unwrap).is_pending() {
+        wakes.recv_timeout(300 * A_WHILE).unwrap();
+    }
 }
 
 /// Holds back a write of 1 on `first`, and has `second` write 2 to the same bytes. Returns the

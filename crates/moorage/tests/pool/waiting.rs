@@ -55,12 +55,13 @@ fn a_task_sleeps_until_a_block_is_dropped_or_its_ticket_completes() -> Result<()
 }
 
 #[test]
-fn a_task_that_waits_for_a_stream_keeps_itself_awake() -> Result<()> {
+fn a_task_that_waits_for_a_stream_is_woken_by_it() -> Result<()> {
     let (sim, task) = (Sim::new(), Task::new());
     let (pool, stream) = (with_quota(&sim, 1)?, sim.stream()?);
     pool.acquire()?.fill(3, &stream)?;
     let mut acquire = pool.acquire_async();
-    assert!(task.poll(&mut acquire).is_pending() && task.was_woken() && sim.finish_all());
+    assert!(task.poll(&mut acquire).is_pending() && sim.finish_all());
+    eventually(|| task.was_woken());
     assert_eq!(task.run(acquire)?.try_as_slice()?, [3; 64]);
     Ok(())
 }

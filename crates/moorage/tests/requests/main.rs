@@ -23,3 +23,4 @@ mod rig;
 #[path = "../pool/support.rs"]
 mod support;
 mod transfers;
+mod waking;

@@ -7,10 +7,11 @@ use super::device::Device;
 use super::memory::raw;
 use super::sys;
 use crate::backend::gpu::driver::{
-    Callback, Capturing, Handle, PeerEnd, StreamCalls, StreamContext, output, status,
+    Callback, Capturing, Handle, PeerEnd, StatusCallback, StreamCalls, StreamContext, output,
+    status,
 };
 use crate::error::{Error, Result};
-use crate::memory::Address;
+use crate::memory::{Address, Span};
 
 /// What `enter` returns if it pushed the context, and did not find it current.
 const PUSHED: i32 = 1;
@@ -141,9 +142,47 @@ impl StreamCalls for Device {
         unsafe { call!(self.api, cuMemcpyPeerAsync(to, writer, from, reader, len, stream)) }
     }
 
+    unsafe fn copy_batch(&self, stream: Handle, pairs: &[(Span, Span)]) -> Result<()> {
+        let (mut targets, (mut sources, mut lens)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            pairs.iter().map(|(to, from)| (raw(to.address), (raw(from.address), to.len))).unzip();
+        // Earlier work on the stream may still be writing the sources.
+        let mut attributes =
+            sys::CopyAttributes { source_order: sys::IN_STREAM_ORDER, ..Default::default() };
+        let (mut first_with_them, mut failed) = (0, 0);
+        // SAFETY: the caller vouches for the stream and the ranges. The three lists have one length,
+        // and the driver has read them when it returns.
+        unsafe {
+            call!(
+                self.api,
+                cuMemcpyBatchAsync(
+                    targets.as_mut_ptr(),
+                    sources.as_mut_ptr(),
+                    lens.as_mut_ptr(),
+                    pairs.len(),
+                    &raw mut attributes,
+                    &raw mut first_with_them,
+                    1,
+                    &raw mut failed,
+                    stream.as_ptr(),
+                )
+            )
+        }
+    }
+
     unsafe fn call_on_host(&self, stream: Handle, function: Callback, data: Address) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the function.
         unsafe { call!(self.api, cuLaunchHostFunc(stream.as_ptr(), Some(function), data.as_ptr())) }
+    }
+
+    unsafe fn add_callback(
+        &self,
+        stream: Handle,
+        function: StatusCallback,
+        data: Address,
+    ) -> Result<()> {
+        let (stream, data) = (stream.as_ptr(), data.as_ptr());
+        // SAFETY: the caller vouches for the stream and the function. The flags must be 0.
+        unsafe { call!(self.api, cuStreamAddCallback(stream, Some(function), data, 0)) }
     }
 
     fn flush_remote_writes(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::backend::ffi::bindings::bindings;
-use crate::backend::gpu::driver::Callback;
+use crate::backend::gpu::driver::{Callback, StatusCallback};
 
 /// A host address, or a handle of any sort but physical memory.
 type Pointer = *mut c_void;
@@ -57,6 +57,7 @@ bindings! {
 
         const NON_BLOCKING: c_uint = 1 => "CU_STREAM_NON_BLOCKING";
         const NO_TIMING: c_uint = 2 => "CU_EVENT_DISABLE_TIMING";
+        const IN_STREAM_ORDER: c_uint = 1 => "CU_MEMCPY_SRC_ACCESS_ORDER_STREAM";
         const FLUSH_CURRENT_CONTEXT: c_uint = 0
             => "CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX";
         const FLUSH_TO_OWNER: c_uint = 100 => "CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER";
@@ -86,6 +87,12 @@ bindings! {
             _compression: u8,
             rdma: u8 => "allocFlags.gpuDirectRDMACapable",
             _reserved: [u8; 6],
+        }
+        struct CopyAttributes == "CUmemcpyAttributes" {
+            source_order: c_uint => "srcAccessOrder",
+            source_hint: Location => "srcLocHint",
+            target_hint: Location => "dstLocHint",
+            flags: c_uint,
         }
         struct IpcMemory == "CUipcMemHandle" { reserved: [u8; 64] }
     }
@@ -244,6 +251,25 @@ bindings! {
         ) -> Status;
 
         fn cuStreamGetGreenCtx(stream: Pointer, green: *mut Pointer) -> Status;
+        fn cuStreamAddCallback(
+            stream: Pointer,
+            function: Option<StatusCallback>,
+            data: Pointer,
+            flags: c_uint,
+        ) -> Status;
+        // From CUDA 12.8. CUDA 13 keeps this symbol, and its header gives the name to `_v2`, which
+        // lacks `failed`.
+        fn cuMemcpyBatchAsync(
+            targets: *mut DevicePointer,
+            sources: *mut DevicePointer,
+            lens: *mut usize,
+            count: usize,
+            attributes: *mut CopyAttributes,
+            first_copies: *mut usize,
+            attribute_count: usize,
+            failed: *mut usize,
+            stream: Pointer,
+        ) -> Status;
         fn cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint) -> Status;
         fn cuUserObjectCreate(
             out: *mut Pointer,

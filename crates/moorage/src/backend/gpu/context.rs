@@ -6,6 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use super::Gpu;
 use super::driver::{Driver, Facts, Life, RELAXED, has_status, status};
 use super::relay::Relays;
+use super::side_streams::SideStreams;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MemoryType, Vendor};
 use crate::size::ByteSize;
@@ -22,6 +23,7 @@ pub(crate) struct Context {
     pub(super) facts: Facts,
     pub(super) kept: KeptStreams,
     pub(super) relays: Relays,
+    pub(super) side_streams: SideStreams,
     staging: OnceLock<Option<StagingBlocks>>,
     life: &'static Life,
     driver: Box<dyn Driver>,
@@ -54,6 +56,7 @@ pub(crate) fn open<D: Driver + 'static>(
         facts,
         kept: KeptStreams::default(),
         relays: Relays::default(),
+        side_streams: SideStreams::default(),
         staging: OnceLock::new(),
         life,
         driver: Box::new(driver),

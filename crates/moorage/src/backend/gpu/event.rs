@@ -4,16 +4,18 @@
 //! it at every question: into freed memory if the stream is gone, and to spoil the capture if the
 //! stream has begun one since. [`Follows`] lists how each sort of stream avoids both.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, Weak};
+use std::task::Waker;
 use std::time::Duration;
 
 use super::context::Context;
 use super::driver::{Capturing, Driver, Handle, has_status, status};
 use super::handle::StreamHandle;
 use super::relay::Relay;
+use super::side_streams::Position;
 use crate::error::{Error, Result};
-use crate::stream::Event;
+use crate::stream::{Event, TimedWaits};
 use crate::sync::{Deadline, lock};
 
 const CAPTURING: Error = Error::Busy("a stream that is capturing a graph");
@@ -37,6 +39,10 @@ pub(super) enum Follows {
 /// What one stream's events share. It lives as long as the last of them.
 #[derive(Debug)]
 pub(super) struct Recorder {
+    /// No other recorder ever has it.
+    id: u64,
+    /// How many events it has recorded.
+    recorded: AtomicU64,
     context: &'static Context,
     /// The green context of the stream, in which its events must be made.
     green: Option<Handle>,
@@ -48,7 +54,10 @@ pub(super) struct Recorder {
 
 impl Recorder {
     pub(super) fn new(context: &'static Context, green: Option<Handle>, follows: Follows) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
+            id: IDS.fetch_add(1, Ordering::Relaxed),
+            recorded: AtomicU64::new(0),
             context,
             green,
             follows,
@@ -99,6 +108,8 @@ impl Recorder {
             is_captured: false,
             is_complete: AtomicBool::new(false),
             next: OnceLock::new(),
+            serial: self.recorded.fetch_add(1, Ordering::Relaxed),
+            timed_waits: TimedWaits::default(),
         };
         // SAFETY: both handles are valid, and of one context.
         stream.call(|driver, stream| unsafe { driver.record_event(event.handle, stream) })?;
@@ -148,6 +159,9 @@ pub(super) struct GpuEvent {
     is_complete: AtomicBool,
     /// The event that the stream recorded after this one.
     next: OnceLock<Weak<GpuEvent>>,
+    /// How many its recorder had recorded before it.
+    serial: u64,
+    timed_waits: TimedWaits,
 }
 
 impl GpuEvent {
@@ -218,7 +232,7 @@ unsafe impl Event for GpuEvent {
 
     fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
         if let Some(timeout) = timeout {
-            return Deadline::after(timeout).poll(|| self.ask());
+            return self.timed_waits.wait(Some(self), Deadline::after(timeout), || self.ask());
         }
         let waited = self.context().relaxed(|driver| {
             // SAFETY: the event lives until this is dropped.
@@ -227,10 +241,24 @@ unsafe impl Event for GpuEvent {
         match waited {
             // Before ROCm 6.2, a global capture anywhere forbids waiting, but not asking.
             Err(error) if has_status(&error, status::CAPTURE_UNSUPPORTED) => {
-                Deadline::NEVER.poll(|| self.ask())
+                self.timed_waits.wait(Some(self), Deadline::NEVER, || self.ask())
             }
             waited => waited.map(|_| true),
         }
+    }
+
+    fn wake_when_complete(&self, waker: Waker) -> bool {
+        let position = Position { stream: self.recorder.id, serial: self.serial };
+        let promised = self.context().call(|driver| {
+            let hold_up = |side| {
+                // SAFETY: both handles are valid. `touch` refuses an event that would draw the side
+                // stream into a capture.
+                self.touch(driver, || unsafe { driver.wait_event(side, self.handle) }).map(drop)
+            };
+            self.context().side_streams.call_back(driver, position, hold_up, waker)
+        });
+        // A failure that matters to the event shows when it is asked.
+        promised == Ok(true)
     }
 
     fn is_alive(&self) -> bool {

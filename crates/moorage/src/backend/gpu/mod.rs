@@ -57,6 +57,7 @@ mod peers;
 mod queue;
 mod relay;
 mod sharing;
+mod side_streams;
 mod source;
 mod transfer;
 
@@ -157,12 +158,15 @@ impl Gpu {
     }
 
     /// Gives back what Moorage keeps for it outside any pool: the pinned blocks of uploads and
-    /// downloads, and on HIP the streams that carry other streams' events. Calls the driver, and may
-    /// block as freeing does.
+    /// downloads, the streams that wake tasks, and on HIP those that carry other streams' events. Calls
+    /// the driver, and may block as freeing does.
     pub fn trim(&self) -> Result<()> {
         self.0.check()?;
         destroy_stray_events();
-        self.0.call(|driver| self.0.relays.destroy_idle(driver))?;
+        self.0.call(|driver| {
+            self.0.side_streams.destroy_all(driver)?;
+            self.0.relays.destroy_idle(driver)
+        })?;
         self.0.staging_blocks().map_or(Ok(()), StagingBlocks::trim)
     }
 

@@ -131,6 +131,11 @@ unsafe impl Queue for GpuQueue {
         unsafe { self.stream.copy(target, source) }
     }
 
+    unsafe fn copy_batch(&self, pairs: &[(Span, Span)]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.copy_batch(pairs) }
+    }
+
     fn staging_blocks(&self) -> Option<&StagingBlocks> {
         self.stream.context.staging_blocks()
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::current::gpu_of;
 use super::driver::{Capturing, Driver, has_status, status};
-use super::handle::StreamHandle;
+use super::handle::{NULL_STREAM, StreamHandle};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Kind, MemoryType, Span, Vendor};
 
@@ -101,6 +101,48 @@ impl StreamHandle {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Queue::copy_batch`](crate::stream::Queue::copy_batch).
+    pub(super) unsafe fn copy_batch(self, pairs: &[(Span, Span)]) -> Result<()> {
+        let (direct, others): (Vec<_>, Vec<_>) =
+            pairs.iter().partition(|(to, from)| self.copies_directly([to.memory, from.memory]));
+        if !direct.is_empty() {
+            // SAFETY: the caller's promise.
+            self.context.while_current(|driver| unsafe { self.copy_directly(driver, &direct) })?;
+        }
+        // SAFETY: the caller's promise.
+        others.into_iter().try_for_each(|(target, source)| unsafe { self.copy(target, source) })
+    }
+
+    /// Whether a copy stays within this GPU, or goes between it and pinned memory. Such a copy never
+    /// blocks, and needs no peer access.
+    fn copies_directly(self, ends: [MemoryType; 2]) -> bool {
+        let device = self.context.memory(Kind::Device);
+        let is_pinned = |end: MemoryType| (end.kind, end.vendor) == (Kind::Pinned, device.vendor);
+        ends.contains(&device) && ends.into_iter().all(|end| end == device || is_pinned(end))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy_batch`](Self::copy_batch), and the stream copies each pair directly.
+    unsafe fn copy_directly(self, driver: &dyn Driver, pairs: &[(Span, Span)]) -> Result<()> {
+        // The batched call refuses the legacy stream.
+        if pairs.len() > 1 && self.handle.0 != NULL_STREAM {
+            // SAFETY: the stream is valid, and the caller vouches for the spans.
+            match unsafe { driver.copy_batch(self.handle, pairs) } {
+                // No target is a source, so it does no harm if some copies are made twice.
+                Err(error) if is_refusal_of_batch(&error) => {}
+                outcome => return outcome,
+            }
+        }
+        // SAFETY: as above.
+        let copy = |(to, from): &(Span, Span)| unsafe {
+            driver.copy(self.handle, to.address, from.address, to.len)
+        };
+        pairs.iter().try_for_each(copy)
+    }
+
     fn without_rights(self, peer: MemoryType, cause: &Error) -> Error {
         let gpu = self.context;
         Error::Unsupported(format!(
@@ -132,6 +174,12 @@ impl StreamHandle {
                 .inspect_err(|_| drop(Box::from_raw(copy)))
         }
     }
+}
+
+/// Whether single copies may work where a batched one gave `error`.
+fn is_refusal_of_batch(error: &Error) -> bool {
+    let refusals = [status::INVALID_VALUE, status::OUT_OF_MEMORY, status::CAPTURE_UNSUPPORTED];
+    matches!(error, Error::Unsupported(_)) || refusals.iter().any(|&it| has_status(error, it))
 }
 
 struct HostCopy {

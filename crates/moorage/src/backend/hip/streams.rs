@@ -7,10 +7,11 @@ use super::device::Device;
 use super::memory::handle;
 use super::sys;
 use crate::backend::gpu::driver::{
-    Callback, Capturing, Handle, PeerEnd, StreamCalls, StreamContext, output, status,
+    Callback, Capturing, Handle, PeerEnd, StatusCallback, StreamCalls, StreamContext, output,
+    status,
 };
 use crate::error::{Error, Result};
-use crate::memory::Address;
+use crate::memory::{Address, Span};
 
 impl Device {
     /// The answer to a question about work that may still be running.
@@ -109,11 +110,28 @@ impl StreamCalls for Device {
         unsafe { call!(self.api, hipMemcpyPeerAsync(to, writer, from, reader, len, stream)) }
     }
 
+    unsafe fn copy_batch(&self, _: Handle, _: &[(Span, Span)]) -> Result<()> {
+        // `hipMemcpyBatchAsync` is only a loop of single copies in ROCm 7.1 and 7.2, and takes no
+        // order for its sources. Later versions are known to fault on long lists.
+        Err(Error::Unsupported("batched copies on HIP".into()))
+    }
+
     unsafe fn call_on_host(&self, stream: Handle, function: Callback, data: Address) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the function.
         unsafe {
             call!(self.api, hipLaunchHostFunc(stream.as_ptr(), Some(function), data.as_ptr()))
         }
+    }
+
+    unsafe fn add_callback(
+        &self,
+        stream: Handle,
+        function: StatusCallback,
+        data: Address,
+    ) -> Result<()> {
+        let (stream, data) = (stream.as_ptr(), data.as_ptr());
+        // SAFETY: the caller vouches for the stream and the function. The flags must be 0.
+        unsafe { call!(self.api, hipStreamAddCallback(stream, Some(function), data, 0)) }
     }
 
     fn flush_remote_writes(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::backend::ffi::bindings::bindings;
-use crate::backend::gpu::driver::Callback;
+use crate::backend::gpu::driver::{Callback, StatusCallback};
 
 /// An address, or a handle of any sort.
 type Pointer = *mut c_void;
@@ -156,6 +156,12 @@ bindings! {
         fn hipMemPoolSetAccess(pool: Pointer, list: *const AccessDescription, count: usize) -> Status;
 
         fn hipLaunchHostFunc(stream: Pointer, function: Option<Callback>, data: Pointer) -> Status;
+        fn hipStreamAddCallback(
+            stream: Pointer,
+            function: Option<StatusCallback>,
+            data: Pointer,
+            flags: c_uint,
+        ) -> Status;
         fn hipUserObjectCreate(
             out: *mut Pointer,
             data: Pointer,

@@ -14,6 +14,8 @@ pub(super) type Status = i32;
 
 type Notify = unsafe extern "C" fn(*const c_char, *const c_void, usize, *mut c_void);
 
+type EventCallback = unsafe extern "C" fn(RawEvent, Status, *mut c_void);
+
 /// The shape of the `clGet…Info` functions.
 type GetInfo<H> = unsafe extern "C" fn(H, u32, usize, *mut c_void, *mut usize) -> Status;
 
@@ -133,6 +135,9 @@ bindings! {
             event: RawEvent, name: u32, room: usize, value: *mut c_void, len: *mut usize,
         ) -> Status;
         fn clWaitForEvents(count: u32, events: *const RawEvent) -> Status;
+        fn clSetEventCallback(
+            event: RawEvent, state: Status, callback: Option<EventCallback>, data: *mut c_void,
+        ) -> Status;
         fn clReleaseEvent(event: RawEvent) -> Status;
     }
     optional {}

@@ -1,13 +1,15 @@
 //! Marker commands as [`Event`]s.
 
+use std::ffi::c_void;
 use std::ptr;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::api::*;
 use super::context::Context;
 use crate::error::Result;
-use crate::stream::Event;
-use crate::sync::Deadline;
+use crate::stream::{Event, TimedWaits};
+use crate::sync::{Deadline, wake};
 
 /// The event of a marker that has been flushed, so it completes even if it is only polled, and
 /// other queues may wait for it.
@@ -16,6 +18,7 @@ pub(super) struct Marker {
     context: &'static Context,
     /// One reference, released on drop.
     raw: RawEvent,
+    timed_waits: TimedWaits,
 }
 
 impl Marker {
@@ -28,7 +31,7 @@ impl Marker {
         // SAFETY: the queue is live. With no wait list, a marker follows all earlier commands.
         let status = unsafe { (api.clEnqueueMarkerWithWaitList)(queue, 0, ptr::null(), &mut raw) };
         check("clEnqueueMarkerWithWaitList", status)?;
-        let marker = Self { context, raw };
+        let marker = Self { context, raw, timed_waits: TimedWaits::default() };
         // SAFETY: the queue is live.
         check("clFlush", unsafe { (api.clFlush)(queue) }).map(|()| marker)
     }
@@ -61,7 +64,27 @@ unsafe impl Event for Marker {
             }
         }
         // The event's state has the last word, and it alone names the cause of a failure.
-        timeout.map_or(Deadline::NEVER, Deadline::after).poll(|| self.query())
+        let deadline = timeout.map_or(Deadline::NEVER, Deadline::after);
+        self.timed_waits.wait(Some(self), deadline, || self.query())
+    }
+
+    fn wake_when_complete(&self, waker: Waker) -> bool {
+        unsafe extern "C" fn run(_: RawEvent, _: Status, waker: *mut c_void) {
+            // SAFETY: the driver passes the box below once, when the marker completes or fails.
+            wake(*unsafe { Box::from_raw(waker.cast()) });
+        }
+
+        let Ok(api) = self.context.api() else { return false };
+        let waker = Box::into_raw(Box::new(waker));
+        // SAFETY: we hold a reference to the event, and the waker makes no driver call. If the driver
+        // refuses the callback, the box is still ours.
+        unsafe {
+            let status = (api.clSetEventCallback)(self.raw, CL_COMPLETE, Some(run), waker.cast());
+            if status != CL_SUCCESS {
+                drop(Box::from_raw(waker));
+            }
+            status == CL_SUCCESS
+        }
     }
 }
 

@@ -80,6 +80,10 @@ calls! {
     GrantAccess => "grant access",
     /// `Reservation::revoke_access`.
     RevokeAccess => "revoke access",
+    /// `Queue::copy_batch`.
+    CopyBatch => "copy batch",
+    /// `Event::wake_when_complete`.
+    Callback => "callback",
 }
 
 /// How many calls of each kind a device had taken at one moment.

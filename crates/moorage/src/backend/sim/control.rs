@@ -121,8 +121,7 @@ pub struct Stall {
 impl Drop for Stall {
     fn drop(&mut self) {
         if let Some(mark) = self.mark.filter(|_| self.device.origin.is_here()) {
-            lock(&self.device.schedule).lift_stall(mark);
-            self.device.changed.notify_all();
+            self.device.announce(|schedule| schedule.lift_stall(mark));
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Address, Inspected, Inspector, Kind, MemoryType, Span, Vendor};
 use crate::process::Origin;
 use crate::stream::KeptStreams;
-use crate::sync::lock;
+use crate::sync::{lock, wake};
 
 /// Lets a domain reach the memory of any simulated device, as a network card reaches any GPU.
 static DEVICES: Mutex<BTreeMap<u32, Weak<Device>>> = Mutex::new(BTreeMap::new());
@@ -93,9 +93,18 @@ impl Device {
         let memory = lock(&self.memory);
         self.alive.store(false, Ordering::Release);
         drop(memory);
-        // A waiter holds this from its look at `alive` until it sleeps.
-        drop(lock(&self.schedule));
+        // A waiter holds this lock from its look at `alive` until it sleeps.
+        self.announce(Schedule::abandon_callbacks);
+    }
+
+    /// Changes the schedule, and wakes the threads and the callbacks that wait for that.
+    pub(super) fn announce(&self, change: impl FnOnce(&mut Schedule)) {
+        let mut schedule = lock(&self.schedule);
+        change(&mut schedule);
+        let wakers = std::mem::take(&mut schedule.to_wake);
+        drop(schedule);
         self.changed.notify_all();
+        wakers.into_iter().for_each(wake);
     }
 
     /// Begins every call.

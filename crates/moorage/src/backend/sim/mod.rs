@@ -41,8 +41,9 @@
 //! # Streams
 //!
 //! Fills, copies and kernels run on the thread that advances the stream or waits for it, unless
-//! the device has [worker threads](SimBuilder::worker_thread). Polling never runs them. The handle
-//! of a destroyed stream goes to the next new one, while its work stays queued.
+//! the device has [worker threads](SimBuilder::worker_thread). Neither polling nor awaiting runs
+//! them. The copies of a batch run last first. The handle of a destroyed stream goes to the next new one,
+//! while its work stays queued.
 //!
 //! Work stays queued until it has run, so a long test that enqueues work must also run it.
 //!

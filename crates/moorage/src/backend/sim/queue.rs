@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use super::calls::{Call, refusal};
 use super::capture::Frontier;
+use super::cover::Cover;
 use super::device::Device;
 use super::memory::unique_id;
 use super::runs::overlap;
@@ -113,6 +115,14 @@ impl SimQueue {
     }
 }
 
+fn check_lengths(target: Span, source: Span) -> Result<()> {
+    if target.len != source.len {
+        let reason = format!("{} bytes cannot fill {}", source.len, target.len);
+        return Err(Error::invalid("copy", reason));
+    }
+    Ok(())
+}
+
 // SAFETY: a line runs one entry at a time, in order, and a mark passes only once those before it
 // are over. Both happen under the schedule's lock, which makes their writes visible.
 unsafe impl Queue for SimQueue {
@@ -140,16 +150,31 @@ unsafe impl Queue for SimQueue {
 
     unsafe fn copy(&self, target: Span, source: Span) -> Result<()> {
         self.enter(Call::Copy, &[target, source])?;
-        if target.len != source.len {
-            let reason = format!("{} bytes cannot fill {}", source.len, target.len);
-            return Err(Error::invalid("copy", reason));
-        }
+        check_lengths(target, source)?;
         if overlap(target, source) {
             let (len, to, from) = (target.len, target.address, source.address);
             let misuse = format!("{len} bytes at {to} overlap their source at {from}");
             self.device.violation(Call::Copy.name(), misuse);
         }
         self.submit([Work::Copy { target, source }]);
+        Ok(())
+    }
+
+    unsafe fn copy_batch(&self, pairs: &[(Span, Span)]) -> Result<()> {
+        let spans: Vec<_> = pairs.iter().flat_map(|&(target, source)| [target, source]).collect();
+        self.enter(Call::CopyBatch, &spans)?;
+        pairs.iter().try_for_each(|&(target, source)| check_lengths(target, source))?;
+        let mut earlier = Cover::default();
+        pairs.iter().for_each(|&(_, source)| earlier.add(source));
+        for &(target, _) in pairs {
+            if earlier.meets(target) {
+                let Span { len, address, .. } = target;
+                let misuse = format!("{len} bytes at {address} overlap another span of the batch");
+                self.device.violation(Call::CopyBatch.name(), misuse);
+            }
+            earlier.add(target);
+        }
+        self.submit(pairs.iter().rev().map(|&(target, source)| Work::Copy { target, source }));
         Ok(())
     }
 
@@ -266,6 +291,14 @@ unsafe impl Event for SimEvent {
             return Ok(false);
         }
         lock(&self.device.schedule).check_crash(mark).map(|()| true)
+    }
+
+    fn wake_when_complete(&self, waker: Waker) -> bool {
+        let mark = self.device.enter(Call::Callback, 0).and_then(|()| self.mark(Call::Callback));
+        let Ok(mark) = mark else { return false };
+        self.device.announce(|schedule| schedule.add_callback(mark, waker));
+        // A shutdown since `enter` has missed this callback.
+        self.device.is_alive()
     }
 
     fn is_alive(&self) -> bool {

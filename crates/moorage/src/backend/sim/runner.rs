@@ -20,8 +20,7 @@ impl Device {
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
             self.violation("a kernel", format_args!("panicked: {text}"))
         });
-        lock(&self.schedule).end(Mark { line: id, serial }, crash);
-        self.changed.notify_all();
+        self.announce(|schedule| schedule.end(Mark { line: id, serial }, crash));
         true
     }
 

@@ -1,6 +1,7 @@
 //! The unfinished work of a device's streams, and what holds it up.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::task::Waker;
 use std::thread::{self, ThreadId};
 
 use super::capture::Captures;
@@ -52,6 +53,10 @@ pub(super) struct Schedule {
     stalls: HashSet<u64>,
     /// Each line whose first entry is a wait, after the mark that it waits for.
     waiting: BTreeSet<(Mark, LineId)>,
+    /// Whom to wake when each mark passes.
+    callbacks: BTreeMap<Mark, Vec<Waker>>,
+    /// Those whose mark has passed, for [`Device::announce`](super::device::Device::announce).
+    pub(super) to_wake: Vec<Waker>,
     /// The spans of the work that has not started.
     pub(super) named: Cover,
     /// The serial number and the error of the first kernel that panicked on a line.
@@ -79,6 +84,18 @@ impl Schedule {
         self.push(id, Entry::Stall);
         self.stalls.insert(self.serial);
         self.mark(id)
+    }
+
+    pub(super) fn add_callback(&mut self, mark: Mark, waker: Waker) {
+        match self.has_passed(mark) {
+            true => self.to_wake.push(waker),
+            false => self.callbacks.entry(mark).or_default().push(waker),
+        }
+    }
+
+    /// Gives up on the marks that have callbacks, which will never pass.
+    pub(super) fn abandon_callbacks(&mut self) {
+        self.to_wake.extend(std::mem::take(&mut self.callbacks).into_values().flatten());
     }
 
     pub(super) fn lift_stall(&mut self, stall: Mark) {
@@ -182,6 +199,12 @@ impl Schedule {
             {
                 self.waiting.remove(&(mark, waiter));
                 woken.push(waiter);
+            }
+            while let Some((&mark, _)) = self.callbacks.range(earliest.0..).next()
+                && mark.line == id
+                && self.has_passed(mark)
+            {
+                self.to_wake.extend(self.callbacks.remove(&mark).into_iter().flatten());
             }
             next = woken.pop();
         }

@@ -4,13 +4,16 @@ use std::ffi::c_void;
 
 use super::{Facts, Handle};
 use crate::error::Result;
-use crate::memory::Address;
+use crate::memory::{Address, Span};
 
 /// The capture mode in which a thread's calls leave every capture alone.
 pub(crate) const RELAXED: u32 = 2;
 
 /// What the driver calls with one word, on a thread of its own. It may not call the driver.
 pub(crate) type Callback = unsafe extern "C" fn(*mut c_void);
+
+/// As [`Callback`], with the stream and its status before the word.
+pub(crate) type StatusCallback = unsafe extern "C" fn(*mut c_void, u32, *mut c_void);
 
 /// Whether a stream is capturing a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +74,18 @@ pub(crate) trait StreamCalls {
         from: PeerEnd,
         len: usize,
     ) -> Result<()>;
+    /// Copies each source to its target in one call, in any order. The memory is this GPU's or pinned,
+    /// and the stream is not the legacy one. [`Error::Unsupported`](crate::Error::Unsupported) means
+    /// that the driver has no such call.
+    unsafe fn copy_batch(&self, stream: Handle, pairs: &[(Span, Span)]) -> Result<()>;
     unsafe fn call_on_host(&self, stream: Handle, function: Callback, data: Address) -> Result<()>;
+    /// As `call_on_host`, but `function` runs even after the GPU has failed. It cannot be captured.
+    unsafe fn add_callback(
+        &self,
+        stream: Handle,
+        function: StatusCallback,
+        data: Address,
+    ) -> Result<()>;
     /// Blocks until this device's kernels see what network cards have written to its memory.
     fn flush_remote_writes(&self) -> Result<()>;
 
