@@ -168,3 +168,13 @@ fn a_rivals_quarantine_counts_against_the_budget() -> Result<()> {
     assert_blames(task.run(waiting), Quarantine::ForGood);
     Ok(())
 }
+
+#[test]
+fn so_does_what_a_closed_rival_has_left_in_quarantine() -> Result<()> {
+    let (sim, budget) = (Sim::new(), Budget::new(ByteSize(8 * MIB)));
+    let builder = || BlockPool::builder(sim.source(Kind::Pinned).unwrap(), 2 * MIB).budget(&budget);
+    abandon(builder().build()?.acquire()?);
+    let pool = builder().build()?;
+    assert_blames(pool.acquire_batch_timeout(4, PATIENTLY), Quarantine::ForGood);
+    pool.acquire_batch(3).map(drop)
+}

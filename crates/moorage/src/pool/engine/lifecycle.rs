@@ -166,7 +166,10 @@ impl Engine {
         } else if is_over {
             registry.polled.remove(&self.id);
             // What is left is in quarantine. It stays mapped, and costs later sweeps nothing.
-            std::mem::forget(registry.closed.remove(&self.id).filter(|_| !is_empty));
+            if let Some(pool) = registry.closed.remove(&self.id) {
+                self.rivals.left_in_quarantine.fetch_add(self.reserved(), SeqCst);
+                std::mem::forget((!is_empty).then_some(pool));
+            }
         } else if self.remains() != Ok(Remains::Polled) {
             // Asked again, since another sweep may have seen a later drop.
             registry.polled.remove(&self.id);

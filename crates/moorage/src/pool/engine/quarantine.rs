@@ -1,6 +1,7 @@
 //! Telling whether quarantine is what keeps a request from its memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::{Engine, Want, lifecycle};
 use crate::error::Quarantine;
@@ -35,22 +36,27 @@ impl Engine {
         want: &Want,
         pools: &[Arc<Self>],
     ) -> Allowance {
-        let arenas = pools.iter().flat_map(|pool| pool.arenas.all());
-        let in_heaps = arenas.filter_map(|it| Some(it.lock().ok()?.heap.quarantined())).sum();
-        let with_lost = in_heaps + pools.iter().map(|pool| pool.accounts.lost()).sum::<usize>();
+        // Read before the open pools, so that one which closes meanwhile is not counted twice.
+        let of_closed = self.rivals.left_in_quarantine.load(SeqCst);
+        let (mut in_heaps, mut lost) = (0, 0);
+        for pool in pools.iter().filter(|pool| !pool.is_closed.load(SeqCst)) {
+            let arenas = pool.arenas.all().filter_map(|arena| arena.lock().ok());
+            in_heaps += arenas.map(|arena| arena.heap.quarantined()).sum::<usize>();
+            lost += pool.accounts.lost();
+        }
+        let limit = self.accounts.limit_behind(shortage).1;
         let (limit, quarantined) = match shortage {
             // A segment that the driver would not take back has left the quota.
             Shortage::Quota(blocks) => (Some(blocks.saturating_mul(want.need.size)), in_heaps),
-            Shortage::Limit | Shortage::Budget => {
-                (self.accounts.limit_behind(shortage).1, with_lost)
-            }
-            Shortage::Driver(_) | Shortage::Fatal(_) => (self.accounts.device_size(), with_lost),
+            Shortage::Limit => (limit, in_heaps + lost),
+            Shortage::Budget => (limit, in_heaps + lost + of_closed),
+            _ => (self.accounts.device_size(), in_heaps + lost),
         };
         Allowance { limit, quarantined }
     }
 
-    /// The quarantine without which a refused request could not have been served. Linear in the blocks
-    /// that await tickets.
+    /// If only memory in quarantine could have served a refused request, which kind that is. Linear in
+    /// the blocks that await tickets.
     pub(in crate::pool) fn quarantine_behind(
         self: &Arc<Self>,
         shortage: &Shortage,
@@ -69,25 +75,26 @@ impl Engine {
             pending += arena.heap.census().pending;
             stranded += arena.heap.stranded();
         }
-        // A few bytes can hold a whole segment. So where nothing else is in use, they are to blame
-        // though the count would allow the request. A driver has other users, though.
-        let least = if matches!(shortage, Shortage::Driver(_)) { bytes } else { 1 };
-        let is_all = |held: usize, others: usize| {
-            others == 0 && held >= least && allowance.limit.is_none_or(|limit| bytes <= limit)
+        let out_of_reach = allowance.quarantined + if waited_for_holders { 0 } else { live };
+        let rules_out = |quarantined| Allowance { quarantined, ..allowance }.rules_out(bytes);
+        // A few bytes can hold a whole segment. So if the request failed with nothing else in use, they
+        // are to blame whatever the count says.
+        let is_to_blame = |held: usize| {
+            let least = match shortage {
+                Shortage::Limit | Shortage::Budget => 1,
+                // The driver has other users.
+                Shortage::Driver(_) => bytes,
+                // A quota counts single blocks.
+                _ => return false,
+            };
+            held >= least && allowance.limit.is_none_or(|limit| bytes <= limit)
         };
-        let counts = |quarantined| Allowance { quarantined, ..allowance };
-        // A quota counts single blocks, and a request may have been refused behind an earlier one.
-        let is_by_count = matches!(shortage, Shortage::Quota(_));
-        if allowance.rules_out(bytes)
-            || (!is_by_count && is_all(allowance.quarantined, live + pending))
+        if allowance.rules_out(bytes) || (live + pending == 0 && is_to_blame(allowance.quarantined))
         {
             return Some(Quarantine::ForGood);
         }
-        let out_of_reach = allowance.quarantined + if waited_for_holders { 0 } else { live };
-        let tips_the_count = counts(out_of_reach + stranded).rules_out(bytes)
-            && !counts(out_of_reach).rules_out(bytes);
-        let others = live + pending.saturating_sub(stranded);
-        (tips_the_count || (!is_by_count && is_all(stranded, others)))
+        let tips_the_count = rules_out(out_of_reach + stranded) && !rules_out(out_of_reach);
+        (tips_the_count || (live + pending <= stranded && is_to_blame(stranded)))
             .then_some(Quarantine::OwedByPeer)
     }
 }

@@ -4,6 +4,7 @@
 //! a request waits behind the earliest claim that is older than itself.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
@@ -17,6 +18,8 @@ use crate::sync::{CallLock, lock};
 pub(in crate::pool) struct Rivals {
     /// Held while any of their queues is served.
     pub(super) serving: CallLock<()>,
+    /// What closed pools hold for good, once nothing more can come back to them.
+    pub(super) left_in_quarantine: AtomicUsize,
     members: Mutex<Members>,
 }
 
