@@ -268,6 +268,46 @@ fn a_waiting_batch_places_each_block_once() -> Result<()> {
 }
 
 #[test]
+fn random_batches_get_every_idle_block_and_none_that_a_stream_will_write() -> Result<()> {
+    const QUOTA: usize = 200;
+    for seed in 0..10 {
+        let (sim, mut random) = (Sim::new(), fastrand::Rng::with_seed(seed));
+        let pool = blocks(&sim, 64).quota(QUOTA).blocks_per_segment(64).patience(Duration::ZERO);
+        let (pool, streams) = (pool.build()?, [sim.stream()?, sim.stream()?]);
+        let mut held: Vec<(Buffer, u8)> = Vec::new();
+        for byte in 0..200 {
+            let (count, stream) = (random.usize(1..80), &streams[random.usize(..2)]);
+            let is_idle = random.u8(..8) == 0 && sim.finish_all();
+            let is_on_stream = random.bool();
+            let batch = match is_on_stream {
+                true => pool.acquire_batch_on(count, stream).ok(),
+                false => pool.try_acquire_batch(count)?,
+            };
+            assert!(!is_idle || batch.is_some() == (held.len() + count <= QUOTA), "seed {seed}");
+            for mut block in batch.into_iter().flatten() {
+                match is_on_stream {
+                    true => block.fill(byte, stream)?,
+                    false => block.try_as_mut_slice()?.fill(byte),
+                }
+                held.push((block, byte));
+            }
+            sim.advance(&streams[random.usize(..2)], random.usize(..100));
+            random.shuffle(&mut held);
+            for (mut block, byte) in held.split_off(random.usize(held.len() / 2..=held.len())) {
+                assert!(block.try_as_slice().ok().is_none_or(|it| it == [byte; 64]), "seed {seed}");
+                block.fill(u8::MAX, &streams[random.usize(..2)])?;
+            }
+        }
+        assert!(held.iter().all(|(block, byte)| block.as_slice() == Ok(&[*byte; 64])));
+        drop(held);
+        sim.finish_all();
+        assert_eq!(pool.try_acquire_batch(QUOTA)?.map(|it| it.len()), Some(QUOTA));
+        assert_clean(&sim);
+    }
+    Ok(())
+}
+
+#[test]
 fn threads_and_tasks_that_each_want_most_of_the_quota_all_finish() -> Result<()> {
     let pool = blocks(&Sim::new(), 64).quota(64).build()?;
     let work = |id: u8| {

@@ -134,6 +134,7 @@ impl Arena {
             enough if enough >= want.bytes() => enough,
             _ => {
                 self.forget_new_stale_marks();
+                self.heap.set_aside_if_many(&want.need);
                 room(self)
             }
         }
