@@ -1,6 +1,6 @@
 //! Pools of blocks, and the two sides of a list's transfer.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Instant;
 
@@ -27,15 +27,16 @@ pub(crate) fn block_pool(ucx: &Ucx, backing: Backing, quota: usize) -> BlockPool
     builder.quota(quota).blocks_per_segment(quota.min(32)).build().unwrap()
 }
 
-fn contents(seed: usize, index: usize) -> Vec<u8> {
-    pattern(BLOCK + 251)[(seed + 7 * index) % 251..][..BLOCK].to_vec()
+fn contents(seed: usize, index: usize) -> &'static [u8] {
+    static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(BLOCK + 251));
+    &PATTERN[(seed + 7 * index) % 251..][..BLOCK]
 }
 
 /// Blocks whose bytes depend on `seed` and on their place.
 pub(crate) fn filled(pool: &BlockPool, count: usize, seed: usize) -> Vec<Buffer> {
     let fill = |index| {
         let mut block = pool.try_acquire().unwrap().expect("a free block");
-        block.as_mut_slice().unwrap().copy_from_slice(&contents(seed, index));
+        block.as_mut_slice().unwrap().copy_from_slice(contents(seed, index));
         block
     };
     (0..count).map(fill).collect()

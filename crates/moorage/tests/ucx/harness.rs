@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, io, ptr, slice, thread};
+use std::{env, fs, io, ptr, slice, thread};
 
 use moorage::backend::ucx::Ucx;
 use moorage::memory::{Allocation, RemoteAddress, Source, Span};
@@ -27,12 +27,12 @@ pub(crate) const SHM: Settings = &[("UCX_TLS", "self,sm")];
 pub(crate) const SHM_WITHOUT_CMA: Settings = &[("UCX_TLS", "self,mm")];
 pub(crate) const TCP: Settings = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")];
 
-const ROLE: &str = "MOORAGE_TEST_ROLE";
+pub(crate) const ROLE: &str = "MOORAGE_TEST_ROLE";
 /// Set for a target whose worker detects dead peers.
 const DETECTS: &str = "MOORAGE_TEST_DETECTS";
 
 /// The running test, in another role.
-fn this_test(role: &str) -> Command {
+pub(crate) fn this_test(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     let name = thread::current().name().unwrap().to_owned();
     command.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(ROLE, role);
@@ -136,12 +136,12 @@ impl Drop for Exposed {
     }
 }
 
-fn send(mut socket: &UnixStream, message: &[u8]) {
+pub(crate) fn send(mut socket: &UnixStream, message: &[u8]) {
     socket.write_all(&message.len().to_ne_bytes()).unwrap();
     socket.write_all(message).unwrap();
 }
 
-fn receive(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
+pub(crate) fn receive(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
     let mut len = [0; 8];
     socket.read_exact(&mut len)?;
     let mut message = vec![0; usize::from_ne_bytes(len)];
@@ -204,7 +204,7 @@ fn swap(ucx: &Ucx, socket: &UnixStream) {
     send(socket, &old);
 }
 
-fn has_input(socket: &UnixStream) -> bool {
+pub(crate) fn has_input(socket: &UnixStream) -> bool {
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
     poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())).unwrap() > 0
 }
@@ -301,6 +301,13 @@ impl Drop for Target {
         let status = self.process.wait().unwrap();
         assert!(status.success() || self.is_killed || thread::panicking(), "target: {status}");
     }
+}
+
+/// This process's open files, and its mappings of shared memory.
+pub(crate) fn resources() -> [usize; 2] {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps.lines().filter(|line| line.contains(" rw-s ")).count();
+    [fs::read_dir("/proc/self/fd").unwrap().count(), shared]
 }
 
 /// Bytes in which a misplaced run shows.

@@ -1,6 +1,5 @@
 //! Gets and puts of whole lists.
 
-use std::fs;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -22,6 +21,7 @@ macro_rules! where_the_owner_must_help {
         }
     )*};
 }
+pub(crate) use where_the_owner_must_help;
 
 where_the_owner_must_help!(
     a_put_ends_only_once_it_has_arrived,
@@ -146,11 +146,6 @@ fn a_worker_that_is_dropped_midway_quarantines_the_blocks(settings: Settings) {
     });
 }
 
-fn shared_mappings() -> usize {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    maps.lines().filter(|line| line.contains(" rw-s ")).count()
-}
-
 #[test]
 #[ignore = "needs UCX"]
 fn a_key_is_unpacked_once_and_a_freed_segment_is_let_go() {
@@ -159,16 +154,16 @@ fn a_key_is_unpacked_once_and_a_freed_segment_is_let_go() {
         let (pool, rma) = (block_pool(&ucx, Backing::Registered, 4), connect(&ucx, &owner));
         let (mut blocks, theirs) = (filled(&pool, 4, 0), block_pool(&owner, Backing::Allocated, 4));
         drive(&[&owner], || rma.establish(SHORT).is_ok());
-        let (source, before) = (filled(&theirs, 4, 1), shared_mappings());
+        let (source, before) = (filled(&theirs, 4, 1), resources()[1]);
         for _ in 0..3 {
             finish(&owner, get(&mut blocks, &list_of(&source), &*rma));
-            assert_eq!(shared_mappings(), before + 1);
+            assert_eq!(resources()[1], before + 1);
         }
         drop((source, theirs));
-        assert_eq!(shared_mappings(), before);
+        assert_eq!(resources()[1], before);
         drive(&[&ucx], || {
             std::thread::sleep(SHORT);
-            shared_mappings() == before - 1
+            resources()[1] == before - 1
         });
     });
 }

@@ -8,13 +8,16 @@ mod blocks;
 mod failure;
 mod harness;
 mod lifetime;
+mod links;
 mod lists;
 mod loading;
 mod memory;
 mod overlap;
+mod partner;
 mod peers;
 mod progress;
 mod registered_pages;
 #[path = "../uring/sleep.rs"]
 mod sleep;
 mod transfer;
+mod wakeups;

@@ -1,7 +1,7 @@
 //! Peers that come and go.
 
+use std::thread;
 use std::time::Instant;
-use std::{fs, thread};
 
 use moorage::Error;
 use moorage::backend::ucx::Ucx;
@@ -47,13 +47,6 @@ on_both_transports!(
     closing_an_endpoint_leaves_the_peers_own_windows_working,
     connecting_again_and_again_takes_one_endpoint
 );
-
-/// This process's open files, and its mappings of shared memory.
-fn resources() -> [usize; 2] {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let shared = maps.lines().filter(|line| line.contains(" rw-s ")).count();
-    [fs::read_dir("/proc/self/fd").unwrap().count(), shared]
-}
 
 fn peers_that_came_and_went_leave_nothing_behind(settings: Settings) {
     isolated(settings, || {

@@ -33,8 +33,11 @@ bindings! {
         const UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
 
         const UCP_PARAM_FIELD_FEATURES: u64 = 1;
+        const UCP_PARAM_FIELD_REQUEST_INIT: u64 = 1 << 2;
         const UCP_FEATURE_RMA: u64 = 1 << 1;
         const UCP_FEATURE_AMO64: u64 = 1 << 3;
+        const UCP_FEATURE_WAKEUP: u64 = 1 << 4;
+        const UCP_ATTR_FIELD_REQUEST_SIZE: u64 = 1;
         const UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
         const UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
 
@@ -75,7 +78,12 @@ bindings! {
         struct Memory <= "struct ucp_mem" {}
         struct RemoteKey <= "struct ucp_rkey" {}
 
-        struct ContextParams <= "ucp_params_t" { field_mask: u64, features: u64 }
+        struct ContextParams <= "ucp_params_t" {
+            field_mask: u64,
+            features: u64,
+            request_size: usize,
+            request_init: Option<unsafe extern "C" fn(*mut c_void)>,
+        }
         struct ContextAttributes <= "ucp_context_attr_t" {
             field_mask: u64,
             request_size: usize,
@@ -139,6 +147,8 @@ bindings! {
         ) -> Status;
         fn ucp_worker_release_address(worker: *mut Worker, address: *mut WorkerAddress);
         fn ucp_worker_progress(worker: *mut Worker) -> c_uint;
+        fn ucp_worker_get_efd(worker: *mut Worker, file: *mut c_int) -> Status;
+        fn ucp_worker_arm(worker: *mut Worker) -> Status;
         fn ucp_worker_destroy(worker: *mut Worker);
 
         fn ucp_mem_map(

@@ -13,28 +13,41 @@ use crate::error::Result;
 pub struct UcxBuilder {
     pub(super) progress_pause: Option<Duration>,
     pub(super) detects_dead_peers: bool,
+    wants_wakeups: bool,
 }
 
 impl UcxBuilder {
     /// Starts a thread that serves peers while the program computes. It ends with the worker.
     ///
-    /// Once it has found no work for a while, it sleeps for `pause` between looks. So `pause`, such
-    /// as 100 µs, is what a peer's first operation may wait, and 0 takes a whole core.
+    /// Once it has found no work for a while, it sleeps until UCX has more, and awaited transfers
+    /// sleep too. For work that UCX does not announce it looks again after `pause`, such as 100 µs,
+    /// and then ever more rarely. A `pause` of 0 never sleeps, and takes a whole core.
     pub fn progress_thread(self, pause: Duration) -> Self {
         Self { progress_pause: Some(pause), ..self }
+    }
+
+    /// Lets your own event loop drive the worker, through [`Ucx::wakeups`].
+    pub fn wakeups(self) -> Self {
+        Self { wants_wakeups: true, ..self }
+    }
+
+    /// Whether anything will sleep until UCX has work.
+    pub(super) fn sleeps(&self) -> bool {
+        self.wants_wakeups || self.progress_pause.is_some_and(|pause| !pause.is_zero())
     }
 
     /// Has UCX watch each peer, so that a dead one's windows fail on every transport within about
     /// `UCX_KEEPALIVE_INTERVAL` (20 s by default), and all that its connection held is freed.
     ///
-    /// Workers that connect to each other must agree on this. From UCX 1.16 on such a connection
-    /// has no atomic operations, and they give [`Error::Unsupported`](crate::Error::Unsupported).
+    /// [Links](Ucx::link) need it. Workers that connect to each other must agree on it.
+    /// From UCX 1.16 on such a connection has no atomic operations, and they give
+    /// [`Error::Unsupported`](crate::Error::Unsupported).
     pub fn detect_dead_peers(self) -> Self {
         Self { detects_dead_peers: true, ..self }
     }
 
     /// Makes a context and a worker. It blocks while UCX opens its transports.
     pub fn open(self) -> Result<Ucx> {
-        Ucx::on(Context::new(Api::get()?, self.detects_dead_peers)?, &self)
+        Ucx::on(Context::new(Api::get()?, &self)?, &self)
     }
 }

@@ -6,9 +6,11 @@ use std::ffi::c_uint;
 use std::{env, io, mem, ptr, slice};
 
 use super::api::{self, *};
+use super::builder::UcxBuilder;
+use super::process::Bypass;
 use super::refusal::Refusal;
-use super::settings::{Settings, count_cards, has_knem_cache};
-use super::{NAME, caches};
+use super::settings::{Settings, bypass, count_cards, has_knem_cache};
+use super::{NAME, caches, requests};
 use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
 use crate::region::Access;
@@ -31,6 +33,8 @@ pub(super) struct Context {
     shares_keys: bool,
     /// Whether its mappings are independent even where they overlap. If not, a cache may hold them.
     pub(super) allows_overlap: bool,
+    pub(super) has_gpu: bool,
+    pub(super) bypass: Bypass,
     /// What keeps the user's context alive, or `None` for our own.
     owner: Option<Box<dyn Any + Send>>,
     mappings: BTreeMap<Mapping, Coverage>,
@@ -55,13 +59,19 @@ struct Coverage {
 }
 
 impl Context {
-    pub(super) fn new(api: &'static Api, detects_dead_peers: bool) -> Result<Self> {
-        let cards = count_cards();
+    pub(super) fn new(api: &'static Api, options: &UcxBuilder) -> Result<Self> {
+        let (cards, variable) = (count_cards(), |name: &str| env::var(name).ok());
         let Settings { changes, registers_each_transfer, shares_keys } =
-            Settings::choose(api.version(), cards > 0, detects_dead_peers, |it| env::var(it).ok());
+            Settings::choose(api.version(), cards > 0, options.detects_dead_peers, variable);
+        let clears_requests = options.detects_dead_peers && requests::may_clear(api.version());
         let params = ContextParams {
-            field_mask: UCP_PARAM_FIELD_FEATURES,
-            features: UCP_FEATURE_RMA | UCP_FEATURE_AMO64,
+            field_mask: UCP_PARAM_FIELD_FEATURES
+                | if clears_requests { UCP_PARAM_FIELD_REQUEST_INIT } else { 0 },
+            request_size: 0,
+            request_init: Some(requests::clear),
+            features: UCP_FEATURE_RMA
+                | UCP_FEATURE_AMO64
+                | if options.sleeps() { UCP_FEATURE_WAKEUP } else { 0 },
         };
         let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the configuration is used only between a successful read and its release.
@@ -81,11 +91,14 @@ impl Context {
             reason: format!("{error}; check UCX_TLS and UCX_NET_DEVICES"),
         })?;
         let mut context = Self::assuming_caches(api, handle, cards, None);
+        requests::note_size(context.attributes()?.request_size);
         context.registers_each_transfer = registers_each_transfer;
         context.shares_keys = shares_keys;
         // UCX's GPU transports pin host memory by address, and have caches of their own.
         let has_gpu = context.memory_types()? != 1 << UCS_MEMORY_TYPE_HOST;
         context.allows_overlap = !shares_keys && !has_knem_cache(api.version()) && !has_gpu;
+        context.has_gpu = has_gpu;
+        context.bypass = bypass(has_gpu, variable);
         Ok(context)
     }
 
@@ -113,6 +126,8 @@ impl Context {
             registers_each_transfer: false,
             shares_keys: true,
             allows_overlap: false,
+            has_gpu: true,
+            bypass: Bypass::Anywhere,
             owner,
             mappings: BTreeMap::new(),
             longest: 0,
@@ -121,12 +136,15 @@ impl Context {
 
     /// A bit for each UCX memory type that it can handle.
     pub(super) fn memory_types(&self) -> Result<u64> {
-        let mut attributes =
-            ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
-        // SAFETY: the context is live, and the mask names only a field that we declare.
+        Ok(self.attributes()?.memory_types | 1 << UCS_MEMORY_TYPE_HOST)
+    }
+
+    fn attributes(&self) -> Result<ContextAttributes> {
+        let field_mask = UCP_ATTR_FIELD_REQUEST_SIZE | UCP_ATTR_FIELD_MEMORY_TYPES;
+        let mut attributes = ContextAttributes { field_mask, ..Default::default() };
+        // SAFETY: the context is live, and the mask names only fields that we declare.
         let status = unsafe { (self.api.ucp_context_query)(self.handle, &mut attributes) };
-        self.api.check("ucp_context_query", status)?;
-        Ok(attributes.memory_types | 1 << UCS_MEMORY_TYPE_HOST)
+        self.api.check("ucp_context_query", status).map(|()| attributes)
     }
 
     /// Registers `len` bytes at `start`, or has UCX allocate them. Gives the packed key too.

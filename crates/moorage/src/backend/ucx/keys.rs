@@ -17,13 +17,21 @@ use crate::error::{Error, Result};
 pub(super) struct Key {
     /// The endpoint that it was unpacked on, and holds.
     pub(super) peer: usize,
-    pub(super) unpacked: Rc<Unpacked>,
+    /// `None` once its link is cut. The endpoint has failed by then, so no call gets this far.
+    pub(super) unpacked: Option<Rc<Unpacked>>,
     /// What to unpack on a new endpoint, or `None` if it must not move.
     pub(super) packed: Option<Box<[u8]>>,
     /// The endpoint's count of started operations just after this window's last.
     last_started: u64,
     /// Whether a call on this window has returned the endpoint's failure.
     was_told: bool,
+}
+
+impl Key {
+    #[inline]
+    pub(super) fn unpacked(&self) -> Rc<Unpacked> {
+        self.unpacked.clone().expect("a healthy endpoint's keys are unpacked")
+    }
 }
 
 impl State {
@@ -47,7 +55,7 @@ impl State {
         let unpacked =
             unsafe { self.peers.unpack(peer, packed) }.inspect_err(|_| self.peers.let_go(peer))?;
         let packed = (self.context.cards > 0).then(|| packed.bytes.into());
-        Ok(Key { peer, unpacked, packed, last_started: 0, was_told: false })
+        Ok(Key { peer, unpacked: Some(unpacked), packed, last_started: 0, was_told: false })
     }
 
     /// Holds a held endpoint again if it is healthy, or its successor if it may have one.
@@ -111,9 +119,10 @@ impl State {
     }
 
     /// Only a card refuses keys. The operations behind a refused one are cancelled, and UCX may
-    /// report one of those first.
+    /// report one of those first. A link never reconnects, so there it makes no difference.
     fn may_have_refused_a_key(&self, peer: usize) -> bool {
         self.context.cards > 0
+            && !self.peers.is_linked(peer)
             && matches!(self.peers[peer].failure(), UCS_ERR_CONNECTION_RESET | UCS_ERR_CANCELED)
     }
 

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::NAME;
 use super::api::UCS_MEMORY_TYPE_HOST;
@@ -19,6 +20,10 @@ use crate::error::Result;
 use crate::memory::Span;
 use crate::region::{Direction, ListDescriptor, ListEntry};
 use crate::stream::Ticket;
+
+/// How long UCX gets to end the requests of a broken endpoint that it does not watch. It forgets
+/// those that await a reply.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A list that UCX has not finished with.
 #[derive(Debug)]
@@ -37,8 +42,8 @@ pub(super) struct Lists {
     staged: VecDeque<(u64, List)>,
     /// These wait for their last request to end.
     started: VecDeque<(u64, List)>,
-    /// Whether all of them have been given the endpoint's failure.
-    were_told: bool,
+    /// When they were given the endpoint's failure.
+    told_at: Option<Instant>,
 }
 
 impl Lists {
@@ -58,7 +63,10 @@ impl Lists {
             let (_, list) = self.started.pop_front().expect("it has a front");
             list.end(peer, News::Finished, news);
         }
-        if peer.has_failed() && !std::mem::replace(&mut self.were_told, true) {
+        if self.told_at.is_some_and(|then| !peer.is_watched && then.elapsed() > PATIENCE) {
+            self.abandon(peer, news);
+        } else if peer.has_failed() && self.told_at.is_none() {
+            self.told_at = Some(Instant::now());
             for (_, List { direction, outcome, .. }) in &mut self.started {
                 let tell = |outcome| News::Settled(outcome, peer.check(call_of(*direction)));
                 news.extend(outcome.take().map(tell));
@@ -77,10 +85,15 @@ impl Lists {
         self.started.push_back((peer.mark(), list));
     }
 
-    /// Gives up on all of them, since nothing will make progress again.
-    pub(super) fn abandon(&mut self, news: &mut Vec<News>) {
+    /// Gives up on all of them, since nobody will know when UCX has finished. Call it only if the
+    /// endpoint has failed, or nobody waits for them.
+    pub(super) fn abandon(&mut self, peer: &Peer, news: &mut Vec<News>) {
         let lists = self.staged.drain(..).chain(self.started.drain(..));
-        news.extend(lists.map(|(_, list)| News::Lost(list.ticket)));
+        lists.for_each(|(_, list)| list.end(peer, News::Lost, news));
+    }
+
+    pub(super) fn outcomes(&self) -> impl Iterator<Item = &Arc<Outcome>> {
+        self.staged.iter().chain(&self.started).filter_map(|(_, list)| list.outcome.as_ref())
     }
 }
 

@@ -62,6 +62,13 @@ impl Drop for Locked<'_> {
         if !self.state.peers.news.is_empty() {
             self.delivery.0 = std::mem::take(&mut self.state.peers.news);
         }
+        // A driver that went to sleep before this work was started may not be told of it by UCX.
+        let State { alarm, peers, .. } = &mut *self.state;
+        if std::mem::take(&mut peers.has_new_work)
+            && let Some(alarm) = alarm.as_mut().filter(|alarm| alarm.is_set)
+        {
+            alarm.ring();
+        }
     }
 }
 

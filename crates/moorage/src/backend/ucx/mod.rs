@@ -25,7 +25,9 @@
 //!   so do it before starting threads. In a forked child, what the parent opened gives
 //!   [`Error::Forked`].
 //! - Many operations need their target to make [progress](Ucx::progress), even over a card. A
-//!   [thread](UcxBuilder::progress_thread) can do that.
+//!   [thread](UcxBuilder::progress_thread) or an [event loop](Wakeups) can do that. Without either,
+//!   an awaited transfer keeps its task busy.
+//! - To get memory back from a peer that may die, serve it through a [`Link`].
 //! - One lock serialises all calls on a [`Ucx`]. Waits let go of it between rounds.
 //! - UCX cannot cancel a transfer. If any is still in progress when the last user of a worker
 //!   drops, the worker and its context leak.
@@ -40,21 +42,28 @@
 
 // `worker` has the lock and the state behind it: a `context` with its mappings, `peers` with a
 // `peer` for each endpoint, the `keys` of the windows, and the slots for `staging`. To follow one
-// operation, start in `rma`.
+// operation, start in `rma`, and for a list in `lists`. `links` has one more UCP worker for each
+// `link`, and `alarm` lets a driver sleep on all of them.
+mod alarm;
 mod api;
 mod builder;
 mod caches;
 mod context;
 mod domain;
+mod handle;
 mod keys;
+mod link;
+mod links;
 mod lists;
 mod locked;
 mod network;
 mod outcome;
 mod peer;
 mod peers;
+mod process;
 mod progress_thread;
 mod refusal;
+mod requests;
 mod rma;
 mod settings;
 mod signals;
@@ -62,6 +71,7 @@ mod source;
 mod staging;
 mod table;
 mod unpacked;
+mod wakeups;
 mod worker;
 
 use std::ffi::c_void;
@@ -72,8 +82,10 @@ pub use self::builder::UcxBuilder;
 use self::context::Context;
 use self::domain::UcxDomain;
 pub use self::domain::UcxRegistration;
+pub use self::link::Link;
 use self::rma::Connection;
 use self::source::UcxSource;
+pub use self::wakeups::Wakeups;
 use self::worker::Worker;
 use crate::error::{Error, Result};
 use crate::memory::Source;
@@ -104,7 +116,7 @@ impl Ucx {
         Self::builder().open()
     }
 
-    /// Starts to describe a worker that has a progress thread, or that detects dead peers.
+    /// Starts to describe a worker that has a progress thread or wakeups, or that detects dead peers.
     pub fn builder() -> UcxBuilder {
         UcxBuilder::default()
     }
@@ -189,7 +201,26 @@ impl Ucx {
         Ok(Arc::new(unsafe { Connection::new(&self.domain.0, address) }?))
     }
 
-    /// Serves peers and advances our own transfers, without waiting for either.
+    /// Makes a worker for one peer, which can be [disconnected](Link::disconnect). Other calls wait
+    /// while UCX opens its transports, and each link adds to the cost of progress.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] without [`detect_dead_peers`](UcxBuilder::detect_dead_peers).
+    pub fn link(&self) -> Result<Link> {
+        Link::new(&self.domain.0)
+    }
+
+    /// A file descriptor by which an event loop drives this worker and its links.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] unless it was opened with [`wakeups`](UcxBuilder::wakeups).
+    pub fn wakeups(&self) -> Result<Wakeups> {
+        Wakeups::new(&self.domain.0)
+    }
+
+    /// Serves peers and advances our own transfers, on links too, without waiting for either.
     pub fn progress(&self) -> Result<()> {
         self.domain.0.progress()
     }

@@ -3,7 +3,8 @@
 //! The end is found under the worker's lock, but a waker may call back into the worker. So it is
 //! noted as [`News`], which [`Locked`](super::locked::Locked) delivers once it has let go.
 
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,9 +14,15 @@ use crate::region::Completion;
 use crate::stream::Ticket;
 use crate::sync::{Deadline, lock, wake};
 
-/// A result that is set once, and the tasks that wait for it.
+/// A thread that waits makes progress itself for this long, even beside a progress thread.
+const EAGERNESS: Duration = Duration::from_millis(1);
+
+/// A result that is set once, and those who wait for it.
 #[derive(Debug, Default)]
-pub(super) struct Outcome(Mutex<Slot>);
+pub(super) struct Outcome {
+    slot: Mutex<Slot>,
+    settled: Condvar,
+}
 
 #[derive(Debug, Default)]
 struct Slot {
@@ -25,14 +32,21 @@ struct Slot {
 
 impl Outcome {
     fn is_settled(&self) -> Result<bool> {
-        lock(&self.0).result.clone().transpose().map(|it| it.is_some())
+        lock(&self.slot).result.clone().transpose().map(|it| it.is_some())
     }
 
     fn settle(&self, result: Result<()>) {
-        let mut slot = lock(&self.0);
-        slot.result.get_or_insert(result);
-        let wakers = std::mem::take(&mut slot.wakers);
-        drop(slot);
+        lock(&self.slot).result.get_or_insert(result);
+        self.settled.notify_all();
+        self.rouse();
+    }
+
+    fn sleep_until_settled(&self, timeout: Duration) {
+        drop(self.settled.wait_timeout_while(lock(&self.slot), timeout, |it| it.result.is_none()));
+    }
+
+    fn rouse(&self) {
+        let wakers = std::mem::take(&mut lock(&self.slot).wakers);
         wakers.into_iter().for_each(wake);
     }
 }
@@ -45,6 +59,8 @@ pub(super) enum News {
     /// Nobody will ever know when UCX has.
     Lost(Ticket),
     Settled(Arc<Outcome>, Result<()>),
+    /// Its tasks must look again.
+    Roused(Arc<Outcome>),
 }
 
 /// News that is told, in order, as this drops.
@@ -59,6 +75,7 @@ impl Delivery {
                 News::Finished(ticket) => unsafe { ticket.complete() },
                 News::Lost(ticket) => drop(ticket),
                 News::Settled(outcome, result) => outcome.settle(result),
+                News::Roused(outcome) => outcome.rouse(),
             }
         }
     }
@@ -86,9 +103,26 @@ impl Completion for Awaited {
         if self.outcome.is_settled()? {
             return Ok(true);
         }
-        Deadline::after(timeout).poll(|| {
+        let eager =
+            if self.worker.has_progress_thread() { timeout.min(EAGERNESS) } else { timeout };
+        let is_settled = Deadline::after(eager).poll(|| {
             self.worker.progress()?;
             self.outcome.is_settled()
-        })
+        })?;
+        if !is_settled && timeout > eager {
+            self.outcome.sleep_until_settled(timeout - eager);
+        }
+        self.outcome.is_settled()
+    }
+
+    fn wake_on_change(&self, waker: &Waker) {
+        let mut slot = lock(&self.outcome.slot);
+        // The last driver to go takes this lock afterwards, and so finds the waker.
+        if slot.result.is_some() || self.worker.drivers.load(SeqCst) == 0 {
+            drop(slot);
+            waker.wake_by_ref();
+        } else if !slot.wakers.iter().any(|known| known.will_wake(waker)) {
+            slot.wakers.push(waker.clone());
+        }
     }
 }

@@ -155,7 +155,8 @@ impl Peer {
     ///
     /// # Safety
     ///
-    /// It is open and idle, has no keys, and nothing will use it again.
+    /// It is open, and nothing will start on it again. It is idle and has no keys, unless it is
+    /// watched and has failed.
     pub(super) unsafe fn close(&mut self) {
         let endpoint = std::mem::replace(&mut self.endpoint, ptr::null_mut());
         // UCX forces only a watched endpoint. Closing another that is broken would log an error
@@ -174,6 +175,25 @@ impl Peer {
         let outcome = unsafe { (self.api.ucp_ep_close_nbx)(endpoint, &params) };
         if let Ok(Some(handle)) = self.started(outcome) {
             self.track(handle, Uses::default());
+        }
+    }
+
+    /// Lets go of its cached keys, and of its requests whether or not they have ended.
+    ///
+    /// # Safety
+    ///
+    /// It has failed, and its worker is destroyed before anything else happens on that.
+    pub(super) unsafe fn forget_requests(&mut self) {
+        self.keys = KeyCache::default();
+        self.finished = self.mark();
+        self.pieces_in_flight = 0;
+        for Request { handle, uses } in self.requests.drain(..) {
+            // SAFETY: the request is live, and UCX frees it as it ends. A piece that has not
+            // succeeded touches no bytes, and its slot is not used again before the worker is gone.
+            unsafe {
+                (self.api.ucp_request_free)(handle.as_ptr());
+                self.emptied_slots.extend(uses.piece.map(|piece| piece.finish(false)));
+            }
         }
     }
 

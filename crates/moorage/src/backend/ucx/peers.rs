@@ -16,7 +16,7 @@ use std::sync::Arc;
 use super::api::Status;
 use super::context::Context;
 use super::lists::Lists;
-use super::outcome::News;
+use super::outcome::{News, Outcome};
 use super::peer::{Local, Peer};
 use super::staging::Slots;
 use super::table::Table;
@@ -41,6 +41,8 @@ pub(super) struct Peers {
     held: usize,
     most_held: usize,
     next_sweep: NextSweep,
+    /// Whether work was left unfinished since the lock was taken.
+    pub(super) has_new_work: bool,
     /// What the holder of the lock must tell once it has let go.
     pub(super) news: Vec<News>,
 }
@@ -54,13 +56,23 @@ struct Entry {
     is_busy: bool,
     /// Whether it is no longer kept, and is closed once a flush of all its work has ended.
     is_evicted: bool,
+    /// Whether it is a link's. Then nothing else is offered it, and its link closes it.
+    is_linked: bool,
     losses: Losses,
 }
 
 impl Entry {
     fn new(peer: Peer) -> Self {
         let (lists, losses) = Default::default();
-        Self { peer, lists, holders: 0, is_busy: false, is_evicted: false, losses }
+        Self {
+            peer,
+            lists,
+            holders: 0,
+            is_busy: false,
+            is_evicted: false,
+            is_linked: false,
+            losses,
+        }
     }
 
     #[inline]
@@ -133,6 +145,21 @@ impl Peers {
         Ok(index)
     }
 
+    pub(super) fn hold_for_link(&mut self, peer: Peer) -> usize {
+        self.held += 1;
+        self.entries.insert(Entry { holders: 1, is_linked: true, ..Entry::new(peer) })
+    }
+
+    pub(super) fn is_linked(&self, index: usize) -> bool {
+        self.entries[index].is_linked
+    }
+
+    /// Whether only its link holds an endpoint, and no work on it can still succeed.
+    pub(super) fn is_unused_by_link(&self, index: usize) -> bool {
+        let entry = &self.entries[index];
+        entry.holders == 1 && (entry.is_idle() || entry.peer.has_failed())
+    }
+
     /// Adds a holder to an endpoint that has one. Its index is valid while it has any.
     pub(super) fn hold_again(&mut self, index: usize) {
         self.entries[index].holders += 1;
@@ -163,7 +190,14 @@ impl Peers {
 
     /// Quarantines the local side of every unfinished list.
     pub(super) fn abandon_lists(&mut self) {
-        self.entries.iter_mut().for_each(|(_, entry)| entry.lists.abandon(&mut self.news));
+        for (_, Entry { peer, lists, .. }) in self.entries.iter_mut() {
+            lists.abandon(peer, &mut self.news);
+        }
+    }
+
+    /// Those of the unfinished lists.
+    pub(super) fn outcomes(&self) -> impl Iterator<Item = &Arc<Outcome>> {
+        self.entries.iter().flat_map(|entry| entry.lists.outcomes())
     }
 
     /// # Safety
@@ -198,9 +232,11 @@ impl Peers {
     #[inline]
     pub(super) fn note_work(&mut self, index: usize) {
         let entry = &mut self.entries[index];
-        if !entry.is_busy && !entry.is_idle() {
-            entry.is_busy = true;
-            self.busy.push_back(index);
+        if !entry.is_idle() {
+            self.has_new_work = true;
+            if !std::mem::replace(&mut entry.is_busy, true) {
+                self.busy.push_back(index);
+            }
         }
     }
 
@@ -209,17 +245,24 @@ impl Peers {
     pub(super) fn advance(&mut self, turns: usize, context: &mut Context, slots: &mut Slots) {
         for _ in 0..turns.min(self.busy.len()) {
             let Some(index) = self.busy.pop_front() else { break };
+            self.take_turn(index, context, slots);
             let entry = &mut self.entries[index];
-            slots.advance(context, &mut entry.peer);
-            if !entry.lists.is_empty() {
-                entry.lists.advance(&mut entry.peer, &mut self.news);
-            }
             entry.is_busy = !entry.is_idle();
             if entry.is_busy {
                 self.busy.push_back(index);
             } else if entry.holders == 0 {
                 self.put_away(index);
             }
+        }
+    }
+
+    /// Reaps an endpoint, starts more of its backlog, and ends the lists that are over.
+    #[inline]
+    pub(super) fn take_turn(&mut self, index: usize, context: &mut Context, slots: &mut Slots) {
+        let Entry { peer, lists, .. } = &mut self.entries[index];
+        slots.advance(context, peer);
+        if !lists.is_empty() {
+            lists.advance(peer, &mut self.news);
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::c_uint;
 use std::ptr;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::time::Duration;
@@ -38,7 +37,12 @@ impl Connection {
         }
         // SAFETY: the caller vouches for the address.
         let peer = unsafe { worker.lock()?.connect(address) }?;
-        Ok(Self { worker: worker.clone(), peer })
+        Ok(Self::holding(worker, peer))
+    }
+
+    /// Takes over one hold on an endpoint.
+    pub(super) fn holding(worker: &Arc<Worker>, peer: usize) -> Self {
+        Self { worker: worker.clone(), peer }
     }
 }
 
@@ -112,10 +116,12 @@ unsafe impl Rma for Connection {
         let mut state = self.worker.lock()?;
         // SAFETY: the caller vouches for the key.
         let key = unsafe { state.open_key(self.peer, key) }?;
-        let (handle, mut local) = (state.keys[key].unpacked.handle, ptr::null_mut());
+        let (handle, mut local) = (state.keys[key].unpacked().handle, ptr::null_mut());
         // SAFETY: the key is live and locked.
         let status = unsafe { (self.worker.api.ucp_rkey_ptr)(handle, address.0, &mut local) };
-        let mapped = (status == UCS_OK).then(|| Address::of(local));
+        // Cutting a link unmaps its keys, under any window that is still open.
+        let is_lasting = !state.peers.is_linked(self.peer);
+        let mapped = (status == UCS_OK && is_lasting).then(|| Address::of(local));
         if mapped.is_some() {
             // The address lasts only as long as this unpacked key.
             state.keys[key].packed = None;
@@ -187,7 +193,7 @@ impl UcxWindow {
             return Ok(());
         }
         state.prepare_for(local.memory)?;
-        let key = Rc::clone(&state.keys[self.key].unpacked);
+        let key = state.keys[self.key].unpacked();
         let operation = Operation { direction, local: local.address, len: local.len, remote, key };
         let mapping = state.context.covering(local, memory_type).map(|(handle, _)| handle);
         // SAFETY: the key is live on this endpoint, the remote range is in bounds, and the caller
@@ -230,7 +236,7 @@ impl UcxWindow {
             ..Default::default()
         };
         let (mut state, index) = self.enter(ATOMIC)?;
-        let key = Rc::clone(&state.keys[self.key].unpacked);
+        let key = state.keys[self.key].unpacked();
         let peer = &mut state.peers[index];
         if peer.is_watched && api.version() >= [1, 16, 0] {
             return Err(Error::Unsupported(format!(

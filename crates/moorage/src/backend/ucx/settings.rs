@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_uint};
 use std::fs;
 use std::path::Path;
 
+use super::process::Bypass;
+
 /// The changes for one context, and what follows from them.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Settings {
@@ -32,9 +34,7 @@ impl Settings {
         };
         // UCX's cache would keep keys alive, and pages pinned, after deregistration.
         change("", "RCACHE_ENABLE", c"RCACHE_ENABLE", c"n");
-        let is_off = |name| {
-            variable(name).is_none_or(|it| ["n", "no", "off", "0"].contains(&&*it.to_lowercase()))
-        };
+        let is_off = |name| variable(name).is_none_or(|it| means_off(&it));
         let is_cache_off = is_off("UCX_RCACHE_ENABLE");
         // With global addressing, one key opens the whole process.
         let mut shares_keys = !is_cache_off || !is_off("UCX_GVA_ENABLE");
@@ -70,14 +70,60 @@ impl Settings {
     }
 }
 
-/// Reads a value of `UCX_TLS`, in which a leading `^` lists what is left out.
-fn allows_shared_memory(transports: &str) -> bool {
+/// Whether a value of `UCX_TLS` may allow a transport that any of `aliases` turns on, and any of
+/// `exclusions` turns off. A leading `^` lists what is left out.
+fn allows(transports: &str, aliases: &[&str], exclusions: &[&str]) -> bool {
     let names =
         |list: &str, wanted: &[&str]| list.split(',').any(|name| wanted.contains(&name.trim()));
     match transports.strip_prefix('^') {
-        Some(excluded) => !names(excluded, &["sm", "shm", "mm"]),
-        None => names(transports, &["all", "sm", "shm", "mm", "posix", "sysv"]),
+        Some(excluded) => !names(excluded, exclusions),
+        None => names(transports, &["all"]) || names(transports, aliases),
     }
+}
+
+fn allows_shared_memory(transports: &str) -> bool {
+    allows(transports, &["sm", "shm", "mm", "posix", "sysv"], &["sm", "shm", "mm"])
+}
+
+/// The most that the transports may allow. A name that we do not know counts as a way round.
+pub(super) fn bypass(has_gpu: bool, variable: impl Fn(&str) -> Option<String>) -> Bypass {
+    const THROUGH_THE_WORKER: [&str; 20] = [
+        "self",
+        "tcp",
+        "ib",
+        "rc",
+        "rc_v",
+        "rc_x",
+        "rc_verbs",
+        "rc_mlx5",
+        "ud",
+        "ud_v",
+        "ud_x",
+        "ud_verbs",
+        "ud_mlx5",
+        "dc",
+        "dc_x",
+        "dc_mlx5",
+        "srd",
+        "cuda_copy",
+        "gdr_copy",
+        "rocm_copy",
+    ];
+    const CUDA_IPC: [&str; 2] = ["cuda", "cuda_ipc"];
+    let transports = variable("UCX_TLS").unwrap_or("all".into());
+    if transports.split(',').all(|name| THROUGH_THE_WORKER.contains(&name)) {
+        return Bypass::None;
+    }
+    let is_nvlink_off = variable("UCX_CUDA_IPC_ENABLE_MNNVL").is_some_and(|it| means_off(&it));
+    if has_gpu && !is_nvlink_off && allows(&transports, &CUDA_IPC, &CUDA_IPC) {
+        Bypass::Anywhere
+    } else {
+        Bypass::OnThisMachine
+    }
+}
+
+fn means_off(value: &str) -> bool {
+    ["n", "no", "off", "0"].contains(&&*value.to_lowercase())
 }
 
 /// How many RDMA cards this process can see. UCX may use fewer.
@@ -132,6 +178,20 @@ mod tests {
         assert!(chosen(13, true, &[("UCX_REG_METHODS", "rcache,direct")]).shares_keys);
         assert!(chosen(22, false, &[("UCX_RCACHE_ENABLE", "try")]).shares_keys);
         assert!(chosen(22, true, &[("UCX_GVA_ENABLE", "auto")]).shares_keys);
+    }
+
+    #[test]
+    fn only_a_list_of_network_transports_keeps_peers_to_the_worker() {
+        let of = |has_gpu, set: &[(&str, &str)]| {
+            bypass(has_gpu, |name| set.iter().find(|it| it.0 == name).map(|it| it.1.to_owned()))
+        };
+        assert_eq!(of(true, &[("UCX_TLS", "self,rc,tcp,cuda_copy")]), Bypass::None);
+        for transports in ["tcp,cma", "^sm", "all", "", "tcp,new"] {
+            assert_eq!(of(false, &[("UCX_TLS", transports)]), Bypass::OnThisMachine);
+        }
+        assert_eq!(of(true, &[]), Bypass::Anywhere);
+        assert_eq!(of(true, &[("UCX_TLS", "^cuda_ipc")]), Bypass::OnThisMachine);
+        assert_eq!(of(true, &[("UCX_CUDA_IPC_ENABLE_MNNVL", "n")]), Bypass::OnThisMachine);
     }
 
     #[test]

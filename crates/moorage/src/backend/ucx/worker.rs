@@ -2,19 +2,23 @@
 
 use std::ffi::c_uint;
 use std::mem::{self, ManuallyDrop};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{fmt, ptr, slice};
+use std::{fmt, iter};
 
-use super::api::{self, *};
+use super::alarm::{Alarm, SHORTEST_PAUSE};
+use super::api::*;
 use super::builder::UcxBuilder;
 use super::context::{self, Context, Mapping};
+use super::handle::{MOST_ROUNDS, WorkerHandle};
 use super::keys::Key;
+use super::links::Links;
 use super::locked::Locked;
+use super::outcome::News;
 use super::peer::{Local, Operation, Peer, call_of};
 use super::peers::Peers;
 use super::progress_thread::ProgressThread;
-use super::refusal;
 use super::staging::Slots;
 use super::table::Table;
 use crate::backend::host::backable_memory;
@@ -40,6 +44,8 @@ pub(super) struct Worker {
     pub(super) promised: Ceiling,
     pub(super) registers_each_transfer: bool,
     pub(super) allows_overlap: bool,
+    /// How many threads and event loops make progress for tasks that sleep.
+    pub(super) drivers: AtomicUsize,
     memory_types: u64,
     origin: Origin,
     progress_thread: Option<ProgressThread>,
@@ -50,10 +56,12 @@ pub(super) struct Worker {
 
 /// All that UCX lets only one thread use at a time.
 pub(super) struct State {
-    pub(super) context: Context,
-    handle: *mut api::Worker,
+    // These drop first, since the endpoints' callbacks write to `peers`, and `context` drops last.
+    handle: WorkerHandle,
+    pub(super) links: Links,
+    pub(super) alarm: Option<Alarm>,
     own_address: Arc<[u8]>,
-    detects_dead_peers: bool,
+    pub(super) detects_dead_peers: bool,
     pub(super) peers: Peers,
     /// One for each window.
     pub(super) keys: Table<Key>,
@@ -61,17 +69,18 @@ pub(super) struct State {
     /// Memory of the GPU that is current whenever the state is [`Locked`].
     pub(super) gpu: Option<MemoryType>,
     calls: u32,
+    pub(super) context: Context,
 }
 
 // SAFETY: the worker is in serialised mode, so any thread may use these handles while it has the
-// state to itself.
+// state to itself. No `Rc` in it is shared with anything outside the lock.
 unsafe impl Send for State {}
 
 impl Worker {
     pub(super) fn new(context: Context, options: &UcxBuilder) -> Result<Self> {
         let (api, memory_types) = (context.api, context.memory_types()?);
         let Context { registers_each_transfer, allows_overlap, .. } = context;
-        let state = State::new(context, options.detects_dead_peers)?;
+        let state = State::new(context, options)?;
         let (address, state) = (Arc::clone(&state.own_address), Arc::new(Mutex::new(state)));
         let start = |pause| ProgressThread::start(Arc::clone(&state), pause);
         Ok(Self {
@@ -80,6 +89,7 @@ impl Worker {
             promised: Ceiling::new(backable_memory()),
             registers_each_transfer,
             allows_overlap,
+            drivers: AtomicUsize::new(options.progress_pause.is_some().into()),
             memory_types,
             origin: Origin::here(),
             progress_thread: options.progress_pause.map(start).transpose()?,
@@ -92,6 +102,10 @@ impl Worker {
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.origin.check()?;
         Ok(Locked::new(lock(&self.state)))
+    }
+
+    pub(super) fn has_progress_thread(&self) -> bool {
+        self.progress_thread.is_some()
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
@@ -147,8 +161,9 @@ impl Drop for Worker {
         if !self.origin.is_here() {
             return mem::forget(thread);
         }
-        thread.into_iter().for_each(ProgressThread::stop);
+        thread.into_iter().for_each(|thread| thread.stop(&self.state));
         let mut state = Locked::new(lock(&self.state));
+        state.cut_all_links();
         state.advance(usize::MAX);
         let is_idle = state.peers.are_idle();
         state.peers.abandon_lists();
@@ -162,53 +177,63 @@ impl Drop for Worker {
 }
 
 impl State {
-    fn new(context: Context, detects_dead_peers: bool) -> Result<Self> {
-        let api = context.api;
-        let params = WorkerParams {
-            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-            thread_mode: UCS_THREAD_MODE_SERIALIZED,
-        };
-        let mut handle = ptr::null_mut();
-        // SAFETY: the context is live, and `State` keeps it so until the worker is destroyed.
-        match unsafe { (api.ucp_worker_create)(context.handle, &params, &mut handle) } {
-            UCS_OK => {}
-            status => return Err(refusal::of_worker(api, status, context.cards)),
+    fn new(context: Context, options: &UcxBuilder) -> Result<Self> {
+        // SAFETY: the state keeps both behind one lock, and drops the context last.
+        let handle = unsafe { WorkerHandle::new(&context) }?;
+        let pause = options.progress_pause.filter(|it| !it.is_zero()).unwrap_or(SHORTEST_PAUSE);
+        let alarm = options.sleeps().then(|| Alarm::new(pause)).transpose()?;
+        if let Some(alarm) = &alarm {
+            alarm.watch(handle.file()?)?;
         }
-        let (own_address, peers, keys, gpu, calls) = Default::default();
-        let slots = Slots::new(api);
-        let mut state = Self {
-            context,
+        Ok(Self {
+            own_address: handle.address()?,
             handle,
-            own_address,
-            detects_dead_peers,
-            peers,
-            keys,
-            slots,
-            gpu,
-            calls,
-        };
-
-        let (mut packed, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: the worker is live, and the `len` bytes are copied before their release.
-        unsafe {
-            let status = (api.ucp_worker_get_address)(handle, &mut packed, &mut len);
-            api.check("ucp_worker_get_address", status)?;
-            state.own_address = slice::from_raw_parts(packed.cast::<u8>(), len).into();
-            (api.ucp_worker_release_address)(handle, packed);
-        }
-        Ok(state)
+            links: Links::default(),
+            alarm,
+            detects_dead_peers: options.detects_dead_peers,
+            peers: Peers::default(),
+            keys: Table::default(),
+            slots: Slots::new(context.api),
+            gpu: None,
+            calls: 0,
+            context,
+        })
     }
 
-    /// Runs the worker while it finds work, so that a caller which then sleeps does not hold up a
-    /// long transfer. The bound gives other threads and deadlines their turn. Tells if it found
-    /// any.
+    /// Runs the workers while they find work, so that a caller which then sleeps does not hold up a
+    /// long transfer. Tells if they found any.
     pub(super) fn progress(&mut self) -> bool {
-        // SAFETY: the worker is live, and we have it to ourselves.
-        let has_work = |_: &_| unsafe { (self.context.api.ucp_worker_progress)(self.handle) } != 0;
-        let rounds = (0..64).take_while(has_work).count();
+        let mut found_work = (0..MOST_ROUNDS).take_while(|_| self.handle.run_once()).count() > 0;
+        if !self.links.is_empty() {
+            found_work |= self.progress_links();
+        }
         self.advance(TURNS_PER_PROGRESS);
         self.peers.sweep_keys_if_due();
-        rounds > 0
+        found_work
+    }
+
+    /// Makes progress for a driver, and sets the alarm for its next turn. Tells if it found work.
+    pub(super) fn serve(&mut self) -> Result<bool> {
+        let was_signalled = self.alarm.as_mut().is_some_and(Alarm::silence);
+        let found_work = self.progress();
+        // Nothing would announce an endpoint that has only missed its turn.
+        self.advance(usize::MAX);
+        if let Some(alarm) = &mut self.alarm {
+            alarm.note_round(was_signalled, found_work);
+            if found_work {
+                alarm.ring();
+            } else {
+                alarm.set(iter::once(&self.handle).chain(self.links.workers()))?;
+            }
+        }
+        Ok(found_work)
+    }
+
+    /// Wakes every task that waits for a transfer or a disconnect.
+    pub(super) fn rouse_all(&mut self) {
+        let awaited = self.peers.outcomes().chain(self.links.ends());
+        let news: Vec<_> = awaited.cloned().map(News::Roused).collect();
+        self.peers.news.extend(news);
     }
 
     /// Call it at the start of each operation.
@@ -279,7 +304,7 @@ impl State {
         let is_watched = self.detects_dead_peers && *address != *self.own_address;
         // SAFETY: we have the live worker to ourselves. The caller vouches for the rest.
         let connect =
-            || unsafe { Peer::connect(self.context.api, self.handle, address, is_watched) };
+            || unsafe { Peer::connect(self.context.api, self.handle.raw, address, is_watched) };
         self.peers.hold_or_connect(address, connect)
     }
 
@@ -317,8 +342,6 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        // SAFETY: no window or request is left, and the peers and the context drop afterwards.
-        unsafe { (self.context.api.ucp_worker_destroy)(self.handle) };
         self.slots.shrink_to(&mut self.context, 0);
     }
 }
