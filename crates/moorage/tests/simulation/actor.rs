@@ -1,20 +1,22 @@
 //! One thread's random program. Any call may fail, and must then leave everything in order.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
-use moorage::pool::{Loan, Request};
+use moorage::pool::{BlockPool, Loan, Request};
 use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
 
 use crate::graphs::Graphs;
-use crate::model::Work;
-use crate::oracle::{Ask, BLOCK_LEN, BLOCKS, HoldId, POOLS};
+use crate::model::{Block, Work};
+use crate::oracle::{Ask, BLOCK_LEN, BLOCKS, POOLS};
+use crate::requests::{Client, Contents, Host, Piece};
 use crate::world::World;
 
 /// The calls of pools and streams. The peer's transfers are left alone, since they are a check.
-const FALLIBLE: [Call; 11] = [
+const FALLIBLE: [Call; 14] = [
     Call::Allocate,
     Call::Release,
     Call::Commit,
@@ -26,13 +28,18 @@ const FALLIBLE: [Call; 11] = [
     Call::WaitEvent,
     Call::Capture,
     Call::Fill,
+    Call::Copy,
+    Call::CopyBatch,
+    Call::Callback,
 ];
+
+pub(crate) const MOST_HELD: usize = 24;
 
 pub(crate) struct Held {
     pub(crate) buffer: Buffer,
     /// What may still touch it, under this owner or earlier ones.
     pub(crate) works: Vec<Work>,
-    pub(crate) hold: HoldId,
+    pub(crate) block: Arc<Block>,
 }
 
 /// A peer's write, which may come long after the loan was given up.
@@ -41,7 +48,7 @@ struct Transfer {
     ticket: Ticket,
     work: Work,
     loan: Option<Loan>,
-    hold: HoldId,
+    block: Arc<Block>,
 }
 
 pub(crate) struct Actor<'a> {
@@ -49,9 +56,13 @@ pub(crate) struct Actor<'a> {
     pub(crate) random: fastrand::Rng,
     pub(crate) held: Vec<Held>,
     pub(crate) graphs: Graphs,
+    /// The latest pool that it has made of a framework's tensor.
+    pub(crate) adopted: Option<BlockPool>,
     transfers: Vec<Transfer>,
     /// The latest kernel whose guard it finished, and the fence that it got.
     finished: Option<(Work, Fence)>,
+    /// Whether no other thread takes a step meanwhile.
+    pub(crate) is_alone: bool,
 }
 
 pub(crate) fn range_of(span: Span) -> Range<usize> {
@@ -61,7 +72,7 @@ pub(crate) fn range_of(span: Span) -> Range<usize> {
 impl Held {
     pub(crate) fn drop_in(self, world: &World) {
         world.model.release(range_of(self.buffer.span()), self.works);
-        world.oracle.end(&[self.hold], || drop(self.buffer));
+        world.oracle.end([self.block], || drop(self.buffer));
     }
 }
 
@@ -72,8 +83,10 @@ impl<'a> Actor<'a> {
             random: fastrand::Rng::with_seed(seed),
             held: Vec::new(),
             graphs: Graphs::default(),
+            adopted: None,
             transfers: Vec::new(),
             finished: None,
+            is_alone: false,
         }
     }
 
@@ -82,18 +95,22 @@ impl<'a> Actor<'a> {
             if self.world.threads > 1 && self.random.u32(..500) == 0 {
                 self.world.rush(&self.world.pools[self.random.usize(..3)]);
             }
-            let _floor = self.world.floor.read().unwrap();
+            self.is_alone = self.world.threads == 1 || self.random.u8(..16) == 0;
+            let _alone = self.is_alone.then(|| self.world.floor.write().unwrap());
+            let _beside = (!self.is_alone).then(|| self.world.floor.read().unwrap());
             self.step();
         }
+        let _beside = self.world.floor.read().unwrap();
         self.destroy_graphs();
         while self.end_transfer().is_some() {}
+        self.adopted = None;
         self.held.into_iter().for_each(|held| held.drop_in(self.world));
     }
 
     fn step(&mut self) -> Option<()> {
         let world = self.world;
-        match self.random.u32(..226) {
-            0..60 if self.held.len() < 24 => self.allocate()?,
+        match self.random.u32(..356) {
+            0..60 if self.held.len() < MOST_HELD => self.allocate()?,
             0..105 => self.pick()?.drop_in(world),
             105..150 => self.launch()?,
             150..162 => drop(world.sim.advance(&self.stream(), self.random.usize(1..6))),
@@ -121,6 +138,14 @@ impl<'a> Actor<'a> {
             218..223 => self.use_beside_graphs()?,
             223 => self.drop_from_graphs()?,
             224 => self.destroy_graphs()?,
+            225..241 => self.shelve()?,
+            241..249 => self.unshelve()?,
+            249..339 => self.client().step()?,
+            339..344 => self.acquire_batch()?,
+            344..346 => self.await_batches()?,
+            346..349 => self.split_in_graphs()?,
+            349..352 => self.adopt()?,
+            352..355 => self.acquire_adopted()?,
             _ => {
                 let injections = world.injections.as_ref()?;
                 let failure =
@@ -143,14 +168,36 @@ impl<'a> Actor<'a> {
         (!self.held.is_empty()).then(|| self.held.swap_remove(self.random.usize(..self.held.len())))
     }
 
+    fn client(&mut self) -> Client<'a> {
+        Client { host: self.world, random: self.random.fork(), is_alone: self.is_alone }
+    }
+
+    fn shelve(&mut self) -> Option<()> {
+        let Held { buffer, works, block } = self.pick()?;
+        self.client().shelve([Piece::new(buffer, block, works, Contents::default())]);
+        Some(())
+    }
+
+    /// It may get a part, which its other steps then treat as any buffer.
+    fn unshelve(&mut self) -> Option<()> {
+        let (buffer, block, works) = self.client().pick(Piece::is_plain)?.into_buffer();
+        self.held.push(Held { buffer, works, block });
+        Some(())
+    }
+
     fn allocate(&mut self) -> Option<()> {
         let stream = (self.random.u8(..3) > 0).then(|| self.stream());
-        let (held, model) = (self.allocate_on(stream.as_ref())?, &self.world.model);
-        let is_barred = held.works.iter().any(|it| it.bars_reuse);
+        let held = self.allocate_on(stream.as_ref())?;
+        self.keep(held, stream.as_ref());
+        Some(())
+    }
+
+    /// Keeps a buffer that was just allocated, outside any capture.
+    pub(crate) fn keep(&mut self, held: Held, stream: Option<&Stream>) {
+        let (is_barred, model) = (held.works.iter().any(|it| it.bars_reuse), &self.world.model);
         model.require(!is_barred, "memory was reused in a transfer or a graph");
         model.require(stream.is_some() || held.works.is_empty(), "memory was reused too early");
         self.held.push(held);
-        Some(())
     }
 
     pub(crate) fn allocate_on(&mut self, stream: Option<&Stream>) -> Option<Held> {
@@ -163,7 +210,7 @@ impl<'a> Actor<'a> {
                 self.random.choice([1, 1, 1, 4096, 1 << 17])?,
             ),
         };
-        let ask = Ask { pool, len, alignment, began: world.oracle.tick() };
+        let ask = Ask { pool, len, count: 1, alignment, began: world.oracle.tick() };
         let buffer = match self.request(ask, stream) {
             Ok(buffer) => buffer?,
             Err(_) if world.injections.is_some() => return None,
@@ -173,13 +220,19 @@ impl<'a> Actor<'a> {
             }
             Err(cause) => panic!("{cause}"),
         };
-        let (start, model) = (buffer.address().0, &world.model);
+        Some(self.take(ask, buffer))
+    }
+
+    /// Tells the model and the oracle of a new buffer.
+    pub(crate) fn take(&self, ask: Ask, buffer: Buffer) -> Held {
+        let (world, start, model) = (self.world, buffer.address().0, &self.world.model);
         let mut segments = world.card.registered().into_iter().map(|(span, _)| range_of(span));
-        let hold = world.oracle.served(ask, start, segments.find(|it| it.contains(&start)));
+        let block =
+            world.oracle.served(ask, buffer.span(), segments.find(|it| it.contains(&start)));
         let works = model.acquire(range_of(buffer.span()));
-        let has_its_shape = buffer.len() == len && start.is_multiple_of(alignment);
+        let has_its_shape = buffer.len() == ask.len && start.is_multiple_of(ask.alignment);
         model.require(has_its_shape, "a buffer has the wrong shape");
-        Some(Held { buffer, works, hold })
+        Held { buffer, works, block }
     }
 
     fn request(&mut self, ask: Ask, stream: Option<&Stream>) -> Result<Option<Buffer>> {
@@ -253,7 +306,7 @@ impl<'a> Actor<'a> {
     }
 
     fn lend(&mut self) -> Option<()> {
-        let Held { buffer, works, hold } = self.pick()?;
+        let Held { buffer, works, block } = self.pick()?;
         match buffer.lend(Access::REMOTE_WRITE) {
             Ok((loan, ticket)) => {
                 self.world
@@ -265,10 +318,10 @@ impl<'a> Actor<'a> {
                     ticket,
                     work: Work::new(true, false),
                     loan: Some(loan),
-                    hold,
+                    block,
                 });
             }
-            Err(refused) => self.held.push(Held { buffer: refused.value, works, hold }),
+            Err(refused) => self.held.push(Held { buffer: refused.value, works, block }),
         }
         Some(())
     }
@@ -276,9 +329,10 @@ impl<'a> Actor<'a> {
     fn end_transfer(&mut self) -> Option<()> {
         let (world, place) = (self.world, self.random.choice(0..self.transfers.len())?);
         let mut transfer = self.transfers.swap_remove(place);
+        let card = world.card(transfer.block.pool).unwrap();
         // SAFETY: the descriptor is of a loan whose ticket is still out, and the byte is static.
         let written = unsafe {
-            transfer.descriptor.open(&*world.card.rma()).and_then(|window| {
+            transfer.descriptor.open(&*card.rma()).and_then(|window| {
                 window.put(Span::host(b"!".as_slice()), transfer.descriptor.len() - 1)?;
                 window.flush(Duration::from_secs(60))
             })
@@ -289,15 +343,15 @@ impl<'a> Actor<'a> {
             return Some(());
         }
         transfer.work.finish();
-        let Transfer { ticket, loan, hold, .. } = transfer;
+        let Transfer { ticket, loan, block, .. } = transfer;
         // SAFETY: the write was flushed.
         let complete = || unsafe { ticket.complete() };
         match loan {
             Some(loan) => {
                 complete();
-                self.held.push(Held { buffer: loan.wait().unwrap(), works: Vec::new(), hold });
+                self.held.push(Held { buffer: loan.wait().unwrap(), works: Vec::new(), block });
             }
-            None => world.oracle.end(&[hold], complete),
+            None => world.oracle.end([block], complete),
         }
         Some(())
     }

@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use moorage::backend::sim::{Graph, SimQueue};
 use moorage::stream::{GraphPool, Queue};
-use moorage::{Result, Stream};
+use moorage::{Batch, Buffer, Result, Stream};
 
 use crate::actor::{Actor, Held, range_of};
-use crate::model::Work;
-use crate::oracle::HoldId;
+use crate::model::{Block, Work};
 
 /// The writes of the running launch, in their order: the bytes, and the number of the step.
 type Writes = Arc<Mutex<Vec<(Range<usize>, u64)>>>;
@@ -21,7 +20,7 @@ pub(crate) struct Graphs {
     all: Vec<Graph>,
     buffers: Vec<InGraph>,
     /// Those of the buffers that were dropped, which the graphs keep.
-    holds: Vec<HoldId>,
+    claims: Vec<Arc<Block>>,
     /// What keeps a dropped temporary from all but these graphs.
     over_temporaries: Work,
     /// What keeps any other dropped buffer from everyone.
@@ -60,11 +59,12 @@ impl Actor<'_> {
             || streams[1].downcast::<SimQueue>().unwrap().capture().map(|it| it.is_some());
         for _ in 0..self.random.u8(..24) {
             let (one, other) = (self.random.usize(..branches), self.random.usize(..branches));
-            match self.random.u8(..10) {
+            match self.random.u8(..12) {
                 0..3 => self.add_temporary(&streams[one]),
                 3 => self.add_input(&streams[one]),
                 4..6 => self.drop_from_graphs(),
                 6 => streams[one].wait_for_stream(&streams[other]).ok(),
+                7 => self.split_in_graphs(),
                 _ => self.capture_step(&streams[one]),
             };
         }
@@ -108,51 +108,95 @@ impl Actor<'_> {
         Some(self.graphs.buffers.swap_remove(place))
     }
 
-    fn capture_step(&mut self, stream: &Stream) -> Option<()> {
-        let (mut buffer, writes) = (self.pick_from_graphs()?, self.random.bool());
-        // A second capture expects the contents to last.
-        let is_of_another = buffer.last_write.is_none();
-        if self.step_on(&mut buffer, writes, stream).is_ok() {
-            buffer.is_temporary &= !is_of_another;
+    /// Splits one of the graphs' buffers, and may join the parts again. No part is a temporary.
+    pub(crate) fn split_in_graphs(&mut self) -> Option<()> {
+        let InGraph { held: Held { buffer, works, block }, is_written, last_write, .. } =
+            self.pick_from_graphs()?;
+        let len = buffer.len().div_ceil(2);
+        let parts = buffer.split(len).unwrap();
+        let parts = if self.random.bool() { parts } else { vec![Buffer::join(parts).unwrap()] };
+        for buffer in parts {
+            let held = Held { buffer, works: works.clone(), block: block.clone() };
+            self.graphs.buffers.push(InGraph { held, is_temporary: false, is_written, last_write });
         }
-        self.graphs.buffers.push(buffer);
         Some(())
     }
 
-    /// Captures a kernel which checks, at each launch, that the buffer has what the step before left.
-    fn step_on(&mut self, buffer: &mut InGraph, writes: bool, stream: &Stream) -> Result<()> {
-        self.graphs.steps += 1;
+    /// A kernel on one buffer, or on a batch of several.
+    fn capture_step(&mut self, stream: &Stream) -> Option<()> {
+        let count = self.random.choice([1, 1, 2, 3])?;
+        let mut buffers: Vec<_> = (0..count).filter_map(|_| self.pick_from_graphs()).collect();
+        // A second capture expects the contents to last.
+        let is_of_another: Vec<_> = buffers.iter().map(|it| it.last_write.is_none()).collect();
+        let writes = self.random.usize(..=buffers.len());
+        let outcome = match &mut buffers[..] {
+            [buffer] => self.step_on(buffer, writes == 1, stream),
+            batch => self.step_on_batch(batch, writes, stream),
+        };
+        for (mut buffer, is_of_another) in buffers.into_iter().zip(is_of_another) {
+            buffer.is_temporary &= !(is_of_another && outcome.is_ok());
+            self.graphs.buffers.push(buffer);
+        }
+        Some(())
+    }
+
+    /// A kernel which checks, at each launch, that the buffer has what the step before left.
+    fn kernel(&self, buffer: &InGraph, writes: bool) -> impl FnMut() + use<> {
         let (step, expected) = (self.graphs.steps, buffer.last_write);
         let (model, log) = (self.world.model.clone(), self.graphs.writes.clone());
         let range = range_of(buffer.held.buffer.span());
-        let kernel = move || {
+        move || {
             let mut log = log.lock().unwrap();
             let found = log.iter().rfind(|(it, _)| it.start < range.end && range.start < it.end);
             let is_right =
                 found.map(|&(_, step)| step) == expected || (writes && expected.is_none());
             model.require(is_right, "a step of a graph found other contents");
             log.extend(writes.then(|| (range.clone(), step)));
-        };
+        }
+    }
+
+    fn step_on(&mut self, buffer: &mut InGraph, writes: bool, stream: &Stream) -> Result<()> {
+        self.graphs.steps += 1;
+        let kernel = self.kernel(buffer, writes);
         let enqueue = || self.world.sim.enqueue(stream, kernel);
         match writes {
             true => buffer.held.buffer.use_on(stream).and_then(|_guard| enqueue()),
             false => buffer.held.buffer.read_on(stream).and_then(|_guard| enqueue()),
         }?;
+        self.note_step(buffer, writes);
+        Ok(())
+    }
+
+    /// It writes the first `writes` buffers, and reads the others.
+    fn step_on_batch(&mut self, all: &mut [InGraph], writes: usize, stream: &Stream) -> Result<()> {
+        self.graphs.steps += 1;
+        let kernels = all.iter().enumerate().map(|(at, buffer)| self.kernel(buffer, at < writes));
+        let (mut kernels, (written, read)): (Vec<_>, _) =
+            (kernels.collect(), all.split_at_mut(writes));
+        let batch = Batch::new().write(written.iter_mut().map(|it| &mut it.held.buffer));
+        let guard = batch.read(read.iter().map(|it| &it.held.buffer)).use_on(stream)?;
+        self.world.sim.enqueue(stream, move || kernels.iter_mut().for_each(|kernel| kernel()))?;
+        drop(guard);
+        all.iter_mut().enumerate().for_each(|(at, buffer)| self.note_step(buffer, at < writes));
+        self.world.model.count("batches in graphs");
+        Ok(())
+    }
+
+    fn note_step(&self, buffer: &mut InGraph, writes: bool) {
         let is_over = |work: &Work| work.is_done() || (work.only_reads && !writes);
         let has_waited = buffer.held.works.iter().all(is_over);
         self.world.model.require(has_waited, "a capture overtook earlier work");
         buffer.is_written |= writes;
-        buffer.last_write = if writes { Some(step) } else { expected };
-        Ok(())
+        buffer.last_write = if writes { Some(self.graphs.steps) } else { buffer.last_write };
     }
 
     pub(crate) fn drop_from_graphs(&mut self) -> Option<()> {
-        let InGraph { held: Held { buffer, mut works, hold }, is_temporary, .. } =
+        let InGraph { held: Held { buffer, mut works, block }, is_temporary, .. } =
             self.pick_from_graphs()?;
-        let Graphs { over_temporaries, over_others, holds, .. } = &mut self.graphs;
+        let Graphs { over_temporaries, over_others, claims, .. } = &mut self.graphs;
         works.push(if is_temporary { over_temporaries.barring() } else { over_others.barring() });
         self.world.model.release(range_of(buffer.span()), works);
-        holds.push(hold);
+        claims.push(block);
         Some(())
     }
 
@@ -187,11 +231,11 @@ impl Actor<'_> {
     }
 
     pub(crate) fn destroy_graphs(&mut self) -> Option<()> {
-        let Graphs { all, buffers, holds, over_temporaries, over_others, .. } =
+        let Graphs { all, buffers, claims, over_temporaries, over_others, .. } =
             std::mem::take(&mut self.graphs);
         assert!(self.world.sim.finish_all());
         [over_temporaries, over_others].iter().for_each(Work::finish);
-        self.world.oracle.end(&holds, || drop(all));
+        self.world.oracle.end(claims, || drop(all));
         self.held.extend(buffers.into_iter().map(|buffer| buffer.held));
         Some(())
     }

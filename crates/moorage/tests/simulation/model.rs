@@ -5,6 +5,19 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use moorage::memory::Span;
+
+/// How often each thing happened that a run is meant to reach.
+pub(crate) type Tally = BTreeMap<&'static str, u64>;
+
+/// What one request got. Each of its parts, holders, loans and graphs has a *claim*: a clone of this.
+pub(crate) struct Block {
+    pub(crate) pool: usize,
+    pub(crate) span: Span,
+    /// The oracle's number for it, if one follows it.
+    pub(crate) hold: Option<usize>,
+}
+
 /// A kernel, a launch, a transfer, or the life of some graphs.
 #[derive(Clone, Default)]
 pub(crate) struct Work {
@@ -48,6 +61,7 @@ pub(crate) struct Model {
     left_behind: Mutex<Vec<(Range<usize>, Work)>>,
     /// Kernels run inside the simulator, so they report here and do not panic.
     pub(crate) breaches: Mutex<Vec<&'static str>>,
+    pub(crate) tally: Mutex<Tally>,
 }
 
 impl Model {
@@ -55,6 +69,10 @@ impl Model {
         if !holds {
             self.breaches.lock().unwrap().push(rule);
         }
+    }
+
+    pub(crate) fn count(&self, event: &'static str) {
+        *self.tally.lock().unwrap().entry(event).or_default() += 1;
     }
 
     /// Notes a new owner, and gives the work that must end before it touches the bytes.
@@ -70,10 +88,14 @@ impl Model {
         overlapping.map(|(_, work)| work.reading_if(false)).collect()
     }
 
-    /// Call it before the buffer is dropped.
+    /// Call it before the buffer is dropped, which may be a part of what was acquired.
     pub(crate) fn release(&self, range: Range<usize>, works: Vec<Work>) {
         let unfinished = works.into_iter().filter(|work| !work.is_done());
         self.left_behind.lock().unwrap().extend(unfinished.map(|work| (range.clone(), work)));
-        self.owned.lock().unwrap().remove(&range.start);
+        let mut owned = self.owned.lock().unwrap();
+        let Some((&start, &end)) = owned.range(..=range.start).next_back() else { return };
+        owned.remove(&start);
+        let rest = [(start, range.start), (range.end, end)];
+        owned.extend(rest.into_iter().filter(|(start, end)| start < end));
     }
 }

@@ -1,15 +1,19 @@
 //! Whether each refusal was deserved, judged only by what the program itself held.
 //!
-//! Memory is *held* from the start of its request until it is dropped, and its ticket completed. All
+//! Memory is *held* from the start of its request until the last claim on its block has ended. All
 //! other memory is idle, or pending on a stream that the pool could wait for. So a request may be
 //! refused only if what was held at some time during it leaves no room under the limit that the
 //! error names. Other threads make that an upper bound; with one thread it is exact.
 
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use moorage::Limit;
+use moorage::memory::Span;
+
+use crate::adopted::without_owners;
+use crate::model::Block;
 
 /// The three pools, and then the block pool.
 pub(crate) const POOLS: usize = 4;
@@ -40,6 +44,8 @@ pub(crate) enum Pieces {
 pub(crate) struct Ask {
     pub(crate) pool: usize,
     pub(crate) len: usize,
+    /// More than 1 for a batch of blocks.
+    pub(crate) count: usize,
     pub(crate) alignment: usize,
     /// The tick at which the request began.
     pub(crate) began: u64,
@@ -51,20 +57,18 @@ struct Hold {
     block: Range<usize>,
     /// The memory that cannot go back to the driver because of it.
     pins: Range<usize>,
-    /// The ticks between which it surely had an owner.
+    /// The ticks between which it surely had an owner. It grows as claims end.
     owned: Range<u64>,
     /// The tick by which the pool surely had it back.
     ended: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct HoldId(usize);
-
 #[derive(Debug)]
 struct Refusal {
     ask: Ask,
     ended: u64,
-    met: Limit,
+    /// The limits of which one must have been met. There are none if the program gave up by itself.
+    blamed: Vec<Limit>,
 }
 
 pub(crate) struct Oracle {
@@ -109,11 +113,12 @@ impl Oracle {
     /// The new memory that would surely serve a request.
     fn cost(&self, ask: &Ask) -> usize {
         let step = if let Pieces::Pages(page) = self.pieces[ask.pool] { page } else { UNIT };
-        self.block_size(ask).next_multiple_of(step)
+        (ask.count * self.block_size(ask)).next_multiple_of(step)
     }
 
-    /// Notes a buffer at `start`, which lies in `segment` if its pool has those.
-    pub(crate) fn served(&self, ask: Ask, start: usize, segment: Option<Range<usize>>) -> HoldId {
+    /// Notes a buffer, which lies in `segment` if its pool has those.
+    pub(crate) fn served(&self, ask: Ask, span: Span, segment: Option<Range<usize>>) -> Arc<Block> {
+        let start = span.address.0;
         let block = start..start + self.block_size(&ask);
         let pins = match self.pieces[ask.pool] {
             Pieces::Pages(page) => start / page * page..block.end.next_multiple_of(page),
@@ -121,42 +126,75 @@ impl Oracle {
             Pieces::Buffers => block.clone(),
         };
         let mut holds = self.holds.lock().unwrap();
-        holds.push(Hold { ask, block, pins, owned: self.tick()..u64::MAX, ended: u64::MAX });
-        HoldId(holds.len() - 1)
+        holds.push(Hold { ask, block, pins, owned: self.tick()..0, ended: u64::MAX });
+        Arc::new(Block { pool: ask.pool, span, hold: Some(holds.len() - 1) })
     }
 
     pub(crate) fn refused(&self, ask: Ask, met: Limit) {
-        self.refusals.lock().unwrap().push(Refusal { ask, ended: self.tick(), met });
+        self.not_served(ask, vec![met]);
     }
 
-    /// `give_back` drops the buffers, or ends the transfer or the graphs that kept them.
-    pub(crate) fn end(&self, ids: &[HoldId], give_back: impl FnOnce()) {
+    /// A task for blocks sleeps, though nothing is pending.
+    pub(crate) fn kept_waiting(&self, ask: Ask) {
+        self.not_served(ask, vec![Limit::Quota(0), Limit::Driver]);
+    }
+
+    /// A request ended that cannot be judged. It may have had memory for a moment.
+    pub(crate) fn withdrawn(&self, ask: Ask) {
+        self.not_served(ask, Vec::new());
+    }
+
+    fn not_served(&self, ask: Ask, blamed: Vec<Limit>) {
+        self.refusals.lock().unwrap().push(Refusal { ask, ended: self.tick(), blamed });
+    }
+
+    /// `give_back` drops the buffers, or ends the transfers or the graphs, that have these claims.
+    pub(crate) fn end(
+        &self,
+        claims: impl IntoIterator<Item = Arc<Block>>,
+        give_back: impl FnOnce(),
+    ) {
         let began = self.tick();
-        give_back();
+        without_owners(give_back);
         let (mut holds, ended) = (self.holds.lock().unwrap(), self.tick());
-        ids.iter().for_each(|id| (holds[id.0].owned.end, holds[id.0].ended) = (began, ended));
+        for claim in claims {
+            let Some(hold) = claim.hold.map(|number| &mut holds[number]) else { continue };
+            hold.owned.end = hold.owned.end.max(began);
+            if Arc::into_inner(claim).is_some() {
+                hold.ended = ended;
+            }
+        }
     }
 
     /// The limit of each refusal, or the first refusal that was wrong.
     pub(crate) fn judge(&self) -> Result<Vec<Limit>, String> {
         let (holds, refusals) = (self.holds.lock().unwrap(), self.refusals.lock().unwrap());
+        let is_judged = |refusal: &&Refusal| !refusal.blamed.is_empty();
+        let have_all_ended = holds.iter().all(|hold| hold.ended < u64::MAX);
+        assert!(have_all_ended || !refusals.iter().any(|it| is_judged(&it)), "a claim never ended");
         let judge = |refusal: &Refusal| {
             let meets = |ask: &Ask, ended| ask.began < refusal.ended && refusal.ask.began < ended;
             let held: Vec<_> = holds.iter().filter(|it| meets(&it.ask, it.ended)).collect();
             // Its own request is among these. Any may have had memory before a later step failed.
             let asks = refusals.iter().filter(|it| meets(&it.ask, it.ended)).map(|it| &it.ask);
-            let fault = match self.is_met(refusal, &held, &asks.collect::<Vec<_>>()) {
-                false => "its limit had room",
-                true if self.has_hole(refusal, &held) => "a hole had room",
-                true => return Ok(refusal.met),
+            let asks: Vec<_> = asks.collect();
+            // One hole is too little for a batch, and requests behind a batch may not take it.
+            let served = held.iter().filter(|it| meets(&it.ask, it.owned.start)).map(|it| &it.ask);
+            let is_batch = |it: &Ask| it.pool == refusal.ask.pool && it.count > 1;
+            let meets_batch = served.chain(asks.iter().copied()).any(is_batch);
+            let is_met = |&&limit: &&Limit| self.is_met(limit, &refusal.ask, &held, &asks);
+            let fault = match refusal.blamed.iter().find(is_met) {
+                None => "its limit had room",
+                Some(_) if !meets_batch && self.has_hole(refusal, &held) => "a hole had room",
+                Some(&met) => return Ok(met),
             };
             Err(format!("{refusal:?} was wrong: {fault}\n{:?}\n{held:#x?}", self.limits))
         };
-        refusals.iter().map(judge).collect()
+        refusals.iter().filter(is_judged).map(judge).collect()
     }
 
-    /// Whether what was `held`, together with what was asked for, exceeds the refusal's limit.
-    fn is_met(&self, refusal: &Refusal, held: &[&Hold], asks: &[&Ask]) -> bool {
+    /// Whether what was `held`, together with what was asked for, exceeds the limit that `ask` met.
+    fn is_met(&self, met: Limit, ask: &Ask, held: &[&Hold], asks: &[&Ask]) -> bool {
         let held_in = |pool| held.iter().filter(move |hold| hold.ask.pool == pool);
         let pieces = |pool: usize| {
             let pins = held_in(pool).map(|hold| hold.pins.clone()).collect();
@@ -164,11 +202,15 @@ impl Oracle {
             join(pins, true).into_iter().map(|run| run.len()).chain(costs)
         };
         let bytes = |pools: Range<usize>| pools.flat_map(pieces).sum::<usize>();
-        let (pool, limits) = (refusal.ask.pool, self.limits);
-        match refusal.met {
+        let (pool, limits) = (ask.pool, self.limits);
+        match met {
             Limit::Pool => pool == 0 && bytes(0..1) > limits.pool,
             Limit::Budget => pool < 2 && bytes(0..2) > limits.budget,
-            Limit::Quota(_) => pool == BLOCKS && held_in(BLOCKS).count() >= limits.quota,
+            Limit::Quota(_) => {
+                // A request may be refused behind an earlier one, or beside a grant that nobody collects.
+                let asked = asks.iter().filter(|it| it.pool == BLOCKS).map(|it| it.count);
+                pool == BLOCKS && held_in(BLOCKS).count() + asked.sum::<usize>() > limits.quota
+            }
             _ => {
                 let keys = pieces(1).chain(pieces(BLOCKS)).count();
                 let takes_a_key = self.pieces[pool] == Pieces::Segments;

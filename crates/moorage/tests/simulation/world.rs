@@ -6,11 +6,13 @@ use std::time::Duration;
 use moorage::backend::sim::{Injection, Sim, SimDomain};
 use moorage::pool::{BlockPool, Budget, Growth, Stats};
 use moorage::region::Domains;
-use moorage::{Access, ByteSize, Kind, Limit, Pool};
+use moorage::{Access, ByteSize, Error, Kind, Limit, Pool};
 
 use crate::actor::{Actor, Held};
-use crate::model::Model;
-use crate::oracle::{BLOCK_LEN, Limits, Oracle, Pieces};
+use crate::adopted::{ADOPTED, FRAMEWORK_BYTES, Framework};
+use crate::model::{Block, Model, Tally};
+use crate::oracle::{BLOCK_LEN, BLOCKS, Limits, Oracle, Pieces};
+use crate::requests::{Client, Host, Requests};
 use crate::streams::Streams;
 
 const OPERATIONS_PER_THREAD: u64 = 2000;
@@ -31,35 +33,40 @@ pub(crate) struct World {
     pub(crate) card: SimDomain,
     pub(crate) pools: [Pool; 3],
     pub(crate) blocks: BlockPool,
+    pub(crate) framework: Framework,
     pub(crate) streams: Streams,
     pub(crate) model: Arc<Model>,
     pub(crate) oracle: Oracle,
     pub(crate) threads: u64,
-    /// Each step holds it for reading, so that a [rush](Self::rush) meets no request that is judged.
+    /// A [rush](Self::rush) or a step that runs alone holds it for writing, and any other for reading.
     pub(crate) floor: RwLock<()>,
     /// Buffers on their way from one thread to another.
     pub(crate) mailbox: Mutex<Vec<Held>>,
     /// `None` in a world where nothing fails and no ticket is abandoned.
     pub(crate) injections: Option<Mutex<Vec<Injection>>>,
+    requests: Requests,
     budget: Budget,
-    limits: Limits,
+    pub(crate) limits: Limits,
 }
 
 pub(crate) struct Outcome {
     pub(crate) operations: u64,
     /// The limit of each refusal that the oracle judged.
     pub(crate) refusals: Vec<Limit>,
+    pub(crate) tally: Tally,
 }
 
 impl World {
     fn new(seed: u64) -> Self {
         let (limits, fails) = (LIMITS[(seed / 8) as usize % LIMITS.len()], seed % 4 >= 2);
-        let sim = Sim::builder().address_only().capacity(ByteSize(limits.capacity));
+        let sim =
+            Sim::builder().address_only().capacity(ByteSize(limits.capacity + FRAMEWORK_BYTES));
         let sim = sim.page_size(ByteSize(PAGE)).build().unwrap();
         let card = sim.domain_builder().name("card").max_keys(limits.keys).build().unwrap();
         let spare = sim.domain_builder().name("spare").max_keys(2).build().unwrap();
-        // SAFETY: the peer is this test, which writes only what is on loan.
-        let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_WRITE) }
+        card.pause_transfers();
+        // SAFETY: the peer is this test, which touches only what is on loan.
+        let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_ALL) }
             .prefer(spare.domain());
         let (source, budget) =
             (sim.source(Kind::Device).unwrap(), Budget::new(ByteSize(limits.budget)));
@@ -88,6 +95,7 @@ impl World {
         Self {
             pools: pools.map(|builder| builder.build().unwrap()),
             blocks: blocks.build().unwrap(),
+            framework: Framework::new(&sim),
             streams: Streams::new(&sim),
             model: Arc::default(),
             oracle: Oracle::new(limits, pieces),
@@ -95,6 +103,7 @@ impl World {
             floor: RwLock::default(),
             mailbox: Mutex::default(),
             injections: fails.then(Mutex::default),
+            requests: Requests::default(),
             sim,
             card,
             budget,
@@ -122,11 +131,15 @@ impl World {
             .iter()
             .for_each(|all| all.lock().unwrap().iter().for_each(Injection::disarm));
         self.mailbox.lock().unwrap().drain(..).for_each(|held| held.drop_in(self));
+        Client { host: self, random: fastrand::Rng::with_seed(0), is_alone: true }.give_all_back();
         assert!(self.sim.finish_all());
         for _round in 0..2 {
             self.pools.iter().for_each(|pool| drop(pool.trim()));
             drop(self.blocks.trim());
             self.sim.finish_all();
+        }
+        if self.injections.is_none() {
+            self.framework.await_owners();
         }
         assert_eq!(*self.model.breaches.lock().unwrap(), [""; 0]);
         assert_eq!(self.sim.violations(), [""; 0]);
@@ -137,12 +150,55 @@ impl World {
             assert!(stats.quarantined <= stats.reserved, "{stats:?}");
             assert!(self.injections.is_some() || stats.reserved == 0, "{stats:?}");
         }
-        assert_eq!(self.sim.allocated_bytes(), all.iter().map(|stats| stats.reserved).sum());
+        let reserved: usize = all.iter().map(|stats| stats.reserved).sum();
+        assert_eq!(self.sim.allocated_bytes(), reserved + FRAMEWORK_BYTES);
         assert_eq!(self.budget.used(), all[0].reserved + all[1].reserved);
         let registered: usize = self.card.registered().iter().map(|(span, _)| span.len).sum();
         assert!(registered <= all[1].reserved + all[3].reserved);
         assert!(all[0].peak_reserved <= self.limits.pool);
         assert!(all[1].peak_reserved <= self.limits.budget);
+    }
+}
+
+impl Host for World {
+    fn sim(&self) -> &Sim {
+        &self.sim
+    }
+
+    fn model(&self) -> &Arc<Model> {
+        &self.model
+    }
+
+    fn streams(&self) -> &Streams {
+        &self.streams
+    }
+
+    fn requests(&self) -> &Requests {
+        &self.requests
+    }
+
+    fn has_bytes(&self) -> bool {
+        false
+    }
+
+    fn card(&self, pool: usize) -> Option<&SimDomain> {
+        match pool {
+            1 | BLOCKS => Some(&self.card),
+            ADOPTED => Some(&self.framework.card),
+            _ => None,
+        }
+    }
+
+    fn may_quarantine(&self) -> bool {
+        self.injections.is_some()
+    }
+
+    fn excuse(&self, cause: &Error) {
+        assert!(self.injections.is_some(), "no failure was injected, yet: {cause}");
+    }
+
+    fn let_go(&self, claims: Vec<Arc<Block>>, give_back: Box<dyn FnOnce() + '_>) {
+        self.oracle.end(claims, give_back);
     }
 }
 
@@ -157,5 +213,6 @@ pub(crate) fn run(seed: u64) -> Outcome {
     // Quarantined memory would stay for good, and the next world needs the addresses.
     world.sim.shut_down();
     let refusals = world.oracle.judge().unwrap_or_else(|verdict| panic!("{verdict}"));
-    Outcome { operations: world.threads * OPERATIONS_PER_THREAD, refusals }
+    let tally = world.model.tally.lock().unwrap().clone();
+    Outcome { operations: world.threads * OPERATIONS_PER_THREAD, refusals, tally }
 }

@@ -7,6 +7,7 @@ use moorage::{Error, Result, Stream};
 
 use super::shape::Failures;
 use super::world::{Tenant, World};
+use crate::requests::Host;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
@@ -26,6 +27,10 @@ pub(super) enum Step {
     Import,
     DropLoan,
     EndTransfer,
+    Shelve,
+    Unshelve,
+    /// Any of the steps on what is shelved.
+    Request,
     Trim,
     Settle,
     MoveLimit,
@@ -39,7 +44,7 @@ pub(super) enum Step {
     Inject,
 }
 
-const WEIGHTS: [(Step, usize); 25] = [
+const WEIGHTS: [(Step, usize); 28] = [
     (Step::Allocate, 56),
     (Step::WarmUp, 2),
     (Step::Rush, 2),
@@ -55,6 +60,9 @@ const WEIGHTS: [(Step, usize); 25] = [
     (Step::Import, 4),
     (Step::DropLoan, 4),
     (Step::EndTransfer, 8),
+    (Step::Shelve, 18),
+    (Step::Unshelve, 3),
+    (Step::Request, 110),
     (Step::Trim, 8),
     (Step::Settle, 4),
     (Step::MoveLimit, 2),
@@ -116,6 +124,9 @@ impl<'a> Actor<'a> {
             Step::Import => self.import()?,
             Step::DropLoan => self.drop_loan()?,
             Step::EndTransfer => self.end_transfer()?,
+            Step::Shelve => self.shelve()?,
+            Step::Unshelve => self.unshelve()?,
+            Step::Request => self.client().step()?,
             Step::Trim => self.trim(),
             Step::Settle => self.settle(),
             Step::MoveLimit => self.move_limit(),
@@ -180,6 +191,6 @@ impl<'a> Actor<'a> {
 
     #[track_caller]
     pub(super) fn excuse(&self, cause: &Error) {
-        assert!(self.world.damage() > Failures::None, "no failure was injected, yet: {cause}");
+        self.world.excuse(cause);
     }
 }

@@ -11,6 +11,7 @@ use super::shape::{Failures, PAGE};
 use super::world::{Tenant, World};
 use crate::actor::range_of;
 use crate::model::Work;
+use crate::requests::Holdings;
 
 fn keys_of(domain: &SimDomain) -> Vec<Range<usize>> {
     domain.registered().into_iter().map(|(span, _)| range_of(span)).collect()
@@ -41,6 +42,7 @@ impl World {
             self.check_figures(owner);
         }
         self.check_old_descriptors(has_stuck_keys);
+        self.requests.audit(self);
         let reserved = self.tenants.iter().map(|it| it.pool.reserved()).sum();
         assert_eq!(self.budget.used(), reserved);
         assert_eq!(self.sim.allocated_bytes(), reserved + self.store.reserved());
@@ -59,6 +61,11 @@ impl World {
         let lent = transfers.iter().map(|it| (&it.facts, true));
         let all = held.iter().map(|it| (&it.facts, false)).chain(lent);
         all.filter(|(it, _)| it.owner == owner).for_each(|(facts, is_lent)| visit(facts, is_lent));
+        let Holdings { live, lent, .. } = self.requests.holdings(owner);
+        let lent = lent.into_iter().flat_map(|(span, block)| [(span, true), (block, false)]);
+        for (span, is_lent) in live.into_iter().map(|block| (block, false)).chain(lent) {
+            visit(&Facts::bare(owner, span), is_lent);
+        }
     }
 
     /// No key covers an unmapped page, and the watch has told of exactly the keys that there are.
@@ -159,7 +166,8 @@ impl World {
         let (held, transfers) = (self.held.lock().unwrap(), self.transfers.lock().unwrap());
         let lent = transfers.iter().filter(|it| it.loan.is_some()).map(|it| &it.facts);
         let live = held.iter().map(|it| &it.facts).chain(lent).filter(|it| it.owner == owner);
-        let [least, most] = live.fold([0, 0], |[least, most], Facts { span, .. }| {
+        let live = live.map(|it| it.span).chain(self.requests.holdings(owner).live);
+        let [least, most] = live.fold([0, 0], |[least, most], span| {
             [least + span.len, most + span.len + (span.len / 32).max(256)]
         });
         assert!((least..=most).contains(&stats.live), "{least} bytes are live, not {stats:?}");

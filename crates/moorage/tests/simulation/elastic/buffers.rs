@@ -73,6 +73,11 @@ fn write_stamp(sim: &Sim, span: Span, byte: u8) {
 }
 
 impl Facts {
+    /// With no work, stamp or keys.
+    pub(super) fn bare(owner: usize, span: Span) -> Self {
+        Self { owner, span, works: Vec::new(), stamp: None, given: None }
+    }
+
     pub(super) fn range(&self) -> Range<usize> {
         range_of(self.span)
     }
@@ -112,7 +117,7 @@ impl Actor<'_> {
         assert!(span.len == len && span.address.0.is_multiple_of(alignment));
         let may_inherit = |work: &Work| stream.is_some() && !work.bars_reuse;
         assert!(works.iter().all(may_inherit), "memory was reused too early");
-        let facts = Facts { owner, span, works, stamp: None, given: None };
+        let facts = Facts { works, ..Facts::bare(owner, span) };
         let mut held = Held { buffer, facts, graph: None };
         if self.random.u8(..4) > 0 {
             self.write(&mut held);

@@ -161,6 +161,7 @@ impl Actor<'_> {
     /// Drops all buffers, after which each pool can wake and give everything back.
     pub(super) fn empty_the_pools(mut self) {
         let world = self.world;
+        self.client().give_all_back();
         for owner in 0..world.tenants.len() {
             self.owner = owner;
             self.end_transfers();

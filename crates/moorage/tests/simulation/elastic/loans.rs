@@ -58,6 +58,8 @@ impl Actor<'_> {
         let is_idle =
             |held: &Held| held.graph.is_none() && held.facts.works.iter().all(Work::is_done);
         let Held { mut buffer, mut facts, .. } = self.pick_buffer(|it| may_hold && is_idle(it))?;
+        // The model counts the copy of a batch as done once it has begun.
+        buffer.wait().unwrap_or_else(|cause| self.excuse(&cause));
         let ((ticket, fence), work) = (Ticket::new(), Work::new(true, false));
         let Some(descriptor) = self.if_awake(buffer.describe(Access::REMOTE_ALL)) else {
             facts.release(self.world);

@@ -9,6 +9,7 @@
 //! | `world.rs` | The pools and what the model knows of them, from their making to their release |
 //! | `actor.rs` | The steps, and the random program |
 //! | `buffers.rs`, `loans.rs`, `sleep.rs`, `limits.rs` | What each step does, and what it may answer |
+//! | `requests.rs` | How the steps on frozen buffers, parts and batches get their buffers |
 //! | `audit.rs` | What must hold between steps |
 //! | `scenario.rs` | One fixed program, in which each call fails in turn |
 
@@ -17,6 +18,7 @@ mod audit;
 mod buffers;
 mod limits;
 mod loans;
+mod requests;
 mod scenario;
 mod shape;
 mod sleep;
@@ -24,12 +26,12 @@ mod world;
 
 use self::actor::Actor;
 use self::shape::Shape;
-pub(crate) use self::world::Tally;
 use self::world::{World, take_turn};
+use crate::model::Tally;
 
 /// These first seeds have each level of failures, with one thread and with several.
 pub(crate) const FEWEST_WORLDS: u64 = 10;
-const OPERATIONS_PER_THREAD: u64 = 500;
+const OPERATIONS_PER_THREAD: u64 = 700;
 
 /// Gives the number of operations, and what came of them.
 pub(crate) fn run(seed: u64) -> (u64, Tally) {

@@ -6,7 +6,8 @@ use moorage::backend::sim::Call;
 
 use super::actor::{Actor, Step, Step::*};
 use super::shape::{Failures, Shape};
-use super::world::{Tally, World, take_turn};
+use super::world::{World, take_turn};
+use crate::model::Tally;
 
 /// It grows, gives out keys, shrinks, sleeps, wakes, and serves again.
 const SCENARIO: [&[Step]; 7] = [

@@ -20,12 +20,13 @@ pub(super) enum Failures {
 }
 
 /// The calls of pools. A peer's transfers and the inspector are left alone, since they are checks.
-const FALLIBLE: [(Call, Failures); 15] = [
+const FALLIBLE: [(Call, Failures); 16] = [
     (Call::Allocate, Failures::Taking),
     (Call::Reserve, Failures::Taking),
     (Call::Commit, Failures::Taking),
     (Call::Register, Failures::Taking),
     (Call::Copy, Failures::Taking),
+    (Call::CopyBatch, Failures::Taking),
     (Call::Export, Failures::Taking),
     (Call::Attach, Failures::Taking),
     (Call::Release, Failures::GivingBack),

@@ -10,6 +10,7 @@ impl Actor<'_> {
     /// First ends the transfers, which would be in the way.
     pub(super) fn sleep(&mut self, keeps: bool) {
         self.end_transfers();
+        self.client().end_all_loans();
         self.suspend(keeps, 0);
     }
 
@@ -59,9 +60,15 @@ impl Actor<'_> {
     fn check_obstacles(&self, refusal: Option<&Error>, guards: usize) {
         let transfers = self.world.transfers.lock().unwrap();
         let own = || transfers.iter().filter(|it| it.facts.owner == self.owner);
-        let expected = [own().count(), own().filter(|it| it.import.is_some()).count(), guards, 0];
+        let shelved = self.world.requests.holdings(self.owner);
+        let imports = own().filter(|it| it.import.is_some()).count();
+        let mut expected = [own().count() + shelved.tickets, imports, guards, 0];
         match refusal {
             Some(Error::CannotSuspend(it)) => {
+                // A forgotten guard counts until its buffer is next borrowed exclusively.
+                if shelved.may_have_forgotten_guards {
+                    expected[2] = guards.max(it.guards);
+                }
                 assert_eq!([it.loans, it.mappings, it.guards, it.abandoned + it.handles], expected);
                 assert_ne!(expected, [0; 4]);
             }

@@ -14,7 +14,8 @@ use super::buffers::{Held, Seen};
 use super::limits::Bound;
 use super::loans::Transfer;
 use super::shape::{Failures, LARGE_PAGE, PAGE, Shape};
-use crate::model::Model;
+use crate::model::{Model, Tally};
+use crate::requests::Requests;
 use crate::streams::Streams;
 
 pub(super) const NO_LIMIT: ByteSize = ByteSize(usize::MAX);
@@ -24,9 +25,6 @@ pub(super) fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-/// How often each thing happened that a run is meant to reach.
-pub(crate) type Tally = BTreeMap<&'static str, u64>;
 
 /// A pool with domains of its own, so that their keys are all its keys.
 pub(super) struct Tenant {
@@ -68,7 +66,7 @@ pub(super) struct World {
     /// A step that runs alone holds it for writing, and any other for reading.
     pub(super) floor: RwLock<()>,
     pub(super) injections: Mutex<Vec<Injection>>,
-    tally: Mutex<Tally>,
+    pub(super) requests: Requests,
     pub(super) streams: Streams,
 }
 
@@ -80,6 +78,7 @@ impl Tenant {
         let ring = ring.max_registration(ByteSize(shape.max_registration));
         let [card, ring, preferred] =
             [card, ring, named("spare").max_keys(2)].map(|it| it.build().unwrap());
+        card.pause_transfers();
         // SAFETY: the peer is this test, which touches only what is on loan.
         let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_ALL) };
         let domains = domains.prefer(preferred.domain()).require(ring.domain());
@@ -136,7 +135,7 @@ impl World {
             seen: Mutex::default(),
             floor: RwLock::default(),
             injections: Mutex::default(),
-            tally: Mutex::default(),
+            requests: Requests::default(),
             streams: Streams::new(&sim),
             shape,
             sim,
@@ -144,7 +143,7 @@ impl World {
     }
 
     pub(super) fn count(&self, event: &'static str) {
-        *self.tally.lock().unwrap().entry(event).or_default() += 1;
+        self.model.count(event);
     }
 
     pub(super) fn struck(&self) -> Vec<Call> {
@@ -153,7 +152,7 @@ impl World {
 
     /// The worst that has happened so far. Until something has, every rule holds.
     pub(super) fn damage(&self) -> Failures {
-        let is_abandoned = self.tally.lock().unwrap().contains_key("abandoned tickets");
+        let is_abandoned = self.model.tally.lock().unwrap().contains_key("abandoned tickets");
         let levels = self.struck().into_iter().map(Failures::of);
         let levels = levels.chain(is_abandoned.then_some(Failures::Streams));
         levels.fold(Failures::None, |worst, it| if it > worst { it } else { worst })
@@ -167,6 +166,7 @@ impl World {
         }
         let watches = self.tenants.drain(..).map(|it| it.watch.into_inner().unwrap());
         let watches: Vec<_> = watches.collect();
+        std::mem::take(&mut self.requests).cancel();
         self.transfers.lock().unwrap().drain(..).for_each(Transfer::cancel);
         assert!(self.sim.finish_all());
         self.held.lock().unwrap().clear();
@@ -187,7 +187,7 @@ impl World {
             }
         }
         self.check_reports();
-        std::mem::take(self.tally.get_mut().unwrap())
+        self.model.tally.lock().unwrap().clone()
     }
 }
 
