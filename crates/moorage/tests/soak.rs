@@ -1,4 +1,4 @@
-//! Mixed load, with threads, pools, streams and heaps coming and going, and a pool that shrinks and
+//! Mixed load, with threads, pools, streams, heaps and peers coming and going, and a pool that shrinks and
 //! sleeps, must leave the process flat.
 //!
 //! It runs for three seconds, or `MOORAGE_SOAK_SECONDS`.
@@ -14,7 +14,7 @@ use moorage::memory::Span;
 use moorage::pool::{BlockPool, Contents};
 use moorage::region::{Domains, RegistrationCache};
 use moorage::symmetric::SymmetricHeap;
-use moorage::{Access, Buffer, ByteSize, Kind, Pool, Result};
+use moorage::{Access, Batch, Buffer, ByteSize, Frozen, Kind, Peer, Pool, Result, Stream};
 
 const PAGE: usize = 64 << 10;
 
@@ -26,6 +26,8 @@ struct Load {
     /// Registered pages, with a domain of its own.
     elastic: Pool,
     elastic_card: SimDomain,
+    /// Every request reads it, so whatever one leaves on it would pile up.
+    prefix: Frozen,
     /// Where that keeps its contents while it sleeps.
     store: Pool,
     blocks: BlockPool,
@@ -48,7 +50,8 @@ impl Load {
         let (card, elastic_card) = (sim.domain(), sim.domain_builder().build()?);
         let elastic = Pool::builder(sim.source(Kind::Device)?).step(ByteSize(PAGE)).suspendable();
         // SAFETY: there is no peer.
-        let elastic = unsafe { elastic.expose(elastic_card.domain(), Access::REMOTE_WRITE) };
+        let elastic = unsafe { elastic.expose(elastic_card.domain(), Access::REMOTE_ALL) };
+        let elastic = elastic.build()?;
         // SAFETY: there is no peer.
         let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_WRITE) };
         Ok(Self {
@@ -56,7 +59,8 @@ impl Load {
             registered: Pool::builder(sim.source(Kind::Device)?)
                 .domains(domains.clone())
                 .build()?,
-            elastic: elastic.build()?,
+            prefix: elastic.alloc(PAGE)?.freeze(),
+            elastic,
             store: Pool::builder(sim.source(Kind::Pinned)?).build()?,
             blocks: BlockPool::builder(sim.source(Kind::Pinned)?, 8192)
                 .quota(16)
@@ -69,12 +73,27 @@ impl Load {
         })
     }
 
+    /// A request whose task is cancelled, so that its ticket is left with `peer`.
+    fn serve(&self, peer: &Peer, stream: &Stream) -> Result<()> {
+        let prefix = [self.prefix.clone()];
+        let mut layers = self.elastic.alloc_on(2 * 8192, stream)?.split(8192)?;
+        let mut offloaded = self.blocks.acquire_batch(layers.len())?;
+        drop(Batch::new().read(&prefix).write(&mut layers).use_on(stream)?);
+        Buffer::copy_batch(&mut offloaded, &layers, stream)?;
+        let (_, ticket) = Batch::new().read(&prefix).read(&layers).lend(Access::REMOTE_READ)?;
+        peer.owes(&ticket)?;
+        drop(Buffer::join(layers)?);
+        Ok(())
+    }
+
     /// One short-lived thread's work. What it returns outlives the thread and its pool.
     fn work(&self, group: LocalGroup) -> Result<Buffer> {
         let (stream, own) = (self.sim.stream()?, Pool::builder(Host::source(Kind::Host)?).build()?);
         let mut heap =
             SymmetricHeap::on_shared(Arc::new(group), Shm::sharing()).size(ByteSize(1)).build()?;
+        let peer = Peer::new();
         for _ in 0..40 {
+            self.serve(&peer, &stream)?;
             let len = fastrand::usize(1..2 << fastrand::u32(8..19));
             let (mut staged, mut device) =
                 (self.host.alloc(len)?, self.registered.alloc_on(len, &stream)?);
@@ -97,6 +116,8 @@ impl Load {
             heap.fetch_add(word, 1, 0)?;
             heap.free(word)?;
         }
+        // SAFETY: nobody was told of the loans.
+        assert_eq!(unsafe { peer.recall() }, 40);
         heap.destroy()?;
         own.alloc(3 << 20)
     }
@@ -159,10 +180,9 @@ fn the_process_stays_flat() -> Result<()> {
         // The C library may add an arena or a cached stack for a thread.
         let flat = now.resident_kib < warm.resident_kib + 4096 && now.mappings < warm.mappings + 12;
         assert!(flat && now.descriptors == warm.descriptors && now.registrations == 0, "{warm:?}");
-        // What is left of its neighbours' keys may overlap the lasting buffer's own.
-        assert!(
-            now.elastic_keys <= lasting.len() / PAGE && load.elastic.reserved() == lasting.len()
-        );
+        // What is left of its neighbours' keys may overlap those of the lasting buffers.
+        let kept = lasting.len() + load.prefix.len();
+        assert!(now.elastic_keys <= kept / PAGE && load.elastic.reserved() == kept);
     }
     assert_eq!(load.sim.violations(), [""; 0]);
     Ok(())
