@@ -19,6 +19,7 @@ mod peers;
 mod process;
 mod quarantine;
 mod rig;
+mod sleeping;
 #[expect(dead_code, reason = "the tests of pools use the rest")]
 #[path = "../pool/support.rs"]
 mod support;

@@ -130,7 +130,7 @@ fn a_block_that_comes_back_wakes_one_task_of_thousands() -> Result<()> {
 }
 
 #[test]
-fn only_the_first_of_the_tasks_that_wait_for_a_stream_keeps_polling() -> Result<()> {
+fn only_the_first_of_the_tasks_that_wait_for_a_stream_is_woken_to_watch_it() -> Result<()> {
     let sim = Sim::new();
     let (pool, stream) = (blocks(&sim, 64).quota(1).build()?, sim.stream()?);
     pool.acquire()?.fill(1, &stream)?;

@@ -193,7 +193,7 @@ impl Arena {
 
     /// Frees a block from a cache. The caller keeps the engine alive by other means.
     #[inline(always)]
-    pub(super) fn free_cached(&mut self, mut lease: Box<Lease>) {
+    fn free_cached(&mut self, mut lease: Box<Lease>) {
         self.free(&mut lease);
         self.keep_spare(lease);
     }

@@ -337,7 +337,10 @@ impl<'a> Waiter<'a> {
         if left.is_err() {
             engine.remove_gate();
         }
-        if matches!(left, Err(was_head) if was_head || self.has_slept) {
+        if matches!(left, Ok(Err(_))) {
+            // A rival's thread may have refused it, and then the new head has yet to watch its streams.
+            queue.note_change().into_iter().for_each(wake);
+        } else if matches!(left, Err(was_head) if was_head || self.has_slept) {
             let next = queue.head().map(|(turn, _)| turn);
             let wakers = [engine.rivals.move_claim(engine, next), queue.note_change()];
             wakers.into_iter().flatten().for_each(wake);
