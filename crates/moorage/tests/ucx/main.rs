@@ -5,6 +5,7 @@
 #![cfg(feature = "ucx")]
 
 mod blocks;
+mod deaths;
 mod failure;
 mod harness;
 mod lifetime;

@@ -30,7 +30,7 @@ pub(crate) fn with_partners(settings: Settings, body: impl FnOnce()) {
 }
 
 pub(crate) fn detecting() -> Ucx {
-    Ucx::builder().detect_dead_peers().open().unwrap()
+    Ucx::builder().survive_tcp_resets().open().unwrap()
 }
 
 /// The partner's side. It makes progress only while an order says so.

@@ -66,7 +66,7 @@ fn assert_asleep() {
 }
 
 /// Awaits a get and a put whose peer stalls for a while, and then that peer's death.
-pub(crate) fn sleep_through_a_slow_peer(ucx: &Ucx) {
+fn sleep_through_a_slow_peer(ucx: &Ucx) {
     let (link, pool) = (ucx.link().unwrap(), block_pool(ucx, Backing::Registered, 2 * BLOCKS));
     let (partner, rma) = Partner::linked(&link);
     let list = partner.lend(Backing::Registered);
@@ -94,7 +94,7 @@ pub(crate) fn sleep_through_a_slow_peer(ucx: &Ucx) {
 }
 
 fn detecting_builder() -> UcxBuilder {
-    Ucx::builder().detect_dead_peers()
+    Ucx::builder().survive_tcp_resets()
 }
 
 fn a_task_sleeps_beside_a_progress_thread(settings: Settings) {

@@ -3,6 +3,12 @@
 
 #![cfg(feature = "ucx")]
 
+#[allow(dead_code, reason = "the tests without a card use the rest")]
+#[path = "../ucx/blocks.rs"]
+mod blocks;
+#[allow(dead_code, reason = "the tests without a card use the rest")]
+#[path = "../ucx/deaths.rs"]
+mod deaths;
 mod failures;
 #[allow(dead_code, unused, reason = "the tests without a card use the rest")]
 #[path = "../ucx/harness.rs"]
@@ -10,8 +16,12 @@ mod harness;
 mod heap;
 mod keys;
 mod limits;
+mod lists;
 mod losses;
 mod overlap;
+#[allow(dead_code, reason = "the tests without a card use the rest")]
+#[path = "../ucx/partner.rs"]
+mod partner;
 mod registered_pages;
 #[path = "../uring/sleep.rs"]
 mod sleep;

@@ -13,13 +13,14 @@ pub(super) type Status = i8;
 pub(super) type StatusPointer = *mut c_void;
 
 bindings! {
-    /// The functions of `libucp`, and of the `libucs` that it loads.
+    /// The functions of `libucp`, and of the libraries that it loads.
     table Api;
     constants {
         const UCS_OK: Status = 0;
         const UCS_INPROGRESS: Status = 1;
         const UCS_ERR_IO_ERROR: Status = -3;
         const UCS_ERR_NO_MEMORY: Status = -4;
+        const UCS_ERR_NO_PROGRESS: Status = -10;
         const UCS_ERR_CANCELED: Status = -16;
         const UCS_ERR_EXCEEDS_LIMIT: Status = -21;
         const UCS_ERR_CONNECTION_RESET: Status = -25;
@@ -73,6 +74,7 @@ bindings! {
         struct Config <= "ucp_config_t" {}
         struct Context <= "struct ucp_context" {}
         struct Worker <= "struct ucp_worker" {}
+        struct TransportWorker <= "struct uct_worker" {}
         struct WorkerAddress <= "ucp_address_t" {}
         struct Endpoint <= "struct ucp_ep" {}
         struct Memory <= "struct ucp_mem" {}
@@ -189,6 +191,8 @@ bindings! {
     }
     optional {
         fn ucs_debug_disable_signal(signal: c_int);
+        fn ucs_socket_send_nb(socket: c_int, bytes: *const c_void, len: *mut usize) -> Status;
+        fn uct_worker_destroy(worker: *mut TransportWorker);
         fn ucm_vm_munmap(address: *mut c_void, len: usize);
     }
 }
@@ -262,7 +266,13 @@ mod tests {
         // Proves that these are the headers of the library that the other tests load.
         declarations.constant("UCP_API_MINOR", Api::get().unwrap().version()[1].into());
         declarations.check(
-            &["ucp/api/ucp.h", "ucs/debug/debug.h", "ucm/api/ucm.h"],
+            &[
+                "ucp/api/ucp.h",
+                "ucs/debug/debug.h",
+                "ucs/sys/sock.h",
+                "uct/api/uct.h",
+                "ucm/api/ucm.h",
+            ],
             &[&format!("-I{prefix}/include")],
         );
     }

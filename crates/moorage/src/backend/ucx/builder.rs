@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Ucx;
 use super::api::Api;
 use super::context::Context;
+use super::resets;
 use crate::error::Result;
 
 /// The options of a [`Ucx`], beside UCX's own `UCX_*` environment variables.
@@ -14,6 +15,7 @@ pub struct UcxBuilder {
     pub(super) progress_pause: Option<Duration>,
     pub(super) detects_dead_peers: bool,
     wants_wakeups: bool,
+    survives_tcp_resets: bool,
 }
 
 impl UcxBuilder {
@@ -46,8 +48,22 @@ impl UcxBuilder {
         Self { detects_dead_peers: true, ..self }
     }
 
+    /// Keeps UCX from aborting this process when a TCP peer dies while we answer its get or put. It
+    /// includes [`detect_dead_peers`](Self::detect_dead_peers).
+    ///
+    /// This is a hook, which stays for the life of the process and serves all its users of UCX: a
+    /// send on a dead socket waits until UCX's next receive reports the death. Install it before
+    /// other threads use UCX. [`open`](Self::open) fails if it cannot be installed.
+    pub fn survive_tcp_resets(self) -> Self {
+        Self { survives_tcp_resets: true, ..self.detect_dead_peers() }
+    }
+
     /// Makes a context and a worker. It blocks while UCX opens its transports.
     pub fn open(self) -> Result<Ucx> {
-        Ucx::on(Context::new(Api::get()?, &self)?, &self)
+        let api = Api::get()?;
+        if self.survives_tcp_resets {
+            resets::install(api)?;
+        }
+        Ucx::on(Context::new(api, &self)?, &self)
     }
 }

@@ -11,7 +11,7 @@ use super::refusal;
 use crate::error::Result;
 
 /// One progress runs a worker no more often than this, so other threads and deadlines get a turn.
-pub(super) const MOST_ROUNDS: usize = 64;
+const MOST_ROUNDS: usize = 64;
 
 /// Dropping it closes all its endpoints, sockets and queues. Its keys must be destroyed by then.
 #[derive(Debug)]
@@ -49,11 +49,12 @@ impl WorkerHandle {
         }
     }
 
-    /// Runs it once, and tells whether it found work.
+    /// Runs it while it finds work, and tells whether it found any.
     #[inline]
-    pub(super) fn run_once(&self) -> bool {
+    pub(super) fn run(&self) -> bool {
         // SAFETY: the worker is live, and we have it to ourselves.
-        unsafe { (self.api.ucp_worker_progress)(self.raw) != 0 }
+        let has_work = |_: &_| unsafe { (self.api.ucp_worker_progress)(self.raw) } != 0;
+        (0..MOST_ROUNDS).take_while(has_work).count() > 0
     }
 
     /// What becomes readable once it is armed and has work. The context must have wakeups.

@@ -20,6 +20,9 @@ use crate::region::{Completion, Rma};
 /// [`disconnect`](Self::disconnect) then gives the proof that [`Peer::recall`](crate::Peer::recall)
 /// needs. If the peer is on this machine, its death also ends our own transfers at once.
 ///
+/// Over TCP, open the `Ucx` with [`survive_tcp_resets`](super::UcxBuilder::survive_tcp_resets), or a
+/// peer's death may abort this process.
+///
 /// Dropping it proves nothing. Its worker goes once its connection and windows are dropped too, and
 /// our transfers have ended.
 ///
@@ -29,7 +32,7 @@ use crate::region::{Completion, Rma};
 /// use moorage::{Peer, backend::ucx::Ucx};
 ///
 /// # fn swap_with_peer(_: Vec<u8>) -> Vec<u8> { Vec::new() }
-/// let ucx = Ucx::builder().detect_dead_peers().open()?;
+/// let ucx = Ucx::builder().survive_tcp_resets().open()?;
 /// let (link, peer) = (ucx.link()?, Peer::new());
 /// // SAFETY: the peer answers with the address of its own link.
 /// let rma = unsafe { link.connect(&swap_with_peer(link.address())) }?;

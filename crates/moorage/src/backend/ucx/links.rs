@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::api::*;
-use super::handle::{MOST_ROUNDS, WorkerHandle};
+use super::handle::WorkerHandle;
 use super::outcome::{News, Outcome};
 use super::peer::Peer;
 use super::process::{Identity, Process};
@@ -117,17 +117,12 @@ impl State {
     pub(super) fn progress_links(&mut self) -> bool {
         let (mut found_work, mut over) = (false, Vec::new());
         for (&number, link) in &self.links.open {
-            for _ in 0..MOST_ROUNDS {
-                // Before each round, since UCX aborts if it answers a dead peer's get over TCP.
-                if link.process.has_ended() {
-                    over.push(number);
-                    break;
-                }
-                if !link.worker.run_once() {
-                    break;
-                }
-                found_work = true;
+            // Its last messages are of no use, and UCX may abort if it answers them.
+            if link.process.has_ended() {
+                over.push(number);
+                continue;
             }
+            found_work |= link.worker.run();
             if link.is_dropped && link.endpoint.is_none_or(|it| self.peers.is_unused_by_link(it)) {
                 over.push(number);
             }
@@ -173,7 +168,7 @@ impl State {
             // SAFETY: it is open, watched and has failed, so nothing starts on it again.
             unsafe { peer.close() };
             let _ = Deadline::after(PATIENCE).poll(|| {
-                let found_work = worker.run_once();
+                let found_work = worker.run();
                 peer.reap();
                 Ok(!found_work && peer.has_reaped(peer.mark()))
             });

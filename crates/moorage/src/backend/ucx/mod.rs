@@ -64,6 +64,7 @@ mod process;
 mod progress_thread;
 mod refusal;
 mod requests;
+mod resets;
 mod rma;
 mod settings;
 mod signals;

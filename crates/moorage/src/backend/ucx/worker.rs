@@ -11,7 +11,7 @@ use super::alarm::{Alarm, SHORTEST_PAUSE};
 use super::api::*;
 use super::builder::UcxBuilder;
 use super::context::{self, Context, Mapping};
-use super::handle::{MOST_ROUNDS, WorkerHandle};
+use super::handle::WorkerHandle;
 use super::keys::Key;
 use super::links::Links;
 use super::locked::Locked;
@@ -203,7 +203,7 @@ impl State {
     /// Runs the workers while they find work, so that a caller which then sleeps does not hold up a
     /// long transfer. Tells if they found any.
     pub(super) fn progress(&mut self) -> bool {
-        let mut found_work = (0..MOST_ROUNDS).take_while(|_| self.handle.run_once()).count() > 0;
+        let mut found_work = self.handle.run();
         if !self.links.is_empty() {
             found_work |= self.progress_links();
         }
