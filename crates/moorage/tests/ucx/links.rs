@@ -161,6 +161,26 @@ fn without_a_link_tcp_gives_the_blocks_back_on_request() {
     outlive_unlinked_lenders(TCP, true);
 }
 
+/// UCX 1.22 reads through CMA, and so fails. 1.13 waits for the dead peer's help.
+#[test]
+#[ignore = "needs UCX"]
+fn without_detection_a_dead_lender_aborts_nothing_and_blocks_wait_for_ucx() {
+    with_partners(SHM, || {
+        let ucx = Ucx::open().unwrap();
+        let (mut partner, rma) = Partner::unlinked(&ucx, false);
+        let pool = block_pool(&ucx, Backing::Registered, BLOCKS);
+        let list = partner.lend(Backing::Registered);
+        get(&mut filled(&pool, BLOCKS, 0), &list, &*rma).wait_timeout(LONG).unwrap();
+        partner.stop();
+        let transfer = get(&mut filled(&pool, BLOCKS, 0), &list, &*rma);
+        partner.kill();
+        match transfer.wait_timeout(4 * SHORT).unwrap_err() {
+            Error::Timeout { .. } => assert_eq!(free_blocks(&pool), 0),
+            _ => drive(&[&ucx], || free_blocks(&pool) == BLOCKS),
+        }
+    });
+}
+
 fn a_link_lasts_as_long_as_its_last_user(settings: Settings) {
     with_partners(settings, || {
         let ucx = detecting();

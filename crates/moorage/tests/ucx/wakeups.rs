@@ -61,7 +61,6 @@ fn assert_asleep() {
     let (before, start) = (used(), Instant::now());
     thread::sleep(Duration::from_secs(1));
     let used = used() - before;
-    eprintln!("USED {used:?}");
     assert!(used < start.elapsed() / 100, "it used {used:?}");
 }
 

@@ -210,3 +210,53 @@ fn follows(run: Span, first: &ListEntry, next: Span, entry: &ListEntry) -> bool 
         && next.memory == run.memory
         && next.address == run.address.offset(run.len)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::Ucx;
+    use super::*;
+    use crate::region::{Access, Descriptor, ListBuilder};
+    use crate::sync::Deadline;
+
+    const PAGE: usize = 4096;
+
+    /// How many requests a get of the owner's pages in this order takes. Of the eight local pages,
+    /// each half has a registration of its own.
+    fn requests_for(order: [usize; 8]) -> u64 {
+        let [ucx, owner] = [(); 2].map(|()| Ucx::open().unwrap());
+        let bytes: Vec<u8> = (0..8 * PAGE).map(|at| (at / PAGE) as u8).collect();
+        let mut copy = vec![9_u8; 8 * PAGE];
+        let (theirs, ours) = (Span::host(bytes.as_slice()), Span::host(&raw mut *copy));
+        let page = |span: Span, index| span.part(index * PAGE, PAGE).unwrap();
+        let local: Vec<_> = (0..8).map(|index| page(ours, index)).collect();
+        // SAFETY: both sides outlive their registrations and the transfer, and the list is the owner's.
+        let requests = unsafe {
+            let lent = owner.domain().register(theirs, Access::REMOTE_READ).unwrap();
+            let halves = [0, 4].map(|first| ours.part(first * PAGE, 4 * PAGE).unwrap());
+            let halves = halves.map(|half| ucx.domain().register(half, Access::LOCAL).unwrap());
+            let mut list = ListBuilder::new(Access::REMOTE_READ, 8).unwrap();
+            let first = Descriptor::keyless(page(theirs, order[0]), Access::REMOTE_READ);
+            let group = list.push_first(first.with_key(NAME, lent.key().into()));
+            order[1..].iter().for_each(|&index| list.push(group, page(theirs, index)));
+
+            let rma = ucx.connect(&owner.address()).unwrap();
+            let transfer = list.finish().transfer(Direction::Get, &local, &*rma, Ticket::new().0);
+            let (transfer, requests) =
+                (transfer.unwrap(), ucx.domain.0.lock().unwrap().peers[0].mark());
+            let poll = || owner.progress().and_then(|()| transfer.poll());
+            assert_eq!(Deadline::after(Duration::from_secs(30)).poll(poll), Ok(true));
+            halves.into_iter().chain([lent]).for_each(|it| it.deregister().unwrap());
+            requests
+        };
+        assert!(copy.chunks(PAGE).zip(order).all(|(page, index)| page == [index as u8; PAGE]));
+        requests
+    }
+
+    #[test]
+    #[ignore = "needs UCX"]
+    fn neighbours_on_both_sides_merge_within_one_registration() {
+        assert_eq!(requests_for([0, 1, 2, 3, 4, 5, 6, 7]), 2);
+        assert_eq!(requests_for([2, 3, 0, 1, 4, 5, 6, 7]), 3);
+        assert_eq!(requests_for([7, 6, 5, 4, 3, 2, 1, 0]), 8);
+    }
+}

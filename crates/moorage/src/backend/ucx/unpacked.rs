@@ -119,3 +119,38 @@ impl NextSweep {
         self.0.take_if(|due| *due <= Instant::now()).is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::Ucx;
+    use super::*;
+    use crate::region::Access;
+
+    #[test]
+    #[ignore = "needs UCX"]
+    fn a_key_is_reused_only_for_the_same_generation_and_bytes_and_few_are_kept() {
+        let ucx = Ucx::open().unwrap();
+        // SAFETY: the address is our own, and no peer gets a key.
+        let (source, _rma) = unsafe {
+            (ucx.exposed_source(Access::REMOTE_READ), ucx.connect(&ucx.address()).unwrap())
+        };
+        let segments = [(); 2].map(|()| source.allocate(4096, 8).unwrap());
+        {
+            let [one, other] = [0, 1].map(|at| segments[at].registration.as_ref().unwrap());
+            let (one, other) = (one.registration.key(), other.registration.key());
+            let peer = &mut ucx.domain.0.lock().unwrap().peers[0];
+            // SAFETY: the keys are this worker's own, and are dropped under its lock.
+            let mut unpack =
+                |bytes, generation| unsafe { peer.unpack(Packed { bytes, generation }) }.unwrap();
+            let first = unpack(one, Some(1));
+            assert!(Rc::ptr_eq(&first, &unpack(one, Some(1))));
+            for (bytes, generation) in [(one, Some(2)), (one, None), (other, Some(1))] {
+                assert!(!Rc::ptr_eq(&first, &unpack(bytes, generation)));
+            }
+            (0..2 * MOST_CACHED as u64).for_each(|it| drop(unpack(one, Some(it))));
+            assert!(peer.keys.0.len() <= MOST_CACHED);
+        }
+        // SAFETY: they came from this source, and nothing uses them.
+        segments.into_iter().for_each(|it| unsafe { source.release(it) }.unwrap());
+    }
+}
