@@ -10,7 +10,6 @@
 //! them all. The server fails unless the kernel agrees that shrinking and sleeping gave memory back.
 
 mod clients;
-#[path = "../kv_transfer/link.rs"]
 mod link;
 mod neighbour;
 mod order;

@@ -1,6 +1,4 @@
 //! The control channel between two processes. A real service would use its RPC layer.
-//!
-//! The example `elastic_cache` uses this file too.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
