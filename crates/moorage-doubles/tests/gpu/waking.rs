@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use moorage::stream::FenceFuture;
-use moorage::{Fence, Kind, Result, Stream};
+use moorage::{Error, Fence, Kind, Result, Stream};
 
 use crate::assert_says;
 use crate::child::on_all;
@@ -218,6 +218,27 @@ fn a_task_outlasts_a_capture_without_spinning_or_spoiling_it() {
         assert!(u128::from(lazy.polls) <= 100 + start.elapsed().as_millis() / 10);
         rig.end_capture(made.raw()).unwrap();
         assert_eq!([recorded.finish().0, lazy.finish().0], [Ok(()), Ok(())]);
+    });
+}
+
+#[test]
+fn a_forked_child_gets_an_error_from_a_sleeping_future_and_may_drop_it() {
+    on_all(|rig| {
+        let stream = rig.gpu.stream().unwrap();
+        let (stall, fence) = stalled(rig, &stream);
+        let mut task = Task::asleep_on(rig, fence);
+        // SAFETY: the child only polls and drops, and the double aborts it if that calls the driver.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let is_refused = task.poll() == Poll::Ready(Err(Error::Forked));
+                drop(task.future);
+                libc::_exit(i32::from(!is_refused));
+            }
+            assert_eq!((libc::waitpid(child, &raw mut status, 0), status), (child, 0));
+        }
+        drop(stall);
+        assert_eq!(task.finish().0, Ok(()));
     });
 }
 

@@ -42,8 +42,8 @@
 //!
 //! Fills, copies and kernels run on the thread that advances the stream or waits for it, unless
 //! the device has [worker threads](SimBuilder::worker_thread). Neither polling nor awaiting runs
-//! them. The copies of a batch run last first. The handle of a destroyed stream goes to the next new one,
-//! while its work stays queued.
+//! them. The copies of a batch run last first. The handle of a destroyed stream goes to the next new
+//! one, while its work stays queued.
 //!
 //! Work stays queued until it has run, so a long test that enqueues work must also run it.
 //!
