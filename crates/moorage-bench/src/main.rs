@@ -5,6 +5,7 @@ mod blocks;
 mod cache;
 mod gpu;
 mod heap;
+mod kv;
 mod patterns;
 mod pools;
 mod ranges;
@@ -65,6 +66,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("cache-hit-1k", |_| cache::hit(1000, 1)),
     ("cache-hit-100k", |_| cache::hit(100_000, 1)),
     ("cache-hit-2t", |_| cache::hit(1000, 2)),
+    ("kv-lend", |_| kv::lend()),
+    ("kv-transfer", |_| kv::transfer()),
     ("registered-read", |_| uring::registered_read()),
     ("suspend-resume", |_| sleep::on_host()),
     ("heap-alloc", |_| heap::against_openshmem("alloc")),
@@ -92,6 +95,9 @@ struct Cli {
     /// Be one rank of a heap benchmark
     #[arg(long, hide = true)]
     rank_of: Option<String>,
+    /// Be one process of kv-transfer
+    #[arg(long, hide = true, num_args = 2, value_names = ["ROLE", "PEER"])]
+    kv_role: Vec<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -121,6 +127,9 @@ fn main() -> ExitCode {
     };
     if let Some(job) = &cli.rank_of {
         return heap::rank(job).map_or_else(|cause| fail(1, cause), |()| ExitCode::SUCCESS);
+    }
+    if let [role, peer] = &cli.kv_role[..] {
+        return kv::play(role, peer.as_ref()).map_or_else(|it| fail(1, it), |()| ExitCode::SUCCESS);
     }
     let prefix = cli.prefix.as_deref().unwrap_or_default();
     let chosen: Vec<_> = BENCHMARKS.iter().filter(|(name, _)| name.starts_with(prefix)).collect();

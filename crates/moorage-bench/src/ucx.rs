@@ -36,26 +36,29 @@ pub(crate) fn compile(compiler: &str, source: &str, output: &Path, flags: &[Stri
     Ok(())
 }
 
+/// Makes a shared library that links one of UCX's. Takes the UCX that `MOORAGE_UCX_LIBRARY` lies in,
+/// or else the system's.
+pub(crate) fn compile_for_ucx(source: &str, output: &Path, link_flag: &str) -> Result<()> {
+    let mut flags = vec!["-shared".into(), "-fPIC".into()];
+    let chosen = std::env::var_os("MOORAGE_UCX_LIBRARY").map(PathBuf::from);
+    if let Some(lib) = chosen.as_ref().and_then(|it| it.parent()).map(|it| it.display()) {
+        flags.extend([
+            format!("-I{lib}/../include"),
+            format!("-L{lib}"),
+            format!("-Wl,-rpath,{lib}"),
+        ]);
+    }
+    flags.push(link_flag.into());
+    compile("cc", source, output, &flags).map_err(|cause| {
+        missing(format!("it needs UCX 1.22 with its headers, as scripts/bench installs ({cause})"))
+    })
+}
+
 impl UcxPeer {
-    /// Takes the UCX that `MOORAGE_UCX_LIBRARY` lies in, or else the system's.
     pub(crate) fn build() -> Result<Self> {
-        let mut flags = vec!["-shared".into(), "-fPIC".into()];
-        let chosen = std::env::var_os("MOORAGE_UCX_LIBRARY").map(PathBuf::from);
-        if let Some(lib) = chosen.as_ref().and_then(|it| it.parent()).map(|it| it.display()) {
-            flags.extend([
-                format!("-I{lib}/../include"),
-                format!("-L{lib}"),
-                format!("-Wl,-rpath,{lib}"),
-            ]);
-        }
-        flags.push("-lucs".into());
         let folder = tempfile::tempdir()?;
         let output = folder.path().join("peer.so");
-        compile("cc", include_str!("../peers/ucx.c"), &output, &flags).map_err(|cause| {
-            missing(format!(
-                "it needs UCX 1.22 with its headers, as scripts/bench installs ({cause})"
-            ))
-        })?;
+        compile_for_ucx(include_str!("../peers/ucx.c"), &output, "-lucs")?;
         // SAFETY: the library is the file above, and UCX's own initialisers.
         let library = unsafe { Library::new(&output) }?;
         let mut peer = Self { name: String::new(), library: Box::leak(Box::new(library)) };
