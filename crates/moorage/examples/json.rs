@@ -1,8 +1,8 @@
-//! A descriptor and a pool's statistics as JSON.
+//! A descriptor, a list and a pool's statistics as JSON.
 
 use moorage::backend::sim::Sim;
 use moorage::pool::Stats;
-use moorage::{Access, Descriptor, Kind, Pool};
+use moorage::{Access, Descriptor, Kind, ListDescriptor, Pool};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gpu = Sim::new();
@@ -15,6 +15,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let json = serde_json::to_string(&descriptor)?;
     assert_eq!(serde_json::from_str::<Descriptor>(&json)?, descriptor);
     assert!(serde_json::from_str::<Descriptor>(&json.replace(",0,", ",1,")).is_err());
+
+    let list = ListDescriptor::from_descriptors(Access::REMOTE_READ, [&descriptor])?;
+    let json = serde_json::to_string(&list)?;
+    assert_eq!(serde_json::from_str::<ListDescriptor>(&json)?, list);
+    assert!(serde_json::from_str::<Descriptor>(&json).is_err());
 
     let json = serde_json::to_string_pretty(&pool.stats())?;
     assert_eq!(serde_json::from_str::<Stats>(&json)?.live, 4096);
