@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Access, Descriptor, ListDescriptor, Rma};
 use crate::error::{Error, Result};
 use crate::memory::{RemoteAddress, Span};
-use crate::stream::Ticket;
+use crate::stream::{Pauses, Ticket};
 
 /// Which way the bytes of a transfer go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,9 +25,12 @@ pub trait Completion: Send + Sync + Debug {
     /// `timeout`, which may be zero. By the time it gives `true`, the ticket is completed.
     fn wait(&self, timeout: Duration) -> Result<bool>;
 
-    /// Has `waker` woken once it is worth asking again. A transport that cannot tell wakes it at once.
+    /// Has `waker` woken once it is worth asking again. The default, for a transport that cannot tell,
+    /// wakes it after a millisecond.
     fn wake_on_change(&self, waker: &Waker) {
-        waker.wake_by_ref();
+        if !Pauses::starting_at(Duration::from_millis(1)).wake_after_next(waker) {
+            waker.wake_by_ref();
+        }
     }
 }
 

@@ -2,16 +2,18 @@
 //!
 //! Each group gets one window, and each entry one operation. Only a flush that succeeds proves that a
 //! window has finished with the local bytes, so the ticket is completed once every window has had one.
+//! Nothing says when a flush would succeed, so a transfer that is awaited or dropped is polled.
 
 use std::sync::{Arc, Mutex, TryLockError};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::{Completion, Direction, ListDescriptor, Rma, Window};
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::process::Origin;
-use crate::stream::Ticket;
-use crate::sync::Deadline;
+use crate::stream::{Pauses, Ticket};
+use crate::sync::{Deadline, wake};
 
 /// How many flushes of one window may fail before it is given up. A transport that reports a failed
 /// operation in one flush may well confirm with the next that nothing is left in flight.
@@ -46,7 +48,8 @@ pub(super) unsafe fn start(
     });
     let unflushed = windows.into_iter().flatten().map(|window| (window, 0)).collect();
     let state = Mutex::new(Flushes { unflushed, ticket: Some(ticket), failure: None });
-    let completion = WindowCompletion(Arc::new(Flight { state, origin: Origin::here() }));
+    let pauses = Pauses::starting_at(Duration::ZERO);
+    let completion = WindowCompletion(Arc::new(Flight { state, pauses, origin: Origin::here() }));
     // A transport that copies at once gives the local bytes back here, whoever waits or does not. A
     // failure is kept for the next call.
     let _ = completion.wait(Duration::ZERO);
@@ -95,6 +98,7 @@ impl Flushes {
 #[derive(Debug)]
 struct Flight {
     state: Mutex<Flushes>,
+    pauses: Pauses,
     origin: Origin,
 }
 
@@ -111,6 +115,16 @@ impl Flight {
     }
 }
 
+/// A transfer that was dropped is its own task, which lives until the flushes are over. If no thread
+/// can be started to wake it, its ticket is dropped with it.
+impl Wake for Flight {
+    fn wake(self: Arc<Self>) {
+        if self.wait(Deadline::now()) == Ok(false) {
+            self.pauses.wake_after_next(&Waker::from(Arc::clone(&self)));
+        }
+    }
+}
+
 #[derive(Debug)]
 struct WindowCompletion(Arc<Flight>);
 
@@ -118,10 +132,16 @@ impl Completion for WindowCompletion {
     fn wait(&self, timeout: Duration) -> Result<bool> {
         self.0.wait(Deadline::after(timeout))
     }
+
+    fn wake_on_change(&self, waker: &Waker) {
+        if !self.0.pauses.wake_after_next(waker) {
+            waker.wake_by_ref();
+        }
+    }
 }
 
 impl Drop for WindowCompletion {
     fn drop(&mut self) {
-        let _ = self.0.wait(Deadline::now());
+        wake(Waker::from(Arc::clone(&self.0)));
     }
 }

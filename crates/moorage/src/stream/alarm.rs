@@ -168,6 +168,25 @@ impl Wake for Alarm {
     }
 }
 
+/// The pauses between the polls of something that nothing rings for. They grow as the wait does.
+#[derive(Debug)]
+pub(crate) struct Pauses(Arc<Alarm>);
+
+impl Pauses {
+    pub(crate) fn starting_at(first: Duration) -> Self {
+        let alarm = Alarm::new();
+        // As if the wait were so old already that its pauses had grown to that.
+        let since = Instant::now().checked_sub(first * PAUSES_IN_A_WAIT);
+        lock(&alarm.state).since = since.unwrap_or_else(Instant::now);
+        Self(alarm)
+    }
+
+    /// Has `waker` woken after the next pause. Returns `false` if no thread can be started for that.
+    pub(crate) fn wake_after_next(&self, waker: &Waker) -> bool {
+        wake_thread::start().map(|()| self.0.add_task(Seat::of(waker), waker)).is_ok()
+    }
+}
+
 /// Waits with a timeout, for an event whose driver has no such call. An event keeps one for all its
 /// waits, so that its driver is asked for one ring.
 #[derive(Debug, Default)]

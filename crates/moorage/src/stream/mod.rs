@@ -35,6 +35,7 @@ pub use stream::Stream;
 pub use ticket::Ticket;
 
 pub(crate) use activity::{Activity, Entered};
+pub(crate) use alarm::Pauses;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "opencl"))]
 pub(crate) use alarm::TimedWaits;
 pub(crate) use beginning::Beginning;

@@ -1,14 +1,14 @@
 //! Transfers of lists: the simulator's own, and the default that goes through windows.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use moorage::backend::sim::{Call, Sim, SimDomain};
 use moorage::memory::{RemoteAddress, Span};
 use moorage::pool::Growth;
-use moorage::region::{Direction, Rma, Transfer, Window};
+use moorage::region::{Completion, Direction, Rma, Transfer, Window};
 use moorage::{Access, Buffer, Error, Fence, ListDescriptor, Result, Ticket};
 
 use crate::support::*;
@@ -73,7 +73,6 @@ impl Blocks {
 struct Link {
     /// While this is set, flushes time out.
     is_slow: AtomicBool,
-    flushes: AtomicUsize,
 }
 
 /// A transport, or one of its windows, that leaves lists to the default.
@@ -128,7 +127,6 @@ unsafe impl Window for Plain<Box<dyn Window>> {
     }
 
     fn flush(&self, timeout: Duration) -> Result<()> {
-        self.link.flushes.fetch_add(1, SeqCst);
         if self.link.is_slow.load(SeqCst) {
             return Err(Error::Timeout { what: "a slow link", after: timeout });
         }
@@ -204,6 +202,91 @@ fn windows_keep_the_ticket_until_they_are_flushed() {
     assert_eq!((transfer.poll(), fence.poll(), blocks.arrived()), (Ok(false), Ok(false), 0));
     rma.speed_up();
     assert_eq!((transfer.poll(), fence.poll(), blocks.arrived()), (Ok(true), Ok(true), 6));
+}
+
+#[test]
+fn a_dropped_transfer_is_flushed_with_no_further_call() {
+    let blocks = Blocks::new();
+    let rma = blocks.windows().slowed();
+    let (transfer, fence) = blocks.get(&rma);
+    drop(transfer);
+    assert_eq!(fence.wait_timeout(BRIEFLY), Ok(false));
+    rma.speed_up();
+    assert_eq!((fence.wait_timeout(PATIENTLY), blocks.arrived()), (Ok(true), 6));
+    // Its windows are gone too.
+    assert_eq!(Arc::strong_count(&rma.link), 1);
+}
+
+#[test]
+fn a_start_that_fails_midway_keeps_the_ticket_until_the_rest_is_flushed() {
+    let blocks = Blocks::new();
+    let rma = blocks.windows().slowed();
+    blocks.sim.fail_nth_of(Call::Get, 3);
+    let (transfer, fence) = blocks.start(&blocks.list, Direction::Get, &rma);
+    assert_fails(transfer, "an injected failure");
+    assert_eq!(fence.wait_timeout(BRIEFLY), Ok(false));
+    rma.speed_up();
+    assert_eq!((fence.wait_timeout(PATIENTLY), blocks.arrived()), (Ok(true), 3));
+}
+
+/// How often a task that awaits `transfer` is woken in a quarter of a second, or a little more.
+fn wake_ups(transfer: &mut Transfer) -> usize {
+    let (task, start, mut count) = (Task::new(), Instant::now(), 0);
+    while start.elapsed() < Duration::from_millis(250) {
+        assert!(task.poll(transfer).is_pending());
+        while !task.was_woken() {
+            assert!(start.elapsed() < PATIENTLY, "it was never woken");
+            std::thread::yield_now();
+        }
+        count += 1;
+    }
+    count
+}
+
+#[test]
+fn a_task_sleeps_between_flushes() {
+    let blocks = Blocks::new();
+    let rma = blocks.windows().slowed();
+    let (mut transfer, _) = blocks.get(&rma);
+    assert!(wake_ups(&mut transfer) <= 200);
+    rma.speed_up();
+    assert_eq!((Task::new().run(transfer), blocks.arrived()), (Ok(()), 6));
+}
+
+/// A transport whose transfers never end, and whose completion has no way to wake.
+#[derive(Debug)]
+struct Silent;
+
+impl Completion for Silent {
+    fn wait(&self, _: Duration) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+// SAFETY: it touches no memory.
+unsafe impl Rma for Silent {
+    fn domain_name(&self) -> &str {
+        "sim"
+    }
+
+    unsafe fn open(&self, _: &[u8], _: RemoteAddress, _: usize) -> Result<Box<dyn Window>> {
+        unreachable!("it moves lists itself")
+    }
+
+    unsafe fn transfer(
+        &self,
+        _: Direction,
+        _: &ListDescriptor,
+        _: &[Span],
+        _: Ticket,
+    ) -> Result<Box<dyn Completion>> {
+        Ok(Box::new(Self))
+    }
+}
+
+#[test]
+fn a_task_sleeps_on_a_completion_that_cannot_wake_it() {
+    assert!(wake_ups(&mut Blocks::new().get(&Silent).0) <= 251);
 }
 
 #[test]
