@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::{Access, Descriptor, list_wire};
+use super::{Access, Descriptor, Domains, list_wire};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{RemoteAddress, Span};
 
@@ -55,7 +55,14 @@ impl ListDescriptor {
                 let reason = format!("descriptor {at} gives {given}, not {access}");
                 return Err(Error::invalid("access", reason));
             }
-            match groups.entry((memory, generation, keys)) {
+            // A shareable pool adds a key of its own to those of its domains.
+            if keys.len() > Domains::MAX {
+                let reason = format!("descriptor {at} has more than {} keys", Domains::MAX);
+                return Err(Error::invalid("list", reason));
+            }
+            // Empty buffers have no key. Two in one group would give that bytes which no key reaches.
+            let apart = (len == 0 && keys.is_empty()).then_some(address);
+            match groups.entry((memory, generation, keys, apart)) {
                 Entry::Occupied(known) => {
                     list.push_entry(ListEntry { group: *known.get(), address, len });
                 }

@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use moorage::backend::shm::Shm;
 use moorage::backend::sim::{Call, Sim, SimDomain};
 use moorage::memory::{RemoteAddress, Span};
-use moorage::pool::Growth;
+use moorage::pool::{Growth, Request};
 use moorage::region::{Completion, Direction, Rma, Transfer, Window};
-use moorage::{Access, Buffer, Error, Fence, ListDescriptor, Result, Ticket};
+use moorage::{Access, Batch, Buffer, Error, Fence, ListDescriptor, Pool, Result, Ticket};
 
 use crate::support::*;
 
@@ -160,6 +161,36 @@ fn a_put_reaches_only_the_entries_of_its_list() {
         let mut expected = blocks.theirs.iter().zip([0, 2, 3, 4, 0, 6]);
         assert!(expected.all(|(block, byte)| holds(&blocks.sim, block, byte)));
     });
+}
+
+#[test]
+fn shared_memory_has_moved_a_batch_when_the_call_returns() -> Result<()> {
+    let access = Access::REMOTE_READ;
+    // SAFETY: the only peer is the test, which only reads.
+    let pool = unsafe { Pool::builder(Shm::source()).expose(Shm::domain(), access) }.build()?;
+    // The empty buffers have no keys, and differ in their addresses.
+    let shapes = [(5000, 256), (0, 256), (40 * MIB, 256), (0, 4096), (1, 256)];
+    let buffers = || {
+        shapes
+            .map(|(len, alignment)| pool.alloc_with(Request::new(len).aligned(alignment)).unwrap())
+    };
+    let mut theirs = buffers();
+    theirs.iter_mut().zip(1..).for_each(|(it, byte)| it.as_mut_slice().unwrap().fill(byte));
+    let singles = theirs.each_ref().map(|it| it.describe(access).unwrap());
+    assert_ne!(singles[1].address(), singles[3].address());
+    let (loan, ticket) = Batch::new().read(&theirs).lend(access)?;
+    for list in [loan.descriptor(), &ListDescriptor::from_descriptors(access, &singles)?] {
+        let (received, mut ours) = (ListDescriptor::from_bytes(&list.to_bytes())?, buffers());
+        ours.iter_mut().for_each(|it| it.as_mut_slice().unwrap().fill(0));
+        // SAFETY: the list is this process's, and its loan lasts.
+        let transfer = unsafe { Batch::new().write(&mut ours).get(&received, &*Shm::rma()) }?;
+        for (ours, theirs) in ours.iter_mut().zip(&theirs) {
+            assert!(*ours.try_as_mut_slice()? == *theirs.try_as_slice()?);
+        }
+        assert!(transfer.poll()? && received == *list);
+    }
+    complete(ticket);
+    Ok(())
 }
 
 #[test]
