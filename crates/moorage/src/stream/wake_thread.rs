@@ -1,6 +1,8 @@
 //! The thread that wakes the tasks of [alarms](super::alarm) which have come due.
 //!
-//! It starts when a task first has to wait for a stream, or when a transfer has to be polled, and ends once it has been idle for a while.
+//! It starts when a task first has to wait for a stream, or when a transfer has to be polled, and ends
+//! once it has been idle for a while.
+//!
 //! Unless a waker does, it calls no driver. So it cannot spoil a capture, or meet a driver that is
 //! being unloaded as the process exits.
 
