@@ -69,7 +69,8 @@ impl Link {
     /// Connects to the peer's link, once. Call it even if you only lend, since it tells the link
     /// whose end to watch. Over TCP it blocks until the peer's kernel answers.
     ///
-    /// The connection never reconnects, and its windows are never [mapped](crate::region::Window::mapped).
+    /// The connection never reconnects, and its windows are never
+    /// [mapped](crate::region::Window::mapped).
     ///
     /// # Safety
     ///
