@@ -83,13 +83,10 @@ impl<'a> Actor<'a> {
         let mut queue: Vec<_> = self.poll(first).into_iter().chain([second]).collect();
         self.poll_last(&mut queue);
         while !queue.is_empty() {
-            for _ in 0..self.random.u8(..4) {
-                let place = self.held.iter().position(|held| held.block.pool == BLOCKS);
-                place.into_iter().for_each(|at| self.held.swap_remove(at).drop_in(self.world));
-            }
+            self.drop_blocks();
             match self.random.u8(..3) {
                 0 => self.poll_last(&mut queue),
-                _ => self.cancel(queue.remove(0)),
+                _ => _ = self.cancel(queue.remove(0)),
             }
         }
         Some(())
@@ -117,22 +114,35 @@ impl<'a> Actor<'a> {
         }
     }
 
-    /// Cancels the first task, which may have been served unseen. Or else it lets that run for as long
-    /// as it is woken, and then there must be no room for it.
-    fn cancel(&mut self, mut waiting: Waiting<'a>) {
-        let (world, judges) = (self.world, self.prepare_to_judge());
-        while judges && waiting.task.is_woken(Duration::ZERO) {
-            let Some(still) = self.poll(waiting) else { return };
-            waiting = still;
+    fn drop_blocks(&mut self) {
+        for _ in 0..self.random.u8(..4) {
+            let place = self.held.iter().position(|held| held.block.pool == BLOCKS);
+            place.into_iter().for_each(|at| self.held.swap_remove(at).drop_in(self.world));
         }
-        let ask = waiting.ask;
-        if judges {
-            world.oracle.kept_waiting(Ask { began: world.oracle.tick(), ..ask });
+    }
+
+    /// Cancels the first task, which may have been served unseen.
+    fn cancel(&mut self, waiting: Waiting<'a>) -> Option<()> {
+        let Waiting { task, ask } =
+            if self.prepare_to_judge() { self.judge(waiting)? } else { waiting };
+        drop(task);
+        self.world.oracle.withdrawn(ask);
+        self.world.model.count("cancelled batches");
+        Some(())
+    }
+
+    /// With the streams idle, the first task sleeps only if there is no room, and a drop that makes room
+    /// wakes it. Gives the request back if it is still waiting.
+    fn judge(&mut self, mut waiting: Waiting<'a>) -> Option<Waiting<'a>> {
+        waiting = self.poll(waiting)?;
+        while waiting.task.is_woken(Duration::ZERO) {
+            waiting = self.poll(waiting)?;
         }
-        drop(waiting);
-        if !judges {
-            world.oracle.withdrawn(ask);
-        }
-        world.model.count("cancelled batches");
+        self.world.oracle.kept_waiting(&mut waiting.ask);
+        self.drop_blocks();
+        let was_woken = waiting.task.is_woken(Duration::ZERO);
+        let waiting = self.poll(waiting);
+        assert!(was_woken || waiting.is_some(), "a task slept while it could be served");
+        waiting
     }
 }

@@ -134,9 +134,11 @@ impl Oracle {
         self.not_served(ask, vec![met]);
     }
 
-    /// A task for blocks sleeps, though nothing is pending.
-    pub(crate) fn kept_waiting(&self, ask: Ask) {
-        self.not_served(ask, vec![Limit::Quota(0), Limit::Driver]);
+    /// A task for blocks sleeps, though nothing is pending. Only this moment of its wait is judged.
+    pub(crate) fn kept_waiting(&self, ask: &mut Ask) {
+        self.withdrawn(*ask);
+        self.not_served(Ask { began: self.tick(), ..*ask }, vec![Limit::Quota(0), Limit::Driver]);
+        ask.began = self.tick();
     }
 
     /// A request ended that cannot be judged. It may have had memory for a moment.
@@ -178,14 +180,17 @@ impl Oracle {
             // Its own request is among these. Any may have had memory before a later step failed.
             let asks = refusals.iter().filter(|it| meets(&it.ask, it.ended)).map(|it| &it.ask);
             let asks: Vec<_> = asks.collect();
-            // One hole is too little for a batch, and requests behind a batch may not take it.
+            // One hole is too little for a batch, and requests behind a batch may not take it. A task
+            // that was cancelled may have been granted the hole.
             let served = held.iter().filter(|it| meets(&it.ask, it.owned.start)).map(|it| &it.ask);
-            let is_batch = |it: &Ask| it.pool == refusal.ask.pool && it.count > 1;
-            let meets_batch = served.chain(asks.iter().copied()).any(is_batch);
+            let is_withdrawn = |it: &Refusal| it.blamed.is_empty() && meets(&it.ask, it.ended);
+            let is_contested = refusal.ask.pool == BLOCKS
+                && (served.chain(asks.iter().copied()).any(|it| it.count > 1)
+                    || refusals.iter().any(is_withdrawn));
             let is_met = |&&limit: &&Limit| self.is_met(limit, &refusal.ask, &held, &asks);
             let fault = match refusal.blamed.iter().find(is_met) {
                 None => "its limit had room",
-                Some(_) if !meets_batch && self.has_hole(refusal, &held) => "a hole had room",
+                Some(_) if !is_contested && self.has_hole(refusal, &held) => "a hole had room",
                 Some(&met) => return Ok(met),
             };
             Err(format!("{refusal:?} was wrong: {fault}\n{:?}\n{held:#x?}", self.limits))
