@@ -55,6 +55,17 @@ impl FenceSet {
         }
     }
 
+    /// As [`insert`](Self::insert), but quicker where a ticket follows one that has passed.
+    #[inline]
+    pub(super) fn insert_ticket(&mut self, fence: &Fence) {
+        match (self.tickets.last_mut(), &fence.0) {
+            (Some(last), Target::Ticket(signal)) if last.state() == State::Passed => {
+                *last = Arc::clone(signal);
+            }
+            _ => self.insert(fence.clone()),
+        }
+    }
+
     /// The fences that are not known to have passed. It calls no driver.
     pub fn unfinished(&self) -> impl Iterator<Item = Fence> {
         let points = self.points.values().cloned().map(Fence::from);
@@ -74,7 +85,9 @@ impl FenceSet {
     /// Inserts its fences into `all`, and forgets its latest tickets if they have passed.
     #[inline]
     pub(super) fn add_to(&mut self, all: &mut Self) {
-        if self.unfinished_ticket().is_some() || !self.points.is_empty() {
+        if !self.points.is_empty()
+            || (!self.tickets.is_empty() && self.unfinished_ticket().is_some())
+        {
             all.extend(self.unfinished());
         }
     }

@@ -52,6 +52,15 @@ pub(super) struct Others {
 }
 
 impl Others {
+    #[inline]
+    fn add_writes_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
+        self.writes.add_to(all);
+        if self.graphs.is_temporary_or_launched() {
+            all.extend(self.graphs.launches(Touch::Read, stream)?);
+        }
+        Ok(())
+    }
+
     /// Reports the graphs that a guard on `stream` has given the buffer so far. It may never end.
     pub(super) fn report_graphs(&mut self, stream: &Stream) {
         if let Some(activity) = self.activity.as_ref().filter(|_| stream.timeline.origin.is_here())
@@ -108,6 +117,7 @@ impl Uses {
     }
 
     /// Locks `others`, to add to it outside a guard.
+    #[inline]
     fn lock_others(&self) -> MutexGuard<'_, Others> {
         // Otherwise the next use, or the drop, would take the path that does not look at `others`.
         if self.streams.load(Relaxed) == UNTOUCHED {
@@ -183,12 +193,19 @@ impl Uses {
         self.hold(fence);
     }
 
-    /// Notes a loan that only reads, and that has waited for the writes. No read waits for it.
-    pub(crate) fn hold_read(&self, fence: Fence) {
+    /// Notes a loan that only reads, and for which no read waits. Adds the writes that it must wait for
+    /// to `earlier`, under the same lock, so that no launch comes in between.
+    #[inline]
+    pub(crate) fn hold_read(&self, fence: &Fence, earlier: &mut FenceSet) -> Result<()> {
+        earlier.extend(self.last_fence());
         let mut others = self.lock_others();
-        others.graphs.make_lasting();
-        others.graphs.launch_after(Touch::Read, &fence);
-        others.reads.insert(fence);
+        others.add_writes_to(earlier, None)?;
+        if others.graphs.is_temporary_or_launched() {
+            others.graphs.make_lasting();
+            others.graphs.launch_after(Touch::Read, fence);
+        }
+        others.reads.insert_ticket(fence);
+        Ok(())
     }
 
     /// Notes that the CPU is about to write the buffer.
@@ -314,9 +331,7 @@ impl Uses {
     /// Adds the fences that a read must follow, by `stream` or else by the CPU.
     pub(crate) fn add_writes_to(&self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
         all.extend(self.last_fence());
-        let Some(mut others) = self.others.get().map(|others| lock(others)) else { return Ok(()) };
-        others.writes.add_to(all);
-        others.graphs.launches(Touch::Read, stream).map(|launches| all.extend(launches))
+        self.others.get().map_or(Ok(()), |others| lock(others).add_writes_to(all, stream))
     }
 
     /// As [`add_writes_to`](Self::add_writes_to), for a write.

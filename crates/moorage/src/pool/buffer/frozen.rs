@@ -8,7 +8,7 @@ use super::lending::Lending;
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::region::{Access, Descriptor};
-use crate::stream::{Ticket, Touch};
+use crate::stream::{FenceSet, Ticket, Touch};
 
 /// A read-only [`Buffer`] with any number of holders. Clones are the same buffer.
 ///
@@ -83,10 +83,11 @@ impl Frozen {
         lending.enter(self)?;
         let describe = |access| Ok(self.describe_until(lending.fence(), access)?.0);
         let descriptor = self.describe_loan(Access::REMOTE_READ, describe)?;
-        self.lease.uses.settle_writes(|fence| unfinished.settle(fence))?;
-        // SAFETY: the buffer is held until that fence has passed.
+        // SAFETY: the buffer is held until that fence has passed, or else nobody learns of the offer.
         let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
-        self.lease.uses.hold_read(fence.clone());
+        let mut writes = FenceSet::default();
+        self.lease.uses.hold_read(&fence, &mut writes)?;
+        unfinished.settle_all(&writes)?;
         Ok((descriptor, lending.begin(&fence)))
     }
 }

@@ -45,6 +45,10 @@ impl Unfinished {
             Self::Refuse => Err(Error::Busy("unfinished work on the buffer")),
         }
     }
+
+    fn settle_all(self, fences: &FenceSet) -> Result<()> {
+        fences.unfinished().try_for_each(|fence| self.settle(&fence))
+    }
 }
 
 /// Awaits the fences that `find` adds, until it adds none: graphs may be launched while the task sleeps.

@@ -93,6 +93,12 @@ impl Graphs {
         self.recycled_in = other.recycled_in.clone().or(self.recycled_in.take());
     }
 
+    /// Whether the buffer is a temporary, or may be part of guarded launches. Most are neither.
+    #[inline]
+    pub(in crate::stream) fn is_temporary_or_launched(&self) -> bool {
+        !self.pools.is_empty() || self.temporary_of.is_some()
+    }
+
     /// Forgets all once no graph has the buffer, and says whether that is so.
     pub(in crate::stream) fn forget_if_released(&mut self) -> bool {
         let may_be_used = self.temporary_of.as_ref().is_some_and(|capture| !capture.is_over());

@@ -3,7 +3,7 @@
 use super::{Batch, Member};
 use crate::error::Result;
 use crate::memory::Span;
-use crate::stream::{Beginning, Ending, Fence, Reading, Stream, Writing};
+use crate::stream::{Beginning, Ending, Fence, FenceSet, Reading, Stream, Writing};
 
 /// A [`Batch`] that one stream may use. Enqueue the work, and then drop the guard.
 ///
@@ -36,12 +36,14 @@ impl<'a> Batch<'a> {
         prompt: bool,
     ) -> Result<BatchGuard<'a>> {
         let stream = beginning.stream();
+        let mut earlier = FenceSet::default();
         for buffer in self.0.iter().map(Member::buffer) {
             buffer.lease.engine.check_awake()?;
             beginning.look_for_capture_of(&buffer.lease.uses)?;
         }
+        self.add_earlier_work_to(&mut earlier, Some(stream))?;
         // No buffer then finds a stream that it still has to wait for.
-        beginning.follow_streams(&self.earlier_work(Some(stream))?)?;
+        beginning.follow_streams(&earlier)?;
         let (writing, reading) = Default::default();
         let mut guard = BatchGuard { stream, spans: self.spans(), writing, reading };
         for member in self.0 {

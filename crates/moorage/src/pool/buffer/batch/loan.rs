@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::{Batch, Buffer, Member, Unfinished};
+use super::{Batch, Member};
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::pool::buffer::lending::{Lending, outcome_of_loan};
+use crate::pool::buffer::{Buffer, Unfinished};
 use crate::pool::heap::run_of_span;
 use crate::region::{Access, ListBuilder, ListDescriptor};
-use crate::stream::{Fence, FenceFuture, Ticket, Touch};
+use crate::stream::{Fence, FenceFuture, FenceSet, Ticket, Touch};
 
 /// A [`Batch`] that a transport or a peer has until one [`Ticket`] is completed. Wait for it, or await
 /// it on any executor.
@@ -68,16 +69,18 @@ impl<'a> Batch<'a> {
         let lens = self.0.iter().map(|member| member.buffer().len());
         let mut lending = Lending::new(lens.fold(0, usize::saturating_add));
         let list = self.describe(access, &mut lending)?;
-        self.settle(unfinished)?;
-        let fence = lending.fence().clone();
-        for member in self.0 {
+        let (fence, mut earlier) = (lending.fence().clone(), FenceSet::default());
+        // A failure from here on completes the ticket, so that it holds nothing.
+        for member in &mut self.0 {
             match member {
-                Member::Write(buffer) if access != Access::REMOTE_READ => {
+                Member::Read(buffer) => buffer.lease.uses.hold_read(&fence, &mut earlier)?,
+                Member::Write(buffer) => {
+                    buffer.lease.uses.add_all_to(&mut earlier, None)?;
                     buffer.lease.uses.hold_for(Touch::Write, fence.clone());
                 }
-                member => member.buffer().lease.uses.hold_read(fence.clone()),
             }
         }
+        unfinished.settle_all(&earlier)?;
         let ticket = lending.begin(&fence);
         Ok((BatchLoan { list, fence, buffers: PhantomData }, ticket))
     }
@@ -141,7 +144,7 @@ impl BatchLoan<'_> {
     }
 
     /// The bytes of each buffer, in order, for a local transport. That may write only those that were
-    /// added with [`write`](Batch::write), and none under a loan for [`Access::REMOTE_READ`].
+    /// added with [`write`](Batch::write).
     pub fn spans(&self) -> impl ExactSizeIterator<Item = Span> {
         self.list.local_spans()
     }

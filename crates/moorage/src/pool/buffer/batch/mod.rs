@@ -9,7 +9,7 @@ use std::borrow::Borrow;
 
 pub use self::guard::BatchGuard;
 pub use self::loan::{BatchLoan, BatchLoanFuture};
-use super::{Buffer, Unfinished, await_all};
+use super::{Buffer, await_all};
 use crate::error::Result;
 use crate::memory::Span;
 use crate::stream::{FenceSet, Stream, Touch};
@@ -98,21 +98,12 @@ impl<'a> Batch<'a> {
         await_all(|fences| self.add_earlier_work_to(fences, None)).await.map(|()| self)
     }
 
-    /// The fences that it must follow, on `stream` or else on the CPU: one for each stream.
-    fn earlier_work(&mut self, stream: Option<&Stream>) -> Result<FenceSet> {
-        let mut fences = FenceSet::default();
-        self.add_earlier_work_to(&mut fences, stream).map(|()| fences)
-    }
-
+    /// Adds the fences that it must follow, on `stream` or else on the CPU.
     fn add_earlier_work_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
         self.0.iter_mut().try_for_each(|member| match member {
             Member::Read(buffer) => buffer.lease.uses.add_writes_to(all, stream),
             Member::Write(buffer) => buffer.lease.uses.add_all_to(all, stream),
         })
-    }
-
-    fn settle(&mut self, unfinished: Unfinished) -> Result<()> {
-        self.earlier_work(None)?.unfinished().try_for_each(|fence| unfinished.settle(&fence))
     }
 
     fn spans(&self) -> Vec<Span> {
