@@ -23,6 +23,7 @@
 //! | launch kernels on a buffer | [`Buffer::use_on`], [`typed::Array`], [`typed::ShadowPool`] |
 //! | capture and launch graphs | [`Stream::capture_scope`], [`stream::GraphPool`] |
 //! | let a network card use a buffer | [`pool::PoolBuilder::expose`], [`Buffer::lend`] |
+//! | work on a request's many blocks at once | [`Batch`], [`Frozen`], [`Buffer::split`], [`Peer`] |
 //! | give a pool's memory back for a while | [`Pool::suspend`], [`Pool::set_limit`] |
 //! | map a buffer into another process | [`pool::PoolBuilder::shareable`], [`share::Import`] |
 //! | register someone else's memory | [`region::Region`], [`region::RegistrationCache`] |

@@ -33,6 +33,9 @@ mod pools {}
 #[doc = include_str!("../../../docs/registration.md")]
 mod registration {}
 
+#[doc = include_str!("../../../docs/requests.md")]
+mod requests {}
+
 #[doc = include_str!("../../../docs/symmetric-heap.md")]
 mod symmetric_heap {}
 
