@@ -42,6 +42,8 @@ impl Store {
         let exposed = unsafe { Domains::new().expose(ucx.domain(), Access::REMOTE_ALL) };
         let device = blocks(Kind::Device)?.build()?;
         let pinned = blocks(Kind::Pinned)?.domains(exposed).build()?;
+        // One segment each, so that neighbours merge into one copy and a list has one key.
+        device.warm_up(QUOTA).and_then(|()| pinned.warm_up(QUOTA))?;
         let (compute, offload, prefixes) = (gpu.stream()?, gpu.stream()?, Default::default());
         Ok(Self { pools: Pools { gpu, device, pinned }, compute, offload, prefixes, decoders })
     }
