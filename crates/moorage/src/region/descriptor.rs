@@ -160,8 +160,9 @@ impl Descriptor {
     ///
     /// As for `open`.
     pub(crate) unsafe fn open_unrestricted(&self, rma: &dyn Rma) -> Result<Box<dyn Window>> {
+        let key = self.key_for(rma.domain_name())?;
         // SAFETY: the caller's promise.
-        unsafe { rma.open(self.key_for(rma.domain_name())?, self.address, self.len) }
+        unsafe { rma.open_cached(key, self.generation, self.address, self.len) }
     }
 
     /// As [`key`](Self::key), with an error that names the keys that it does have.

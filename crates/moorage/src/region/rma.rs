@@ -29,6 +29,24 @@ pub unsafe trait Rma: Send + Sync + Debug {
         len: usize,
     ) -> Result<Box<dyn Window>>;
 
+    /// As [`open`](Self::open), for a key whose [generation](super::Descriptor::generation) is known,
+    /// so that a transport may keep it unpacked.
+    ///
+    /// # Safety
+    ///
+    /// As for `open`, and the peer gave that generation with the key.
+    unsafe fn open_cached(
+        &self,
+        key: &[u8],
+        generation: u64,
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>> {
+        let _ = generation;
+        // SAFETY: the caller's promise.
+        unsafe { self.open(key, address, len) }
+    }
+
     /// Lets the transport work without blocking. Some serve peers only inside this call.
     fn progress(&self) -> Result<()> {
         Ok(())

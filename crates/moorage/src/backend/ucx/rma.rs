@@ -40,6 +40,32 @@ impl Connection {
         Ok(Self::holding(worker, peer))
     }
 
+    /// # Safety
+    ///
+    /// As for [`Rma::open`].
+    unsafe fn window(
+        &self,
+        key: Packed<'_>,
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>> {
+        check_bounds(address.0 as usize, len, usize::MAX)?;
+        let mut state = self.worker.lock()?;
+        // SAFETY: the caller vouches for the key.
+        let key = unsafe { state.open_key(self.peer, key) }?;
+        let (handle, mut local) = (state.keys[key].unpacked().handle, ptr::null_mut());
+        // SAFETY: the key is live and locked.
+        let status = unsafe { (self.worker.api.ucp_rkey_ptr)(handle, address.0, &mut local) };
+        // Cutting a link unmaps its keys, under any window that is still open.
+        let is_lasting = !state.peers.is_linked(self.peer);
+        let mapped = (status == UCS_OK && is_lasting).then(|| Address::of(local));
+        if mapped.is_some() {
+            // The address lasts only as long as this unpacked key.
+            state.keys[key].packed = None;
+        }
+        Ok(Box::new(UcxWindow { worker: self.worker.clone(), key, start: address, len, mapped }))
+    }
+
     /// Takes over one hold on an endpoint.
     pub(super) fn holding(worker: &Arc<Worker>, peer: usize) -> Self {
         Self { worker: worker.clone(), peer }
@@ -111,22 +137,19 @@ unsafe impl Rma for Connection {
         address: RemoteAddress,
         len: usize,
     ) -> Result<Box<dyn Window>> {
-        let key = Packed::new(key, None)?;
-        check_bounds(address.0 as usize, len, usize::MAX)?;
-        let mut state = self.worker.lock()?;
-        // SAFETY: the caller vouches for the key.
-        let key = unsafe { state.open_key(self.peer, key) }?;
-        let (handle, mut local) = (state.keys[key].unpacked().handle, ptr::null_mut());
-        // SAFETY: the key is live and locked.
-        let status = unsafe { (self.worker.api.ucp_rkey_ptr)(handle, address.0, &mut local) };
-        // Cutting a link unmaps its keys, under any window that is still open.
-        let is_lasting = !state.peers.is_linked(self.peer);
-        let mapped = (status == UCS_OK && is_lasting).then(|| Address::of(local));
-        if mapped.is_some() {
-            // The address lasts only as long as this unpacked key.
-            state.keys[key].packed = None;
-        }
-        Ok(Box::new(UcxWindow { worker: self.worker.clone(), key, start: address, len, mapped }))
+        // SAFETY: the caller's promise.
+        unsafe { self.window(Packed::new(key, None)?, address, len) }
+    }
+
+    unsafe fn open_cached(
+        &self,
+        key: &[u8],
+        generation: u64,
+        address: RemoteAddress,
+        len: usize,
+    ) -> Result<Box<dyn Window>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.window(Packed::new(key, Some(generation))?, address, len) }
     }
 
     fn progress(&self) -> Result<()> {
