@@ -114,7 +114,9 @@ impl Activity {
 
     /// Refuses new work from now on, unless there is some that no stream will finish by itself.
     pub(crate) fn close(&self) -> Result<(), Obstacles> {
-        let work = lock(&self.work);
+        let mut work = lock(&self.work);
+        // A batch reports its ticket once for each key.
+        work.fences.sweep();
         let mut obstacles = Obstacles { guards: work.guards, ..Obstacles::default() };
         for ticket in work.fences.unfinished().filter(|fence| fence.point().is_none()) {
             match ticket.state() {

@@ -73,7 +73,8 @@ impl FenceSet {
         all.filter(|fence| fence.state() != State::Passed)
     }
 
-    fn sweep(&mut self) {
+    /// Forgets the fences that have passed, and repeats of a ticket.
+    pub(super) fn sweep(&mut self) {
         self.points.retain(|_, point| !point.has_passed());
         self.tickets.retain(|ticket| ticket.state() != State::Passed);
         // Each part of a block brings back the tickets that the block had.

@@ -2,7 +2,9 @@
 
 use std::pin::pin;
 
+use moorage::backend::sim::Sim;
 use moorage::pool::{Contents, Growth};
+use moorage::region::Domains;
 use moorage::stream::GraphPool;
 use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, ListDescriptor, Result};
 
@@ -178,7 +180,7 @@ fn the_futures_can_move_between_threads() -> Result<()> {
 fn an_entry_has_the_keys_of_a_single_loan_whatever_comes_before_it() -> Result<()> {
     let rig = Rig::new();
     let picky = rig.sim.domain_builder().name("picky").max_keys(1).build()?;
-    let domains = moorage::region::Domains::new().prefer(picky.domain());
+    let domains = Domains::new().prefer(picky.domain());
     // SAFETY: no peer touches anything.
     let domains =
         unsafe { domains.expose(picky.domain(), READ).expose(rig.sim.domain().domain(), READ) };
@@ -221,5 +223,28 @@ fn a_task_waits_once_for_a_guard_that_was_forgotten() -> Result<()> {
     rig.sim.enqueue(&rig.compute, || ())?;
     complete(task.run(lending)?.1);
     assert_eq!(rig.sim.queued(&rig.compute), 1);
+    Ok(())
+}
+
+#[test]
+fn a_batch_over_two_keys_is_one_obstacle_to_sleep() -> Result<()> {
+    const PAGE: usize = 64 * KIB;
+    let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
+    let card = sim.domain_builder().max_registration(ByteSize(PAGE)).build()?;
+    // SAFETY: no peer touches anything.
+    let domains = unsafe { Domains::new().expose(card.domain(), READ) };
+    let pool = on_device(&sim, Growth::Pages).domains(domains).suspendable().build()?;
+    let (buffers, mut tickets) = ([pool.alloc(PAGE)?, pool.alloc(PAGE)?], Vec::new());
+    for loans in 1..10 {
+        let (loan, ticket) = Batch::new().read(&buffers).lend(READ)?;
+        assert_eq!(loan.descriptor().groups().len(), 2);
+        tickets.push(ticket);
+        let refusal = pool.suspend(Contents::Discard);
+        assert!(
+            matches!(refusal, Err(Error::CannotSuspend(it)) if it.loans == loans),
+            "{refusal:?}"
+        );
+    }
+    tickets.into_iter().for_each(complete);
     Ok(())
 }
