@@ -25,7 +25,7 @@ where_the_owner_must_help!(
     a_sleeping_thread_serves_peers_at_once
 );
 
-const PAUSE: Duration = Duration::from_micros(100);
+const PAUSE: Duration = Duration::from_millis(100);
 
 struct Task {
     thread: Thread,

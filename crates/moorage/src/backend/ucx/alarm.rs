@@ -19,8 +19,8 @@ use super::handle::WorkerHandle;
 use crate::error::Result;
 use crate::os::refusal;
 
-/// The timer's first pause, unless a progress thread has its own. It doubles while there is no work.
-pub(super) const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
+/// Unless the timer has a fixed pause, it doubles between these two while there is no work.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// The longest while a worker cannot be armed, so that only the timer finds its work.
 const LONGEST_UNARMED_PAUSE: Duration = Duration::from_millis(25);
@@ -37,6 +37,7 @@ pub(super) struct Alarm {
     bell: OwnedFd,
     timer: OwnedFd,
     shortest_pause: Duration,
+    longest_pause: Duration,
     pause: Duration,
     /// The next pause if a worker cannot be armed. It starts at zero, since the usual cause is work
     /// that has just come in.
@@ -49,7 +50,8 @@ pub(super) struct Alarm {
 }
 
 impl Alarm {
-    pub(super) fn new(shortest_pause: Duration) -> Result<Self> {
+    pub(super) fn new(fixed_pause: Option<Duration>) -> Result<Self> {
+        let shortest_pause = fixed_pause.unwrap_or(SHORTEST_PAUSE);
         let failed = |call| move |errno| refusal(call, 0, errno);
         let set = epoll::create(CreateFlags::CLOEXEC).map_err(failed("epoll_create1"))?;
         // It starts out rung, so that a loop may begin with its wait.
@@ -60,6 +62,7 @@ impl Alarm {
             bell: bell.map_err(failed("eventfd"))?,
             timer: timer.map_err(failed("timerfd_create"))?,
             shortest_pause,
+            longest_pause: fixed_pause.unwrap_or(LONGEST_PAUSE),
             pause: shortest_pause,
             unarmed_pause: Duration::ZERO,
             is_set: false,
@@ -133,8 +136,9 @@ impl Alarm {
                 self.were_all_armed = false;
             }
         }
-        let longest = if self.surprises < MOST_SURPRISES { LONGEST_PAUSE } else { Duration::ZERO };
-        let mut pause = self.pause.min(longest).max(self.shortest_pause);
+        let trusts_signals = self.surprises < MOST_SURPRISES;
+        let mut pause =
+            if trusts_signals { self.pause.min(self.longest_pause) } else { self.shortest_pause };
         self.pause = pause.saturating_mul(2);
         if !self.were_all_armed {
             pause = pause.min(self.unarmed_pause);
@@ -148,5 +152,24 @@ impl Alarm {
             .map_err(|errno| refusal("timerfd_settime", 0, errno))?;
         self.is_set = true;
         Ok(())
+    }
+}
+
+#[cfg(all(test, not(loom), not(miri)))]
+mod tests {
+    use super::*;
+
+    /// The time on the timer after many rounds that found no work.
+    fn idle_pause(fixed_pause: Option<Duration>) -> Duration {
+        let mut alarm = Alarm::new(fixed_pause).unwrap();
+        (0..20).for_each(|_| alarm.set([].into_iter()).unwrap());
+        rustix::time::timerfd_gettime(&alarm.timer).unwrap().it_value.try_into().unwrap()
+    }
+
+    #[test]
+    fn a_progress_threads_pause_never_grows() {
+        let pause = Duration::from_millis(1);
+        assert!(idle_pause(Some(pause)) <= pause);
+        assert!(idle_pause(None) <= LONGEST_PAUSE);
     }
 }

@@ -21,9 +21,9 @@ pub struct UcxBuilder {
 impl UcxBuilder {
     /// Starts a thread that serves peers while the program computes. It ends with the worker.
     ///
-    /// Once it has found no work for a while, it sleeps until UCX has more, and awaited transfers
-    /// sleep too. For work that UCX does not announce it looks again after `pause`, such as 100 µs,
-    /// and then ever more rarely. A `pause` of 0 never sleeps, and takes a whole core.
+    /// Once it has found no work for a while, it sleeps until UCX announces more, or for `pause`
+    /// at most. Awaited transfers sleep too. So `pause` is what work that UCX does not announce may
+    /// wait. With 100 ms an idle thread takes under 1% of a core, and 0 takes a whole one.
     pub fn progress_thread(self, pause: Duration) -> Self {
         Self { progress_pause: Some(pause), ..self }
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, iter};
 
-use super::alarm::{Alarm, SHORTEST_PAUSE};
+use super::alarm::Alarm;
 use super::api::*;
 use super::builder::UcxBuilder;
 use super::context::{self, Context, Mapping};
@@ -180,7 +180,7 @@ impl State {
     fn new(context: Context, options: &UcxBuilder) -> Result<Self> {
         // SAFETY: the state keeps both behind one lock, and drops the context last.
         let handle = unsafe { WorkerHandle::new(&context) }?;
-        let pause = options.progress_pause.filter(|it| !it.is_zero()).unwrap_or(SHORTEST_PAUSE);
+        let pause = options.progress_pause.filter(|pause| !pause.is_zero());
         let alarm = options.sleeps().then(|| Alarm::new(pause)).transpose()?;
         if let Some(alarm) = &alarm {
             alarm.watch(handle.file()?)?;
