@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use super::queue::Event;
 use super::wake_thread;
 use crate::error::Result;
-use crate::process::Origin;
 use crate::sync::{Deadline, Seat, Wakers, lock, wake};
 
 /// Without a ring to come, a pause is this part of the wait so far, within the two bounds.
@@ -35,7 +34,6 @@ pub(super) struct Alarm {
     state: Mutex<AlarmState>,
     /// Threads sleep here.
     rung: Condvar,
-    origin: Origin,
 }
 
 #[derive(Debug)]
@@ -71,7 +69,7 @@ impl Alarm {
     pub(super) fn new() -> Arc<Self> {
         let (since, tasks) = (Instant::now(), Wakers::new());
         let state = Mutex::new(AlarmState { ring: Ring::NotPromised, since, due: None, tasks });
-        Arc::new(Self { state, rung: Condvar::new(), origin: Origin::here() })
+        Arc::new(Self { state, rung: Condvar::new() })
     }
 
     /// Asks the driver to ring when `event` completes, unless it has agreed before.
@@ -124,11 +122,8 @@ impl Alarm {
     }
 
     pub(super) fn remove_task(&self, seat: Seat) {
-        // The lock may be one that a parent held while it forked.
-        if self.origin.is_here() {
-            let removed = lock(&self.state).tasks.remove(&seat);
-            drop(removed);
-        }
+        let removed = lock(&self.state).tasks.remove(&seat);
+        drop(removed);
     }
 
     fn come_due_by(self: &Arc<Self>, time: Instant, state: &mut AlarmState) {

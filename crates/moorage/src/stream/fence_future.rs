@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use super::alarm::Alarm;
 use super::fence::{Fence, State, Target};
 use crate::error::Result;
+use crate::process::Origin;
 use crate::sync::Seat;
 
 /// An awaited [`Fence`]. It runs on any executor, and may be cancelled at any time.
@@ -21,6 +22,7 @@ pub struct FenceFuture {
     seat: Option<Seat>,
     /// The alarm that has that waker, if the fence is a stream's.
     alarm: Option<Arc<Alarm>>,
+    origin: Origin,
 }
 
 impl IntoFuture for Fence {
@@ -28,7 +30,7 @@ impl IntoFuture for Fence {
     type IntoFuture = FenceFuture;
 
     fn into_future(self) -> FenceFuture {
-        FenceFuture { fence: self, seat: None, alarm: None }
+        FenceFuture { fence: self, seat: None, alarm: None, origin: Origin::here() }
     }
 }
 
@@ -45,7 +47,7 @@ impl Future for FenceFuture {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { fence, seat, alarm } = self.get_mut();
+        let Self { fence, seat, alarm, .. } = self.get_mut();
         let awaits_ring = fence.point().is_some_and(|point| point.awaits_ring());
         if !awaits_ring && fence.poll()? {
             return Poll::Ready(Ok(()));
@@ -70,7 +72,8 @@ impl Future for FenceFuture {
 
 impl Drop for FenceFuture {
     fn drop(&mut self) {
-        match (self.seat, &self.alarm, &self.fence.0) {
+        // In a forked child, the lock of either may belong to a thread that is gone.
+        match (self.seat.filter(|_| self.origin.is_here()), &self.alarm, &self.fence.0) {
             (Some(seat), Some(alarm), _) => alarm.remove_task(seat),
             (Some(seat), _, Target::Ticket(signal)) => signal.remove_task(seat),
             _ => {}

@@ -224,3 +224,30 @@ impl Signal {
         self.reported_state()
     }
 }
+
+#[cfg(all(test, not(loom), not(miri)))]
+mod tests {
+    use std::pin::Pin;
+    use std::task::Context;
+
+    use super::*;
+
+    #[test]
+    fn a_forked_child_drops_a_sleeping_future_without_the_tickets_lock() {
+        let (ticket, fence) = Ticket::new();
+        let mut future = fence.into_future();
+        assert!(Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        let held = lock(&ticket.0.listeners);
+        // SAFETY: the child only drops the future. The alarm ends it if that hangs.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::alarm(20);
+                drop(future);
+                libc::_exit(0);
+            }
+            drop(held);
+            assert_eq!((libc::waitpid(child, &raw mut status, 0), status), (child, 0));
+        }
+    }
+}
