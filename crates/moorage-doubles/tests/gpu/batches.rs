@@ -221,6 +221,19 @@ fn cuda_batches_copies_to_and_from_its_gpu_and_hip_makes_them_singly() {
 }
 
 #[test]
+fn a_long_batch_reaches_the_driver_in_pieces() {
+    on(&[Cuda], &[], |rig| {
+        let stream = rig.gpu.stream().unwrap();
+        let [mut targets, mut sources] = [(); 2].map(|()| scattered(rig, Kind::Device, 8192 + 2));
+        sources.blocks.iter_mut().for_each(|source| source.fill(7, &stream).unwrap());
+        Buffer::copy_batch(&mut targets.blocks, &sources.blocks, &stream).unwrap();
+        assert_eq!([c"MemcpyBatch", c"MemcpyAsync"].map(|name| rig.calls(name)), [2, 0]);
+        stream.synchronize().unwrap();
+        assert!(targets.blocks.iter().all(|target| rig.value(target.address(), BLOCK) == 7));
+    });
+}
+
+#[test]
 fn the_legacy_stream_copies_singly() {
     on(&[Cuda], &[], |rig| {
         let copies = [0, 1, 2]

@@ -8,6 +8,9 @@ use super::handle::{NULL_STREAM, StreamHandle};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Kind, MemoryType, Span, Vendor};
 
+/// CUDA states no limit, but another driver's batched copy has crashed beyond this many.
+const MOST_COPIES_IN_A_CALL: usize = 8192;
+
 impl StreamHandle {
     fn is_capturing(self, driver: &dyn Driver) -> Result<bool> {
         // SAFETY: the stream is valid.
@@ -108,8 +111,11 @@ impl StreamHandle {
         let (direct, others): (Vec<_>, Vec<_>) =
             pairs.iter().partition(|(to, from)| self.copies_directly([to.memory, from.memory]));
         if !direct.is_empty() {
-            // SAFETY: the caller's promise.
-            self.context.while_current(|driver| unsafe { self.copy_directly(driver, &direct) })?;
+            self.context.while_current(|driver| {
+                // SAFETY: the caller's promise.
+                let copy = |pairs| unsafe { self.copy_directly(driver, pairs) };
+                direct.chunks(MOST_COPIES_IN_A_CALL).try_for_each(copy)
+            })?;
         }
         // SAFETY: the caller's promise.
         others.into_iter().try_for_each(|(target, source)| unsafe { self.copy(target, source) })
