@@ -31,6 +31,11 @@ pub(crate) fn read_write() -> Access {
     Access::REMOTE_READ | Access::REMOTE_WRITE
 }
 
+/// Whether this process is the one that starts the others.
+pub(crate) fn is_first_process() -> bool {
+    env::var_os(ROLE).is_none()
+}
+
 /// The running test, in another role.
 fn this_test(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
@@ -41,7 +46,7 @@ fn this_test(role: &str) -> Command {
 
 /// Runs `body` in a new process with these variables, where it must pass.
 pub(crate) fn in_own_process(settings: Settings, body: impl FnOnce()) {
-    if env::var_os(ROLE).is_some() {
+    if !is_first_process() {
         // SAFETY: it only sets a timer, whose signal ends a process that hangs.
         unsafe { libc::alarm(120) };
         return body();

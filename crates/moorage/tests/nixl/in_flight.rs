@@ -10,9 +10,9 @@ use moorage::{Access, Batch, Buffer, Error, ListDescriptor, Ticket};
 
 use crate::harness::*;
 
-const BLOCKS: usize = 100;
+pub(crate) const BLOCKS: usize = 100;
 
-fn lend_once(nixl: &Nixl, channel: &Channel) {
+pub(crate) fn lend_once(nixl: &Nixl, channel: &Channel) {
     let mut blocks = acquire(&block_pool(nixl), BLOCKS);
     fill(&mut blocks, 1);
     channel.lend(&mut blocks);
@@ -24,7 +24,7 @@ fn get(lender: &Lender, list: &ListDescriptor, blocks: &mut [Buffer]) -> moorage
 }
 
 /// Reads the lender's list once, so that they are connected, and then stops it.
-fn connect_and_stop(lender: &Lender, blocks: &mut [Buffer]) -> ListDescriptor {
+pub(crate) fn connect_and_stop(lender: &Lender, blocks: &mut [Buffer]) -> ListDescriptor {
     let list = lender.list();
     get(lender, &list, blocks).unwrap().wait_timeout(LONG).unwrap();
     verify(blocks, 1);
@@ -33,10 +33,32 @@ fn connect_and_stop(lender: &Lender, blocks: &mut [Buffer]) -> ListDescriptor {
     list
 }
 
+/// What the kernel says of the polling thread, if there is one.
+fn polling_thread() -> Option<String> {
+    let status = |task: fs::DirEntry| fs::read_to_string(task.path().join("status"));
+    let mut statuses = fs::read_dir("/proc/self/task").unwrap().flatten().flat_map(status);
+    statuses.find(|status| status.starts_with("Name:\tmoorage-nixl\n"))
+}
+
 fn has_polling_thread() -> bool {
-    let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm"));
-    let mut names = fs::read_dir("/proc/self/task").unwrap().flatten().flat_map(name);
-    names.any(|name| name.trim() == "moorage-nixl")
+    polling_thread().is_some()
+}
+
+#[test]
+#[ignore = "needs NIXL"]
+fn the_polling_thread_takes_no_signals() {
+    in_two_processes(TCP, lend_once, |nixl, lender| {
+        let mut blocks = acquire(&block_pool(nixl), BLOCKS);
+        let list = connect_and_stop(lender, &mut blocks);
+        drop(get(lender, &list, &mut blocks).unwrap());
+        eventually(has_polling_thread);
+        let status = polling_thread().unwrap();
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();
+        assert_ne!(u64::from_str_radix(blocked, 16).unwrap() & 1 << (libc::SIGTERM - 1), 0);
+        lender.resume();
+        blocks[0].wait().unwrap();
+        lender.done();
+    });
 }
 
 #[test]

@@ -13,5 +13,6 @@ mod harness;
 mod in_flight;
 mod keys;
 mod raw;
+mod refused_posts;
 #[path = "../uring/sleep.rs"]
 mod sleep;

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Chunk, Kind, Span};
 use crate::region::Direction;
 use crate::stream::Ticket;
-use crate::sync::{lock, wake};
+use crate::sync::{Seat, Wakers, lock, wake};
 
 /// One range that the caller wants moved.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub(super) struct Range {
 #[derive(Debug, Default)]
 pub(super) struct Outcome {
     result: OnceLock<Result<()>>,
-    wakers: Mutex<Vec<Waker>>,
+    wakers: Mutex<Wakers>,
 }
 
 impl Outcome {
@@ -46,8 +46,8 @@ impl Outcome {
     pub(super) fn wake_at_end(&self, waker: &Waker) -> bool {
         let mut wakers = lock(&self.wakers);
         let is_pending = self.is_pending();
-        if is_pending && !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
+        if is_pending {
+            wakers.entry(Seat::of(waker)).or_insert_with(|| waker.clone());
         }
         is_pending
     }
@@ -55,7 +55,7 @@ impl Outcome {
     fn set(&self, result: Result<()>) {
         let _ = self.result.set(result);
         let wakers = mem::take(&mut *lock(&self.wakers));
-        wakers.into_iter().for_each(wake);
+        wakers.into_values().for_each(wake);
     }
 }
 

@@ -13,6 +13,7 @@ use super::peer::{Peer, Work};
 use super::place::Places;
 use super::wire::AgentAddress;
 use crate::error::{Error, Result};
+use crate::os::signals::spawn_without_signals;
 use crate::process::Origin;
 use crate::sync::{lock, unshared};
 
@@ -77,12 +78,15 @@ impl Shared {
     }
 
     /// Has a thread poll until no job is left. NIXL tells of a request's end only when it is asked.
+    ///
+    /// The thread that wakes tasks will not do: it would wait for the agent's lock behind a slow
+    /// registration, and hold up every task meanwhile.
     pub(super) fn poll_in_background(self: &Arc<Self>) -> Result<()> {
         self.with(|state| {
             if !state.has_polling_thread {
                 let shared = self.clone();
-                let builder = thread::Builder::new().name("moorage-nixl".into());
-                let spawned = builder.spawn(move || shared.poll_until_idle());
+                let spawned =
+                    spawn_without_signals("moorage-nixl", move || shared.poll_until_idle());
                 spawned.map_err(|cause| Error::os("pthread_create", cause))?;
                 state.has_polling_thread = true;
             }
