@@ -23,6 +23,10 @@ impl<T> Deferred<T> {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.0).is_empty()
+    }
+
     /// The things that are queued now, oldest first. Each leaves the queue only as it is yielded,
     /// so the caller may stop early, or queue it again.
     pub(crate) fn drain(&self) -> impl Iterator<Item = T> {

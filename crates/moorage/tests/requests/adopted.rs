@@ -7,7 +7,7 @@ use moorage::backend::sim::{Call, Sim};
 use moorage::memory::{Chunk, Span};
 use moorage::pool::{BlockPool, BlockPoolBuilder, Budget, Growth};
 use moorage::region::Domains;
-use moorage::{Access, Address, Buffer, ByteSize, Kind, Result, Ticket, collect};
+use moorage::{Access, Address, Buffer, ByteSize, Kind, Quarantine, Result, Ticket, collect};
 
 use crate::counting::asked;
 use crate::process::{alone, alone_with, fork};
@@ -326,4 +326,69 @@ fn ten_thousand_adoptions_leave_nothing_behind_and_write_no_trace() {
         assert!(last.0 <= first.0 + first.0 / 10 && last.1 < first.1 + 500, "{first:?} {last:?}");
         assert_all_released(&sim);
     });
+}
+
+#[test]
+fn a_request_gets_the_device_memory_that_an_owner_frees() {
+    alone(|| {
+        let sim = Sim::builder().capacity(ByteSize(8 * MIB)).build().unwrap();
+        let (pool, stream) = (on_device(&sim, Growth::Segments).build(), sim.stream().unwrap());
+        let buffer = Tensor::new(&sim, Kind::Device, 6 * MIB).buffer(&Domains::new());
+        buffer.unwrap().fill(1, &stream).unwrap();
+        let (pool, (ticket, fence)) = (pool.unwrap(), Ticket::new());
+        let mut second = Tensor::new(&sim, Kind::Device, 2 * MIB).buffer(&Domains::new()).unwrap();
+        second.hold_until(fence);
+        drop(second);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(BRIEFLY);
+                complete(ticket);
+                sim.finish_all();
+            });
+            assert_eq!(pool.alloc(8 * MIB).map(|buffer| buffer.len()), Ok(8 * MIB));
+        });
+    });
+}
+
+#[test]
+fn a_store_does_not_wait_behind_a_rival_to_which_it_can_give_nothing() -> Result<()> {
+    let (sim, budget, task) = (Sim::new(), Budget::new(ByteSize(4 * MIB)), Task::new());
+    let store = Tensor::new(&sim, Kind::Device, 2 * MIB).blocks(MIB).budget(&budget).build()?;
+    let rival = BlockPool::builder(sim.source(Kind::Device)?, 2 * MIB).budget(&budget).build()?;
+    let (_held, stream) = (rival.acquire()?, sim.stream()?);
+    let _stall = sim.stall(&stream);
+    store.acquire()?.fill(1, &stream)?;
+    let mut waiting = rival.acquire_async();
+    assert!(task.poll(&mut waiting).is_pending());
+    assert!(Task::new().poll(&mut store.acquire_async()).is_ready());
+    Ok(())
+}
+
+#[test]
+fn a_store_counts_as_no_help_when_quarantine_is_judged() -> Result<()> {
+    let (sim, budget) = (Sim::new(), Budget::new(ByteSize(4 * MIB)));
+    let store = Tensor::new(&sim, Kind::Device, 2 * MIB).blocks(MIB).budget(&budget).build()?;
+    let rival = BlockPool::builder(sim.source(Kind::Device)?, 2 * MIB).budget(&budget).build()?;
+    let _held = store.acquire()?;
+    drop(store.acquire()?.lend(Access::LOCAL)?);
+    assert_eq!(out_of_memory(rival.acquire_batch(2)).quarantine, None);
+    drop(rival.acquire()?.lend(Access::LOCAL)?);
+    assert_eq!(out_of_memory(rival.acquire_timeout(BRIEFLY)).quarantine, Some(Quarantine::ForGood));
+    Ok(())
+}
+
+#[test]
+fn absurd_sizes_beside_a_store_are_errors() -> Result<()> {
+    let sim = Sim::builder().address_only().capacity(ByteSize(1 << 42)).build()?;
+    let tiny_blocks = Tensor::new(&sim, Kind::Device, 1 << 41).blocks(1);
+    assert_fails(tiny_blocks.after(Ticket::new().1).build(), "records");
+
+    let mut tensor = vec![0_u8; 16 * MIB];
+    // SAFETY: the vector keeps its bytes, which only the pool uses.
+    let _store =
+        unsafe { BlockPool::adopt(Span::host(&raw mut tensor[..]), tensor, MIB) }.build()?;
+    for growth in GROWTHS {
+        assert!(on_host(growth).build()?.alloc(usize::MAX - 8 * MIB).is_err());
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use moorage::backend::sim::Sim;
 use moorage::pool::{Contents, Growth};
 use moorage::region::Domains;
 use moorage::stream::GraphPool;
-use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, ListDescriptor, Result};
+use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, ListDescriptor, Result, Ticket};
 
 use crate::capturing::*;
 use crate::rig::*;
@@ -235,7 +235,10 @@ fn a_batch_over_two_keys_is_one_obstacle_to_sleep() -> Result<()> {
     let domains = unsafe { Domains::new().expose(card.domain(), READ) };
     let pool = on_device(&sim, Growth::Pages).domains(domains).suspendable().build()?;
     let (buffers, mut tickets) = ([pool.alloc(PAGE)?, pool.alloc(PAGE)?], Vec::new());
-    for loans in 1..10 {
+    // A pool sorts tickets by address. Each loan's takes the place of one of these, so they do not rise.
+    let mut places: Vec<_> = (0..100).map(|_| Ticket::new()).collect();
+    for loans in 1..100 {
+        places.pop();
         let (loan, ticket) = Batch::new().read(&buffers).lend(READ)?;
         assert_eq!(loan.descriptor().groups().len(), 2);
         tickets.push(ticket);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{BlockPool, Budget};
-use moorage::{Access, Buffer, ByteSize, Error, Kind, Peer, Quarantine, Result};
+use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, Peer, Quarantine, Result};
 
 use crate::support::*;
 
@@ -177,4 +177,17 @@ fn so_does_what_a_closed_rival_has_left_in_quarantine() -> Result<()> {
     let pool = builder().build()?;
     assert_blames(pool.acquire_batch_timeout(4, PATIENTLY), Quarantine::ForGood);
     pool.acquire_batch(3).map(drop)
+}
+
+#[test]
+fn a_block_with_two_tickets_is_lost_whichever_is_abandoned() -> Result<()> {
+    for owed in 0..2 {
+        let (pool, peer) = (with_quota(&Sim::new(), 1)?, Peer::new());
+        let block = pool.acquire()?;
+        let tickets = [(); 2].map(|()| Batch::new().read([&block]).lend(Access::LOCAL).unwrap().1);
+        peer.owes(&tickets[owed])?;
+        drop((block, tickets));
+        assert_blames(pool.acquire_timeout(BRIEFLY), Quarantine::ForGood);
+    }
+    Ok(())
 }

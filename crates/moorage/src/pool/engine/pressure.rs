@@ -15,7 +15,7 @@ use super::reclaim::Scope;
 use super::waiting::{Outlook, Patience};
 use super::{Engine, Want, lifecycle};
 use crate::error::{Awaited, Error};
-use crate::pool::growth::Shortage;
+use crate::pool::growth::{Shortage, drop_deferred_owners, has_deferred_owners};
 use crate::pool::heap::{Effort, Need};
 use crate::stream::{Point, Timeline};
 use crate::sync::wait_queue::Turn;
@@ -56,11 +56,24 @@ struct Aftermath {
     wakers: Vec<Waker>,
     /// The grants of waiters that had left. Dropping a block wakes the next.
     unclaimed: Vec<Grant>,
+    /// Whether the head is to be served again, once the owners of adopted memory have freed that.
+    drops_owners: bool,
+}
+
+impl Aftermath {
+    /// Notes, and tells, whether dropping owners may cure this outcome.
+    fn may_cure(&mut self, outcome: &Result<Vec<Leased>, Shortage>) -> bool {
+        self.drops_owners = matches!(outcome, Err(Shortage::Driver(_))) && has_deferred_owners();
+        self.drops_owners
+    }
 }
 
 impl Drop for Aftermath {
     fn drop(&mut self) {
         self.wakers.drain(..).for_each(wake);
+        if self.drops_owners {
+            drop_deferred_owners();
+        }
     }
 }
 
@@ -174,11 +187,11 @@ impl Engine {
         Ok(found?.map(|block| vec![block]))
     }
 
-    /// Serves the queue until it is empty, or gives the head that is blocked.
+    /// Serves the queue, and gives the head if that is blocked. Whoever is left otherwise serves again.
     pub(super) fn serve(self: &Arc<Self>) -> Result<Option<Blocked>, Error> {
         let mut aftermath = Aftermath::default();
         let _serving = self.rivals.serving.lock()?;
-        while let Some((turn, _)) = self.waiters.head() {
+        while let Some((turn, _)) = self.waiters.head().filter(|_| !aftermath.drops_owners) {
             let ahead = match self.rivals.claimant_before(turn, self) {
                 Some(rival) => match rival.serve_head(None, &mut aftermath) {
                     Some(blocked) if matches!(blocked.shortage, Shortage::Budget) => Some(blocked),
@@ -205,8 +218,9 @@ impl Engine {
         };
         let (want, patience, changes) = (request.want(), request.patience, self.waiters.changes());
         // A request that would otherwise fail may pass one that waits only for holders.
-        let defers =
-            ahead.is_some_and(|it| it.outlook.has_pending() || patience.waits_for_holders());
+        let defers = ahead
+            .is_some_and(|it| it.outlook.has_pending() || patience.waits_for_holders())
+            && (want.need.is_reserve || !self.keeps_its_memory());
         let attempt = |is_last: bool| match defers {
             false => self.climb(&want, patience.end_of_polling(), || self.rivals.claim(self, turn)),
             // What the pool has idle now is of no use to the other, unless more is about to join it.
@@ -214,13 +228,21 @@ impl Engine {
             true => self.place_in_turn(&want, patience.end_of_polling())?.ok_or(Shortage::Budget),
         };
         let mut outcome = attempt(!patience.may_wait());
+        if aftermath.may_cure(&outcome) {
+            return None;
+        }
         let mut awaited = None;
         if let Some(shortage) = curable(&outcome).cloned().filter(|_| patience.may_wait()) {
             let outlook = self.outlook(&shortage, &request);
             let waits = patience.waits(&outlook);
-            if !outlook.has_streams() || !patience.waits_for_pending(&outlook) {
-                // Memory may have gone from pending to idle between the attempt and the outlook.
+            if !outlook.has_streams() || !patience.waits_for_pending(&outlook) || patience.is_task()
+            {
+                // Memory may have gone from pending to idle between the attempt and the outlook. A
+                // thread that watches streams soon looks again anyway.
                 outcome = attempt(!waits);
+                if aftermath.may_cure(&outcome) {
+                    return None;
+                }
             }
             if let Some(now) = curable(&outcome) {
                 if waits {

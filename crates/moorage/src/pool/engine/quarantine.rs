@@ -66,13 +66,18 @@ impl Engine {
         if matches!(shortage, Shortage::Fatal(_)) || !self.origin.is_here() {
             return None;
         }
-        let pools = self.competitors(shortage);
-        let (allowance, bytes) = (self.allowance(shortage, want, &pools), want.bytes());
+        let (stores, pools): (Vec<_>, Vec<_>) = (self.competitors(shortage).into_iter())
+            .partition(|pool| pool.keeps_its_memory() && !Arc::ptr_eq(pool, self));
+        let (mut allowance, bytes) = (self.allowance(shortage, want, &pools), want.bytes());
+        let kept: usize = stores.iter().map(|store| store.reserved()).sum();
+        allowance.limit = allowance.limit.map(|limit| limit.saturating_sub(kept));
         let (mut live, mut pending, mut stranded) = (0, 0, 0);
         for arena in pools.iter().flat_map(|pool| pool.arenas.all()) {
             let arena = arena.lock().ok()?;
+            let doomed = arena.heap.doomed();
+            allowance.quarantined += doomed;
             live += arena.heap.issued();
-            pending += arena.heap.census().pending;
+            pending += arena.heap.census().pending.saturating_sub(doomed);
             stranded += arena.heap.stranded();
         }
         let out_of_reach = allowance.quarantined + if waited_for_holders { 0 } else { live };

@@ -153,10 +153,11 @@ impl Engine {
         for pool in &pools {
             let is_own = Arc::ptr_eq(pool, self);
             if !is_own && pool.keeps_its_memory() {
-                unavailable += pool.reserved();
+                unavailable = unavailable.saturating_add(pool.reserved());
                 continue;
             }
-            unavailable += if is_at_quota { 0 } else { pool.accounts.lost() };
+            unavailable =
+                unavailable.saturating_add(if is_at_quota { 0 } else { pool.accounts.lost() });
             for mut arena in pool.arenas.all().filter_map(|arena| arena.lock().ok()) {
                 // A task may get no later look, and a batch gets one for each block that comes back.
                 if want.count > 1 || patience.is_task() {

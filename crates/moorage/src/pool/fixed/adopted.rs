@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::batch::check_records_fit;
 use super::{BlockPool, BlockPoolBuilder};
 use crate::error::Result;
 use crate::memory::Span;
@@ -73,6 +74,7 @@ impl BlockPool {
     pub(super) fn open_store(&self, fences: &[Fence]) -> Result<()> {
         self.warm_up(self.quota)?;
         if !fences.is_empty() {
+            check_records_fit(self.quota)?;
             // These are no buffers of the caller's, so no initialiser, cache or trace sees them.
             let want = Want { len: 0, class: UNCACHED, count: self.quota, ..self.want(None) };
             let blocks = self.engine.alloc_batch(&want, Wait::ForPending);

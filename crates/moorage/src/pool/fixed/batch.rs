@@ -120,7 +120,7 @@ impl BlockPool {
 }
 
 /// The records are allocated one by one, where a failure would abort the process.
-fn check_records_fit(count: usize) -> Result<()> {
+pub(super) fn check_records_fit(count: usize) -> Result<()> {
     let (requested, mut probe) = (count.saturating_mul(RECORD), Vec::<u8>::new());
     if count > HUGE_BATCH && std::hint::black_box(&mut probe).try_reserve(requested).is_err() {
         let detail = format!("the records of {count} blocks do not fit in the process's memory");

@@ -24,7 +24,7 @@ pub(super) use self::pages::Pages;
 pub(super) use self::paging::Paging;
 pub(super) use self::ranges::Ranges;
 pub(super) use self::segments::{Segments, Sizing};
-pub(super) use self::store::{Store, drop_deferred_owners};
+pub(super) use self::store::{Store, drop_deferred_owners, has_deferred_owners};
 pub(super) use self::watermark::Watermark;
 use super::heap::Layout;
 

@@ -93,6 +93,10 @@ fn drop_owner(owner: Owner) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
 }
 
+pub(in crate::pool) fn has_deferred_owners() -> bool {
+    !DEFERRED_OWNERS.is_empty()
+}
+
 /// Drops the owners that had to wait for a pool's lock, unless this thread holds one too.
 pub(in crate::pool) fn drop_deferred_owners() {
     if !is_inside_backend_call() {

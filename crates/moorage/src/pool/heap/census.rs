@@ -59,6 +59,11 @@ impl<K: Clone> Heap<K> {
         self.pending.stranded()
     }
 
+    /// The pending bytes that wait for one ticket, though another of their fences has failed. Linear too.
+    pub(in crate::pool) fn doomed(&self) -> usize {
+        self.pending.doomed()
+    }
+
     /// Forgets the marks under live blocks, so that every awaited stream really holds back memory.
     pub(in crate::pool) fn forget_stale_marks(&mut self) {
         if self.marks.is_empty() {

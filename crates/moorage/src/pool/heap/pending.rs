@@ -104,6 +104,12 @@ impl Pending {
         blocks.filter(|(_, _, fences)| is_stranded(fences)).map(|(_, size, _)| size).sum()
     }
 
+    pub(super) fn doomed(&self) -> usize {
+        let blocks = self.behind_tickets.iter().flatten();
+        let failed = blocks.filter(|(_, _, fences)| fences.has_failed()).map(|(_, size, _)| size);
+        failed.sum::<usize>().saturating_sub(self.inbox.abandoned_bytes.load(SeqCst))
+    }
+
     pub(super) fn streams(&self) -> usize {
         self.lanes.len()
     }
