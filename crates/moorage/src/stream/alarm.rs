@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::queue::Event;
 use super::wake_thread;
 use crate::error::Result;
-use crate::sync::{Deadline, Seat, Wakers, lock, wake};
+use crate::sync::{Deadline, Seat, Wakers, collect_wakes, is_inside_backend_call, lock, wake};
 
 /// Without a ring to come, a pause is this part of the wait so far, within the two bounds.
 const PAUSES_IN_A_WAIT: u32 = 16;
@@ -155,6 +155,17 @@ pub(super) fn wake_by(alarm: Option<Arc<Alarm>>, waker: &Waker) {
         Some(alarm) => alarm.add_task(Seat::of(waker), waker),
         None => waker.wake_by_ref(),
     }
+}
+
+/// Runs `settle`, which ends several things, and only then wakes their tasks. A waker may run its task
+/// in place, which could otherwise block on a thing that this thread has yet to end.
+///
+/// Such a task may also need a lock that this thread holds, so then the wake thread wakes it.
+pub(crate) fn settle_together(settle: impl FnOnce()) {
+    let wakers = collect_wakes(settle);
+    let later = is_inside_backend_call().then(|| Pauses::starting_at(Duration::ZERO));
+    let is_handed_over = |waker: &Waker| later.as_ref().is_some_and(|it| it.wake_after_next(waker));
+    wakers.into_iter().filter(|waker| !is_handed_over(waker)).for_each(wake);
 }
 
 impl Wake for Alarm {

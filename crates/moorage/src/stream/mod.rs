@@ -38,6 +38,8 @@ pub(crate) use activity::{Activity, Entered};
 pub(crate) use alarm::Pauses;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "opencl"))]
 pub(crate) use alarm::TimedWaits;
+#[cfg(any(feature = "ucx", feature = "nixl"))]
+pub(crate) use alarm::settle_together;
 pub(crate) use beginning::Beginning;
 pub(crate) use ending::Ending;
 pub(crate) use fence::State;

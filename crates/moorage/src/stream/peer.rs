@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::alarm::settle_together;
 use super::fence::State;
 use super::ticket::Ticket;
 use crate::error::{Error, Result};
@@ -140,7 +141,7 @@ impl Peer {
         drop(book);
         let count = owed.len();
         // SAFETY: the caller's promise.
-        owed.into_values().for_each(|(ticket, _)| unsafe { ticket.recall() });
+        settle_together(|| owed.into_values().for_each(|(ticket, _)| unsafe { ticket.recall() }));
         count
     }
 

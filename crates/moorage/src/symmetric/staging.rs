@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::memory::Span;
 use crate::region::{Domains, Region, Window};
 use crate::stream::zeroed_vec;
-use crate::sync::lock;
+use crate::sync::{CallLock, lock};
 
 const SLAB: usize = 1 << 20;
 /// Puts are flushed unasked once they fill this many slabs.
@@ -38,7 +38,7 @@ pub(super) struct Staging {
     /// another thread.
     free: Mutex<Vec<Slab>>,
     /// Locked while they are flushed.
-    puts: Mutex<Puts>,
+    puts: CallLock<Puts>,
 }
 
 /// The puts that a network may still be reading from slabs.
@@ -93,7 +93,7 @@ impl SymmetricHeap {
         bytes: &[u8],
         rank: usize,
     ) -> Result<()> {
-        let mut puts = lock(&self.staging.puts);
+        let mut puts = self.staging.puts.lock()?;
         for (piece, offset) in bytes.chunks(SLAB).zip((target.offset()..).step_by(SLAB)) {
             let local = self.make_room(&mut puts, piece.len())?;
             puts.windows.insert((target.segment(), rank));
@@ -138,7 +138,7 @@ impl SymmetricHeap {
             let local = slab.span.part(0, piece.len())?;
             // SAFETY: the slab is this call's, and is not reused before a flush has succeeded.
             if let Err(cause) = unsafe { window.get(local, offset) } {
-                let mut puts = lock(&self.staging.puts);
+                let mut puts = self.staging.puts.lock()?;
                 puts.windows.insert((source.segment(), rank));
                 puts.in_flight.push(ManuallyDrop::into_inner(slab));
                 puts.room = 0;
@@ -155,7 +155,7 @@ impl SymmetricHeap {
     /// Blocks until every staged put has arrived.
     #[inline]
     pub(super) fn land_puts(&self) -> Result<()> {
-        let mut puts = lock(&self.staging.puts);
+        let mut puts = self.staging.puts.lock()?;
         if puts.in_flight.is_empty() { Ok(()) } else { self.land(&mut puts) }
     }
 

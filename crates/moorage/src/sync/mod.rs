@@ -11,15 +11,13 @@ mod wakers;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::ceiling::Ceiling;
 pub(crate) use self::racy_copy::racy_copy;
-pub(crate) use self::wakers::{Seat, Wakers};
+pub(crate) use self::wakers::{Seat, Wakers, collect_wakes, wake};
 use crate::error::{Error, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must
@@ -32,11 +30,6 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[inline]
 pub(crate) fn unshared<T>(mutex: &mut Mutex<T>) -> &mut T {
     mutex.get_mut().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Wakes a task, perhaps from a drop. A waker's panic ends here, once the panic hook has shown it.
-pub(crate) fn wake(waker: Waker) {
-    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
 }
 
 /// When a wait must end, if ever.

@@ -1,6 +1,9 @@
-//! The tasks that wait for one thing.
+//! The tasks that wait for one thing, and waking them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 
@@ -28,3 +31,26 @@ impl Seat {
 /// It lives under its owner's lock. A waker may run any code when it is woken or dropped, so the
 /// owner does both only after it has unlocked.
 pub(crate) type Wakers = BTreeMap<Seat, Waker>;
+
+thread_local! {
+    /// Set within [`collect_wakes`]. It has no destructor, so it works while its thread exits.
+    static COLLECTED: Cell<Option<ManuallyDrop<Vec<Waker>>>> = const { Cell::new(None) };
+}
+
+/// Wakes a task, perhaps from a drop. A waker's panic ends here, once the panic hook has shown it.
+pub(crate) fn wake(waker: Waker) {
+    match COLLECTED.take() {
+        Some(mut collected) => {
+            collected.push(waker);
+            COLLECTED.set(Some(collected));
+        }
+        None => _ = catch_unwind(AssertUnwindSafe(|| waker.wake())),
+    }
+}
+
+/// Runs `work`, which neither blocks nor panics, and gives the wakers that it would have woken.
+pub(crate) fn collect_wakes(work: impl FnOnce()) -> Vec<Waker> {
+    let outer = COLLECTED.replace(Some(ManuallyDrop::default()));
+    work();
+    COLLECTED.replace(outer).map(ManuallyDrop::into_inner).unwrap_or_default()
+}

@@ -1,9 +1,13 @@
 //! Tickets that a peer owes, and getting their memory back.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use moorage::stream::Debts;
-use moorage::{Batch, Error, Kind, Peer, Result, Ticket};
+use moorage::{Batch, Error, Fence, Kind, Peer, Result, Ticket};
 
 use crate::rig::*;
 use crate::support::*;
@@ -115,4 +119,25 @@ fn a_recall_misses_no_ticket_that_is_handed_over_or_dropped_meanwhile() {
         assert_eq!(peer.owes(&Ticket::new().0), Err(Error::Recalled));
         assert!(fences.iter().chain([&lend()]).all(|fence| fence.poll() == Ok(true)));
     }
+}
+
+#[test]
+fn a_recall_ends_all_its_tickets_before_it_wakes_a_task() -> Result<()> {
+    struct Looking(Vec<Fence>, AtomicUsize);
+
+    impl Wake for Looking {
+        fn wake(self: Arc<Self>) {
+            self.1.fetch_add(self.0.iter().filter(|it| it.poll() == Ok(true)).count(), SeqCst);
+        }
+    }
+
+    let (peer, (tickets, fences)): (_, (Vec<_>, _)) =
+        (Peer::new(), (0..3).map(|_| Ticket::new()).unzip());
+    tickets.iter().try_for_each(|ticket| peer.owes(ticket).map(drop))?;
+    let task = Arc::new(Looking(fences, AtomicUsize::new(0)));
+    let (waker, mut first) = (Waker::from(Arc::clone(&task)), task.0[0].clone().into_future());
+    assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
+    recall(&peer);
+    assert_eq!(task.1.load(SeqCst), 3);
+    Ok(())
 }

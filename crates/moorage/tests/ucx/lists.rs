@@ -1,12 +1,13 @@
 //! Gets and puts of whole lists.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Wake, Waker};
 
 use moorage::backend::ucx::Ucx;
-use moorage::{Buffer, Error};
+use moorage::region::Direction;
+use moorage::{Access, Buffer, Error, Ticket};
 
 use crate::blocks::*;
 use crate::harness::*;
@@ -27,6 +28,8 @@ where_the_owner_must_help!(
     a_put_ends_only_once_it_has_arrived,
     a_dropped_transfer_keeps_its_blocks_until_it_ends,
     a_waker_may_call_the_worker,
+    a_waker_on_the_progress_thread_may_wait_for_a_transfer,
+    a_registration_that_only_merged_neighbours_share_can_end,
     a_worker_that_is_dropped_midway_quarantines_the_blocks
 );
 
@@ -130,6 +133,57 @@ fn a_waker_may_call_the_worker(settings: Settings) {
         assert!(!task.1.load(SeqCst));
         finish(&owner, transfer);
         assert!(task.1.load(SeqCst));
+    });
+}
+
+fn a_waker_on_the_progress_thread_may_wait_for_a_transfer(settings: Settings) {
+    struct Running(Mutex<Option<Box<dyn FnOnce() + Send>>>);
+
+    impl Wake for Running {
+        fn wake(self: Arc<Self>) {
+            self.0.lock().unwrap().take().into_iter().for_each(|task| task());
+        }
+    }
+
+    isolated(settings, || {
+        let ucx = Ucx::builder().progress_thread(SHORT).open().unwrap();
+        let (owner, (done, is_done)) = (Ucx::open().unwrap(), mpsc::channel());
+        let [ours, theirs] = [&ucx, &owner].map(|it| block_pool(it, Backing::Registered, 2));
+        let (source, rma) = (filled(&theirs, 1, 1), connect(&ucx, &owner));
+        let (list, mut blocks) = (list_of(&source), filled(&ours, 1, 0));
+        let mut first = pin!(get(&mut blocks, &list, &*rma));
+        let task = move || done.send(get(&mut blocks, &list, &*rma).wait_timeout(LONG)).unwrap();
+        let waker = Waker::from(Arc::new(Running(Mutex::new(Some(Box::new(task))))));
+        assert!(first.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        // The owner is too slow for the first eager look of a wait.
+        let answer = || {
+            std::thread::sleep(SHORT / 10);
+            owner.progress().unwrap();
+            is_done.try_recv().ok()
+        };
+        assert_eq!(std::iter::repeat_with(answer).flatten().next(), Some(Ok(())));
+    });
+}
+
+fn a_registration_that_only_merged_neighbours_share_can_end(settings: Settings) {
+    isolated(settings, || {
+        let [ucx, owner] = [(); 2].map(|()| Ucx::open().unwrap());
+        let mut source = filled(&block_pool(&owner, Backing::Registered, 2), 2, 1);
+        source.sort_by_key(Buffer::address);
+        let (bytes, rma) = (leaked(4 * BLOCK), connect(&ucx, &owner));
+        let part = |first, count| bytes.part(first * BLOCK, count * BLOCK).unwrap();
+        // SAFETY: the bytes are never freed, and the list is the owner's.
+        let ([_front, _back, middle], transfer) = unsafe {
+            let register = |first| ucx.domain().register(part(first, 2), Access::LOCAL).unwrap();
+            let (all, local) = ([0, 2, 1].map(register), [part(1, 1), part(2, 1)]);
+            (all, list_of(&source).transfer(Direction::Get, &local, &*rma, Ticket::new().0))
+        };
+        std::thread::scope(|scope| {
+            let ending = scope.spawn(|| middle.deregister());
+            std::thread::sleep(SHORT);
+            finish(&owner, transfer.unwrap());
+            assert_eq!(ending.join().unwrap(), Ok(()));
+        });
     });
 }
 

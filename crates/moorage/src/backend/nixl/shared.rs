@@ -15,6 +15,7 @@ use super::wire::AgentAddress;
 use crate::error::{Error, Result};
 use crate::os::signals::spawn_without_signals;
 use crate::process::Origin;
+use crate::stream::settle_together;
 use crate::sync::{lock, unshared};
 
 /// The polling thread sleeps for an eighth of the time since a job last ended, within these bounds.
@@ -66,7 +67,7 @@ impl Shared {
         let mut ended = mem::take(&mut state.ended);
         ended.iter_mut().for_each(|job| job.deregister_staging(&state.agent));
         drop(state);
-        ended.into_iter().for_each(Job::finish);
+        settle_together(|| ended.into_iter().for_each(Job::finish));
         result
     }
 

@@ -33,7 +33,6 @@ pub(super) struct Context {
     shares_keys: bool,
     /// Whether its mappings are independent even where they overlap. If not, a cache may hold them.
     pub(super) allows_overlap: bool,
-    pub(super) has_gpu: bool,
     pub(super) bypass: Bypass,
     /// What keeps the user's context alive, or `None` for our own.
     owner: Option<Box<dyn Any + Send>>,
@@ -97,7 +96,6 @@ impl Context {
         // UCX's GPU transports pin host memory by address, and have caches of their own.
         let has_gpu = context.memory_types()? != 1 << UCS_MEMORY_TYPE_HOST;
         context.allows_overlap = !shares_keys && !has_knem_cache(api.version()) && !has_gpu;
-        context.has_gpu = has_gpu;
         context.bypass = bypass(has_gpu, variable);
         Ok(context)
     }
@@ -126,7 +124,6 @@ impl Context {
             registers_each_transfer: false,
             shares_keys: true,
             allows_overlap: false,
-            has_gpu: true,
             bypass: Bypass::Anywhere,
             owner,
             mappings: BTreeMap::new(),
@@ -256,6 +253,15 @@ impl Context {
     ) -> Option<Address> {
         let found = self.all_covering(start, len, usize::MAX);
         found.map(|(other, _)| other.handle).find(|&handle| handle != mapping.handle)
+    }
+
+    /// Whether each of the `len` bytes at `start` lies in some mapping other than `mapping`.
+    pub(super) fn others_cover(&self, mapping: Mapping, start: Address, len: usize) -> bool {
+        let further = |&at: &Address| {
+            let others = self.all_covering(at, 1, usize::MAX).filter(|(it, _)| **it != mapping);
+            others.map(|(other, coverage)| other.start.offset(coverage.len)).max()
+        };
+        std::iter::successors(Some(start), further).any(|at| at >= start.offset(len))
     }
 
     /// The open mappings that hold the `len` bytes at `start`, among the `most` nearest.

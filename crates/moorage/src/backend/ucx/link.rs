@@ -90,7 +90,10 @@ impl Link {
     }
 
     /// Cuts the peer off. After `Ok`, neither it nor anything that it has sent touches our memory
-    /// through this link, and our own transfers on the link have ended. Other peers are not affected.
+    /// through this link. Other peers are not affected.
+    ///
+    /// Our own transfers on the link have then ended, unless they have GPU memory on this side and UCX
+    /// could not cancel them. A list's buffers are then quarantined, and a window's must not be reused.
     ///
     /// A peer on this machine may have mapped our memory, so this waits for its process to end, unless
     /// `UCX_TLS` names only network transports. The manual's page on UCX, `docs/ucx.md`, has the

@@ -173,7 +173,7 @@ impl State {
                 Ok(!found_work && peer.has_reaped(peer.mark()))
             });
             // A GPU may still be copying for a request that has not ended.
-            let is_in_doubt = !peer.has_reaped(peer.mark()) && self.context.has_gpu;
+            let is_in_doubt = peer.has_request_on_gpu();
             for (_, key) in self.keys.iter_mut().filter(|(_, key)| key.peer == index) {
                 key.unpacked = None;
             }

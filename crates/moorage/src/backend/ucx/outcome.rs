@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::worker::Worker;
 use crate::error::Result;
 use crate::region::Completion;
-use crate::stream::Ticket;
+use crate::stream::{Ticket, settle_together};
 use crate::sync::{Deadline, lock, wake};
 
 /// A thread that waits makes progress itself for this long, even beside a progress thread.
@@ -85,7 +85,7 @@ impl Drop for Delivery {
     #[inline]
     fn drop(&mut self) {
         if !self.0.is_empty() {
-            self.tell();
+            settle_together(|| self.tell());
         }
     }
 }
@@ -103,8 +103,11 @@ impl Completion for Awaited {
         if self.outcome.is_settled()? {
             return Ok(true);
         }
-        let eager =
-            if self.worker.has_progress_thread() { timeout.min(EAGERNESS) } else { timeout };
+        let eager = if self.worker.is_served_by_another_thread() {
+            timeout.min(EAGERNESS)
+        } else {
+            timeout
+        };
         let is_settled = Deadline::after(eager).poll(|| {
             self.worker.progress()?;
             self.outcome.is_settled()

@@ -39,6 +39,8 @@ pub(super) struct Uses {
     pub(super) _key: Option<Rc<Unpacked>>,
     pub(super) local: Option<Local>,
     pub(super) piece: Option<Piece>,
+    /// Whether the local side is memory that a GPU copies.
+    pub(super) is_on_gpu: bool,
     pub(super) _operands: Option<Arc<[AtomicU64; 2]>>,
 }
 
@@ -255,7 +257,8 @@ impl Peer {
         });
         match (outcome, piece) {
             (Ok(Some(handle)), piece) => {
-                self.track(handle, Uses { _key: Some(key), local: mapped, piece, _operands: None });
+                let (_key, is_on_gpu) = (Some(key), memory_type != UCS_MEMORY_TYPE_HOST);
+                self.track(handle, Uses { _key, local: mapped, piece, is_on_gpu, _operands: None });
             }
             // SAFETY: it has ended at once, so before any flush that covers it.
             (_, Some(piece)) => self.emptied_slots.push(unsafe { piece.finish(outcome.is_ok()) }),
@@ -399,6 +402,10 @@ impl Peer {
             self.backlog_finished = self.backlog_mark();
             self.backlog.clear();
         }
+    }
+
+    pub(super) fn has_request_on_gpu(&self) -> bool {
+        self.requests.iter().any(|request| request.uses.is_on_gpu)
     }
 
     /// The mapped local side of each transfer in progress.

@@ -323,6 +323,11 @@ impl Peers {
         if peer.is_idle() { drop(self.entries.remove(index)) } else { self.note_work(index) }
     }
 
+    #[inline]
+    pub(super) fn busy_count(&self) -> usize {
+        self.busy.len()
+    }
+
     /// Whether no endpoint had work at its last turn.
     pub(super) fn are_idle(&self) -> bool {
         self.busy.is_empty()

@@ -36,12 +36,16 @@ impl ProgressThread {
         Ok(Self { thread: AssertUnwindSafe(thread), must_stop })
     }
 
+    pub(super) fn is_current(&self) -> bool {
+        self.thread.thread().id() == thread::current().id()
+    }
+
     /// Returns once the thread has let go of the state. A waker that the thread itself runs may
     /// drop the worker, and then the thread ends by itself.
     pub(super) fn stop(self, state: &Mutex<State>) {
         self.must_stop.store(true, SeqCst);
         lock(state).alarm.iter_mut().for_each(|alarm| alarm.ring());
-        if self.thread.thread().id() != thread::current().id() {
+        if !self.is_current() {
             let _ = self.thread.0.join();
         }
     }

@@ -104,8 +104,9 @@ impl Worker {
         Ok(Locked::new(lock(&self.state)))
     }
 
-    pub(super) fn has_progress_thread(&self) -> bool {
-        self.progress_thread.is_some()
+    /// A waker that the progress thread runs may wait for a transfer, and must then make progress.
+    pub(super) fn is_served_by_another_thread(&self) -> bool {
+        self.progress_thread.as_ref().is_some_and(|thread| !thread.is_current())
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
@@ -207,6 +208,8 @@ impl State {
         if !self.links.is_empty() {
             found_work |= self.progress_links();
         }
+        // This may have used up UCX's signal for an endpoint that gets no turn now.
+        self.peers.has_new_work |= found_work && self.peers.busy_count() > TURNS_PER_PROGRESS;
         self.advance(TURNS_PER_PROGRESS);
         self.peers.sweep_keys_if_due();
         found_work
@@ -312,15 +315,19 @@ impl State {
     /// other mapping is an error.
     fn move_transfers_off(&mut self, mapping: Mapping) -> Result<bool> {
         self.advance(usize::MAX);
-        let (mut is_needed, mut is_bound) = (false, false);
+        let (mut is_needed, mut must_wait) = (false, false);
         self.peers.for_each_holder(mapping.handle, |local| {
             match self.context.other_covering(mapping, local.start, local.len) {
+                // Neighbours in a list go as one, and each may lie in a mapping of its own.
+                None if self.context.others_cover(mapping, local.start, local.len) => {
+                    must_wait = true;
+                }
                 None => is_needed = true,
-                Some(_) if local.is_bound => is_bound = true,
+                Some(_) if local.is_bound => must_wait = true,
                 Some(other) => local.mapping = other,
             }
         });
-        if is_needed { Err(BUSY) } else { Ok(!is_bound) }
+        if is_needed { Err(BUSY) } else { Ok(!must_wait) }
     }
 
     /// Ends a mapping, unless a transfer still uses its handle. Gives its length.
