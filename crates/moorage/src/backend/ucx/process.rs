@@ -110,7 +110,7 @@ impl Process {
             Self::Remote if bypass == Bypass::OnThisMachine => return Ok(false),
             Self::Remote => {
                 "it is on another machine, which NVLink may join to this one (rule \
-                             that out with UCX_CUDA_IPC_ENABLE_MNNVL=n)"
+                 that out with UCX_CUDA_IPC_ENABLE_MNNVL=n)"
             }
             Self::Hidden(why) => why,
             Self::Unknown => "the link was never connected to it",
