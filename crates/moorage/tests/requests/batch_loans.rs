@@ -55,6 +55,17 @@ fn loans_for_reading_hold_up_only_writes() -> Result<()> {
 }
 
 #[test]
+fn a_loan_has_what_its_batch_may_write_to_itself_even_if_peers_only_read() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.blocks(Kind::Pinned, 2).build()?;
+    let (shared, mut own) = (pool.acquire()?, pool.acquire()?);
+    let (_, ticket) = Batch::new().read([&shared]).write([&mut own]).lend(READ)?;
+    assert!(shared.try_as_slice().is_ok() && own.try_as_slice().is_err());
+    complete(ticket);
+    own.try_as_slice().map(drop)
+}
+
+#[test]
 fn buffers_keep_the_fence_of_a_loan_that_was_dropped_or_forgotten() -> Result<()> {
     for (access, forgets) in [(WRITE, false), (WRITE, true), (Access::LOCAL, false)] {
         let rig = Rig::new();

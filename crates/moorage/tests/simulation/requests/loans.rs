@@ -159,9 +159,7 @@ impl Client<'_> {
             let may_write = access != Access::REMOTE_READ;
             let entries = members.iter().map(|(it, writes)| self.enter(it, writes && may_write));
             let lent = Lent::new(&list, entries.collect(), ticket);
-            for (piece, writes) in members.iter() {
-                piece.facts().works.push(lent.work.reading_if(!(writes && may_write)));
-            }
+            members.note(&lent.work);
             self.send(&mut host.requests().loans.lock().unwrap(), lent);
             host.model().count("loans of batches");
         }

@@ -33,9 +33,11 @@ pub struct BatchLoan<'a> {
 impl<'a> Batch<'a> {
     /// Blocks until it is [`ready`](Self::ready), and lends it out for `access`.
     ///
-    /// Streams and other loans may go on reading the buffers that it reads. Remote rights need a domain
-    /// that each pool [exposes](crate::pool::PoolBuilder::expose) them on: a list cannot be
-    /// [imported](crate::share::Import).
+    /// Streams and other loans may go on reading the buffers that it reads. The loan has the others to
+    /// itself, whatever `access` is.
+    ///
+    /// Remote rights need a domain that each pool [exposes](crate::pool::PoolBuilder::expose) them on:
+    /// a list cannot be [imported](crate::share::Import).
     ///
     /// # Errors
     ///
