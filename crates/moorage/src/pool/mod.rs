@@ -72,8 +72,8 @@
 //     6. caches      the list of a pool's thread caches, and then one or all of those caches
 //     7. arenas      a thread's, and then the base
 //     8. keys        what a buffer has given out, the table of extents, and then one extent
-//     9. leaves      a queue, a split block, what a stream has waited for, a cohort, a pool's activity, a ticket's
-//                    listeners and then the lists to which they report
+//     9. leaves      a queue, a split block, what a stream has waited for, a cohort, a pool's
+//                    activity, a ticket's listeners and then the lists to which they report
 //
 // Only the first three are held across a driver call. A drop takes none before the fifth, and nor does
 // a warm request unless the pool is gated or records a trace.

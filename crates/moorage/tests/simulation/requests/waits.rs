@@ -13,6 +13,9 @@ fn try_to_lend(members: &mut Members) -> Result<()> {
     Ok(())
 }
 
+/// A key that an injected failure has left behind makes a loan busy too, but not for this cause.
+const WOULD_WAIT: Error = Error::Busy("unfinished work on the buffer");
+
 impl Client<'_> {
     fn can_judge_waits(&self) -> bool {
         self.is_alone && !self.host.may_quarantine()
@@ -23,7 +26,7 @@ impl Client<'_> {
         let mut members = self.can_judge_waits().then(|| self.pick_members(|_| true))??;
         assert!(self.host.sim().finish_all());
         match (try_to_lend(&mut members), members.earlier().is_empty()) {
-            (Err(Error::Busy(_)), is_free) => {
+            (Err(cause), is_free) if cause == WOULD_WAIT => {
                 assert!(!is_free, "a batch waits for nothing of its own")
             }
             (outcome, is_free) => {
@@ -74,7 +77,7 @@ impl Client<'_> {
         self.launch_on(free, &other, End::Drop)?;
         assert!(sim.finish(&other), "a stream waits for another reader or part");
         let lent = try_to_lend(free);
-        assert!(!matches!(lent, Err(Error::Busy(_))), "a loan waits for another reader or part");
+        assert!(lent != Err(WOULD_WAIT), "a loan waits for another reader or part");
         self.host.model().count("stalls that were overtaken");
         self.judge(&free.pools(), lent)
     }
