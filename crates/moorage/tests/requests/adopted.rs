@@ -298,10 +298,13 @@ fn a_forked_child_never_drops_an_owner() {
 #[test]
 fn ten_thousand_adoptions_leave_nothing_behind_and_write_no_trace() {
     let folder = format!("{}/adoptions-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    // No trace could be created, since the folder does not exist.
-    let trace =
-        |command: &mut std::process::Command| _ = command.env("MOORAGE_TRACE", folder + "/run.csv");
-    alone_with(trace, || {
+    let prepare = |command: &mut std::process::Command| {
+        // No trace could be created, since the folder does not exist.
+        command.env("MOORAGE_TRACE", folder + "/run.csv");
+        // AddressSanitizer would keep freed memory resident.
+        command.env("ASAN_OPTIONS", "detect_leaks=0:quarantine_size_mb=0");
+    };
+    alone_with(prepare, || {
         let sim = Sim::builder().address_only().build().unwrap();
         let (domains, stream) =
             (Domains::new().require(sim.domain().domain()), sim.stream().unwrap());
