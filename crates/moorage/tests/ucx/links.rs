@@ -133,8 +133,9 @@ fn a_lender_that_stops_and_dies_fails_our_transfers(settings: Settings) {
 
 fn outlive_unlinked_lenders(settings: Settings, detects: bool) {
     with_partners(settings, || {
-        let ucx = if detects { detecting() } else { Ucx::open().unwrap() };
         for direction in [Direction::Get, Direction::Put] {
+            // A peer that dies as it writes to a worker's queue in shared memory blocks that for good.
+            let ucx = if detects { detecting() } else { Ucx::open().unwrap() };
             let (partner, rma) = Partner::unlinked(&ucx, detects);
             let pool = outlive_a_lender(&ucx, partner, &*rma, Backing::Registered, direction);
             let is_quarantined = || !detects && pool.stats().quarantined == BLOCKS * BLOCK;

@@ -41,7 +41,10 @@ impl UcxBuilder {
     /// Has UCX watch each peer, so that a dead one's windows fail on every transport within about
     /// `UCX_KEEPALIVE_INTERVAL` (20 s by default), and all that its connection held is freed.
     ///
-    /// [Links](Ucx::link) need it. Workers that connect to each other must agree on it.
+    /// A peer that is killed as it sends over shared memory can still block the whole worker, unless it
+    /// has a [link](Ucx::link).
+    ///
+    /// Links need it. Workers that connect to each other must agree on it.
     /// From UCX 1.16 on such a connection has no atomic operations, and they give
     /// [`Error::Unsupported`](crate::Error::Unsupported).
     pub fn detect_dead_peers(self) -> Self {
