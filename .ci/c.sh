@@ -2,26 +2,33 @@
 
 use_c_tools() { apt_install gcc g++ libc6-dev make cmake pkg-config python3; }
 
-# run_c_program PREFIX FILE RUNNER...: compiles one C file by pkg-config, and runs it under RUNNER.
-run_c_program() {
-  local program=$1/programs/$(basename "$2" .c)
+# build_program PREFIX FILE [ARGUMENT...]: compiles one C or C++ file by pkg-config, and prints the
+# program's path. Further arguments go to the compiler.
+build_program() {
+  local program=$1/programs/${2##*/} compiler=(cc -std=c11)
+  program=${program%.*}_${program##*.}
+  [[ $2 == *.c ]] || compiler=(c++ -std=c++17 -Wshadow -Wconversion -Wold-style-cast)
   mkdir -p "${program%/*}"
-  echo "${program##*/}"
   # shellcheck disable=SC2046
-  cc -std=c11 -g -Wall -Wextra -Wpedantic -Werror -o "$program" "$2" \
-    $(PKG_CONFIG_PATH=$1/lib/pkgconfig pkg-config --cflags --libs moorage)
-  MOORAGE_DEVICE=sim LD_LIBRARY_PATH=$1/lib "${@:3}" "$program"
+  "${compiler[@]}" -g -pthread -Wall -Wextra -Wpedantic -Werror -o "$program" "$2" "${@:3}" \
+    $(PKG_CONFIG_PATH=$1/lib/pkgconfig pkg-config --cflags --libs moorage) -Wl,-rpath,"$1/lib" &&
+    echo "$program"
 }
 
-# run_c_programs PREFIX FOLDER RUNNER...: each C file of the folder, and then its CMake project.
-run_c_programs() {
-  local file build
-  for file in "$2"/*.c; do
-    run_c_program "$1" "$file" "${@:3}"
-  done
+# run_c_program PREFIX FILE RUNNER...: builds one file, and runs it on the simulator under RUNNER.
+run_c_program() {
+  local program
+  echo "${2##*/}"
+  program=$(build_program "$1" "$2")
+  MOORAGE_DEVICE=sim "${@:3}" "$program"
+}
+
+# run_cmake_project PREFIX FOLDER: builds the folder's CMake project, and runs its programs.
+run_cmake_project() {
+  local build
   build=$(mktemp -d -p "$1")
   cmake -S "$2" -B "$build" -DCMAKE_PREFIX_PATH="$1" >/dev/null
   cmake --build "$build" --parallel >/dev/null
-  echo containers && MOORAGE_DEVICE=sim "${@:3}" "$build/containers"
-  echo pools_static && "${@:3}" "$build/pools_static"
+  echo containers && MOORAGE_DEVICE=sim "$build/containers"
+  echo pools_static && "$build/pools_static"
 }

@@ -22,6 +22,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Bytes from a pool, together with the work that may still touch them.
+typedef struct moorage_buffer moorage_buffer;
+
+// A queue of asynchronous work. It is not the driver's stream: see moorage_stream_wrap.
+typedef struct moorage_stream moorage_stream;
+
+// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
+#define MOORAGE_ALLOC_ZEROED 1
+
+// For contents that must last from one launch of a graph to the next, as those of an input do.
+#define MOORAGE_ALLOC_LASTING 2
+
 // Pageable host memory.
 #define MOORAGE_KIND_HOST 0
 
@@ -64,9 +76,6 @@
 // One allocation from the driver for each buffer, for sanitizers.
 #define MOORAGE_GROWTH_PASS_THROUGH 3
 
-// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
-#define MOORAGE_ALLOC_ZEROED 1
-
 // How a call ended. Later releases may add codes.
 typedef enum moorage_status {
   // It worked.
@@ -100,9 +109,6 @@ typedef struct moorage_block_pool moorage_block_pool;
 
 // A cap on the memory that several pools reserve together.
 typedef struct moorage_budget moorage_budget;
-
-// Bytes from a pool, together with the work that may still touch them.
-typedef struct moorage_buffer moorage_buffer;
 
 // What a peer needs to reach a range of memory.
 typedef struct moorage_descriptor moorage_descriptor;
@@ -141,9 +147,6 @@ typedef struct moorage_shadow_pool moorage_shadow_pool;
 
 // One kind of memory of one device.
 typedef struct moorage_source moorage_source;
-
-// A queue of asynchronous work.
-typedef struct moorage_stream moorage_stream;
 
 // A transport's promise to say when it has finished with some memory.
 typedef struct moorage_ticket moorage_ticket;
@@ -314,6 +317,41 @@ typedef struct moorage_pool_options {
 extern "C" {
 #endif // __cplusplus
 
+// Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
+// on which that stream still has work.
+enum moorage_status moorage_pool_alloc(const struct moorage_pool *pool,
+                                       size_t size,
+                                       size_t alignment,
+                                       const moorage_stream *stream,
+                                       uint32_t flags,
+                                       moorage_buffer **buffer);
+
+// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
+// that stream's order. A size of 0 gives null.
+enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
+                                        size_t size,
+                                        size_t alignment,
+                                        const moorage_stream *stream,
+                                        uint32_t flags,
+                                        void **address);
+
+// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
+// so far. With a null `stream`, your own work on it must have finished. After a failure the
+// memory is still yours.
+enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
+                                         void *address,
+                                         const moorage_stream *stream);
+
+// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
+// returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
+// and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
+enum moorage_status moorage_block_pool_acquire(const struct moorage_block_pool *pool,
+                                               int64_t timeout_ms,
+                                               moorage_buffer **block);
+
+// Frees a buffer without blocking. Its bytes are not reused before the work on them has finished.
+void moorage_buffer_free(moorage_buffer *buffer);
+
 // Makes a pool of blocks of `size` bytes. `options` may be null.
 enum moorage_status moorage_block_pool_create(const struct moorage_source *source,
                                               size_t size,
@@ -323,13 +361,6 @@ enum moorage_status moorage_block_pool_create(const struct moorage_source *sourc
 // Ends a block pool. Its blocks may outlive it.
 void moorage_block_pool_destroy(struct moorage_block_pool *pool);
 
-// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
-// returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
-// and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
-enum moorage_status moorage_block_pool_acquire(const struct moorage_block_pool *pool,
-                                               int64_t timeout_ms,
-                                               struct moorage_buffer **block);
-
 // As moorage_pool_trim.
 enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *pool,
                                             size_t *released);
@@ -338,57 +369,53 @@ enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *poo
 enum moorage_status moorage_block_pool_stats(const struct moorage_block_pool *pool,
                                              struct moorage_stats *stats);
 
-// Frees a buffer without blocking. Its bytes are not reused before the work on them has finished.
-void moorage_buffer_free(struct moorage_buffer *buffer);
-
 // Where it starts. Null gives null.
-void *moorage_buffer_address(const struct moorage_buffer *buffer);
+void *moorage_buffer_address(const moorage_buffer *buffer);
 
 // The bytes that were asked for. Null gives 0.
-size_t moorage_buffer_size(const struct moorage_buffer *buffer);
+size_t moorage_buffer_size(const moorage_buffer *buffer);
 
 // Waits for all work on it, and gives its address for the CPU. An error for device memory.
-enum moorage_status moorage_buffer_data(struct moorage_buffer *buffer, void **data);
+enum moorage_status moorage_buffer_data(moorage_buffer *buffer, void **data);
 
 // Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
-enum moorage_status moorage_buffer_begin_use(struct moorage_buffer *buffer,
-                                             const struct moorage_stream *stream);
+enum moorage_status moorage_buffer_begin_use(moorage_buffer *buffer,
+                                             const moorage_stream *stream);
 
 // Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
 // call on the buffer. If the stream has failed, the buffer is quarantined.
-enum moorage_status moorage_buffer_end_use(struct moorage_buffer *buffer,
-                                           const struct moorage_stream *stream);
+enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage_stream *stream);
 
 // Sets every byte, asynchronously.
-enum moorage_status moorage_buffer_fill(struct moorage_buffer *buffer,
+enum moorage_status moorage_buffer_fill(moorage_buffer *buffer,
                                         uint8_t byte,
-                                        const struct moorage_stream *stream);
+                                        const moorage_stream *stream);
 
 // Copies between two different buffers, asynchronously.
-enum moorage_status moorage_buffer_copy(struct moorage_buffer *target,
+enum moorage_status moorage_buffer_copy(moorage_buffer *target,
                                         size_t target_offset,
-                                        const struct moorage_buffer *source,
+                                        const moorage_buffer *source,
                                         size_t source_offset,
                                         size_t size,
-                                        const struct moorage_stream *stream);
+                                        const moorage_stream *stream);
 
 // Copies `size` bytes of `data`, which lie outside the buffer, to `offset`. Blocks until then.
-enum moorage_status moorage_buffer_upload(struct moorage_buffer *buffer,
+enum moorage_status moorage_buffer_upload(moorage_buffer *buffer,
                                           size_t offset,
                                           const void *data,
                                           size_t size,
-                                          const struct moorage_stream *stream);
+                                          const moorage_stream *stream);
 
 // Copies `size` bytes from `offset` to `data`, which lies outside the buffer. Blocks until then.
-enum moorage_status moorage_buffer_download(const struct moorage_buffer *buffer,
+enum moorage_status moorage_buffer_download(const moorage_buffer *buffer,
                                             size_t offset,
                                             void *data,
                                             size_t size,
-                                            const struct moorage_stream *stream);
+                                            const moorage_stream *stream);
 
 // The handle in `domain` that covers it: your callback's handle, a ucp_mem_h, an ibv_mr pointer, or
 // an io_uring buffer index cast to a pointer. It is valid while the buffer lives.
-enum moorage_status moorage_buffer_handle(const struct moorage_buffer *buffer,
+enum moorage_status moorage_buffer_handle(const moorage_buffer *buffer,
                                           const struct moorage_domain *domain,
                                           void **handle);
 
@@ -448,22 +475,22 @@ void moorage_source_destroy(struct moorage_source *source);
 
 // Makes a stream that Moorage owns.
 enum moorage_status moorage_stream_create(const struct moorage_device *device,
-                                          struct moorage_stream **stream);
+                                          moorage_stream **stream);
 
 // Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
 // GPU, null is the default stream.
 enum moorage_status moorage_stream_wrap(const struct moorage_device *device,
                                         void *raw,
-                                        struct moorage_stream **stream);
+                                        moorage_stream **stream);
 
 // Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
-void moorage_stream_destroy(struct moorage_stream *stream);
+void moorage_stream_destroy(moorage_stream *stream);
 
 // The driver's handle, to launch kernels on. Null gives null.
-void *moorage_stream_raw(const struct moorage_stream *stream);
+void *moorage_stream_raw(const moorage_stream *stream);
 
 // Blocks until the work that the stream has so far is done.
-enum moorage_status moorage_stream_synchronize(const struct moorage_stream *stream);
+enum moorage_status moorage_stream_synchronize(const moorage_stream *stream);
 
 // Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own. No call gives
 // that context, so to make transfers with the keys, use one of the four functions below instead.
@@ -631,7 +658,7 @@ enum moorage_status moorage_heap_flush(const struct moorage_heap *heap);
 
 // Waits for the work on `*buffer`, and lends it out with MOORAGE_ACCESS rights. On success the loan
 // has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
-enum moorage_status moorage_buffer_lend(struct moorage_buffer **buffer,
+enum moorage_status moorage_buffer_lend(moorage_buffer **buffer,
                                         uint32_t access,
                                         struct moorage_loan **loan,
                                         struct moorage_ticket **ticket);
@@ -644,7 +671,7 @@ enum moorage_status moorage_loan_descriptor(const struct moorage_loan *loan,
 // buffer, and `*loan` is null. On failure the loan is still yours.
 enum moorage_status moorage_loan_wait(struct moorage_loan **loan,
                                       int64_t timeout_ms,
-                                      struct moorage_buffer **buffer);
+                                      moorage_buffer **buffer);
 
 // Gives up on a loan. Its bytes are not reused before the ticket is completed.
 void moorage_loan_free(struct moorage_loan *loan);
@@ -669,31 +696,6 @@ enum moorage_status moorage_pool_create(const struct moorage_source *source,
 // Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
 // finished. Buffers may outlive it. It waits up to two seconds for streams.
 void moorage_pool_destroy(struct moorage_pool *pool);
-
-// Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
-// on which that stream still has work.
-enum moorage_status moorage_pool_alloc(const struct moorage_pool *pool,
-                                       size_t size,
-                                       size_t alignment,
-                                       const struct moorage_stream *stream,
-                                       uint32_t flags,
-                                       struct moorage_buffer **buffer);
-
-// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
-// that stream's order. A size of 0 gives null.
-enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
-                                        size_t size,
-                                        size_t alignment,
-                                        const struct moorage_stream *stream,
-                                        uint32_t flags,
-                                        void **address);
-
-// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-// so far. With a null `stream`, your own work on it must have finished. After a failure the
-// memory is still yours.
-enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
-                                         void *address,
-                                         const struct moorage_stream *stream);
 
 // Makes sure that a run of `size` bytes is free.
 enum moorage_status moorage_pool_warm_up(const struct moorage_pool *pool, size_t size);
@@ -795,14 +797,14 @@ void moorage_shadow_pool_destroy(struct moorage_shadow_pool *pool);
 enum moorage_status moorage_shadow_alloc(struct moorage_shadow_pool *pool,
                                          size_t size,
                                          size_t alignment,
-                                         const struct moorage_stream *stream,
+                                         const moorage_stream *stream,
                                          void **object,
                                          void **twin);
 
 // Frees an object, or null. Its memory is reused only after the work that `stream` has so far.
 enum moorage_status moorage_shadow_release(struct moorage_shadow_pool *pool,
                                            void *object,
-                                           const struct moorage_stream *stream);
+                                           const moorage_stream *stream);
 
 // An object's twin, to read. It waits for downloads.
 enum moorage_status moorage_shadow_twin(const struct moorage_shadow_pool *pool,
@@ -817,20 +819,20 @@ enum moorage_status moorage_shadow_edit(struct moorage_shadow_pool *pool,
 // Copies a twin to the device, asynchronously. A null `object` means all that are changed.
 enum moorage_status moorage_shadow_upload(struct moorage_shadow_pool *pool,
                                           const void *object,
-                                          const struct moorage_stream *stream);
+                                          const moorage_stream *stream);
 
 // Copies an object over its twin, asynchronously. A null `object` means all.
 enum moorage_status moorage_shadow_download(struct moorage_shadow_pool *pool,
                                             const void *object,
-                                            const struct moorage_stream *stream);
+                                            const moorage_stream *stream);
 
 // As moorage_buffer_begin_use, for every object.
 enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
-                                             const struct moorage_stream *stream);
+                                             const moorage_stream *stream);
 
 // As moorage_buffer_end_use, for every object.
 enum moorage_status moorage_shadow_end_use(struct moorage_shadow_pool *pool,
-                                           const struct moorage_stream *stream);
+                                           const moorage_stream *stream);
 
 // The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 const char *moorage_last_error(void);

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use moorage::pool::{BlockPool, BlockPoolBuilder};
 
-use crate::arguments::{Context, create, offer, read_versioned, required, timeout, unless_zero};
-use crate::buffer::moorage_buffer;
+use crate::arguments::{Context, create, offer, read_versioned, required, unless_zero};
 use crate::device::moorage_source;
 use crate::domain::moorage_domains;
 use crate::pool::{moorage_budget, moorage_stats, write_stats};
@@ -15,7 +14,7 @@ use crate::status::{callback_outcome, destroy, guard, moorage_status};
 
 /// Hands out buffers of one size.
 #[derive(Debug)]
-pub struct moorage_block_pool(BlockPool);
+pub struct moorage_block_pool(pub(crate) BlockPool);
 
 /// A block pool's options.
 #[repr(C)]
@@ -81,20 +80,6 @@ pub unsafe extern "C" fn moorage_block_pool_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_block_pool_destroy(pool: Option<Box<moorage_block_pool>>) {
     destroy(pool);
-}
-
-/// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
-/// returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
-/// and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_block_pool_acquire(
-    pool: Option<&moorage_block_pool>,
-    timeout_ms: i64,
-    block: Option<&mut MaybeUninit<*mut moorage_buffer>>,
-) -> moorage_status {
-    create(block, || {
-        Ok(moorage_buffer(required(pool, "pool")?.0.acquire_timeout(timeout(timeout_ms))?))
-    })
 }
 
 /// As moorage_pool_trim.

@@ -3,63 +3,54 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::{Buffer, Error, Fence, Ticket};
+use moorage::{Error, Fence, Ticket};
 
-use crate::arguments::{bytes, bytes_mut, give, required};
-use crate::device::moorage_stream;
+use crate::arguments::{bytes, bytes_mut, give};
+use crate::buffer_handle::{BufferMut, BufferRef};
 use crate::domain::{moorage_domain, native_handle};
-use crate::status::{destroy, guard, invalid, moorage_status};
-
-/// Bytes from a pool, together with the work that may still touch them.
-#[derive(Debug)]
-pub struct moorage_buffer(pub(crate) Buffer);
-
-/// Frees a buffer without blocking. Its bytes are not reused before the work on them has finished.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_free(buffer: Option<Box<moorage_buffer>>) {
-    destroy(buffer);
-}
+use crate::status::{guard, invalid, moorage_status};
+use crate::stream_handle::StreamRef;
 
 /// Where it starts. Null gives null.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_address(buffer: Option<&moorage_buffer>) -> *mut c_void {
-    buffer.map_or(std::ptr::null_mut(), |buffer| buffer.0.address().as_ptr())
+pub extern "C" fn moorage_buffer_address(buffer: BufferRef) -> *mut c_void {
+    buffer.optional().map_or(std::ptr::null_mut(), |buffer| buffer.address().as_ptr())
 }
 
 /// The bytes that were asked for. Null gives 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_size(buffer: Option<&moorage_buffer>) -> usize {
-    buffer.map_or(0, |buffer| buffer.0.len())
+pub extern "C" fn moorage_buffer_size(buffer: BufferRef) -> usize {
+    buffer.optional().map_or(0, |buffer| buffer.len())
 }
 
 /// Waits for all work on it, and gives its address for the CPU. An error for device memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_data(
-    buffer: Option<&mut moorage_buffer>,
+    mut buffer: BufferMut,
     data: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(data, || Ok(required(buffer, "buffer")?.0.as_mut_slice()?.as_mut_ptr().cast()))
+    give(data, || Ok(buffer.required("buffer")?.as_mut_slice()?.as_mut_ptr().cast()))
 }
 
 /// Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_begin_use(
-    buffer: Option<&mut moorage_buffer>,
-    stream: Option<&moorage_stream>,
+    mut buffer: BufferMut,
+    stream: StreamRef,
 ) -> moorage_status {
-    guard(|| Ok(required(buffer, "buffer")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
+    guard(|| Ok(buffer.required("buffer")?.use_on(stream.required()?).map(drop)?))
 }
 
 /// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
 /// call on the buffer. If the stream has failed, the buffer is quarantined.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_end_use(
-    buffer: Option<&mut moorage_buffer>,
-    stream: Option<&moorage_stream>,
+    mut buffer: BufferMut,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let buffer = &mut required(buffer, "buffer")?.0;
-        let fenced = buffer.use_on(&required(stream, "stream")?.0).map(drop);
+        let buffer = buffer.required("buffer")?;
+        let fenced = buffer.use_on(stream.required()?).map(drop);
         if leaves_work_unfenced(&fenced) {
             buffer.hold_until(abandoned_fence());
         }
@@ -80,56 +71,49 @@ pub(crate) fn abandoned_fence() -> Fence {
 /// Sets every byte, asynchronously.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_fill(
-    buffer: Option<&mut moorage_buffer>,
+    mut buffer: BufferMut,
     byte: u8,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
-    guard(|| Ok(required(buffer, "buffer")?.0.fill(byte, &required(stream, "stream")?.0)?))
+    guard(|| Ok(buffer.required("buffer")?.fill(byte, stream.required()?)?))
 }
 
 /// Copies between two different buffers, asynchronously.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_buffer_copy(
-    target: *mut moorage_buffer,
+pub extern "C" fn moorage_buffer_copy(
+    mut target: BufferMut,
     target_offset: usize,
-    source: *const moorage_buffer,
+    source: BufferRef,
     source_offset: usize,
     size: usize,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        if std::ptr::eq(target, source) && !source.is_null() {
+        if target.is(&source) {
             return Err(invalid("the target and the source are the same buffer"));
         }
-        // SAFETY: each is null or a handle, and they differ.
-        let (target, source) =
-            unsafe { (required(target.as_mut(), "target")?, required(source.as_ref(), "source")?) };
-        source.0.span().part(source_offset, size)?;
+        let (target, source) = (target.required("target")?, source.required("source")?);
+        source.span().part(source_offset, size)?;
         let range = source_offset..source_offset + size;
-        Ok(target.0.copy_range_from(
-            target_offset,
-            &source.0,
-            range,
-            &required(stream, "stream")?.0,
-        )?)
+        Ok(target.copy_range_from(target_offset, source, range, stream.required()?)?)
     })
 }
 
 /// Copies `size` bytes of `data`, which lie outside the buffer, to `offset`. Blocks until then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_buffer_upload(
-    buffer: Option<&mut moorage_buffer>,
+    mut buffer: BufferMut,
     offset: usize,
     data: *const c_void,
     size: usize,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        Ok(required(buffer, "buffer")?.0.upload(
+        Ok(buffer.required("buffer")?.upload(
             offset,
             // SAFETY: `data` has `size` bytes.
             unsafe { bytes(data, size) }?,
-            &required(stream, "stream")?.0,
+            stream.required()?,
         )?)
     })
 }
@@ -137,18 +121,18 @@ pub unsafe extern "C" fn moorage_buffer_upload(
 /// Copies `size` bytes from `offset` to `data`, which lies outside the buffer. Blocks until then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_buffer_download(
-    buffer: Option<&moorage_buffer>,
+    buffer: BufferRef,
     offset: usize,
     data: *mut c_void,
     size: usize,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        Ok(required(buffer, "buffer")?.0.download(
+        Ok(buffer.required("buffer")?.download(
             offset,
             // SAFETY: `data` has `size` bytes.
             unsafe { bytes_mut(data, size) }?,
-            &required(stream, "stream")?.0,
+            stream.required()?,
         )?)
     })
 }
@@ -157,12 +141,12 @@ pub unsafe extern "C" fn moorage_buffer_download(
 /// an io_uring buffer index cast to a pointer. It is valid while the buffer lives.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_handle(
-    buffer: Option<&moorage_buffer>,
+    buffer: BufferRef,
     domain: Option<&moorage_domain>,
     handle: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(handle, || {
-        let buffer = &required(buffer, "buffer")?.0;
+        let buffer = buffer.required("buffer")?;
         let domains = buffer.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
         native_handle(domains, domain, |id| buffer.registration(id))
     })
@@ -179,16 +163,16 @@ mod tests {
     fn a_use_that_cannot_be_ended_quarantines_its_buffer() -> moorage::Result<()> {
         let sim = Sim::new();
         let pool = Pool::builder(sim.source(Kind::Device)?).build()?;
-        let stream = moorage_stream(sim.foreign_stream()?);
-        let mut buffer = moorage_buffer(pool.alloc(4096)?);
-        let address = buffer.0.address();
-        let began = moorage_buffer_begin_use(Some(&mut buffer), Some(&stream));
+        let stream = sim.foreign_stream()?;
+        let mut buffer = pool.alloc(4096)?;
+        let address = buffer.address();
+        let began = moorage_buffer_begin_use((&mut buffer).into(), StreamRef::leaked(&stream));
         assert_eq!(began, moorage_status::MOORAGE_OK);
-        stream.0.synchronize()?;
-        sim.enqueue(&stream.0, || ())?;
+        stream.synchronize()?;
+        sim.enqueue(&stream, || ())?;
 
         sim.fail_nth(0);
-        let ended = moorage_buffer_end_use(Some(&mut buffer), Some(&stream));
+        let ended = moorage_buffer_end_use((&mut buffer).into(), StreamRef::leaked(&stream));
         assert_eq!(ended, moorage_status::MOORAGE_DRIVER);
         drop(buffer);
         assert_ne!(pool.alloc(4096)?.address(), address);

@@ -5,10 +5,11 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use moorage::memory::Source;
-use moorage::{Device, Error, Kind, Stream};
+use moorage::{Device, Error, Kind};
 
-use crate::arguments::{create, required, text};
+use crate::arguments::{create, give, required, text};
 use crate::status::{destroy, guard, invalid, moorage_status};
+use crate::stream_handle::{StreamRef, moorage_stream, stream_handle, take_stream};
 
 /// Pageable host memory.
 pub const MOORAGE_KIND_HOST: u32 = 0;
@@ -28,10 +29,6 @@ pub struct moorage_device(pub(crate) Device, CString);
 /// One kind of memory of one device.
 #[derive(Debug)]
 pub struct moorage_source(pub(crate) Arc<dyn Source>);
-
-/// A queue of asynchronous work.
-#[derive(Debug)]
-pub struct moorage_stream(pub(crate) Stream);
 
 /// Opens "host", "sim", "cuda:N", "hip:N" or "opencl:N". Null takes the one that MOORAGE_DEVICE
 /// names, or else the best.
@@ -87,7 +84,7 @@ pub extern "C" fn moorage_stream_create(
     device: Option<&moorage_device>,
     stream: Option<&mut MaybeUninit<*mut moorage_stream>>,
 ) -> moorage_status {
-    create(stream, || Ok(moorage_stream(required(device, "device")?.0.stream()?)))
+    give(stream, || Ok(stream_handle(required(device, "device")?.0.stream()?)))
 }
 
 /// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
@@ -98,7 +95,7 @@ pub unsafe extern "C" fn moorage_stream_wrap(
     raw: *mut c_void,
     stream: Option<&mut MaybeUninit<*mut moorage_stream>>,
 ) -> moorage_status {
-    create(stream, || {
+    give(stream, || {
         let device = &required(device, "device")?.0;
         // SAFETY: `raw` is a stream of this device that outlives the handle.
         let wrapped = unsafe {
@@ -108,24 +105,25 @@ pub unsafe extern "C" fn moorage_stream_wrap(
                 _ => Err(Error::Unsupported(format!("{} has no streams to wrap", device.name()))),
             }
         };
-        Ok(moorage_stream(wrapped?))
+        Ok(stream_handle(wrapped?))
     })
 }
 
 /// Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_destroy(stream: Option<Box<moorage_stream>>) {
-    destroy(stream);
+pub unsafe extern "C" fn moorage_stream_destroy(stream: *mut moorage_stream) {
+    // SAFETY: a call that takes a handle without const has it to itself.
+    destroy(unsafe { take_stream(stream) });
 }
 
 /// The driver's handle, to launch kernels on. Null gives null.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_raw(stream: Option<&moorage_stream>) -> *mut c_void {
-    stream.map_or(0, |stream| stream.0.raw()) as *mut c_void
+pub extern "C" fn moorage_stream_raw(stream: StreamRef) -> *mut c_void {
+    stream.required().map_or(0, |stream| stream.raw()) as *mut c_void
 }
 
 /// Blocks until the work that the stream has so far is done.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_synchronize(stream: Option<&moorage_stream>) -> moorage_status {
-    guard(|| Ok(required(stream, "stream")?.0.synchronize()?))
+pub extern "C" fn moorage_stream_synchronize(stream: StreamRef) -> moorage_status {
+    guard(|| Ok(stream.required()?.synchronize()?))
 }

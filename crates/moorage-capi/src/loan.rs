@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use moorage::Ticket;
 use moorage::pool::Loan;
 
-use crate::arguments::{create, handle, required, timeout};
-use crate::buffer::moorage_buffer;
+use crate::arguments::{create, give, handle, required, timeout};
+use crate::buffer_handle::OwnedBuffer;
 use crate::descriptor::moorage_descriptor;
 use crate::domain::access_of;
 use crate::status::{destroy, guard, moorage_status};
@@ -23,7 +23,7 @@ pub struct moorage_ticket(pub(crate) Ticket);
 /// has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_lend(
-    buffer: Option<&mut Option<Box<moorage_buffer>>>,
+    buffer: Option<&mut OwnedBuffer>,
     access: u32,
     loan: Option<&mut MaybeUninit<*mut moorage_loan>>,
     ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
@@ -31,15 +31,13 @@ pub extern "C" fn moorage_buffer_lend(
     create(loan, || {
         let (place, ticket, access) =
             (required(buffer, "buffer")?, required(ticket, "ticket")?, access_of(access)?);
-        let mut held = required(place.take(), "*buffer")?;
-        match held.0.lend(access) {
+        match required(place.0.take(), "*buffer")?.lend(access) {
             Ok((loan, promised)) => {
                 ticket.write(handle(moorage_ticket(promised)));
                 Ok(moorage_loan(loan))
             }
             Err(refused) => {
-                held.0 = refused.value;
-                *place = Some(held);
+                *place = refused.value.into();
                 Err(refused.cause.into())
             }
         }
@@ -61,13 +59,13 @@ pub extern "C" fn moorage_loan_descriptor(
 pub extern "C" fn moorage_loan_wait(
     loan: Option<&mut Option<Box<moorage_loan>>>,
     timeout_ms: i64,
-    buffer: Option<&mut MaybeUninit<*mut moorage_buffer>>,
+    buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
-    create(buffer, || {
+    give(buffer, || {
         let place = required(loan, "loan")?;
         let mut held = required(place.take(), "*loan")?;
         match held.0.wait_timeout(timeout(timeout_ms)) {
-            Ok(buffer) => Ok(moorage_buffer(buffer)),
+            Ok(buffer) => Ok(buffer.into()),
             Err(refused) => {
                 held.0 = refused.value;
                 *place = Some(held);

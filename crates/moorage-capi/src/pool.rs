@@ -1,18 +1,17 @@
 //! Pools of any size, and budgets.
 
-use std::collections::HashMap;
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use moorage::pool::{Budget, Growth, PoolBuilder, Request, Stats};
-use moorage::{Address, Buffer, ByteSize, Error, Pool};
+use moorage::pool::{Budget, Growth, PoolBuilder, Stats};
+use moorage::{ByteSize, Pool};
 
 use crate::arguments::{
-    create, give, lock, offer, read_versioned, required, text, unless_zero, write_versioned,
+    create, offer, read_versioned, required, text, unless_zero, write_versioned,
 };
-use crate::buffer::moorage_buffer;
-use crate::device::{moorage_source, moorage_stream};
+use crate::by_address::ByAddress;
+use crate::device::moorage_source;
 use crate::domain::moorage_domains;
 use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
@@ -22,14 +21,12 @@ pub const MOORAGE_GROWTH_PAGES: u64 = 1;
 pub const MOORAGE_GROWTH_SEGMENTS: u64 = 2;
 /// One allocation from the driver for each buffer, for sanitizers.
 pub const MOORAGE_GROWTH_PASS_THROUGH: u64 = 3;
-/// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
-pub const MOORAGE_ALLOC_ZEROED: u32 = 1;
 
 /// Hands out buffers of any size, and reuses each only when that is safe.
 #[derive(Debug)]
 pub struct moorage_pool {
     /// Before the pool, so that its drop finds them free.
-    by_address: Mutex<HashMap<Address, Buffer>>,
+    pub(crate) by_address: ByAddress,
     pub(crate) pool: Pool,
 }
 
@@ -140,27 +137,6 @@ pub(crate) unsafe fn configure(
     }
 }
 
-impl moorage_pool {
-    fn alloc(
-        &self,
-        size: usize,
-        alignment: usize,
-        stream: Option<&moorage_stream>,
-        flags: u32,
-    ) -> Outcome<Buffer> {
-        let request = unless_zero(Request::new(size), alignment, Request::aligned);
-        let request = stream.into_iter().fold(request, |it, stream| it.on(&stream.0));
-        // C writes such memory through a bare pointer, which a graph's temporaries would overwrite.
-        let request =
-            if self.pool.memory_type().is_cpu_accessible() { request.lasting() } else { request };
-        match flags {
-            0 => Ok(self.pool.alloc_with(request)?),
-            MOORAGE_ALLOC_ZEROED => Ok(self.pool.alloc_with(request.zeroed())?),
-            _ => Err(invalid(format!("{flags} is no combination of MOORAGE_ALLOC flags"))),
-        }
-    }
-}
-
 /// Makes a budget of `limit` bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_budget_create(
@@ -186,7 +162,7 @@ pub unsafe extern "C" fn moorage_pool_create(
     create(pool, || {
         let builder = Pool::builder(Arc::clone(&required(source, "source")?.0));
         Ok(moorage_pool {
-            by_address: Mutex::default(),
+            by_address: ByAddress::default(),
             // SAFETY: `options` is null or valid.
             pool: unsafe { configure(builder, options) }?.build()?,
         })
@@ -198,68 +174,6 @@ pub unsafe extern "C" fn moorage_pool_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_destroy(pool: Option<Box<moorage_pool>>) {
     destroy(pool);
-}
-
-/// Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
-/// on which that stream still has work.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_alloc(
-    pool: Option<&moorage_pool>,
-    size: usize,
-    alignment: usize,
-    stream: Option<&moorage_stream>,
-    flags: u32,
-    buffer: Option<&mut MaybeUninit<*mut moorage_buffer>>,
-) -> moorage_status {
-    create(buffer, || {
-        required(pool, "pool")?.alloc(size, alignment, stream, flags).map(moorage_buffer)
-    })
-}
-
-/// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
-/// that stream's order. A size of 0 gives null.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_malloc(
-    pool: Option<&moorage_pool>,
-    size: usize,
-    alignment: usize,
-    stream: Option<&moorage_stream>,
-    flags: u32,
-    address: Option<&mut MaybeUninit<*mut c_void>>,
-) -> moorage_status {
-    give(address, || {
-        let pool = required(pool, "pool")?;
-        let buffer = pool.alloc(size, alignment, stream, flags)?;
-        if buffer.is_empty() {
-            return Ok(std::ptr::null_mut());
-        }
-        let address = buffer.address();
-        lock(&pool.by_address).insert(address, buffer);
-        Ok(address.as_ptr())
-    })
-}
-
-/// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-/// so far. With a null `stream`, your own work on it must have finished. After a failure the
-/// memory is still yours.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_release(
-    pool: Option<&moorage_pool>,
-    address: *mut c_void,
-    stream: Option<&moorage_stream>,
-) -> moorage_status {
-    guard(|| {
-        let (by_address, address) = (&required(pool, "pool")?.by_address, Address::of(address));
-        if address.0 == 0 {
-            return Ok(());
-        }
-        let mut buffer = lock(by_address).remove(&address).ok_or(Error::UnknownAddress(address))?;
-        let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(&stream.0).map(drop));
-        if fenced.is_err() {
-            lock(by_address).insert(address, buffer);
-        }
-        Ok(fenced?)
-    })
 }
 
 /// Makes sure that a run of `size` bytes is free.
@@ -295,45 +209,4 @@ pub extern "C" fn moorage_collect(released: Option<&mut MaybeUninit<usize>>) -> 
         offer(released, moorage::collect());
         Ok(())
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use moorage::Kind;
-    use moorage::backend::sim::Sim;
-
-    use super::*;
-
-    /// Whether a capture's second `malloc` gets the bytes of its first.
-    fn reuses_in_a_capture(kind: Kind) -> moorage::Result<bool> {
-        let sim = Sim::new();
-        let pool = Pool::builder(sim.source(kind)?).build()?;
-        let pool = moorage_pool { pool, by_address: Default::default() };
-        let stream = moorage_stream(sim.foreign_stream()?);
-        let malloc = || {
-            let mut address = MaybeUninit::new(std::ptr::null_mut());
-            let status =
-                moorage_pool_malloc(Some(&pool), 64, 0, Some(&stream), 0, Some(&mut address));
-            assert_eq!(status, moorage_status::MOORAGE_OK);
-            // SAFETY: it began initialised.
-            unsafe { address.assume_init() }
-        };
-        let release = |address| {
-            let status = moorage_pool_release(Some(&pool), address, Some(&stream));
-            assert_eq!(status, moorage_status::MOORAGE_OK);
-        };
-        sim.begin_capture(&stream.0)?;
-        let first = malloc();
-        release(first);
-        let second = malloc();
-        let _graph = sim.end_capture(&stream.0)?;
-        release(second);
-        Ok(first == second)
-    }
-
-    #[test]
-    fn a_capture_reuses_only_memory_that_the_cpu_cannot_write() -> moorage::Result<()> {
-        assert!(reuses_in_a_capture(Kind::Device)? && !reuses_in_a_capture(Kind::Pinned)?);
-        Ok(())
-    }
 }

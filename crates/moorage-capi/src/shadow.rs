@@ -8,9 +8,9 @@ use moorage::typed::ShadowPool;
 
 use crate::arguments::{create, give, offer, required};
 use crate::buffer::{abandoned_fence, leaves_work_unfenced};
-use crate::device::moorage_stream;
 use crate::pool::moorage_pool;
 use crate::status::{destroy, guard, moorage_status};
+use crate::stream_handle::StreamRef;
 
 /// Objects in device memory, each with a twin of the same layout on the host.
 #[derive(Debug)]
@@ -42,12 +42,12 @@ pub extern "C" fn moorage_shadow_alloc(
     pool: Option<&mut moorage_shadow_pool>,
     size: usize,
     alignment: usize,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
     object: Option<&mut MaybeUninit<*mut c_void>>,
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(object, || {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, &required(stream, "stream")?.0);
+        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
         let address = pool.alloc_bytes(size, alignment.max(1), stream)?.address();
         if twin.is_some() {
             offer(twin, pool.twin_mut(address)?.as_mut_ptr().cast());
@@ -61,10 +61,10 @@ pub extern "C" fn moorage_shadow_alloc(
 pub extern "C" fn moorage_shadow_release(
     pool: Option<&mut moorage_shadow_pool>,
     object: *mut c_void,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, &required(stream, "stream")?.0);
+        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
         if object.is_null() {
             Ok(())
         } else {
@@ -98,10 +98,10 @@ pub extern "C" fn moorage_shadow_edit(
 pub extern "C" fn moorage_shadow_upload(
     pool: Option<&mut moorage_shadow_pool>,
     object: *const c_void,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, &required(stream, "stream")?.0);
+        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
         Ok(match object.is_null() {
             true => pool.upload_changed(stream).map(drop),
             false => pool.upload(pool.find(Address::of(object))?, stream),
@@ -114,10 +114,10 @@ pub extern "C" fn moorage_shadow_upload(
 pub extern "C" fn moorage_shadow_download(
     pool: Option<&mut moorage_shadow_pool>,
     object: *const c_void,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, &required(stream, "stream")?.0);
+        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
         Ok(match object.is_null() {
             true => pool.download_all(stream),
             false => pool.download(pool.find(Address::of(object))?, stream),
@@ -129,20 +129,20 @@ pub extern "C" fn moorage_shadow_download(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_begin_use(
     pool: Option<&mut moorage_shadow_pool>,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
-    guard(|| Ok(required(pool, "pool")?.0.use_on(&required(stream, "stream")?.0).map(drop)?))
+    guard(|| Ok(required(pool, "pool")?.0.use_on(stream.required()?).map(drop)?))
 }
 
 /// As moorage_buffer_end_use, for every object.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_end_use(
     pool: Option<&mut moorage_shadow_pool>,
-    stream: Option<&moorage_stream>,
+    stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
         let pool = &mut required(pool, "pool")?.0;
-        let fenced = pool.use_on(&required(stream, "stream")?.0).map(drop);
+        let fenced = pool.use_on(stream.required()?).map(drop);
         if leaves_work_unfenced(&fenced) {
             pool.hold_until(&abandoned_fence());
         }

@@ -116,7 +116,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> moorage_status {
 }
 
 /// Runs the body of a function that ends a handle.
-pub(crate) fn destroy<T>(handle: Option<Box<T>>) {
+pub(crate) fn destroy<T>(handle: T) {
     guard(|| {
         drop(handle);
         Ok(())

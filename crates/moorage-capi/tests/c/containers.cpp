@@ -10,15 +10,6 @@
 // A user's function with the name of one in the header.
 void check(moorage_status status) { OK(status); }
 
-template <class Exception, class Work> static bool throws(Work work) {
-    try {
-        work();
-    } catch (const Exception &) {
-        return true;
-    }
-    return false;
-}
-
 static moorage_stats stats_of(const moorage_pool *pool) {
     moorage_stats stats{};
     stats.struct_size = sizeof stats;

@@ -1,5 +1,8 @@
 /* Checks that end the program with the line and Moorage's last error. */
 
+#ifndef EXPECT_H
+#define EXPECT_H
+
 #include <moorage.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,3 +19,16 @@
 
 #define OK(call) EXPECT((call) == MOORAGE_OK)
 #define FAILS(call, status, words) EXPECT((call) == (status) && strstr(moorage_last_error(), words))
+
+#ifdef __cplusplus
+template <class Exception, class Work> bool throws(Work work, const char *words = "") {
+    try {
+        work();
+    } catch (const Exception &exception) {
+        return strstr(exception.what(), words) != nullptr;
+    }
+    return false;
+}
+#endif
+
+#endif

@@ -1,4 +1,5 @@
-/* Two ranks on a symmetric heap, once in the built-in group and once over an all-gather of ours. */
+/* Two ranks on a symmetric heap, once in the built-in group and once over an all-gather of ours.
+ * Runs on: sim */
 
 #define _POSIX_C_SOURCE 200809L
 #include "expect.h"

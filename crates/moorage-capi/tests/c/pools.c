@@ -1,4 +1,5 @@
-/* The range allocator, pools, buffers, block pools and shadow objects. */
+/* The range allocator, pools, buffers, block pools and shadow objects.
+ * Runs on: sim */
 
 #include "expect.h"
 

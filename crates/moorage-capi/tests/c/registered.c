@@ -1,4 +1,5 @@
-/* A domain of callbacks, with pools, loans, descriptors and regions on it. */
+/* A domain of callbacks, with pools, loans, descriptors and regions on it.
+ * Runs on: sim */
 
 #include "expect.h"
 

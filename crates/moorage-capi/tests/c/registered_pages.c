@@ -1,4 +1,5 @@
-/* A pool of pages on a domain of callbacks, which finds its registrations by address. */
+/* A pool of pages on a domain of callbacks, which finds its registrations by address.
+ * Runs on: sim */
 
 #include "expect.h"
 

@@ -26,6 +26,9 @@ use crate::stream::{Activity, Fence, FenceSet, Stream, Touch};
 ///
 /// Drop it at any time, on any thread: that never blocks and never calls a driver, and the bytes
 /// are not reused before that work has finished.
+///
+/// It is laid out as one pointer that is never null, so a binding can use that as its handle.
+#[repr(transparent)]
 pub struct Buffer {
     pub(super) lease: Leased,
 }

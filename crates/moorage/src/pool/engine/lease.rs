@@ -186,6 +186,7 @@ impl Cacheable for Box<Lease> {
 }
 
 /// A lease that has an owner. Dropping it frees the block.
+#[repr(transparent)]
 pub(in crate::pool) struct Leased(ManuallyDrop<Box<Lease>>);
 
 impl Leased {

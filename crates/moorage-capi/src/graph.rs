@@ -1,0 +1,1 @@
+//! Graph captures and launches.

@@ -1,0 +1,1 @@
+//! Frozen buffers, parts and batches.

@@ -1,0 +1,1 @@
+//! Memory that other processes map.
