@@ -313,6 +313,14 @@ typedef struct moorage_pool_options {
   const char *trace;
 } moorage_pool_options;
 
+// A run of free offsets.
+typedef struct moorage_hole {
+  // Where it starts.
+  uint64_t offset;
+  // Its size.
+  uint64_t size;
+} moorage_hole;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -714,20 +722,24 @@ enum moorage_status moorage_collect(size_t *released);
 // Makes an allocator of the offsets below `limit`.
 enum moorage_status moorage_range_create(uint64_t limit, struct moorage_range **range);
 
+// Makes an allocator of the offsets from `start` that are below `limit`.
+enum moorage_status moorage_range_create_over(uint64_t start,
+                                              uint64_t limit,
+                                              struct moorage_range **range);
+
 // Ends an allocator, with all its blocks.
 void moorage_range_destroy(struct moorage_range *range);
 
-// Raises or lowers the limit. It cannot cut off a block.
-enum moorage_status moorage_range_set_limit(struct moorage_range *range, uint64_t limit);
-
-// Allocates `size` offsets at a multiple of the power of two `alignment`.
+// Allocates `size` offsets at a multiple of `alignment`, which is a power of two or 0. With size 0
+// the block takes no room, and lies at the last such multiple that is not above the limit.
 enum moorage_status moorage_range_alloc(struct moorage_range *range,
                                         uint64_t size,
                                         uint64_t alignment,
                                         uint64_t *offset);
 
 // Resizes in place if it can. Otherwise the block moves, and the old one stays allocated for the
-// caller to copy and free. `moved` may be null.
+// caller to copy and free. It always moves from or to size 0. `alignment` may be 0, and `moved` null.
+// For Open MPI's order of arguments, use moorage_range_realloc_index.
 enum moorage_status moorage_range_realloc(struct moorage_range *range,
                                           uint64_t offset,
                                           uint64_t size,
@@ -735,10 +747,31 @@ enum moorage_status moorage_range_realloc(struct moorage_range *range,
                                           uint64_t *new_offset,
                                           bool *moved);
 
+// Shrinks or grows a block in place, to at least 1 and at most its moorage_range_room.
+enum moorage_status moorage_range_resize(struct moorage_range *range,
+                                         uint64_t offset,
+                                         uint64_t size);
+
+// The largest size to which the block at `offset` can grow in place.
+enum moorage_status moorage_range_room(struct moorage_range *range,
+                                       uint64_t offset,
+                                       uint64_t *room);
+
+// Cuts a block in two. It keeps its first `size` offsets, and the rest is a block of its own.
+enum moorage_status moorage_range_split(struct moorage_range *range,
+                                        uint64_t offset,
+                                        uint64_t size);
+
+// Has the block at `lower` take in the one at `higher`, which lies just above it.
+enum moorage_status moorage_range_join(struct moorage_range *range,
+                                       uint64_t lower,
+                                       uint64_t higher);
+
 // Frees the block that starts at `offset`.
 enum moorage_status moorage_range_release(struct moorage_range *range, uint64_t offset);
 
-// Frees `size` offsets from `offset`, which may be a part of a block.
+// Frees `size` offsets from `offset`, which may be a part of a block, or parts of several that
+// touch. Size 0 frees an empty block if one lies there, and otherwise nothing.
 enum moorage_status moorage_range_release_part(struct moorage_range *range,
                                                uint64_t offset,
                                                uint64_t size);
@@ -747,6 +780,56 @@ enum moorage_status moorage_range_release_part(struct moorage_range *range,
 enum moorage_status moorage_range_size(struct moorage_range *range,
                                        uint64_t offset,
                                        uint64_t *size);
+
+// As sshmem_ucx_shadow_alloc: moorage_range_alloc with no alignment, and an unsigned result.
+enum moorage_status moorage_range_alloc_index(struct moorage_range *range,
+                                              unsigned int count,
+                                              unsigned int *index);
+
+// As sshmem_ucx_shadow_realloc: the new size comes before the block. `*inplace` is 1 if the block
+// stayed. If it is 0, copy the old block and then free it.
+enum moorage_status moorage_range_realloc_index(struct moorage_range *range,
+                                                unsigned int count,
+                                                unsigned int old_index,
+                                                unsigned int *index,
+                                                int *inplace);
+
+// Raises or lowers the limit. It cannot cut off a block, or run into an added span.
+enum moorage_status moorage_range_set_limit(struct moorage_range *range, uint64_t limit);
+
+// Where the main range ends. Null gives 0.
+uint64_t moorage_range_limit(const struct moorage_range *range);
+
+// The sum of the sizes of all blocks. Linear in the blocks and holes. Null gives 0.
+uint64_t moorage_range_allocated(const struct moorage_range *range);
+
+// Lists the first `capacity` holes, in an order that depends on the calls so far alone. `*count` is
+// how many there are in all. With capacity 0, `holes` may be null.
+enum moorage_status moorage_range_holes(const struct moorage_range *range,
+                                        struct moorage_hole *holes,
+                                        size_t capacity,
+                                        size_t *count);
+
+// Allocates exactly `size` offsets from `offset`, which lie in one hole. Linear in the holes.
+enum moorage_status moorage_range_alloc_at(struct moorage_range *range,
+                                           uint64_t offset,
+                                           uint64_t size);
+
+// Adds offsets apart from the main range. No block reaches from one span into another, even where
+// they touch.
+enum moorage_status moorage_range_add_span(struct moorage_range *range,
+                                           uint64_t offset,
+                                           uint64_t size);
+
+// Removes the added span in which `offset` lies. It must have no blocks. Linear in the holes.
+enum moorage_status moorage_range_remove_span(struct moorage_range *range, uint64_t offset);
+
+// Removes the hole in which `offset` lies from its added span. What is on either side becomes a
+// span of its own. Linear in the holes.
+enum moorage_status moorage_range_cut_out(struct moorage_range *range, uint64_t offset);
+
+// Turns the main range into an added span, and starts an empty main range at `start`.
+enum moorage_status moorage_range_move_main(struct moorage_range *range, uint64_t start);
 
 // Allocates `size` bytes from `source`, and registers them. `alignment` may be 0.
 enum moorage_status moorage_region_create(const struct moorage_source *source,
