@@ -1,0 +1,42 @@
+# Installs the compilers and libraries that C++ on GPUs is written with. Source it after lib.sh.
+
+# wheel_folder NAME REQUIREMENT...: prints the folder that has those wheels' files, made on first use.
+wheel_folder() {
+  local folder=$CI_CACHE/wheels/$1
+  if [ ! -e "$folder/.complete" ]; then
+    apt_install python3-pip >&2 && rm -rf "$folder" &&
+      python3 -m pip install --quiet --no-deps --only-binary :all: --root-user-action ignore \
+        --target "$folder" "${@:2}" >&2 &&
+      touch "$folder/.complete" || return
+  fi
+  echo "$folder"
+}
+
+# use_nvcc: puts nvcc on the path, and sets $cuda to its toolkit, which has the Thrust of CCCL 3.0.
+use_nvcc() {
+  apt_install g++
+  cuda=$(wheel_folder cuda-13.0.88 nvidia-cuda-cccl==13.0.85 \
+    nvidia-cuda-{nvcc,runtime,crt}==13.0.88 nvidia-nvvm==13.0.88)/nvidia/cu13
+  PATH=$cuda/bin:$PATH
+  # nvcc looks in lib64, which the wheels do not have.
+  export LIBRARY_PATH=$cuda/lib${LIBRARY_PATH:+:$LIBRARY_PATH}
+}
+
+# use_hip: sets $hip to the command that compiles HIP for an MI200.
+use_hip() {
+  apt_install hipcc clang-15 rocm-device-libs
+  hip=(clang++-15 -x hip --offload-arch=gfx90a --rocm-path=/usr
+    "--hip-device-lib-path=$(dirname "$(dpkg -L rocm-device-libs | grep '/ockl\.bc$')")")
+}
+
+# use_rmm: sets $rmm_headers and $rmm_libraries to a compiler's arguments. RMM brings CCCL 3.5, and
+# needs the toolkit of use_nvcc.
+use_rmm() {
+  local folder
+  folder=$(wheel_folder rmm-26.10.0 librmm-cu13==26.10.0 rapids-logger==0.3.0)
+  rmm_headers=(-isystem "$folder/librmm/include/rapids" -isystem "$folder/librmm/include"
+    -isystem "$folder/rapids_logger/include" -isystem "$cuda/include")
+  # The old tag's path also serves the libraries that librmm needs.
+  rmm_libraries=("-L$folder/librmm/lib64" -lrmm
+    "-Wl,--disable-new-dtags,-rpath,$folder/librmm/lib64:$folder/rapids_logger/lib64")
+}
