@@ -146,3 +146,15 @@ impl Context {
         self.0
     }
 }
+
+/// `pointer` is null, or has `count` elements that nothing writes while the result lives.
+pub(crate) unsafe fn array<'a, T>(pointer: *const T, count: usize, name: &str) -> Outcome<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if pointer.is_null() || std::alloc::Layout::array::<T>(count).is_err() {
+        return Err(invalid(format!("{name} at {pointer:p} is no array of {count}")));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
+}

@@ -1,13 +1,19 @@
 //! Descriptors and their wire form.
 
+pub mod list;
+
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use moorage::Descriptor;
 
-use crate::arguments::{bytes, bytes_mut, create, give, required, text, write_versioned};
-use crate::device::KINDS;
-use crate::status::{destroy, guard, invalid, moorage_status};
+use crate::arguments::{
+    array, bytes, bytes_mut, create, give, offer, required, text, write_versioned,
+};
+use crate::domain::handles::map_of;
+use crate::domain::moorage_domains;
+use crate::region::memory::moorage_memory_type;
+use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
 /// What a peer needs to reach a range of memory.
 #[derive(Debug)]
@@ -29,7 +35,7 @@ pub struct moorage_descriptor_info {
     pub domains: usize,
     /// Its MOORAGE_ACCESS rights.
     pub access: u32,
-    /// Its MOORAGE_KIND.
+    /// Its MOORAGE_KIND. Pinned memory is not MOORAGE_KIND_HOST; see moorage_memory_is_host.
     pub kind: u32,
     /// Its device's number on its owner's machine.
     pub device: u32,
@@ -37,10 +43,20 @@ pub struct moorage_descriptor_info {
     pub cpu_accessible: bool,
     /// Whether it is a GPU's own memory.
     pub gpu: bool,
-    /// Whether it is CUDA's device or managed memory.
+    /// Whether it is CUDA's device or managed memory. moorage_memory_is_cuda leaves out the latter.
     pub cuda: bool,
-    /// Whether it is ROCm's device or managed memory.
+    /// Whether it is ROCm's device or managed memory. moorage_memory_is_rocm leaves out the latter.
     pub rocm: bool,
+}
+
+/// `pointers` has `count` elements, each of which is null or a handle that outlives the result.
+pub(crate) unsafe fn descriptors_at<'a>(
+    pointers: *const *const moorage_descriptor,
+    count: usize,
+) -> Outcome<Vec<&'a Descriptor>> {
+    // SAFETY: the caller's promise.
+    let handles = unsafe { array(pointers, count, "descriptors")?.iter().map(|it| it.as_ref()) };
+    handles.map(|handle| Ok(&required(handle, "one of the descriptors")?.0)).collect()
 }
 
 /// Checks and reads the wire form.
@@ -64,16 +80,21 @@ pub unsafe extern "C" fn moorage_descriptor_write(
     capacity: usize,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> moorage_status {
-    give(size, || {
-        let wire = required(descriptor, "descriptor")?.0.to_bytes();
-        if !data.is_null() {
-            // SAFETY: `data` has `capacity` bytes.
-            let room = unsafe { bytes_mut(data, capacity) }?.get_mut(..wire.len());
-            room.ok_or_else(|| invalid(format!("it needs {} bytes, not {capacity}", wire.len())))?
-                .copy_from_slice(&wire);
-        }
-        Ok(wire.len())
+    // SAFETY: `data` is null or has `capacity` bytes.
+    give(size, || unsafe {
+        write_wire(&required(descriptor, "descriptor")?.0.to_bytes(), data, capacity)
     })
+}
+
+/// Copies `wire` to `data`, which is null or has `capacity` bytes, and returns its length.
+unsafe fn write_wire(wire: &[u8], data: *mut c_void, capacity: usize) -> Outcome<usize> {
+    if !data.is_null() {
+        // SAFETY: the caller's promise.
+        let room = unsafe { bytes_mut(data, capacity) }?.get_mut(..wire.len());
+        room.ok_or_else(|| invalid(format!("it needs {} bytes, not {capacity}", wire.len())))?
+            .copy_from_slice(wire);
+    }
+    Ok(wire.len())
 }
 
 /// Fills `info`, whose struct_size you set.
@@ -92,7 +113,7 @@ pub unsafe extern "C" fn moorage_descriptor_describe(
             generation: descriptor.generation(),
             domains: descriptor.domains().len(),
             access: descriptor.access().bits().into(),
-            kind: KINDS.iter().take_while(|&&kind| kind != memory.kind).count() as u32,
+            kind: moorage_memory_type::from(memory).kind,
             device: memory.device,
             cpu_accessible: memory.is_cpu_accessible(),
             gpu: memory.is_gpu(),
@@ -104,7 +125,17 @@ pub unsafe extern "C" fn moorage_descriptor_describe(
     })
 }
 
-/// The name of the domain of key `index`, with no terminator. It lasts as long as the descriptor.
+/// What the memory is, in the process that has it.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_descriptor_memory_type(
+    descriptor: Option<&moorage_descriptor>,
+    memory: Option<&mut MaybeUninit<moorage_memory_type>>,
+) -> moorage_status {
+    give(memory, || Ok(required(descriptor, "descriptor")?.0.memory_type().into()))
+}
+
+/// The name of the domain of key `index`, as a C string that lasts as long as the descriptor. `size`
+/// gets its length, and may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_descriptor_domain(
     descriptor: Option<&moorage_descriptor>,
@@ -113,11 +144,23 @@ pub extern "C" fn moorage_descriptor_domain(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> moorage_status {
     give(name, || {
-        let name = required(descriptor, "descriptor")?.0.domains().nth(index);
-        let name = name.ok_or_else(|| invalid(format!("the descriptor has no key {index}")))?;
-        required(size, "size")?.write(name.len());
-        Ok(name.as_ptr().cast())
+        let descriptor = &required(descriptor, "descriptor")?.0;
+        let names = descriptor.c_domains().zip(descriptor.domains()).nth(index);
+        let (terminated, name) =
+            names.ok_or_else(|| invalid(format!("the descriptor has no key {index}")))?;
+        offer(size, name.len());
+        Ok(terminated.as_ptr())
     })
+}
+
+/// A bit, 1 << i, for the i-th domain of `domains` if the descriptor has a key under that domain's
+/// name. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_descriptor_domain_map(
+    descriptor: Option<&moorage_descriptor>,
+    domains: Option<&moorage_domains>,
+) -> u64 {
+    descriptor.map_or(0, |it| map_of(domains, |_, name| it.0.key(name).is_some()))
 }
 
 /// The key for the domain of that name. It lasts as long as the descriptor.
@@ -149,6 +192,22 @@ pub extern "C" fn moorage_descriptor_part(
 ) -> moorage_status {
     create(part, || {
         Ok(moorage_descriptor(required(descriptor, "descriptor")?.0.part(offset, size)?))
+    })
+}
+
+/// A descriptor with only the key named `from`, which is now named `to`. A connection finds its key
+/// by moorage_rma_domain_name, so this undoes the peer's moorage_domains_rename.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_descriptor_rename(
+    descriptor: Option<&moorage_descriptor>,
+    from: *const c_char,
+    to: *const c_char,
+    renamed: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
+) -> moorage_status {
+    create(renamed, || {
+        // SAFETY: each is null or a C string.
+        let (from, to) = unsafe { (required(text(from)?, "from")?, required(text(to)?, "to")?) };
+        Ok(moorage_descriptor(required(descriptor, "descriptor")?.0.rename(from, to)?))
     })
 }
 

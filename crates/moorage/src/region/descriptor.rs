@@ -1,7 +1,9 @@
 //! What a peer needs to reach a range of memory.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 
+use super::name::Name;
 use super::restricted::Restricted;
 use super::{Access, Rma, Window, wire};
 use crate::error::{Error, Result, check_bounds};
@@ -25,7 +27,7 @@ pub struct Descriptor {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Key {
-    pub(super) domain: Arc<str>,
+    pub(super) domain: Name,
     pub(super) bytes: Box<[u8]>,
 }
 
@@ -52,7 +54,7 @@ impl Descriptor {
             return Err(Self::unexposed(access));
         }
         if let Some(key) = keys.iter().find(|key| key.bytes.len() > wire::MAX_KEY) {
-            let reason = format!("{}'s has {} bytes", key.domain, key.bytes.len());
+            let reason = format!("{}'s has {} bytes", &*key.domain, key.bytes.len());
             return Err(Error::invalid("key", format!("{reason}; the most is {}", wire::MAX_KEY)));
         }
         Ok(Self { generation, keys: keys.into(), ..Self::keyless(span, access) })
@@ -119,6 +121,11 @@ impl Descriptor {
         self.keys.iter().map(|key| &*key.domain)
     }
 
+    /// As [`domains`](Self::domains), as C strings. A name that has a zero byte ends there.
+    pub fn c_domains(&self) -> impl ExactSizeIterator<Item = &CStr> {
+        self.keys.iter().map(|key| key.domain.as_c_str())
+    }
+
     /// One domain's key, still packed.
     pub fn key(&self, domain: &str) -> Option<&[u8]> {
         self.keys.iter().find(|key| *key.domain == *domain).map(|key| &*key.bytes)
@@ -128,6 +135,22 @@ impl Descriptor {
     pub fn part(&self, offset: usize, len: usize) -> Result<Self> {
         check_bounds(offset, len, self.len)?;
         Ok(Self { address: RemoteAddress(self.address.0 + offset as u64), len, ..self.clone() })
+    }
+
+    /// The same range with only the key named `from`, which is now named `to`. An [`Rma`] finds its key
+    /// by its transport's name, so this undoes the peer's [`rename`](super::Domains::rename).
+    ///
+    /// # Errors
+    ///
+    /// If it has bytes and no such key, or `to` is not 1 to 255 bytes long.
+    pub fn rename(&self, from: &str, to: &str) -> Result<Self> {
+        let domain = Name::from(to);
+        domain.check().map_err(|reason| Error::invalid("name", reason))?;
+        if self.is_empty() && self.keys.is_empty() {
+            return Ok(self.clone());
+        }
+        let key = Key { domain, bytes: self.key_for(from)?.into() };
+        Ok(Self { keys: [key].into(), ..self.clone() })
     }
 
     /// Its wire form, which every later release reads.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::name::Name;
 use super::{Access, Domain};
 use crate::error::{Error, Refusal, Result};
 use crate::memory::MemoryType;
@@ -20,7 +21,7 @@ pub struct DomainId(pub usize);
 #[derive(Clone, Debug)]
 pub(super) struct Wanted {
     pub(super) domain: Arc<dyn Domain>,
-    pub(super) name: Arc<str>,
+    pub(super) name: Name,
     pub(super) access: Access,
     pub(super) required: bool,
 }
@@ -67,6 +68,11 @@ impl Domains {
     /// The place of `domain`, for look-ups in constant time.
     pub fn id_of(&self, domain: &Arc<dyn Domain>) -> Option<DomainId> {
         self.0.iter().position(|wanted| Arc::ptr_eq(&wanted.domain, domain)).map(DomainId)
+    }
+
+    /// Its domains in order, each with the name under which descriptors carry its keys.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Arc<dyn Domain>, &str)> {
+        self.0.iter().map(|wanted| (&wanted.domain, &*wanted.name))
     }
 
     /// Whether it has no domain.
@@ -124,9 +130,7 @@ impl Domains {
             let name = &wanted.name;
             let exposed_as_this =
                 |other: &Wanted| other.access != Access::LOCAL && other.name == *name;
-            if !(1..=255).contains(&name.len()) {
-                return refuse(format!("the name {name:?} is not 1 to 255 bytes long"));
-            }
+            name.check().or_else(refuse)?;
             if exposed_as_this(wanted) && self.0[..place].iter().any(exposed_as_this) {
                 return refuse(format!("two exposed domains are named {name:?}; rename one"));
             }

@@ -104,7 +104,8 @@ impl Handles {
         domains.check(span.memory)?;
         let was_stuck = std::mem::replace(&mut self.stuck, true);
         let (mut steps, mut refusals, mut present) = (Vec::new(), Vec::new(), 0);
-        for (place, wanted) in domains.0.iter().enumerate() {
+        // No domain is asked to register an empty span.
+        for (place, wanted) in domains.0.iter().enumerate().filter(|_| span.len > 0) {
             // SAFETY: the caller's promise.
             match unsafe { self.step(span, adopted, wanted) } {
                 Ok(step) => {

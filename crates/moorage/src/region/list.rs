@@ -139,6 +139,12 @@ impl ListDescriptor {
         }))
     }
 
+    /// As [`Descriptor::rename`], for each of its groups.
+    pub fn rename(&self, from: &str, to: &str) -> Result<Self> {
+        let groups = self.groups.iter().map(|it| it.rename(from, to)).collect::<Result<_>>()?;
+        Ok(Self { access: self.access, groups, entries: self.entries.clone() })
+    }
+
     /// Its wire form, which every later release reads. Blocks of one size take a few bytes each.
     pub fn to_bytes(&self) -> Vec<u8> {
         list_wire::encode(self)

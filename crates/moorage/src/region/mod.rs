@@ -8,6 +8,7 @@ mod handles;
 mod list;
 mod list_wire;
 mod loopback;
+mod name;
 mod registered;
 mod restricted;
 mod rma;

@@ -10,7 +10,7 @@ use super::handles::Handles;
 use super::{Access, Descriptor, DomainId, Domains, Registration};
 use crate::deferred::Deferred;
 use crate::error::{Error, Refusal, Rejected, Result};
-use crate::memory::{Chunk, Span};
+use crate::memory::{Address, Chunk, MemoryType, Span};
 use crate::process::Origin;
 use crate::stream::{Fence, FenceSet, State, Ticket};
 use crate::sync::{lock, unshared};
@@ -77,6 +77,13 @@ impl Region {
     pub unsafe fn borrow(span: Span, domains: &Domains) -> Result<Self> {
         span.check_is_range()?;
         let mut region = Self::unregistered(span, None);
+        region.set_domains(domains).map(|()| region)
+    }
+
+    /// A region of no bytes, for a message that has none. It calls no domain and has no handle, and its
+    /// loans have no key.
+    pub fn empty(address: Address, memory: MemoryType, domains: &Domains) -> Result<Self> {
+        let mut region = Self::unregistered(Span { address, len: 0, memory }, None);
         region.set_domains(domains).map(|()| region)
     }
 
@@ -171,12 +178,18 @@ impl Region {
         self.held.origin.check()?;
         let descriptor = self.describe(self.span, access)?;
         let (ticket, fence) = Ticket::new();
-        lock(&self.held.loans).insert(fence);
+        // An empty region has nothing to keep, and would only wait to be collected.
+        if self.span.len > 0 {
+            lock(&self.held.loans).insert(fence);
+        }
         Ok((descriptor, ticket))
     }
 
     /// Describes a part of the region, with the keys that give `access`.
     pub(crate) fn describe(&self, part: Span, access: Access) -> Result<Descriptor> {
+        if self.span.len == 0 {
+            return Ok(Descriptor::keyless(part, access).with_generation(self.generation));
+        }
         let exposing = self.held.handles.exposing(access);
         let keys = exposing.filter_map(|(id, wanted)| {
             Some(Key { domain: wanted.name.clone(), bytes: self.registration(id)?.key().into() })

@@ -93,7 +93,9 @@ impl ListDescriptor {
         unsafe { rma.transfer(direction, self, local, ticket) }.map(Transfer)
     }
 
-    fn check_transfer(&self, direction: Direction, local: &[Span], domain: &str) -> Result<()> {
+    /// Checks the rights, the lengths and the keys for the domain of that name, as
+    /// [`transfer`](Self::transfer) does before it starts anything.
+    pub fn check_transfer(&self, direction: Direction, local: &[Span], domain: &str) -> Result<()> {
         let right = match direction {
             Direction::Get => Access::REMOTE_READ,
             Direction::Put => Access::REMOTE_WRITE,

@@ -9,6 +9,7 @@ mod keys;
 mod lending;
 mod loan;
 mod parts;
+mod range_loan;
 
 use std::fmt;
 use std::sync::Arc;

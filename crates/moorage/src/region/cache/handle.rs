@@ -285,6 +285,11 @@ impl RegistrationCache {
         Ok(())
     }
 
+    /// The domains that it registers with.
+    pub fn domains(&self) -> &Domains {
+        &self.options.domains
+    }
+
     /// Its figures.
     pub fn stats(&self) -> CacheStats {
         let failed_deregistrations = self.deregistrations.failures();
