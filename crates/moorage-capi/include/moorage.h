@@ -76,6 +76,49 @@ typedef struct moorage_stream moorage_stream;
 // One allocation from the driver for each buffer, for sanitizers.
 #define MOORAGE_GROWTH_PASS_THROUGH 3
 
+// Have the kernel report when host memory is unmapped, moved or discarded, so that nobody need
+// invalidate it. This starts one thread for the rest of the process, costs each look-up a system
+// call, and needs userfaultfd of Linux 5.11.
+#define MOORAGE_CACHE_WATCH 1
+
+// Where held entries fill a limit, register for the one transfer instead of failing.
+#define MOORAGE_CACHE_SOFT_LIMITS 2
+
+// Keep nothing, so that each look-up registers for its one transfer.
+#define MOORAGE_CACHE_KEEP_NOTHING 4
+
+// The operating system's memory.
+#define MOORAGE_VENDOR_SYSTEM 0
+
+// The simulated device's.
+#define MOORAGE_VENDOR_SIM 1
+
+// CUDA's.
+#define MOORAGE_VENDOR_CUDA 2
+
+// HIP's, which is ROCm's.
+#define MOORAGE_VENDOR_HIP 3
+
+// An OpenCL driver's.
+#define MOORAGE_VENDOR_OPENCL 4
+
+// Another backend's.
+#define MOORAGE_VENDOR_OTHER 5
+
+// Start a thread that serves peers while the program computes. It ends with the worker.
+#define MOORAGE_UCX_PROGRESS_THREAD 1
+
+// Let your own event loop drive the worker, through moorage_wakeups_create.
+#define MOORAGE_UCX_WAKEUPS 2
+
+// Have UCX watch each peer, as links need. Workers that connect to each other must agree on it. From
+// UCX 1.16 on it rules out atomics.
+#define MOORAGE_UCX_DETECT_DEAD_PEERS 4
+
+// That, and keep UCX from aborting the process when a TCP peer dies while it is being answered. This
+// is a hook that stays for the life of the process. Install it before other threads use UCX.
+#define MOORAGE_UCX_SURVIVE_TCP_RESETS 8
+
 // How a call ended. Later releases may add codes.
 typedef enum moorage_status {
   // It worked.
@@ -110,6 +153,13 @@ typedef struct moorage_block_pool moorage_block_pool;
 // A cap on the memory that several pools reserve together.
 typedef struct moorage_budget moorage_budget;
 
+// Keeps the registrations of memory that someone else allocated, for the next transfer. A hit takes
+// no lock. After fork the child may only destroy it.
+typedef struct moorage_cache moorage_cache;
+
+// A registration from a cache. It stays for as long as this handle, even if it is invalidated.
+typedef struct moorage_cached moorage_cached;
+
 // What a peer needs to reach a range of memory.
 typedef struct moorage_descriptor moorage_descriptor;
 
@@ -119,8 +169,13 @@ typedef struct moorage_device moorage_device;
 // Something with which memory is registered.
 typedef struct moorage_domain moorage_domain;
 
-// Up to 64 domains, each with its rights.
+// Up to 64 domains, each with its rights. Adding a domain again keeps its place and its name, and
+// the last call says whether it may refuse and what rights it gives.
 typedef struct moorage_domains moorage_domains;
+
+// A run of a pool's memory that has one key in each domain: a segment, or some of its pages. It is a
+// copy, which keeps nothing registered.
+typedef struct moorage_extent moorage_extent;
 
 // The ranks of one job.
 typedef struct moorage_group moorage_group;
@@ -130,8 +185,24 @@ typedef struct moorage_group moorage_group;
 // malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
 typedef struct moorage_heap moorage_heap;
 
+// Tells which of a pool's keys came and went. It does not keep the pool alive.
+typedef struct moorage_key_watch moorage_key_watch;
+
+// A UCX worker that serves one peer, and can be cut off from it with proof.
+typedef struct moorage_link moorage_link;
+
+// Ranges of some process's memory, its entries, with each key that reaches them named once. The
+// entries under one registration are a group. A list has at most 2^20 entries.
+typedef struct moorage_list_descriptor moorage_list_descriptor;
+
 // A buffer that comes back when its ticket is completed.
 typedef struct moorage_loan moorage_loan;
+
+// A NIXL agent. The library is MOORAGE_NIXL_LIBRARY, or else libnixl_capi.so.
+typedef struct moorage_nixl moorage_nixl;
+
+// Keeps a peer's keys with the agent. None of them can be replaced meanwhile.
+typedef struct moorage_nixl_keys moorage_nixl_keys;
 
 // Hands out buffers of any size, and reuses each only when that is safe.
 typedef struct moorage_pool moorage_pool;
@@ -142,6 +213,9 @@ typedef struct moorage_range moorage_range;
 // Memory that is registered with a set of domains.
 typedef struct moorage_region moorage_region;
 
+// A one-sided connection to one peer, which may be this process.
+typedef struct moorage_rma moorage_rma;
+
 // Objects in device memory, each with a twin of the same layout on the host.
 typedef struct moorage_shadow_pool moorage_shadow_pool;
 
@@ -151,8 +225,24 @@ typedef struct moorage_source moorage_source;
 // A transport's promise to say when it has finished with some memory.
 typedef struct moorage_ticket moorage_ticket;
 
+// A get or a put of many ranges that has been started.
+typedef struct moorage_transfer moorage_transfer;
+
+// A domain on a context of its own, with what its backend has besides. It is for tools and tests.
+typedef struct moorage_transport moorage_transport;
+
+// A UCX context with one worker. One lock serialises all calls on it.
+typedef struct moorage_ucx moorage_ucx;
+
 // The time that an all-gather has, and the work that it must keep going.
 typedef struct moorage_wait moorage_wait;
+
+// A file descriptor by which an event loop drives a UCX worker and its links.
+typedef struct moorage_wakeups moorage_wakeups;
+
+// A range of a peer's memory, with its key unpacked. Offsets count from its start. It refuses what is
+// out of its bounds or beyond its rights.
+typedef struct moorage_window moorage_window;
 
 // A block pool's options.
 typedef struct moorage_block_pool_options {
@@ -214,7 +304,7 @@ typedef struct moorage_descriptor_info {
   size_t domains;
   // Its MOORAGE_ACCESS rights.
   uint32_t access;
-  // Its MOORAGE_KIND.
+  // Its MOORAGE_KIND. Pinned memory is not MOORAGE_KIND_HOST; see moorage_memory_is_host.
   uint32_t kind;
   // Its device's number on its owner's machine.
   uint32_t device;
@@ -222,14 +312,35 @@ typedef struct moorage_descriptor_info {
   bool cpu_accessible;
   // Whether it is a GPU's own memory.
   bool gpu;
-  // Whether it is CUDA's device or managed memory.
+  // Whether it is CUDA's device or managed memory. moorage_memory_is_cuda leaves out the latter.
   bool cuda;
-  // Whether it is ROCm's device or managed memory.
+  // Whether it is ROCm's device or managed memory. moorage_memory_is_rocm leaves out the latter.
   bool rocm;
 } moorage_descriptor_info;
 
+// A kind of memory on one device. Zeros are ordinary host memory.
+typedef struct moorage_memory_type {
+  // A MOORAGE_KIND.
+  uint32_t kind;
+  // A MOORAGE_VENDOR: the driver that owns it.
+  uint32_t vendor;
+  // The device's number within that driver.
+  uint32_t device;
+} moorage_memory_type;
+
+// One range of a list.
+typedef struct moorage_list_entry {
+  // In its owner's address space.
+  uint64_t address;
+  // In bytes.
+  size_t size;
+  // The index of the group that has its keys.
+  size_t group;
+} moorage_list_entry;
+
 // Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-// help, or any other code. One pool's registrations never overlap.
+// help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
+// Those of a cache may.
 typedef struct moorage_domain_callbacks {
   // sizeof(moorage_domain_callbacks).
   size_t struct_size;
@@ -254,7 +365,20 @@ typedef struct moorage_domain_callbacks {
   int (*deregister_memory)(void *context, void *handle);
   // Called once no other callback will be, which can be after the handle is destroyed. May be null.
   void (*release)(void *context);
+  // Not 0 if registrations may overlap, and each is used only through its own handle or key. A
+  // pool of pages then packs as if it had no domain.
+  uint64_t allows_overlap;
 } moorage_domain_callbacks;
+
+// Why a preferred domain did not register some memory.
+typedef struct moorage_refusal {
+  // What a required domain's refusal would have returned.
+  enum moorage_status status;
+  // The domain's name in its set.
+  char domain[256];
+  // The cause, cut short if it is longer.
+  char cause[512];
+} moorage_refusal;
 
 // Your own all-gather, such as MPI_Allgather.
 typedef struct moorage_group_callbacks {
@@ -320,6 +444,125 @@ typedef struct moorage_hole {
   // Its size.
   uint64_t size;
 } moorage_hole;
+
+// A run of bytes of one memory type. It owns nothing.
+typedef struct moorage_span {
+  // The first byte. It may be null if there is none.
+  void *address;
+  // In bytes.
+  size_t size;
+  // What the bytes are. It must be true: the CPU copies what is said to be the host's.
+  struct moorage_memory_type memory;
+} moorage_span;
+
+// Where moorage_address_lend looks for an address. Fill it once, and keep the handles that it names.
+typedef struct moorage_lenders {
+  // sizeof(moorage_lenders).
+  size_t struct_size;
+  // Pools, whose memory from moorage_pool_malloc is lent under the keys that it has.
+  const struct moorage_pool *const *pools;
+  // How many.
+  size_t pool_count;
+  // The cache for all other memory. If it is null, such memory is an error.
+  const struct moorage_cache *cache;
+  // The domains whose handles are wanted.
+  const struct moorage_domain *const *domains;
+  // How many.
+  size_t domain_count;
+} moorage_lenders;
+
+// A cache's options.
+typedef struct moorage_cache_options {
+  // sizeof(moorage_cache_options).
+  size_t struct_size;
+  // The most registrations at once, held ones included. The default is 4096, and the most 2^22.
+  size_t max_entries;
+  // The most bytes registered at once. The default is 16 GiB. A larger range is registered for its
+  // one transfer.
+  size_t max_bytes;
+  // MOORAGE_CACHE flags, combined with |.
+  uint64_t flags;
+  // A device whose driver is asked about its memory at each look-up. Its allocations are then
+  // registered whole and need no invalidation, and a look-up need not state the memory's type.
+  const struct moorage_device *device;
+} moorage_cache_options;
+
+// A cache's figures.
+typedef struct moorage_cache_figures {
+  // sizeof(moorage_cache_figures).
+  size_t struct_size;
+  // The registrations that count against its limits.
+  size_t entries;
+  // Their bytes.
+  size_t bytes;
+  // The look-ups that had to register.
+  uint64_t misses;
+  // The registrations that went to make room.
+  uint64_t evictions;
+  // The misses that it could not keep within its limits.
+  uint64_t uncached;
+  // The misses that it did not keep because the kernel would not watch their memory.
+  uint64_t unwatched;
+  // The registrations that could not be ended, whose keys may still work.
+  uint64_t failed_deregistrations;
+} moorage_cache_figures;
+
+// Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or
+// any other code. A timeout is negative for ever. Moorage checks bounds, rights and alignment first.
+typedef struct moorage_rma_callbacks {
+  // sizeof(moorage_rma_callbacks).
+  size_t struct_size;
+  // The name of the domain whose keys it takes. It is copied.
+  const char *domain_name;
+  // The first argument of each callback.
+  void *context;
+  // Unpacks a key for `size` bytes at the peer's `address`, and sets `unpacked`.
+  int (*open)(void *context,
+              const void *key,
+              size_t key_size,
+              uint64_t address,
+              size_t size,
+              void **unpacked);
+  // Ends an unpacked key. May be null.
+  void (*close)(void *context, void *unpacked);
+  // Starts writing `local`, which has bytes, to the peer's `address`.
+  int (*put)(void *context, void *unpacked, const struct moorage_span *local, uint64_t address);
+  // Starts reading from the peer's `address` into `local`, which has bytes.
+  int (*get)(void *context, void *unpacked, const struct moorage_span *local, uint64_t address);
+  // Waits until all that was started with that key is complete on both sides. It must make progress
+  // even with a timeout of 0. It may be null if `put` and `get` are complete when they return.
+  int (*flush)(void *context, void *unpacked, int64_t timeout_ms);
+  // Adds to a word, and sets `before` to what it held. May be null.
+  int (*fetch_add)(void *context,
+                   void *unpacked,
+                   uint64_t address,
+                   uint64_t value,
+                   int64_t timeout_ms,
+                   uint64_t *before);
+  // Replaces a word if it holds `expected`, and sets `before` to what it held. May be null.
+  int (*compare_swap)(void *context,
+                      void *unpacked,
+                      uint64_t address,
+                      uint64_t expected,
+                      uint64_t value,
+                      int64_t timeout_ms,
+                      uint64_t *before);
+  // Works without blocking. May be null.
+  int (*progress)(void *context);
+  // Called once no other callback will be, which can be after the handle is destroyed. May be null.
+  void (*release)(void *context);
+} moorage_rma_callbacks;
+
+// A worker's options, beside UCX's own UCX_* environment variables.
+typedef struct moorage_ucx_options {
+  // sizeof(moorage_ucx_options).
+  size_t struct_size;
+  // MOORAGE_UCX flags, combined with |.
+  uint64_t flags;
+  // The longest that the progress thread sleeps, in microseconds. The default is 100 ms. If it is
+  // negative the thread never sleeps, and takes a core.
+  int64_t progress_pause_us;
+} moorage_ucx_options;
 
 #ifdef __cplusplus
 extern "C" {
@@ -442,11 +685,21 @@ enum moorage_status moorage_descriptor_write(const struct moorage_descriptor *de
 enum moorage_status moorage_descriptor_describe(const struct moorage_descriptor *descriptor,
                                                 struct moorage_descriptor_info *info);
 
-// The name of the domain of key `index`, with no terminator. It lasts as long as the descriptor.
+// What the memory is, in the process that has it.
+enum moorage_status moorage_descriptor_memory_type(const struct moorage_descriptor *descriptor,
+                                                   struct moorage_memory_type *memory);
+
+// The name of the domain of key `index`, as a C string that lasts as long as the descriptor. `size`
+// gets its length, and may be null.
 enum moorage_status moorage_descriptor_domain(const struct moorage_descriptor *descriptor,
                                               size_t index,
                                               const char **name,
                                               size_t *size);
+
+// A bit, 1 << i, for the i-th domain of `domains` if the descriptor has a key under that domain's
+// name. Null gives 0.
+uint64_t moorage_descriptor_domain_map(const struct moorage_descriptor *descriptor,
+                                       const struct moorage_domains *domains);
 
 // The key for the domain of that name. It lasts as long as the descriptor.
 enum moorage_status moorage_descriptor_key(const struct moorage_descriptor *descriptor,
@@ -460,8 +713,77 @@ enum moorage_status moorage_descriptor_part(const struct moorage_descriptor *des
                                             size_t size,
                                             struct moorage_descriptor **part);
 
+// A descriptor with only the key named `from`, which is now named `to`. A connection finds its key
+// by moorage_rma_domain_name, so this undoes the peer's moorage_domains_rename.
+enum moorage_status moorage_descriptor_rename(const struct moorage_descriptor *descriptor,
+                                              const char *from,
+                                              const char *to,
+                                              struct moorage_descriptor **renamed);
+
 // Ends a descriptor.
 void moorage_descriptor_destroy(struct moorage_descriptor *descriptor);
+
+// A list of `count` descriptors from one process, each of which gives the MOORAGE_ACCESS rights.
+enum moorage_status moorage_list_descriptor_create(const struct moorage_descriptor *const *descriptors,
+                                                   size_t count,
+                                                   uint32_t access,
+                                                   struct moorage_list_descriptor **list);
+
+// Checks and reads the wire form.
+enum moorage_status moorage_list_descriptor_parse(const void *data,
+                                                  size_t size,
+                                                  struct moorage_list_descriptor **list);
+
+// As moorage_descriptor_write.
+enum moorage_status moorage_list_descriptor_write(const struct moorage_list_descriptor *list,
+                                                  void *data,
+                                                  size_t capacity,
+                                                  size_t *size);
+
+// Its MOORAGE_ACCESS rights. Null gives none.
+uint32_t moorage_list_descriptor_access(const struct moorage_list_descriptor *list);
+
+// How many entries it has. Null gives 0.
+size_t moorage_list_descriptor_entries(const struct moorage_list_descriptor *list);
+
+// How many groups it has. Null gives 0.
+size_t moorage_list_descriptor_groups(const struct moorage_list_descriptor *list);
+
+// One of its ranges, in the order in which they were lent.
+enum moorage_status moorage_list_descriptor_entry(const struct moorage_list_descriptor *list,
+                                                  size_t index,
+                                                  struct moorage_list_entry *entry);
+
+// The descriptor of one entry.
+enum moorage_status moorage_list_descriptor_describe_entry(const struct moorage_list_descriptor *list,
+                                                           size_t index,
+                                                           struct moorage_descriptor **descriptor);
+
+// The descriptor around all the entries of one group. The bytes between them are not on loan.
+enum moorage_status moorage_list_descriptor_describe_group(const struct moorage_list_descriptor *list,
+                                                           size_t index,
+                                                           struct moorage_descriptor **descriptor);
+
+// The list of the entries at `count` indices, in that order, with only the keys that they need.
+enum moorage_status moorage_list_descriptor_select(const struct moorage_list_descriptor *list,
+                                                   const size_t *indices,
+                                                   size_t count,
+                                                   struct moorage_list_descriptor **selected);
+
+// The list of the `size` bytes at `offset` in each entry, such as one layer of every block.
+enum moorage_status moorage_list_descriptor_part_of_each(const struct moorage_list_descriptor *list,
+                                                         size_t offset,
+                                                         size_t size,
+                                                         struct moorage_list_descriptor **parts);
+
+// As moorage_descriptor_rename.
+enum moorage_status moorage_list_descriptor_rename(const struct moorage_list_descriptor *list,
+                                                   const char *from,
+                                                   const char *to,
+                                                   struct moorage_list_descriptor **renamed);
+
+// Ends a list.
+void moorage_list_descriptor_destroy(struct moorage_list_descriptor *list);
 
 // Opens "host", "sim", "cuda:N", "hip:N" or "opencl:N". Null takes the one that MOORAGE_DEVICE
 // names, or else the best.
@@ -501,7 +823,8 @@ void *moorage_stream_raw(const moorage_stream *stream);
 enum moorage_status moorage_stream_synchronize(const moorage_stream *stream);
 
 // Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own. No call gives
-// that context, so to make transfers with the keys, use one of the four functions below instead.
+// that context, so to make transfers with the keys, use one of the functions below instead, or
+// moorage_ucx_open, moorage_nixl_open or moorage_transport_open.
 enum moorage_status moorage_domain_open(const char *name,
                                         const struct moorage_device *device,
                                         struct moorage_domain **domain);
@@ -519,13 +842,44 @@ enum moorage_status moorage_domain_verbs(void *pd,
                                          const struct moorage_device *device,
                                          struct moorage_domain **domain);
 
+// Ends a domain's handle.
+void moorage_domain_destroy(struct moorage_domain *domain);
+
 // Makes a domain of your callbacks. Nothing may reach memory after it is deregistered. After a
 // failure `release` is not called.
 enum moorage_status moorage_domain_create(const struct moorage_domain_callbacks *callbacks,
                                           struct moorage_domain **domain);
 
-// Ends a domain's handle.
-void moorage_domain_destroy(struct moorage_domain *domain);
+// As moorage_buffer_handle, but gives null where that fails, as for a domain that refused or is not
+// in the set. An io_uring's first index is null too; moorage_buffer_domain_map tells them apart.
+void *moorage_buffer_handle_or_null(const moorage_buffer *buffer,
+                                    const struct moorage_domain *domain);
+
+// A bit, 1 << i, for the i-th domain of `domains` if the buffer is registered with it. That may be
+// any set, such as one of all your domains. Null gives 0.
+uint64_t moorage_buffer_domain_map(const moorage_buffer *buffer,
+                                   const struct moorage_domains *domains);
+
+// Counts the preferred domains that would not register the buffer, and describes the first
+// `capacity` of them. With a capacity of 0, `refusals` may be null.
+enum moorage_status moorage_buffer_refusals(const moorage_buffer *buffer,
+                                            struct moorage_refusal *refusals,
+                                            size_t capacity,
+                                            size_t *count);
+
+// As moorage_buffer_handle_or_null.
+void *moorage_region_handle_or_null(const struct moorage_region *region,
+                                    const struct moorage_domain *domain);
+
+// As moorage_buffer_domain_map.
+uint64_t moorage_region_domain_map(const struct moorage_region *region,
+                                   const struct moorage_domains *domains);
+
+// As moorage_buffer_refusals.
+enum moorage_status moorage_region_refusals(const struct moorage_region *region,
+                                            struct moorage_refusal *refusals,
+                                            size_t capacity,
+                                            size_t *count);
 
 // Makes an empty set.
 enum moorage_status moorage_domains_create(struct moorage_domains **domains);
@@ -539,6 +893,18 @@ enum moorage_status moorage_domains_require(struct moorage_domains *domains,
 // Adds a domain for local access, which may refuse.
 enum moorage_status moorage_domains_prefer(struct moorage_domains *domains,
                                            const struct moorage_domain *domain);
+
+// As moorage_domains_require, for a domain that may refuse. A descriptor has the keys of those that
+// agreed, and lending for remote rights fails if none did.
+enum moorage_status moorage_domains_prefer_with(struct moorage_domains *domains,
+                                                const struct moorage_domain *domain,
+                                                uint32_t access);
+
+// Has descriptors carry the keys of a domain of the set under `name`, of 1 to 255 bytes, to tell two
+// cards of a kind apart.
+enum moorage_status moorage_domains_rename(struct moorage_domains *domains,
+                                           const struct moorage_domain *domain,
+                                           const char *name);
 
 // Ends a set. Those who were given it have their own copy.
 void moorage_domains_destroy(struct moorage_domains *domains);
@@ -831,7 +1197,8 @@ enum moorage_status moorage_range_cut_out(struct moorage_range *range, uint64_t 
 // Turns the main range into an added span, and starts an empty main range at `start`.
 enum moorage_status moorage_range_move_main(struct moorage_range *range, uint64_t start);
 
-// Allocates `size` bytes from `source`, and registers them. `alignment` may be 0.
+// Allocates `size` bytes from `source`, and registers them. `alignment` may be 0. A size of 0
+// gives a region with no handle.
 enum moorage_status moorage_region_create(const struct moorage_source *source,
                                           size_t size,
                                           size_t alignment,
@@ -839,18 +1206,33 @@ enum moorage_status moorage_region_create(const struct moorage_source *source,
                                           struct moorage_region **region);
 
 // Registers your own memory, of the type that `like` supplies. Keep it mapped until the region is
-// destroyed and its tickets are completed.
+// destroyed and its tickets are completed. With a size of 0, `address` may be null and no domain is
+// called: the region has no handle, and its loans have no key.
 enum moorage_status moorage_region_borrow(const struct moorage_source *like,
                                           void *address,
                                           size_t size,
                                           const struct moorage_domains *domains,
                                           struct moorage_region **region);
 
+// As moorage_region_borrow, for memory whose type you know or have from moorage_device_inspect.
+enum moorage_status moorage_region_borrow_span(const struct moorage_span *span,
+                                               const struct moorage_domains *domains,
+                                               struct moorage_region **region);
+
+// As moorage_region_destroy, and says whether all was given back. The handle ends whatever the
+// result. After MOORAGE_BUSY a loan is still out. After another error a key may work for good, so
+// never free borrowed memory.
+enum moorage_status moorage_region_release(struct moorage_region *region);
+
 // Deregisters, and then releases. While a loan is out, both are put off until moorage_collect.
 void moorage_region_destroy(struct moorage_region *region);
 
 // Where it starts. Null gives null.
 void *moorage_region_address(const struct moorage_region *region);
+
+// Its address, size and memory type.
+enum moorage_status moorage_region_span(const struct moorage_region *region,
+                                        struct moorage_span *span);
 
 // Moves to another set of domains. A refusal leaves it as it was. An error during a loan.
 enum moorage_status moorage_region_set_domains(struct moorage_region *region,
@@ -866,6 +1248,182 @@ enum moorage_status moorage_region_lend(const struct moorage_region *region,
                                         uint32_t access,
                                         struct moorage_descriptor **descriptor,
                                         struct moorage_ticket **ticket);
+
+// Lends `size` bytes anywhere inside one allocation from moorage_pool_malloc, under the keys that it has.
+//
+// It waits for the work that the allocation began with, such as its zeroing, and not for yours: finish
+// that first. Loans may overlap. You may release the memory meanwhile, and it is not reused before each
+// ticket is completed. A size of 0 needs no memory.
+enum moorage_status moorage_pool_lend(const struct moorage_pool *pool,
+                                      const void *address,
+                                      size_t size,
+                                      uint32_t access,
+                                      struct moorage_descriptor **descriptor,
+                                      struct moorage_ticket **ticket);
+
+// As moorage_buffer_handle, for the allocation from moorage_pool_malloc that holds `address`. It is valid
+// until that is released and its loans have ended.
+enum moorage_status moorage_pool_handle(const struct moorage_pool *pool,
+                                        const void *address,
+                                        const struct moorage_domain *domain,
+                                        void **handle);
+
+// Lends `size` bytes at a pointer of unknown origin: as moorage_pool_lend if one of the pools has it, and
+// otherwise as moorage_cache_get with no memory type, whose rules then hold. A pool's buffers and blocks
+// are not found by address, so lend those by their handles.
+//
+// `handles` gets one for each of the lenders' domains, as from moorage_buffer_handle_or_null, and may be
+// null if there are none. They are valid until the ticket is completed.
+enum moorage_status moorage_address_lend(const struct moorage_lenders *lenders,
+                                         const void *address,
+                                         size_t size,
+                                         uint32_t access,
+                                         void **handles,
+                                         struct moorage_descriptor **descriptor,
+                                         struct moorage_ticket **ticket);
+
+// Makes a cache that registers with `domains`. `options` may be null.
+enum moorage_status moorage_cache_create(const struct moorage_domains *domains,
+                                         const struct moorage_cache_options *options,
+                                         struct moorage_cache **cache);
+
+// Ends a cache's handle. Its registrations end with the last moorage_cached, or if they are on loan,
+// with moorage_collect. This reports no failure, so call moorage_cache_clear first.
+void moorage_cache_destroy(struct moorage_cache *cache);
+
+// Finds or makes a registration that contains `size` bytes at `address`. A size of 0 registers
+// nothing. If `memory` is null, the bytes are the host's unless the cache's device knows them.
+//
+// Keep them mapped while the result lives, and until the tickets of its loans are completed. Call
+// moorage_cache_invalidate before you unmap or free them, unless the cache watches host memory or has
+// their device. For a pool's memory use moorage_pool_lend.
+enum moorage_status moorage_cache_get(const struct moorage_cache *cache,
+                                      const void *address,
+                                      size_t size,
+                                      const struct moorage_memory_type *memory,
+                                      struct moorage_cached **cached);
+
+// Makes later look-ups miss every registration that overlaps the range, and deregisters those that
+// nobody holds. An error means that one could not be ended, now or earlier. Its key may work for
+// good, so never free that memory.
+enum moorage_status moorage_cache_invalidate(const struct moorage_cache *cache,
+                                             const void *address,
+                                             size_t size);
+
+// As moorage_cache_invalidate, for everything.
+enum moorage_status moorage_cache_clear(const struct moorage_cache *cache);
+
+// Fills `stats`, whose struct_size you set.
+enum moorage_status moorage_cache_stats(const struct moorage_cache *cache,
+                                        struct moorage_cache_figures *stats);
+
+// The bytes that were asked for, with their memory type.
+enum moorage_status moorage_cached_span(const struct moorage_cached *cached,
+                                        struct moorage_span *span);
+
+// The whole registration that contains them, for its span, its handles and its refusals. It lasts as
+// long as `cached`; do not destroy it. Null gives null.
+const struct moorage_region *moorage_cached_region(const struct moorage_cached *cached);
+
+// As moorage_buffer_handle. It is valid while `cached` lives or one of its loans is out.
+enum moorage_status moorage_cached_handle(const struct moorage_cached *cached,
+                                          const struct moorage_domain *domain,
+                                          void **handle);
+
+// As moorage_region_lend, for the bytes that were asked for.
+enum moorage_status moorage_cached_lend(const struct moorage_cached *cached,
+                                        uint32_t access,
+                                        struct moorage_descriptor **descriptor,
+                                        struct moorage_ticket **ticket);
+
+// Lets go of a registration. One that was invalidated or never kept is then deregistered, which may
+// block.
+void moorage_cached_destroy(struct moorage_cached *cached);
+
+// What a peer would need for MOORAGE_ACCESS rights, without lending or waiting. The keys last as
+// moorage_buffer_handle's do. Keep the buffer until the peer has finished.
+enum moorage_status moorage_buffer_describe(const moorage_buffer *buffer,
+                                            uint32_t access,
+                                            struct moorage_descriptor **descriptor);
+
+// Whether a descriptor that this pool made still has keys that work. A sleep ends all keys, and a trim
+// may end those that are not on loan.
+enum moorage_status moorage_pool_is_current(const struct moorage_pool *pool,
+                                            const struct moorage_descriptor *descriptor,
+                                            bool *is_current);
+
+// Makes a watch, whose first changes are all the keys that the pool then has.
+enum moorage_status moorage_pool_watch_keys(const struct moorage_pool *pool,
+                                            struct moorage_key_watch **watch);
+
+// The next extent that came or went, or null if nothing else has changed. If it was `removed`, peers
+// should drop what they unpacked under its generation. An extent's removal comes before the one that
+// replaces it. It calls no driver.
+enum moorage_status moorage_key_watch_next(struct moorage_key_watch *watch,
+                                           struct moorage_extent **extent,
+                                           bool *removed);
+
+// Ends a watch.
+void moorage_key_watch_destroy(struct moorage_key_watch *watch);
+
+// The generation of every descriptor with its keys. Null gives 0.
+uint64_t moorage_extent_generation(const struct moorage_extent *extent);
+
+// The bytes that its keys open.
+enum moorage_status moorage_extent_span(const struct moorage_extent *extent,
+                                        struct moorage_span *span);
+
+// A descriptor of all of it, from which a peer can unpack the keys ahead of a loan.
+enum moorage_status moorage_extent_describe(const struct moorage_extent *extent,
+                                            uint32_t access,
+                                            struct moorage_descriptor **descriptor);
+
+// Ends an extent's handle.
+void moorage_extent_destroy(struct moorage_extent *extent);
+
+// Whether it lives in host memory, pageable or pinned. Like the next six, it is false for a type
+// that is not valid.
+bool moorage_memory_is_host(struct moorage_memory_type memory);
+
+// Whether the CPU may load from it and store to it.
+bool moorage_memory_is_cpu_accessible(struct moorage_memory_type memory);
+
+// Whether it is a device's own memory. Managed memory is not.
+bool moorage_memory_is_gpu(struct moorage_memory_type memory);
+
+// Whether it is CUDA device memory.
+bool moorage_memory_is_cuda(struct moorage_memory_type memory);
+
+// Whether it is CUDA managed memory.
+bool moorage_memory_is_cuda_managed(struct moorage_memory_type memory);
+
+// Whether it is ROCm device memory.
+bool moorage_memory_is_rocm(struct moorage_memory_type memory);
+
+// Whether it is ROCm managed memory.
+bool moorage_memory_is_rocm_managed(struct moorage_memory_type memory);
+
+// Its ucs_memory_type_t, or -1 if UCX has none for it. Pinned memory is UCS_MEMORY_TYPE_HOST.
+int32_t moorage_memory_to_ucx(struct moorage_memory_type memory);
+
+// The type of the memory that it supplies.
+enum moorage_status moorage_source_memory_type(const struct moorage_source *source,
+                                               struct moorage_memory_type *memory);
+
+// Where it lives.
+enum moorage_status moorage_buffer_memory_type(const moorage_buffer *buffer,
+                                               struct moorage_memory_type *memory);
+
+// Its address, size and memory type.
+enum moorage_status moorage_buffer_span(const moorage_buffer *buffer, struct moorage_span *span);
+
+// Asks the device's driver for the whole allocation that holds `address`. If the driver does not
+// know the address, `allocation` gets zeros: it is the host's, or another driver's. `id` may be null,
+// and gets a number that differs when the address is handed out again.
+enum moorage_status moorage_device_inspect(const struct moorage_device *device,
+                                           const void *address,
+                                           struct moorage_span *allocation,
+                                           uint64_t *id);
 
 // Takes objects from `device` and twins from `host`, which should be pinned.
 enum moorage_status moorage_shadow_pool_create(const struct moorage_pool *device,
@@ -955,6 +1513,278 @@ enum moorage_status moorage_torch_trim(int device, size_t *released);
 
 // As moorage_pool_stats, for a GPU's pool.
 enum moorage_status moorage_torch_stats(int device, struct moorage_stats *stats);
+
+// The name of the domain whose keys it takes. It lasts as long as the handle. Null gives "".
+const char *moorage_rma_domain_name(const struct moorage_rma *rma);
+
+// Lets the transport work without blocking. Some serve peers only inside this call.
+enum moorage_status moorage_rma_progress(const struct moorage_rma *rma);
+
+// Waits until the connection is set up, for ever if `timeout_ms` is negative. The peer may have to
+// make progress. Without this call, the first operation does that.
+enum moorage_status moorage_rma_establish(const struct moorage_rma *rma, int64_t timeout_ms);
+
+// Ends a connection's handle. Its windows and transfers go on.
+void moorage_rma_destroy(struct moorage_rma *rma);
+
+// Starts to read each entry of `list` into the span at its place in `local`, which is as long. The
+// peer of `rma` must have made the list, and its loan must last until the transfer ends.
+//
+// Leave the spans alone until the transfer has succeeded, or `*ticket` is completed. `ticket` may be
+// null. The transport takes `*ticket`, such as that of a loan of the spans, and sets it to null. It
+// completes it once it has finished with them, even if this call or the transfer fails. If the
+// arguments are refused, `*ticket` is still yours.
+enum moorage_status moorage_rma_get(const struct moorage_rma *rma,
+                                    const struct moorage_list_descriptor *list,
+                                    const struct moorage_span *local,
+                                    size_t count,
+                                    struct moorage_ticket **ticket,
+                                    struct moorage_transfer **transfer);
+
+// As moorage_rma_get, but writes each span to its entry. The spans may be read meanwhile.
+enum moorage_status moorage_rma_put(const struct moorage_rma *rma,
+                                    const struct moorage_list_descriptor *list,
+                                    const struct moorage_span *local,
+                                    size_t count,
+                                    struct moorage_ticket **ticket,
+                                    struct moorage_transfer **transfer);
+
+// Whether it is complete on both sides. It lets the transport work, and does not block.
+enum moorage_status moorage_transfer_poll(const struct moorage_transfer *transfer,
+                                          bool *is_complete);
+
+// Waits until it is complete on both sides: not at all with 0, and for ever if negative. After
+// MOORAGE_TIMEOUT it is still in flight.
+enum moorage_status moorage_transfer_wait(const struct moorage_transfer *transfer,
+                                          int64_t timeout_ms);
+
+// As moorage_transfer_poll, for an event loop. If it succeeds and the transfer is not complete, `wake`
+// is called exactly once, when it is worth polling again. That may be before this returns, or after
+// the transfer is destroyed, so keep `context` until then. `wake` must not block or call Moorage.
+enum moorage_status moorage_transfer_poll_or_wake(struct moorage_transfer *transfer,
+                                                  void (*wake)(void *context),
+                                                  void *context,
+                                                  bool *is_complete);
+
+// Ends a transfer's handle. It does not block, and the transfer goes on.
+void moorage_transfer_destroy(struct moorage_transfer *transfer);
+
+// Makes a connection of your callbacks. It must not touch a local span after a flush that began later
+// has succeeded. After a failure `release` is not called.
+enum moorage_status moorage_rma_create(const struct moorage_rma_callbacks *callbacks,
+                                       struct moorage_rma **rma);
+
+// Makes an agent that locks itself, with the UCX backend and NIXL's progress thread.
+enum moorage_status moorage_nixl_open(const char *name, struct moorage_nixl **nixl);
+
+// Works on your nixl_capi_agent_t, once. It must lock itself, and have the UCX backend with one worker.
+// What you register yourself must not overlap what its domain does. Keep it until all that came from
+// this handle has ended.
+enum moorage_status moorage_nixl_wrap(void *agent,
+                                      struct moorage_nixl **nixl);
+
+// Ends an agent's handle. It waits for no peer.
+void moorage_nixl_destroy(struct moorage_nixl *nixl);
+
+// The nixl_capi_agent_t, for calls of your own. It lasts as long as the handle.
+enum moorage_status moorage_nixl_raw(const struct moorage_nixl *nixl, void **agent);
+
+// Its domain, "nixl", which refuses registrations that overlap and the right to atomics. Each call
+// gives a new handle to the same one.
+enum moorage_status moorage_nixl_domain(const struct moorage_nixl *nixl,
+                                        struct moorage_domain **domain);
+
+// The agent's name and how to reach it, for a peer to connect to. It lasts as long as the handle.
+enum moorage_status moorage_nixl_address(const struct moorage_nixl *nixl,
+                                         const void **address,
+                                         size_t *size);
+
+// Connects to an agent, which may be this one, by what its moorage_nixl_address gave.
+enum moorage_status moorage_nixl_connect(const struct moorage_nixl *nixl,
+                                         const void *address,
+                                         size_t size,
+                                         struct moorage_rma **rma);
+
+// Advances our transfers, and completes the tickets of those that have ended, without waiting.
+enum moorage_status moorage_nixl_progress(const struct moorage_nixl *nixl);
+
+// Gives the agent the keys of `count` descriptors that the peer of a NIXL connection made, for requests
+// of your own. A key that replaces an older one waits for that peer's transfers, for ever if
+// `timeout_ms` is negative.
+enum moorage_status moorage_nixl_keys_load(const struct moorage_rma *rma,
+                                           const struct moorage_descriptor *const *descriptors,
+                                           size_t count,
+                                           int64_t timeout_ms,
+                                           struct moorage_nixl_keys **keys);
+
+// The peer's name in your requests, which is not the one that it gave itself. It lasts as long as the
+// handle. Null gives "".
+const char *moorage_nixl_keys_peer_name(const struct moorage_nixl_keys *keys);
+
+// Lets the keys be replaced. Call it as soon as your requests on them have been released.
+void moorage_nixl_keys_destroy(struct moorage_nixl_keys *keys);
+
+// Opens "sim", "shm", "uring", "ucx", "verbs", "cuda" or "hip", for the memory of `device`.
+enum moorage_status moorage_transport_open(const char *name,
+                                           const struct moorage_device *device,
+                                           struct moorage_transport **transport);
+
+// Its domain. Each call gives a new handle to the same one.
+enum moorage_status moorage_transport_domain(const struct moorage_transport *transport,
+                                             struct moorage_domain **domain);
+
+// The memory that "shm" or "ucx" allocates itself. "shm" registers no other.
+enum moorage_status moorage_transport_source(const struct moorage_transport *transport,
+                                             struct moorage_source **source);
+
+// A connection from this process to itself, through "sim", "shm" or "ucx". That of "shm" also reaches
+// the other processes of this user.
+enum moorage_status moorage_transport_loopback(const struct moorage_transport *transport,
+                                               struct moorage_rma **rma);
+
+// Ends a transport's handle.
+void moorage_transport_destroy(struct moorage_transport *transport);
+
+// Loads UCX, and gives its version, such as "1.22.0", for the life of the process. Loading makes UCX
+// patch mmap, so call this or moorage_ucx_open before you start threads.
+enum moorage_status moorage_ucx_version(const char **version);
+
+// Makes a context and a worker. It blocks while UCX opens its transports. `options` may be null.
+enum moorage_status moorage_ucx_open(const struct moorage_ucx_options *options,
+                                     struct moorage_ucx **ucx);
+
+// Makes a worker on your ucp_context_h, so that registrations serve your own workers too. The context
+// is as for moorage_domain_ucx, and needs UCP_FEATURE_AMO64 for atomics. Keep it until all that came
+// from this handle has ended.
+enum moorage_status moorage_ucx_wrap(void *context,
+                                     struct moorage_ucx **ucx);
+
+// Ends a worker's handle. It waits for no peer.
+void moorage_ucx_destroy(struct moorage_ucx *ucx);
+
+// Its domain, "ucx". Each call gives a new handle to the same one.
+enum moorage_status moorage_ucx_domain(const struct moorage_ucx *ucx,
+                                       struct moorage_domain **domain);
+
+// Zeroed host memory that UCX allocates, and that comes registered with its domain for MOORAGE_ACCESS
+// rights. Peers on this machine reach it without our help. Every UCX key gives all rights to a whole
+// allocation, so peers must touch only what is on loan to them.
+enum moorage_status moorage_ucx_source(const struct moorage_ucx *ucx,
+                                       uint32_t access,
+                                       struct moorage_source **source);
+
+// The worker's address in UCX's own format, for a peer to connect to. It lasts as long as the handle.
+enum moorage_status moorage_ucx_address(const struct moorage_ucx *ucx,
+                                        const void **address,
+                                        size_t *size);
+
+// Connects to a worker, which may be this one. `address` must be a worker's, byte for byte: UCX does
+// not check it. Connections to one address share an endpoint, so a flush covers all their windows.
+enum moorage_status moorage_ucx_connect(const struct moorage_ucx *ucx,
+                                        const void *address,
+                                        size_t size,
+                                        struct moorage_rma **rma);
+
+// Serves peers and advances our own transfers, on links too, without waiting for either.
+enum moorage_status moorage_ucx_progress(const struct moorage_ucx *ucx);
+
+// Makes a worker for one peer, on the same registrations. It needs MOORAGE_UCX_DETECT_DEAD_PEERS. Both
+// sides make one, swap addresses and connect.
+enum moorage_status moorage_link_create(const struct moorage_ucx *ucx,
+                                        struct moorage_link **link);
+
+// What the peer's link connects to. Give it to one peer only. It lasts as long as the handle.
+enum moorage_status moorage_link_address(const struct moorage_link *link,
+                                         const void **address,
+                                         size_t *size);
+
+// Connects, once, to the link of the one process that is given this link's address. Call it even if
+// you only lend, since it tells the link whose end to watch.
+enum moorage_status moorage_link_connect(const struct moorage_link *link,
+                                         const void *address,
+                                         size_t size,
+                                         struct moorage_rma **rma);
+
+// Cuts the peer off. After MOORAGE_OK, neither it nor anything that it has sent touches our memory
+// through this link, so its tickets may be recalled.
+//
+// A peer on this machine may have mapped our memory, so this waits for its process to end, unless
+// UCX_TLS names only network transports. A negative `timeout_ms` waits for ever. After MOORAGE_TIMEOUT,
+// or MOORAGE_UNSUPPORTED where that end cannot be seen, the link works as before.
+enum moorage_status moorage_link_disconnect(const struct moorage_link *link,
+                                            int64_t timeout_ms);
+
+// Ends a link's handle, which proves nothing about the peer.
+void moorage_link_destroy(struct moorage_link *link);
+
+// Hands the worker's progress to your event loop. It needs MOORAGE_UCX_WAKEUPS.
+enum moorage_status moorage_wakeups_create(const struct moorage_ucx *ucx,
+                                           struct moorage_wakeups **wakeups);
+
+// Becomes readable when the worker needs moorage_wakeups_serve. It suits poll and edge-triggered epoll.
+// Never read from it or close it. Null gives -1.
+int moorage_wakeups_fd(const struct moorage_wakeups *wakeups);
+
+// Makes a bounded amount of progress, and sees to it that the descriptor becomes readable when there is
+// more to do. It never waits for a peer.
+enum moorage_status moorage_wakeups_serve(const struct moorage_wakeups *wakeups);
+
+// Closes the descriptor. Call it when the loop ends, since transfers count on the loop until then.
+void moorage_wakeups_destroy(struct moorage_wakeups *wakeups);
+
+// Unpacks the descriptor's key for `rma`. The peer at the other end must have made the descriptor: a
+// transport trusts its keys.
+enum moorage_status moorage_window_open(const struct moorage_rma *rma,
+                                        const struct moorage_descriptor *descriptor,
+                                        struct moorage_window **window);
+
+// Registers your own memory with `domain` for MOORAGE_ACCESS rights, and opens it through `rma`, which
+// connects this process to that domain. A transport can then copy what the CPU cannot reach. Keep the
+// memory mapped until the window is destroyed, which closes the key and then deregisters.
+enum moorage_status moorage_window_loopback(const struct moorage_rma *rma,
+                                            const struct moorage_domain *domain,
+                                            const struct moorage_span *span,
+                                            uint32_t access,
+                                            struct moorage_window **window);
+
+// Starts writing `local` to `offset`. Keep its bytes unwritten, and the peer's loan out, until a flush
+// succeeds.
+enum moorage_status moorage_window_put(const struct moorage_window *window,
+                                       const struct moorage_span *local,
+                                       size_t offset);
+
+// Starts reading from `offset` into `local`. Keep its bytes untouched, and the peer's loan out, until
+// a flush succeeds.
+enum moorage_status moorage_window_get(const struct moorage_window *window,
+                                       const struct moorage_span *local,
+                                       size_t offset);
+
+// Adds to a word whose address is a multiple of 8, and gives what it held. A negative `timeout_ms`
+// waits for ever. After MOORAGE_TIMEOUT it may still happen.
+enum moorage_status moorage_window_fetch_add(const struct moorage_window *window,
+                                             size_t offset,
+                                             uint64_t value,
+                                             int64_t timeout_ms,
+                                             uint64_t *before);
+
+// As moorage_window_fetch_add, but replaces the word with `value` if it holds `expected`.
+enum moorage_status moorage_window_compare_swap(const struct moorage_window *window,
+                                                size_t offset,
+                                                uint64_t expected,
+                                                uint64_t value,
+                                                int64_t timeout_ms,
+                                                uint64_t *before);
+
+// Waits until all that was started is complete on both sides, for ever if `timeout_ms` is negative.
+// After MOORAGE_TIMEOUT it is still in flight.
+enum moorage_status moorage_window_flush(const struct moorage_window *window, int64_t timeout_ms);
+
+// Where loads and stores reach the range from this process, or null if they do not. Nothing checks
+// their rights.
+void *moorage_window_mapped(const struct moorage_window *window);
+
+// Ends a window. It waits for nothing, so flush first.
+void moorage_window_destroy(struct moorage_window *window);
 
 #ifdef __cplusplus
 }  // extern "C"
