@@ -4,10 +4,13 @@
 //! enqueued in between. That fence gets its event at once wherever someone is likely to wait for it,
 //! which makes the use *prompt*. Otherwise it is lazy, and the use calls no driver.
 
+mod open;
+
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+pub use self::open::OpenUse;
 use super::activity::Entered;
 use super::beginning::Beginning;
 use super::ending::Ending;

@@ -28,6 +28,7 @@ pub use fence::Fence;
 pub use fence_future::FenceFuture;
 pub use fence_set::FenceSet;
 pub use graph::{CaptureScope, GraphPool, LaunchGuard};
+pub use guards::OpenUse;
 pub use peer::{Debts, Peer};
 pub use queue::{Event, Ownership, Queue};
 pub use staging_blocks::StagingBlocks;

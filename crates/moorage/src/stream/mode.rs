@@ -62,7 +62,7 @@ impl Mode {
 /// How a use began, in one word. A simple use keeps the plain mode that it found. So if the stream's mode
 /// is still that word, the use is simple, the stream plain, and no capture has come and gone.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Start(u64);
+pub(super) struct Start(pub(super) u64);
 
 impl Start {
     const NOT_SIMPLE: u64 = 1;

@@ -49,6 +49,8 @@ pub(super) struct Others {
     forgotten: Option<Fence>,
     /// Where each guard is reported too, if the pool can sleep.
     pub(super) activity: Option<Arc<Activity>>,
+    /// Set while the owner keeps that pool awake with no guard.
+    pub(super) awake: Option<Entered>,
 }
 
 impl Others {

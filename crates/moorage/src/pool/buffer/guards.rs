@@ -1,5 +1,7 @@
 //! Guards under which a buffer's address goes to kernels and other work on a stream.
 
+mod open;
+
 use std::ops::Range;
 
 use super::Buffer;

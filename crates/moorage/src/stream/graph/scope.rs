@@ -94,6 +94,12 @@ impl Stream {
         Ok(())
     }
 
+    /// Whether it is capturing a graph. It asks the driver only where a use would.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.check()?;
+        Ok(self.capture()?.is_some())
+    }
+
     /// Its track, if it is capturing. The driver is asked only if the stream may be.
     pub(crate) fn capture(&self) -> Result<Option<Track>> {
         if self.timeline.mode().may_be_capturing() { self.ask_capture() } else { Ok(None) }
