@@ -46,6 +46,27 @@ typedef struct moorage_stream moorage_stream;
 // Memory that moves between the host and a device on demand.
 #define MOORAGE_KIND_MANAGED 3
 
+// Pinned memory that bypasses the CPU's caches: quick to upload from, and slow to read.
+#define MOORAGE_VARIANT_WRITE_COMBINED 1
+
+// Device memory from the driver's stream-ordered pool, which other libraries draw on too.
+#define MOORAGE_VARIANT_DRIVER_POOL 2
+
+// Device memory that stays coherent while kernels run. HIP only.
+#define MOORAGE_VARIANT_FINE_GRAINED 3
+
+// Device memory that bypasses the GPU's caches. HIP only, from ROCm 6.
+#define MOORAGE_VARIANT_UNCACHED 4
+
+// Huge pages where the kernel finds them, and small pages where it does not.
+#define MOORAGE_HUGE_PAGES_TRANSPARENT 1
+
+// Those set aside with vm.nr_hugepages. Running out of them is an error.
+#define MOORAGE_HUGE_PAGES_RESERVED 2
+
+// Back host pages when they are allocated, so that the first touch does not fault.
+#define MOORAGE_SOURCE_PREFAULT 1
+
 // No remote rights.
 #define MOORAGE_ACCESS_LOCAL 0
 
@@ -67,7 +88,7 @@ typedef struct moorage_stream moorage_stream;
 // Ranks reach each other's host memory through UCX.
 #define MOORAGE_TRANSPORT_UCX 1
 
-// Address ranges, committed on demand. They cannot be registered.
+// Address ranges, committed on demand. Any free page can go back.
 #define MOORAGE_GROWTH_PAGES 1
 
 // Separate chunks, each registered once.
@@ -75,6 +96,56 @@ typedef struct moorage_stream moorage_stream;
 
 // One allocation from the driver for each buffer, for sanitizers.
 #define MOORAGE_GROWTH_PASS_THROUGH 3
+
+// No thread keeps the buffers that it frees.
+#define MOORAGE_POOL_NO_THREAD_CACHE 1
+
+// Neither a request nor the pool's end waits for streams or tickets.
+#define MOORAGE_POOL_NO_PATIENCE 2
+
+// No request waits for tickets or graphs.
+#define MOORAGE_POOL_NO_TICKET_PATIENCE 4
+
+// Uses record no event, although a domain exposes the pool or it is shareable. Lending may then wait
+// for later work, unless the last use ended with moorage_use_finish.
+#define MOORAGE_POOL_LAZY_FENCES 8
+
+// Large requests get no pages of many MiB, which go back only whole. Not for a block pool.
+#define MOORAGE_POOL_NO_LARGE_PAGES 16
+
+// It can sleep, which costs each use a lock. Not for a block pool.
+#define MOORAGE_POOL_SUSPENDABLE 32
+
+// Other processes of this user can map its loans, and must touch only what is on loan to them. The
+// pool then has a thread. A forked child must not touch its memory. Not for a block pool.
+#define MOORAGE_POOL_SHAREABLE 64
+
+// It grows by pages that NCCL accepts as buffers and windows. Not for a block pool.
+#define MOORAGE_POOL_FOR_NCCL 128
+
+// The driver or a domain refused.
+#define MOORAGE_LIMIT_DRIVER 0
+
+// The pool's own limit.
+#define MOORAGE_LIMIT_POOL 1
+
+// A block pool's quota.
+#define MOORAGE_LIMIT_QUOTA 2
+
+// The budget that the pool shares.
+#define MOORAGE_LIMIT_BUDGET 3
+
+// Streams were still busy when the pool's patience ran out.
+#define MOORAGE_AWAITED_STREAMS 1
+
+// Transfers or graphs were still out when its patience for tickets ran out.
+#define MOORAGE_AWAITED_TRANSFERS 2
+
+// Abandoned tickets or failed streams hold the memory, and nothing frees it.
+#define MOORAGE_QUARANTINE_FOR_GOOD 1
+
+// Its tickets were destroyed, but a peer owes them and can still end them.
+#define MOORAGE_QUARANTINE_OWED_BY_PEER 2
 
 // Have the kernel report when host memory is unmapped, moved or discarded, so that nobody need
 // invalidate it. This starts one thread for the rest of the process, costs each look-up a system
@@ -143,6 +214,8 @@ typedef enum moorage_status {
   MOORAGE_DRIVER = 9,
   // A bug in Moorage. Destroy the handles that the call was given.
   MOORAGE_INTERNAL = 10,
+  // The pool is asleep.
+  MOORAGE_SUSPENDED = 11,
   // Never returned. It keeps the type wide enough for later codes.
   MOORAGE_STATUS_MAX = 2147483647,
 } moorage_status;
@@ -159,6 +232,15 @@ typedef struct moorage_cache moorage_cache;
 
 // A registration from a cache. It stays for as long as this handle, even if it is invalidated.
 typedef struct moorage_cached moorage_cached;
+
+// While this lives, its stream may capture a graph.
+typedef struct moorage_capture_scope moorage_capture_scope;
+
+// One allocation straight from a source, with no pool and no fences.
+typedef struct moorage_chunk moorage_chunk;
+
+// While this lives, a GPU is current on the thread that made it.
+typedef struct moorage_current_gpu moorage_current_gpu;
 
 // What a peer needs to reach a range of memory.
 typedef struct moorage_descriptor moorage_descriptor;
@@ -177,6 +259,13 @@ typedef struct moorage_domains moorage_domains;
 // copy, which keeps nothing registered.
 typedef struct moorage_extent moorage_extent;
 
+// The end of some work: a point on a stream, or the completion of a ticket. It passes once, or fails
+// for good when its stream fails or its ticket is destroyed.
+typedef struct moorage_fence moorage_fence;
+
+// Graphs that never run at the same time, and so share the memory of their temporaries.
+typedef struct moorage_graph_pool moorage_graph_pool;
+
 // The ranks of one job.
 typedef struct moorage_group moorage_group;
 
@@ -187,6 +276,9 @@ typedef struct moorage_heap moorage_heap;
 
 // Tells which of a pool's keys came and went. It does not keep the pool alive.
 typedef struct moorage_key_watch moorage_key_watch;
+
+// While this lives, one stream may launch the graphs of a graph pool.
+typedef struct moorage_launch moorage_launch;
 
 // A UCX worker that serves one peer, and can be cut off from it with proof.
 typedef struct moorage_link moorage_link;
@@ -222,6 +314,9 @@ typedef struct moorage_shadow_pool moorage_shadow_pool;
 // One kind of memory of one device.
 typedef struct moorage_source moorage_source;
 
+// A list of devices, from the highest priority down.
+typedef struct moorage_survey moorage_survey;
+
 // A transport's promise to say when it has finished with some memory.
 typedef struct moorage_ticket moorage_ticket;
 
@@ -248,7 +343,7 @@ typedef struct moorage_window moorage_window;
 typedef struct moorage_block_pool_options {
   // sizeof(moorage_block_pool_options).
   size_t struct_size;
-  // The default is 64.
+  // The default is 64, and 1 in adopted memory.
   size_t alignment;
   // The byte of each block that is aligned, such as the first after a header.
   size_t aligned_offset;
@@ -262,8 +357,21 @@ typedef struct moorage_block_pool_options {
   const struct moorage_budget *budget;
   // Prepares each block once, before it is first handed out, and returns 0.
   int (*initialise)(void *context, void *block, size_t size);
-  // The first argument of `initialise`. Keep it until the pool is destroyed.
+  // The first argument of each callback. Keep it until the pool is destroyed.
   void *context;
+  // In place of `initialise`: it gets the block as a buffer, so it can ask for its registration
+  // with moorage_buffer_handle, or fill it on a stream. It must not free, lend or keep the buffer.
+  int (*initialise_block)(void *context, moorage_buffer *block);
+  // Called once no other callback will be, unless the pool could not be made. May be null.
+  void (*release)(void *context);
+  // MOORAGE_POOL flags. Combine them with |.
+  uint64_t flags;
+  // As in moorage_pool_options.
+  size_t thread_cache;
+  // As in moorage_pool_options.
+  int64_t patience_ms;
+  // As in moorage_pool_options.
+  int64_t ticket_patience_ms;
 } moorage_block_pool_options;
 
 // A pool's figures. Sizes are in bytes.
@@ -288,7 +396,49 @@ typedef struct moorage_stats {
   uint64_t driver_calls;
   // The registrations made.
   uint64_t registrations;
+  // Idle in threads' caches.
+  size_t cached;
+  // What a pool that is asleep needs to wake, at most.
+  size_t suspended;
+  // The allocations that a thread's cache served.
+  uint64_t cache_hits;
 } moorage_stats;
+
+// Memory that something else allocated, such as a framework's tensor. It must stay mapped until
+// `release` is called, and until then others may touch it only as its buffers would let you.
+typedef struct moorage_adoption {
+  // sizeof(moorage_adoption).
+  size_t struct_size;
+  // The device whose memory it is.
+  const struct moorage_device *device;
+  // Its MOORAGE_KIND.
+  uint64_t kind;
+  // Where it starts.
+  void *address;
+  // Its bytes.
+  size_t size;
+  // The end of the work that the owner still has on it. May be null.
+  const struct moorage_fence *after;
+  // Called once its buffers and their pool are gone, their work is over and its keys have ended: in
+  // the pool's end, as another pool grows, or in moorage_collect. It is never called if the
+  // adoption fails, or if any of the memory is in quarantine. May be null.
+  void (*release)(void *context);
+  // The argument of `release`.
+  void *context;
+} moorage_adoption;
+
+// A use in progress, which you keep and Moorage fills. It owns nothing: end it before you free its
+// buffer or destroy its stream's handle. Do not change its fields.
+typedef struct moorage_use {
+  // Null once the use has ended.
+  const moorage_buffer *buffer;
+  // The stream that has it.
+  const moorage_stream *stream;
+  // How it began.
+  uint64_t start;
+  // Whether it may write.
+  bool writes;
+} moorage_use;
 
 // What a descriptor says besides its keys.
 typedef struct moorage_descriptor_info {
@@ -337,6 +487,109 @@ typedef struct moorage_list_entry {
   // The index of the group that has its keys.
   size_t group;
 } moorage_list_entry;
+
+// What does not change about a device.
+typedef struct moorage_device_info {
+  // sizeof(moorage_device_info).
+  size_t struct_size;
+  // What its driver calls it. It lasts as long as the handle.
+  const char *model;
+  // The bytes of its own memory, or 0 if it has no fixed amount.
+  size_t total_memory;
+  // The MOORAGE_KIND of its own memory.
+  uint64_t native_kind;
+  // The CUdevice, hipDevice_t or cl_device_id, or 0 if it has none.
+  size_t raw_device;
+  // The primary CUcontext or the cl_context, or null if it has none.
+  void *raw_context;
+  // The most bytes in one of the driver's allocations, or 0 if it sets no such limit.
+  size_t largest_allocation;
+} moorage_device_info;
+
+// Your own source. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
+// help, or any other code. They may block, and several may run at once.
+typedef struct moorage_source_callbacks {
+  // sizeof(moorage_source_callbacks).
+  size_t struct_size;
+  // The first argument of each callback.
+  void *context;
+  // The power of two of which every size is a multiple. The default is 256.
+  size_t granularity;
+  // The most bytes that it could ever supply. The default is unknown.
+  size_t capacity;
+  // Sets `address` to `size` bytes at a multiple of `alignment`. It may set `token` too.
+  int (*allocate)(void *context, size_t size, size_t alignment, void **address, void **token);
+  // Takes back what `allocate` gave. If it fails, the memory counts as lost.
+  int (*deallocate)(void *context, void *address, size_t size, void *token);
+  // Called once no other callback will be, which can be after the handle is destroyed. May be null.
+  void (*release)(void *context);
+  // The power of two in steps of which it can back a range of addresses. With one, the next four
+  // are needed too, and pools grow by pages. The default is that it cannot.
+  size_t page_size;
+  // Sets `address` to a range of `size` addresses, at a multiple of `page`, with no memory yet.
+  int (*reserve)(void *context, size_t size, size_t page, void **address);
+  // Backs a run of pages: all of them, or on failure none.
+  int (*commit)(void *context, void *address, size_t size);
+  // Gives back any run of pages, whichever calls backed them.
+  int (*decommit)(void *context, void *address, size_t size);
+  // Frees a whole range, with any pages that it still has.
+  void (*unreserve)(void *context, void *address, size_t size);
+} moorage_source_callbacks;
+
+// The system's limits on memory. Sizes are in bytes, and SIZE_MAX is no limit.
+typedef struct moorage_host_limits {
+  // sizeof(moorage_host_limits).
+  size_t struct_size;
+  // The size of a page.
+  size_t page_size;
+  // The machine's memory, without swap.
+  size_t physical_memory;
+  // The tightest limit among this process's control groups.
+  size_t cgroup_memory;
+  // The soft RLIMIT_MEMLOCK.
+  size_t locked_memory;
+  // The sizes of transparent huge page that are on. Each is a power of two, and this is their sum.
+  size_t transparent_page_sizes;
+  // The sizes in which huge pages can be reserved, likewise.
+  size_t huge_page_sizes;
+  // The usual one of those, or 0.
+  size_t huge_page_size;
+  // How many reserved huge pages of the usual size are free.
+  size_t free_huge_pages;
+  // How many mappings a process may have.
+  size_t max_map_count;
+} moorage_host_limits;
+
+// A source's settings. All but `variant` are for memory that the system gives: MOORAGE_KIND_HOST,
+// or MOORAGE_KIND_PINNED of the device "host".
+typedef struct moorage_source_options {
+  // sizeof(moorage_source_options).
+  size_t struct_size;
+  // A MOORAGE_VARIANT of a GPU's memory, which pools then take in segments.
+  uint64_t variant;
+  // A MOORAGE_HUGE_PAGES. The default is none.
+  uint64_t huge_pages;
+  // The size of those. The default is the system's usual one.
+  size_t huge_page_size;
+  // Points at the NUMA node from which to take all pages. The default is any node.
+  const uint32_t *numa_node;
+  // MOORAGE_SOURCE flags.
+  uint64_t flags;
+} moorage_source_options;
+
+// One device, or one backend that has none. Its strings last as long as the survey.
+typedef struct moorage_probe {
+  // sizeof(moorage_probe).
+  size_t struct_size;
+  // What moorage_device_open takes, such as "cuda:0", or "cuda" for a backend without devices.
+  const char *name;
+  // Why it is absent, or "".
+  const char *reason;
+  // The best device is the highest that works, and never one with 0.
+  uint32_t priority;
+  // What opening it returned.
+  enum moorage_status status;
+} moorage_probe;
 
 // Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
 // help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
@@ -435,7 +688,44 @@ typedef struct moorage_pool_options {
   const struct moorage_budget *budget;
   // A file in which to record allocations and frees.
   const char *trace;
+  // MOORAGE_POOL flags. Combine them with |.
+  uint64_t flags;
+  // The bytes of freed buffers that each thread may keep. The default is 4 MiB.
+  size_t thread_cache;
+  // How long a request waits for streams, and the pool's end does: for ever if negative. By
+  // default a request waits 30 seconds, and the end 2.
+  int64_t patience_ms;
+  // How long within that a request waits for tickets and graphs. The default is 1 second.
+  int64_t ticket_patience_ms;
 } moorage_pool_options;
+
+// Where a pool's memory was when a request failed. Sizes are in bytes.
+typedef struct moorage_out_of_memory {
+  // sizeof(moorage_out_of_memory).
+  size_t struct_size;
+  // The request.
+  size_t requested;
+  // In buffers and loans.
+  size_t live;
+  // Freed, and still waiting for a stream or a ticket.
+  size_t pending;
+  // Never to be reused.
+  size_t quarantined;
+  // Held from the driver.
+  size_t reserved;
+  // The largest free run.
+  size_t largest_gap;
+  // The pool's limit or its budget's, whichever refused, or SIZE_MAX.
+  size_t limit;
+  // The MOORAGE_LIMIT that was met.
+  uint64_t met;
+  // A MOORAGE_AWAITED if a longer wait might have served it, or 0.
+  uint64_t awaited;
+  // A MOORAGE_QUARANTINE if only memory in quarantine could have served it, or 0.
+  uint64_t quarantine;
+  // The threads whose caches the kernel kept out of reach, and whose blocks count as live.
+  size_t unreachable_caches;
+} moorage_out_of_memory;
 
 // A run of free offsets.
 typedef struct moorage_hole {
@@ -612,6 +902,20 @@ enum moorage_status moorage_block_pool_create(const struct moorage_source *sourc
 // Ends a block pool. Its blocks may outlive it.
 void moorage_block_pool_destroy(struct moorage_block_pool *pool);
 
+// The bytes of each block. Null gives 0.
+size_t moorage_block_pool_block_size(const struct moorage_block_pool *pool);
+
+// Takes a block as moorage_pool_alloc would. With a `stream`, which may be null, it can reuse one on
+// which that stream still has work. At the quota it waits for streams and tickets, within the pool's
+// patience, but for no holder, and then returns MOORAGE_OUT_OF_MEMORY.
+enum moorage_status moorage_block_pool_acquire_on(const struct moorage_block_pool *pool,
+                                                  const moorage_stream *stream,
+                                                  moorage_buffer **block);
+
+// Makes sure that the pool has `blocks` blocks, those that are out included: all or none.
+enum moorage_status moorage_block_pool_warm_up(const struct moorage_block_pool *pool,
+                                               size_t blocks);
+
 // As moorage_pool_trim.
 enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *pool,
                                             size_t *released);
@@ -619,6 +923,49 @@ enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *poo
 // As moorage_pool_stats.
 enum moorage_status moorage_block_pool_stats(const struct moorage_block_pool *pool,
                                              struct moorage_stats *stats);
+
+// As moorage_pool_grant_access.
+enum moorage_status moorage_block_pool_grant_access(const struct moorage_block_pool *pool,
+                                                    const struct moorage_device *peer);
+
+// Copies `size` bytes of `data` to `offset` in `target`, through the pool's blocks, which should be
+// pinned. It returns once `data` is read, with the last blocks still on their way.
+enum moorage_status moorage_block_pool_stage_upload(const struct moorage_block_pool *pool,
+                                                    moorage_buffer *target,
+                                                    size_t offset,
+                                                    const void *data,
+                                                    size_t size,
+                                                    const moorage_stream *stream);
+
+// Copies `size` bytes from `offset` in `source` to `data`, likewise. Blocks until all have arrived.
+enum moorage_status moorage_block_pool_stage_download(const struct moorage_block_pool *pool,
+                                                      const moorage_buffer *source,
+                                                      size_t offset,
+                                                      void *data,
+                                                      size_t size,
+                                                      const moorage_stream *stream);
+
+// Makes a pool whose blocks of `size` bytes lie in memory that you own. Block i starts i * size bytes
+// into it, unless `options`, which may be null, has an alignment. The pool never writes a block, and
+// no trim gives one back.
+enum moorage_status moorage_block_pool_adopt(const struct moorage_adoption *adoption,
+                                             size_t size,
+                                             const struct moorage_block_pool_options *options,
+                                             struct moorage_block_pool **pool);
+
+// How many blocks it has, if it adopted its memory. Other pools, and null, give 0.
+size_t moorage_block_pool_block_count(const struct moorage_block_pool *pool);
+
+// The number of the adopted block in which `buffer` starts, for a kernel's block table. Numbers count
+// from 0 in order of address.
+enum moorage_status moorage_block_pool_number_of(const struct moorage_block_pool *pool,
+                                                 const moorage_buffer *buffer,
+                                                 size_t *number);
+
+// Where the adopted block of this number starts.
+enum moorage_status moorage_block_pool_address_of(const struct moorage_block_pool *pool,
+                                                  size_t number,
+                                                  void **address);
 
 // Where it starts. Null gives null.
 void *moorage_buffer_address(const moorage_buffer *buffer);
@@ -629,20 +976,31 @@ size_t moorage_buffer_size(const moorage_buffer *buffer);
 // Waits for all work on it, and gives its address for the CPU. An error for device memory.
 enum moorage_status moorage_buffer_data(moorage_buffer *buffer, void **data);
 
-// Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
-enum moorage_status moorage_buffer_begin_use(moorage_buffer *buffer,
-                                             const moorage_stream *stream);
+// As moorage_buffer_data, but returns MOORAGE_BUSY rather than wait.
+enum moorage_status moorage_buffer_try_data(moorage_buffer *buffer, void **data);
 
-// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
-// call on the buffer. If the stream has failed, the buffer is quarantined.
-enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage_stream *stream);
+// As moorage_buffer_data, for the CPU to read. It waits only for the work that may write.
+enum moorage_status moorage_buffer_const_data(const moorage_buffer *buffer, const void **data);
+
+// As moorage_buffer_const_data, but returns MOORAGE_BUSY rather than wait.
+enum moorage_status moorage_buffer_try_const_data(const moorage_buffer *buffer, const void **data);
+
+// Blocks until all work on it has finished, in any kind of memory.
+enum moorage_status moorage_buffer_wait(moorage_buffer *buffer);
 
 // Sets every byte, asynchronously.
 enum moorage_status moorage_buffer_fill(moorage_buffer *buffer,
                                         uint8_t byte,
                                         const moorage_stream *stream);
 
-// Copies between two different buffers, asynchronously.
+// Sets `size` bytes from `offset`, asynchronously.
+enum moorage_status moorage_buffer_fill_range(moorage_buffer *buffer,
+                                              size_t offset,
+                                              size_t size,
+                                              uint8_t byte,
+                                              const moorage_stream *stream);
+
+// Copies between two different buffers, asynchronously. Between GPUs, the stream may be of either.
 enum moorage_status moorage_buffer_copy(moorage_buffer *target,
                                         size_t target_offset,
                                         const moorage_buffer *source,
@@ -669,6 +1027,57 @@ enum moorage_status moorage_buffer_download(const moorage_buffer *buffer,
 enum moorage_status moorage_buffer_handle(const moorage_buffer *buffer,
                                           const struct moorage_domain *domain,
                                           void **handle);
+
+// Makes a buffer of memory that you own, registered with `domains`, which may be null. For many
+// buffers of one tensor, moorage_block_pool_adopt costs less.
+enum moorage_status moorage_buffer_adopt(const struct moorage_adoption *adoption,
+                                         const struct moorage_domains *domains,
+                                         moorage_buffer **buffer);
+
+// Orders `stream` after all earlier work on the buffer, and lets it read and write. Launch kernels,
+// and then end the use. Until then, ask the buffer only for its address, its size and its handles.
+//
+// On a wrapped stream or in a capture scope, a use that is never ended quarantines its buffer.
+enum moorage_status moorage_buffer_use_on(moorage_buffer *buffer,
+                                          const moorage_stream *stream,
+                                          struct moorage_use *use_);
+
+// As moorage_buffer_use_on, for a stream that only reads. It waits for no other reader, and until it
+// ends the buffer may go to any call that takes it as const.
+enum moorage_status moorage_buffer_read_on(const moorage_buffer *buffer,
+                                           const moorage_stream *stream,
+                                           struct moorage_use *use_);
+
+// Ends a use, and fences the work that its stream has so far. On an owned or a kept stream that
+// usually records no event, and whoever waits for the buffer then waits for later work too. If the
+// stream has failed, the buffer is quarantined.
+enum moorage_status moorage_use_end(struct moorage_use *use_);
+
+// Ends a use with an event, so that nothing which waits for the buffer waits for later work. `fence`
+// may be null. Captured work has no fence, which is MOORAGE_BUSY. The use has ended after that too,
+// as it has after a failure of the stream.
+enum moorage_status moorage_use_finish(struct moorage_use *use_,
+                                       struct moorage_fence **fence);
+
+// Holds the buffer for the graph that the stream is capturing, if any. Call it during a capture that
+// lies wholly inside the use, since no driver tells of a capture that is over.
+enum moorage_status moorage_use_note_capture(struct moorage_use *use_);
+
+// Orders `stream` after all earlier work on the buffer. Call it before you launch kernels. The
+// buffer's pool cannot sleep until moorage_buffer_end_use, or until the buffer is freed.
+//
+// This pair needs no moorage_use, but does not see a capture that lies wholly between its calls.
+enum moorage_status moorage_buffer_begin_use(moorage_buffer *buffer,
+                                             const moorage_stream *stream);
+
+// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
+// call on the buffer. If the stream has failed, the buffer is quarantined.
+enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage_stream *stream);
+
+// Notes work that Moorage did not see, and that ends with `fence`. Later uses of the buffer, and the
+// reuse of its bytes, come after it.
+enum moorage_status moorage_buffer_hold_until(moorage_buffer *buffer,
+                                              const struct moorage_fence *fence);
 
 // Checks and reads the wire form.
 enum moorage_status moorage_descriptor_parse(const void *data,
@@ -795,32 +1204,97 @@ void moorage_device_destroy(struct moorage_device *device);
 // Its name, which lasts as long as the handle. Null gives "".
 const char *moorage_device_name(const struct moorage_device *device);
 
+// Fills `info`, whose struct_size you set.
+enum moorage_status moorage_device_describe(const struct moorage_device *device,
+                                            struct moorage_device_info *info);
+
+// Asks the driver how many bytes of the device's own memory are free. What pools hold idle is not.
+// It returns MOORAGE_UNSUPPORTED where the driver cannot tell, as for the host or an integrated GPU.
+enum moorage_status moorage_device_free_memory(const struct moorage_device *device,
+                                               size_t *size);
+
+// Makes a source of your own, whose memory is of one MOORAGE_KIND of `device`. The struct is copied.
+// If this fails, `release` is not called.
+enum moorage_status moorage_source_from_callbacks(const struct moorage_device *device,
+                                                  uint32_t kind,
+                                                  const struct moorage_source_callbacks *callbacks,
+                                                  struct moorage_source **source);
+
+// Makes a CUDA or HIP device current on this thread, for launching kernels. Other devices need
+// nothing. Destroy the results on this thread, in the opposite order.
+enum moorage_status moorage_device_make_current(const struct moorage_device *device,
+                                                struct moorage_current_gpu **current);
+
+// Makes current again what was so before. On another thread it changes neither thread's GPU.
+void moorage_current_gpu_destroy(struct moorage_current_gpu *current);
+
+// Gives back what Moorage keeps for a GPU outside any pool: the pinned blocks of uploads and
+// downloads, and helper streams. It may block as freeing does. Other devices keep nothing.
+enum moorage_status moorage_device_trim(const struct moorage_device *device);
+
+// Blocks until kernels that are running already can see what network cards have finished writing to
+// the GPU's memory. Only CUDA has this.
+enum moorage_status moorage_device_flush_remote_writes(const struct moorage_device *device);
+
+// The address at which the device's kernels see the buffer. For write-combined memory, and host
+// memory that a GPU's domain has pinned, that may not be the CPU's. Host memory that the GPU has not
+// pinned is an error.
+enum moorage_status moorage_buffer_device_address(const moorage_buffer *buffer,
+                                                  const struct moorage_device *device,
+                                                  void **address);
+
+// Reads the present limits into `out`, whose struct_size you set.
+enum moorage_status moorage_host_read_limits(struct moorage_host_limits *out);
+
+// Counts the NUMA nodes that have memory, and writes the numbers of up to `capacity` of them. With a
+// capacity of 0, `nodes` may be null.
+enum moorage_status moorage_host_numa_nodes(uint32_t *nodes,
+                                            size_t capacity,
+                                            size_t *count);
+
 // The device's memory of one MOORAGE_KIND.
 enum moorage_status moorage_source_create(const struct moorage_device *device,
                                           uint32_t kind,
                                           struct moorage_source **source);
 
+// As moorage_source_create, with `options`, which may be null. A setting that the memory or the
+// machine cannot honour is an error.
+enum moorage_status moorage_source_create_with(const struct moorage_device *device,
+                                               uint32_t kind,
+                                               const struct moorage_source_options *options,
+                                               struct moorage_source **source);
+
 // Ends a source's handle.
 void moorage_source_destroy(struct moorage_source *source);
 
-// Makes a stream that Moorage owns.
-enum moorage_status moorage_stream_create(const struct moorage_device *device,
-                                          moorage_stream **stream);
+// Allocates at least `size` bytes from the driver. `alignment` may be 0.
+enum moorage_status moorage_chunk_create(const struct moorage_source *source,
+                                         size_t size,
+                                         size_t alignment,
+                                         struct moorage_chunk **chunk);
 
-// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
-// GPU, null is the default stream.
-enum moorage_status moorage_stream_wrap(const struct moorage_device *device,
-                                        void *raw,
-                                        moorage_stream **stream);
+// Gives a chunk back to the driver, which may block. Your work on it must have finished.
+void moorage_chunk_destroy(struct moorage_chunk *chunk);
 
-// Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
-void moorage_stream_destroy(moorage_stream *stream);
+// Where it starts. Null gives null.
+void *moorage_chunk_address(const struct moorage_chunk *chunk);
 
-// The driver's handle, to launch kernels on. Null gives null.
-void *moorage_stream_raw(const moorage_stream *stream);
+// Its bytes, as the driver rounded them. Null gives 0.
+size_t moorage_chunk_size(const struct moorage_chunk *chunk);
 
-// Blocks until the work that the stream has so far is done.
-enum moorage_status moorage_stream_synchronize(const moorage_stream *stream);
+// Opens every device, which loads every driver that is installed.
+enum moorage_status moorage_device_survey(struct moorage_survey **survey);
+
+// Ends a survey.
+void moorage_survey_destroy(struct moorage_survey *survey);
+
+// How many probes it has. Null gives 0.
+size_t moorage_survey_count(const struct moorage_survey *survey);
+
+// Fills `probe`, whose struct_size you set, with the one at `index`.
+enum moorage_status moorage_survey_probe(const struct moorage_survey *survey,
+                                         size_t index,
+                                         struct moorage_probe *probe);
 
 // Opens "sim", "uring", "ucx", "verbs", "cuda" or "hip", on a context of its own. No call gives
 // that context, so to make transfers with the keys, use one of the functions below instead, or
@@ -908,6 +1382,44 @@ enum moorage_status moorage_domains_rename(struct moorage_domains *domains,
 
 // Ends a set. Those who were given it have their own copy.
 void moorage_domains_destroy(struct moorage_domains *domains);
+
+// Lets the stream capture a graph until the scope is destroyed. Begin and end the capture through
+// the driver, inside the scope. A buffer that is used during it is held until the graph and its
+// executables are destroyed.
+//
+// A wrapped stream needs no scope, and nor does a kept one unless its captures are reported. On a
+// HIP stream that Moorage made, this waits for the earlier work.
+enum moorage_status moorage_stream_capture_scope(const moorage_stream *stream,
+                                                 struct moorage_capture_scope **scope);
+
+// Ends a scope. End its capture first.
+void moorage_capture_scope_destroy(struct moorage_capture_scope *scope);
+
+// Makes a graph pool with no graphs.
+enum moorage_status moorage_graph_pool_create(struct moorage_graph_pool **graphs);
+
+// Ends a graph pool's handle. Its memory is free once all its graphs are destroyed.
+void moorage_graph_pool_destroy(struct moorage_graph_pool *graphs);
+
+// As moorage_stream_capture_scope, and the graphs that are captured in the scope are this pool's. A
+// launch of one may overwrite what another left in a buffer that was allocated during its capture.
+// Call it for every stream of a capture, before that begins.
+enum moorage_status moorage_graph_pool_capture_on(const struct moorage_graph_pool *graphs,
+                                                  const moorage_stream *stream,
+                                                  struct moorage_capture_scope **scope);
+
+// Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'
+// buffers. Launch graphs through the driver, and then call moorage_launch_finish. Until then, a
+// conflicting use by another stream or by the CPU returns MOORAGE_BUSY.
+enum moorage_status moorage_graph_pool_launch_on(const struct moorage_graph_pool *graphs,
+                                                 const moorage_stream *stream,
+                                                 struct moorage_launch **launch);
+
+// Fences what was launched, with an event, and sets `*launch` to null. `fence` may be null. If the
+// stream has failed, the launch is over all the same, and the graphs' buffers report the failure.
+// A launch on a per-thread stream stays yours unless this is that thread.
+enum moorage_status moorage_launch_finish(struct moorage_launch **launch,
+                                          struct moorage_fence **fence);
 
 // Joins the ranks that mpirun, srun or torchrun started on this machine, or those that have
 // MOORAGE_RANK, MOORAGE_SIZE and MOORAGE_JOB. With no launcher it is a group of one. Collective.
@@ -1056,19 +1568,13 @@ enum moorage_status moorage_ticket_complete(struct moorage_ticket *ticket);
 // Ends a ticket without that promise. Its bytes stay mapped, and are never reused.
 void moorage_ticket_destroy(struct moorage_ticket *ticket);
 
-// Makes a budget of `limit` bytes.
-enum moorage_status moorage_budget_create(size_t limit, struct moorage_budget **budget);
-
-// Ends a budget's handle.
-void moorage_budget_destroy(struct moorage_budget *budget);
-
 // Makes a pool. `options` may be null.
 enum moorage_status moorage_pool_create(const struct moorage_source *source,
                                         const struct moorage_pool_options *options,
                                         struct moorage_pool **pool);
 
 // Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
-// finished. Buffers may outlive it. It waits up to two seconds for streams.
+// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds.
 void moorage_pool_destroy(struct moorage_pool *pool);
 
 // Makes sure that a run of `size` bytes is free.
@@ -1078,12 +1584,83 @@ enum moorage_status moorage_pool_warm_up(const struct moorage_pool *pool, size_t
 // `released` may be null.
 enum moorage_status moorage_pool_trim(const struct moorage_pool *pool, size_t *released);
 
+// As moorage_pool_trim, but stops once no more than `keep` bytes are reserved.
+enum moorage_status moorage_pool_trim_to(const struct moorage_pool *pool,
+                                         size_t keep,
+                                         size_t *released);
+
+// The most bytes that it may reserve, or SIZE_MAX if it has no limit of its own. Null gives 0.
+size_t moorage_pool_limit(const struct moorage_pool *pool);
+
+// Changes its limit. Here 0 is a limit of no bytes, and SIZE_MAX is no limit. What is idle above it
+// goes back at once. No live buffer is taken, so the pool may stay above it, and does not grow
+// meanwhile. The limit is changed even if the driver refuses memory. `released` may be null.
+enum moorage_status moorage_pool_set_limit(const struct moorage_pool *pool,
+                                           size_t limit,
+                                           size_t *released);
+
+// Lets the kernels and fills of another GPU of the same driver use all of the pool's memory, now and
+// later, for good. Copies between GPUs need no grant.
+enum moorage_status moorage_pool_grant_access(const struct moorage_pool *pool,
+                                              const struct moorage_device *peer);
+
+// Writes the latest frees to its trace, and reports any write that has failed.
+enum moorage_status moorage_pool_flush_trace(const struct moorage_pool *pool);
+
+// Releases idle memory that outlived its pool or region. `released` may be null.
+enum moorage_status moorage_collect(size_t *released);
+
+// Makes a budget of `limit` bytes.
+enum moorage_status moorage_budget_create(size_t limit, struct moorage_budget **budget);
+
+// Ends a budget's handle.
+void moorage_budget_destroy(struct moorage_budget *budget);
+
+// The cap, in bytes. Null gives 0.
+size_t moorage_budget_limit(const struct moorage_budget *budget);
+
+// The bytes that its pools have reserved. Null gives 0.
+size_t moorage_budget_used(const struct moorage_budget *budget);
+
+// As moorage_pool_set_limit. The idle memory of its oldest pools goes back first.
+enum moorage_status moorage_budget_set_limit(const struct moorage_budget *budget,
+                                             size_t limit,
+                                             size_t *released);
+
+// Fills `figures`, whose struct_size you set, if this thread's latest failure was a pool's that found
+// no memory. Otherwise it returns MOORAGE_UNAVAILABLE, and leaves moorage_last_error as it is.
+enum moorage_status moorage_last_out_of_memory(struct moorage_out_of_memory *figures);
+
+// Ends the keys of a pool that has MOORAGE_POOL_SUSPENDABLE, and gives all its memory back, but keeps
+// its addresses. With a `store`, which should be pinned, `stream` copies the contents there and later
+// back. If both are null the contents are lost. `released` may be null.
+//
+// It first waits for the work on the pool's buffers, within its patience. It returns MOORAGE_BUSY,
+// with their counts, while there are loans or uses that have not ended. It does not see the CPU, or
+// work on what moorage_pool_malloc gave: finish that first, and touch nothing until the pool has woken.
+// Meanwhile memory may be freed, and any use or allocation returns MOORAGE_SUSPENDED.
+//
+// If a domain or the driver will not let go of something, the pool sleeps although this fails.
+enum moorage_status moorage_pool_suspend(const struct moorage_pool *pool,
+                                         const struct moorage_pool *store,
+                                         const moorage_stream *stream,
+                                         size_t *released);
+
+// Maps memory at the same addresses, copies back what was kept, and registers it with new keys. A
+// `stream`, which may be null, makes that copy in place of the one that made the first. After a
+// failure the pool is still asleep, with its contents. It does nothing if the pool is awake.
+enum moorage_status moorage_pool_resume(const struct moorage_pool *pool,
+                                        const moorage_stream *stream);
+
+// Whether it is asleep, or on its way there. Null gives false.
+bool moorage_pool_is_suspended(const struct moorage_pool *pool);
+
 // Fills `stats`, whose struct_size you set.
 enum moorage_status moorage_pool_stats(const struct moorage_pool *pool,
                                        struct moorage_stats *stats);
 
-// Releases idle memory that outlived its pool or region. `released` may be null.
-enum moorage_status moorage_collect(size_t *released);
+// The bytes that it holds from the driver, at the cost of one load. Null gives 0.
+size_t moorage_pool_reserved(const struct moorage_pool *pool);
 
 // Makes an allocator of the offsets below `limit`.
 enum moorage_status moorage_range_create(uint64_t limit, struct moorage_range **range);
@@ -1480,6 +2057,89 @@ const char *moorage_last_error(void);
 
 // The library's version, such as "0.1.0".
 const char *moorage_version(void);
+
+// Makes a stream that Moorage owns.
+enum moorage_status moorage_stream_create(const struct moorage_device *device,
+                                          moorage_stream **stream);
+
+// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
+// GPU, null is the default stream.
+enum moorage_status moorage_stream_wrap(const struct moorage_device *device,
+                                        void *raw,
+                                        moorage_stream **stream);
+
+// As moorage_stream_wrap, but a use on it records no event. In return any thread may record events
+// on `raw` at any time, so it must outlive every handle that keeps it, their capture scopes and
+// launches, and a sleep that copies on it. All handles that keep one `raw` are the same stream.
+//
+// Launch a graph that it captures outside a scope only after the work that it had before the
+// capture. The per-thread default stream cannot be kept, and nor can an OpenCL queue.
+enum moorage_status moorage_stream_keep(const struct moorage_device *device,
+                                        void *raw,
+                                        moorage_stream **stream);
+
+// Makes another handle of the same stream.
+enum moorage_status moorage_stream_clone(const moorage_stream *stream, moorage_stream **clone);
+
+// Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
+void moorage_stream_destroy(moorage_stream *stream);
+
+// The driver's handle, to launch kernels on. Null gives null.
+void *moorage_stream_raw(const moorage_stream *stream);
+
+// Makes every use on the stream end with an event, or no longer. Whoever then waits for a buffer
+// never waits for later work too. A wrapped stream is always so.
+enum moorage_status moorage_stream_set_eager(const moorage_stream *stream, bool eager);
+
+// Stops each use of a kept stream from asking the driver about captures, so that it calls no driver.
+// From now on, all who capture a graph on the driver's stream must do so in a moorage_capture_scope.
+enum moorage_status moorage_stream_report_captures(const moorage_stream *stream);
+
+// Blocks until the work that the stream has so far is done.
+enum moorage_status moorage_stream_synchronize(const moorage_stream *stream);
+
+// Makes a fence after the work that the stream has so far, and after no later work. It records an
+// event. During a graph capture it returns MOORAGE_BUSY.
+enum moorage_status moorage_stream_fence(const moorage_stream *stream,
+                                         struct moorage_fence **fence);
+
+// Makes the stream's later work wait for `fence`. It blocks where the driver cannot do the waiting:
+// for a ticket, for another driver's stream, and during a graph capture.
+enum moorage_status moorage_stream_wait(const moorage_stream *stream,
+                                        const struct moorage_fence *fence);
+
+// Makes the stream's later work wait for the work that `other` has so far. If `other` is capturing a
+// graph, the stream joins that capture, and `other` must wait for it in turn before the capture ends.
+enum moorage_status moorage_stream_wait_for_stream(const moorage_stream *stream,
+                                                   const moorage_stream *other);
+
+// Makes a ticket for work that no stream has, and the fence that passes when you complete it.
+enum moorage_status moorage_ticket_create(struct moorage_ticket **ticket,
+                                          struct moorage_fence **fence);
+
+// Makes another handle of the same fence.
+enum moorage_status moorage_fence_clone(const struct moorage_fence *fence,
+                                        struct moorage_fence **clone);
+
+// Ends a fence's handle. What was given the fence still waits for it.
+void moorage_fence_destroy(struct moorage_fence *fence);
+
+// Says whether it has passed, without blocking. A fence that has failed is an error.
+enum moorage_status moorage_fence_poll(const struct moorage_fence *fence, bool *passed);
+
+// Blocks until it passes: not at all with 0, and for ever if negative. It returns MOORAGE_TIMEOUT if
+// the time runs out.
+enum moorage_status moorage_fence_wait(const struct moorage_fence *fence,
+                                       int64_t timeout_ms);
+
+// Has `callback` called once, when the fence passes or fails, even if its handle is gone by then. It
+// gets what moorage_fence_wait would return, and may call Moorage and the driver.
+//
+// It runs in this call if the fence has passed. Otherwise it runs on the thread that ends the
+// ticket, or on one that Moorage starts, where it delays other callbacks for as long as it takes.
+enum moorage_status moorage_fence_notify(const struct moorage_fence *fence,
+                                         void (*callback)(void *context, enum moorage_status status),
+                                         void *context);
 
 // Sets the options of a GPU's pool, once, before its first allocation. `options` may be null.
 // Without this call, the pool exposes its memory to the domains that MOORAGE_TORCH_DOMAINS lists,

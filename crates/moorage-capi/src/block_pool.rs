@@ -1,46 +1,26 @@
 //! Pools of one size.
 
-use std::ffi::{c_int, c_void};
+pub mod adopted;
+pub mod options;
+
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use moorage::pool::{BlockPool, BlockPoolBuilder};
+use moorage::pool::BlockPool;
 
-use crate::arguments::{Context, create, offer, read_versioned, required, unless_zero};
-use crate::device::moorage_source;
-use crate::domain::moorage_domains;
-use crate::pool::{moorage_budget, moorage_stats, write_stats};
-use crate::status::{callback_outcome, destroy, guard, moorage_status};
+use self::options::build;
+pub use self::options::moorage_block_pool_options;
+use crate::arguments::{bytes, bytes_mut, create, give, offer, required};
+use crate::buffer_handle::{BufferMut, BufferRef, OwnedBuffer};
+use crate::device::{moorage_device, moorage_source};
+use crate::pool::{moorage_stats, write_stats};
+use crate::status::{destroy, guard, moorage_status};
+use crate::stream_handle::StreamRef;
 
 /// Hands out buffers of one size.
 #[derive(Debug)]
 pub struct moorage_block_pool(pub(crate) BlockPool);
-
-/// A block pool's options.
-#[repr(C)]
-#[derive(Debug)]
-pub struct moorage_block_pool_options {
-    /// sizeof(moorage_block_pool_options).
-    pub struct_size: usize,
-    /// The default is 64.
-    pub alignment: usize,
-    /// The byte of each block that is aligned, such as the first after a header.
-    pub aligned_offset: usize,
-    /// The most blocks that may exist. The default is no limit.
-    pub quota: usize,
-    /// The default starts at 64 KiB and doubles.
-    pub blocks_per_segment: usize,
-    /// What each segment is registered with.
-    pub domains: *const moorage_domains,
-    /// A budget to share.
-    pub budget: *const moorage_budget,
-    /// Prepares each block once, before it is first handed out, and returns 0.
-    pub initialise: Option<
-        unsafe extern "C" fn(context: *mut c_void, block: *mut c_void, size: usize) -> c_int,
-    >,
-    /// The first argument of `initialise`. Keep it until the pool is destroyed.
-    pub context: *mut c_void,
-}
 
 /// Makes a pool of blocks of `size` bytes. `options` may be null.
 #[unsafe(no_mangle)]
@@ -51,28 +31,9 @@ pub unsafe extern "C" fn moorage_block_pool_create(
     pool: Option<&mut MaybeUninit<*mut moorage_block_pool>>,
 ) -> moorage_status {
     create(pool, || {
-        // SAFETY: `options` is null, or has the size that it states and valid pointers.
-        let (domains, budget, options) = unsafe {
-            let options = read_versioned(options)?;
-            (options.domains.as_ref(), options.budget.as_ref(), options)
-        };
-        let alignment = if options.alignment == 0 { 64 } else { options.alignment };
-        let mut builder = BlockPool::builder(Arc::clone(&required(source, "source")?.0), size)
-            .alignment_at(alignment, options.aligned_offset);
-        builder = unless_zero(builder, options.quota, BlockPoolBuilder::quota);
-        builder =
-            unless_zero(builder, options.blocks_per_segment, BlockPoolBuilder::blocks_per_segment);
-        builder = domains.into_iter().fold(builder, |it, domains| it.domains(domains.0.clone()));
-        builder = budget.into_iter().fold(builder, |it, budget| it.budget(&budget.0));
-        if let (Some(initialise), context) = (options.initialise, Context(options.context)) {
-            builder = builder.initialiser(move |block| {
-                block.wait()?;
-                // SAFETY: the user's own callback, with its context and a block that is idle.
-                let code = unsafe { initialise(context.get(), block.address().as_ptr(), size) };
-                callback_outcome("initialise", size, code)
-            });
-        }
-        Ok(moorage_block_pool(builder.build()?))
+        let builder = BlockPool::builder(Arc::clone(&required(source, "source")?.0), size);
+        // SAFETY: `options` is null or valid.
+        unsafe { build(builder, 64, options) }.map(moorage_block_pool)
     })
 }
 
@@ -80,6 +41,45 @@ pub unsafe extern "C" fn moorage_block_pool_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_block_pool_destroy(pool: Option<Box<moorage_block_pool>>) {
     destroy(pool);
+}
+
+/// The bytes of each block. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_block_size(pool: Option<&moorage_block_pool>) -> usize {
+    pool.map_or(0, |pool| pool.0.block_len())
+}
+
+/// Takes a block as moorage_pool_alloc would. With a `stream`, which may be null, it can reuse one on
+/// which that stream still has work. At the quota it waits for streams and tickets, within the pool's
+/// patience, but for no holder, and then returns MOORAGE_OUT_OF_MEMORY.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_acquire_on(
+    pool: Option<&moorage_block_pool>,
+    stream: StreamRef,
+    block: Option<&mut MaybeUninit<OwnedBuffer>>,
+) -> moorage_status {
+    give(block, || {
+        let pool = &required(pool, "pool")?.0;
+        let block = match stream.optional()? {
+            // C writes such memory through a bare pointer, which a graph's temporaries would overwrite.
+            Some(stream)
+                if !(pool.memory_type().is_cpu_accessible() && stream.is_capturing()?) =>
+            {
+                pool.acquire_on(stream)
+            }
+            _ => pool.acquire(),
+        };
+        Ok(block?.into())
+    })
+}
+
+/// Makes sure that the pool has `blocks` blocks, those that are out included: all or none.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_warm_up(
+    pool: Option<&moorage_block_pool>,
+    blocks: usize,
+) -> moorage_status {
+    guard(|| Ok(required(pool, "pool")?.0.warm_up(blocks)?))
 }
 
 /// As moorage_pool_trim.
@@ -99,4 +99,48 @@ pub unsafe extern "C" fn moorage_block_pool_stats(
 ) -> moorage_status {
     // SAFETY: `stats` is null or has the size that it states.
     guard(|| unsafe { write_stats(stats, required(pool, "pool")?.0.stats()) })
+}
+
+/// As moorage_pool_grant_access.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_grant_access(
+    pool: Option<&moorage_block_pool>,
+    peer: Option<&moorage_device>,
+) -> moorage_status {
+    guard(|| Ok(required(pool, "pool")?.0.grant_access(required(peer, "peer")?.own_memory()?)?))
+}
+
+/// Copies `size` bytes of `data` to `offset` in `target`, through the pool's blocks, which should be
+/// pinned. It returns once `data` is read, with the last blocks still on their way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_block_pool_stage_upload(
+    pool: Option<&moorage_block_pool>,
+    mut target: BufferMut,
+    offset: usize,
+    data: *const c_void,
+    size: usize,
+    stream: StreamRef,
+) -> moorage_status {
+    guard(|| {
+        // SAFETY: `data` has `size` bytes.
+        let (pool, data) = (&required(pool, "pool")?.0, unsafe { bytes(data, size) }?);
+        Ok(pool.stage_upload(target.required("target")?, offset, data, stream.required()?)?)
+    })
+}
+
+/// Copies `size` bytes from `offset` in `source` to `data`, likewise. Blocks until all have arrived.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_block_pool_stage_download(
+    pool: Option<&moorage_block_pool>,
+    source: BufferRef,
+    offset: usize,
+    data: *mut c_void,
+    size: usize,
+    stream: StreamRef,
+) -> moorage_status {
+    guard(|| {
+        // SAFETY: `data` has `size` bytes.
+        let (pool, data) = (&required(pool, "pool")?.0, unsafe { bytes_mut(data, size) }?);
+        Ok(pool.stage_download(source.required("source")?, offset, data, stream.required()?)?)
+    })
 }

@@ -1,10 +1,12 @@
 //! Buffers, and the work on them.
 
+pub mod adoption;
+pub mod uses;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::{Error, Fence, Ticket};
-
+pub(crate) use self::uses::{abandoned_fence, leaves_work_unfenced};
 use crate::arguments::{bytes, bytes_mut, give};
 use crate::buffer_handle::{BufferMut, BufferRef};
 use crate::domain::{moorage_domain, native_handle};
@@ -32,40 +34,37 @@ pub extern "C" fn moorage_buffer_data(
     give(data, || Ok(buffer.required("buffer")?.as_mut_slice()?.as_mut_ptr().cast()))
 }
 
-/// Orders `stream` after all earlier work on the buffer. Call it before you launch kernels.
+/// As moorage_buffer_data, but returns MOORAGE_BUSY rather than wait.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_begin_use(
+pub extern "C" fn moorage_buffer_try_data(
     mut buffer: BufferMut,
-    stream: StreamRef,
+    data: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    guard(|| Ok(buffer.required("buffer")?.use_on(stream.required()?).map(drop)?))
+    give(data, || Ok(buffer.required("buffer")?.try_as_mut_slice()?.as_mut_ptr().cast()))
 }
 
-/// Fences the work that `stream` has so far. Call it after you launch kernels, and before any other
-/// call on the buffer. If the stream has failed, the buffer is quarantined.
+/// As moorage_buffer_data, for the CPU to read. It waits only for the work that may write.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_end_use(
-    mut buffer: BufferMut,
-    stream: StreamRef,
+pub extern "C" fn moorage_buffer_const_data(
+    buffer: BufferRef,
+    data: Option<&mut MaybeUninit<*const c_void>>,
 ) -> moorage_status {
-    guard(|| {
-        let buffer = buffer.required("buffer")?;
-        let fenced = buffer.use_on(stream.required()?).map(drop);
-        if leaves_work_unfenced(&fenced) {
-            buffer.hold_until(abandoned_fence());
-        }
-        Ok(fenced?)
-    })
+    give(data, || Ok(buffer.required("buffer")?.as_slice()?.as_ptr().cast()))
 }
 
-/// The kernels are launched by the end of a use, and the fence from before them may have passed.
-pub(crate) fn leaves_work_unfenced(ended: &moorage::Result<()>) -> bool {
-    !matches!(ended, Ok(()) | Err(Error::WrongDevice { .. } | Error::WrongThread))
+/// As moorage_buffer_const_data, but returns MOORAGE_BUSY rather than wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_try_const_data(
+    buffer: BufferRef,
+    data: Option<&mut MaybeUninit<*const c_void>>,
+) -> moorage_status {
+    give(data, || Ok(buffer.required("buffer")?.try_as_slice()?.as_ptr().cast()))
 }
 
-/// A fence that quarantines what it holds.
-pub(crate) fn abandoned_fence() -> Fence {
-    Ticket::new().1
+/// Blocks until all work on it has finished, in any kind of memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_wait(mut buffer: BufferMut) -> moorage_status {
+    guard(|| Ok(buffer.required("buffer")?.wait()?))
 }
 
 /// Sets every byte, asynchronously.
@@ -78,7 +77,23 @@ pub extern "C" fn moorage_buffer_fill(
     guard(|| Ok(buffer.required("buffer")?.fill(byte, stream.required()?)?))
 }
 
-/// Copies between two different buffers, asynchronously.
+/// Sets `size` bytes from `offset`, asynchronously.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_fill_range(
+    mut buffer: BufferMut,
+    offset: usize,
+    size: usize,
+    byte: u8,
+    stream: StreamRef,
+) -> moorage_status {
+    guard(|| {
+        let buffer = buffer.required("buffer")?;
+        buffer.span().part(offset, size)?;
+        Ok(buffer.fill_range(offset..offset + size, byte, stream.required()?)?)
+    })
+}
+
+/// Copies between two different buffers, asynchronously. Between GPUs, the stream may be of either.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_copy(
     mut target: BufferMut,
@@ -150,33 +165,4 @@ pub extern "C" fn moorage_buffer_handle(
         let domains = buffer.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
         native_handle(domains, domain, |id| buffer.registration(id))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use moorage::backend::sim::Sim;
-    use moorage::{Kind, Pool};
-
-    use super::*;
-
-    #[test]
-    fn a_use_that_cannot_be_ended_quarantines_its_buffer() -> moorage::Result<()> {
-        let sim = Sim::new();
-        let pool = Pool::builder(sim.source(Kind::Device)?).build()?;
-        let stream = sim.foreign_stream()?;
-        let mut buffer = pool.alloc(4096)?;
-        let address = buffer.address();
-        let began = moorage_buffer_begin_use((&mut buffer).into(), StreamRef::leaked(&stream));
-        assert_eq!(began, moorage_status::MOORAGE_OK);
-        stream.synchronize()?;
-        sim.enqueue(&stream, || ())?;
-
-        sim.fail_nth(0);
-        let ended = moorage_buffer_end_use((&mut buffer).into(), StreamRef::leaked(&stream));
-        assert_eq!(ended, moorage_status::MOORAGE_DRIVER);
-        drop(buffer);
-        assert_ne!(pool.alloc(4096)?.address(), address);
-        assert_eq!(pool.stats().quarantined, 4096);
-        Ok(())
-    }
 }

@@ -1,15 +1,19 @@
-//! Devices, their sources of memory, and their streams.
+//! Devices, and their sources of memory.
+
+pub mod callbacks;
+pub mod gpu;
+pub mod host;
+pub mod source;
+pub mod survey;
 
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 
-use moorage::memory::Source;
-use moorage::{Device, Error, Kind};
+use moorage::{Device, Error, Kind, MemoryType};
 
-use crate::arguments::{create, give, required, text};
-use crate::status::{destroy, guard, invalid, moorage_status};
-use crate::stream_handle::{StreamRef, moorage_stream, stream_handle, take_stream};
+pub use self::source::moorage_source;
+use crate::arguments::{create, give, required, text, write_versioned};
+use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
 /// Pageable host memory.
 pub const MOORAGE_KIND_HOST: u32 = 0;
@@ -24,11 +28,56 @@ pub(crate) const KINDS: [Kind; 4] = [Kind::Host, Kind::Pinned, Kind::Device, Kin
 
 /// A GPU, the host, or the simulator.
 #[derive(Debug)]
-pub struct moorage_device(pub(crate) Device, CString);
+pub struct moorage_device(pub(crate) Device, Names);
 
-/// One kind of memory of one device.
 #[derive(Debug)]
-pub struct moorage_source(pub(crate) Arc<dyn Source>);
+struct Names {
+    name: CString,
+    model: CString,
+}
+
+/// What does not change about a device.
+#[repr(C)]
+#[derive(Debug)]
+pub struct moorage_device_info {
+    /// sizeof(moorage_device_info).
+    pub struct_size: usize,
+    /// What its driver calls it. It lasts as long as the handle.
+    pub model: *const c_char,
+    /// The bytes of its own memory, or 0 if it has no fixed amount.
+    pub total_memory: usize,
+    /// The MOORAGE_KIND of its own memory.
+    pub native_kind: u64,
+    /// The CUdevice, hipDevice_t or cl_device_id, or 0 if it has none.
+    pub raw_device: usize,
+    /// The primary CUcontext or the cl_context, or null if it has none.
+    pub raw_context: *mut c_void,
+    /// The most bytes in one of the driver's allocations, or 0 if it sets no such limit.
+    pub largest_allocation: usize,
+}
+
+pub(crate) fn kind_of(kind: u64) -> Outcome<Kind> {
+    KINDS.get(kind as usize).copied().ok_or_else(|| invalid(format!("{kind} is no MOORAGE_KIND")))
+}
+
+impl moorage_device {
+    pub(crate) fn new(device: Device) -> Self {
+        let [name, model] =
+            [device.name(), device.model()].map(|text| CString::new(text).unwrap_or_default());
+        Self(device, Names { name, model })
+    }
+
+    /// The type of its memory of one kind. A kind that it lacks is an error.
+    pub(crate) fn memory_type(&self, kind: Kind) -> Outcome<MemoryType> {
+        // A source of host memory reads the system's limits, which takes long.
+        Ok(if kind == Kind::Host { MemoryType::HOST } else { self.0.source(kind)?.memory_type() })
+    }
+
+    /// The type by which a pool knows it as a peer.
+    pub(crate) fn own_memory(&self) -> Outcome<MemoryType> {
+        self.memory_type(self.0.native_kind())
+    }
+}
 
 /// Opens "host", "sim", "cuda:N", "hip:N" or "opencl:N". Null takes the one that MOORAGE_DEVICE
 /// names, or else the best.
@@ -39,9 +88,7 @@ pub unsafe extern "C" fn moorage_device_open(
 ) -> moorage_status {
     create(device, || {
         // SAFETY: `name` is null or a C string.
-        let device = unsafe { text(name) }?.map_or_else(Device::best, Device::open)?;
-        let name = CString::new(device.name()).unwrap_or_default();
-        Ok(moorage_device(device, name))
+        Ok(moorage_device::new(unsafe { text(name) }?.map_or_else(Device::best, Device::open)?))
     })
 }
 
@@ -54,76 +101,47 @@ pub extern "C" fn moorage_device_destroy(device: Option<Box<moorage_device>>) {
 /// Its name, which lasts as long as the handle. Null gives "".
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_device_name(device: Option<&moorage_device>) -> *const c_char {
-    device.map_or(c"".as_ptr(), |device| device.1.as_ptr())
+    device.map_or(c"".as_ptr(), |device| device.1.name.as_ptr())
 }
 
-/// The device's memory of one MOORAGE_KIND.
+/// Fills `info`, whose struct_size you set.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_source_create(
+pub unsafe extern "C" fn moorage_device_describe(
     device: Option<&moorage_device>,
-    kind: u32,
-    source: Option<&mut MaybeUninit<*mut moorage_source>>,
+    info: *mut moorage_device_info,
 ) -> moorage_status {
-    create(source, || {
-        let kind = KINDS
-            .get(kind as usize)
-            .ok_or_else(|| invalid(format!("{kind} is no MOORAGE_KIND")))?;
-        Ok(moorage_source(required(device, "device")?.0.source(*kind)?))
-    })
-}
-
-/// Ends a source's handle.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_source_destroy(source: Option<Box<moorage_source>>) {
-    destroy(source);
-}
-
-/// Makes a stream that Moorage owns.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_create(
-    device: Option<&moorage_device>,
-    stream: Option<&mut MaybeUninit<*mut moorage_stream>>,
-) -> moorage_status {
-    give(stream, || Ok(stream_handle(required(device, "device")?.0.stream()?)))
-}
-
-/// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
-/// GPU, null is the default stream.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_stream_wrap(
-    device: Option<&moorage_device>,
-    raw: *mut c_void,
-    stream: Option<&mut MaybeUninit<*mut moorage_stream>>,
-) -> moorage_status {
-    give(stream, || {
-        let device = &required(device, "device")?.0;
-        // SAFETY: `raw` is a stream of this device that outlives the handle.
-        let wrapped = unsafe {
-            match (device.as_gpu(), device.as_opencl()) {
-                (Some(gpu), _) => gpu.foreign_stream(raw as usize),
-                (_, Some(opencl)) => opencl.foreign_stream(raw as usize),
-                _ => Err(Error::Unsupported(format!("{} has no streams to wrap", device.name()))),
-            }
+    guard(|| {
+        let moorage_device(device, names) = required(device, "device")?;
+        let (raw_device, raw_context) = match (device.as_gpu(), device.as_opencl()) {
+            (Some(gpu), _) => (gpu.raw_device() as usize, gpu.raw_context().unwrap_or(0)),
+            (_, Some(opencl)) => (opencl.raw_device(), opencl.raw_context()),
+            _ => (0, 0),
         };
-        Ok(stream_handle(wrapped?))
+        let is_host = device.native_kind() == Kind::Host;
+        let described = moorage_device_info {
+            struct_size: 0,
+            model: names.model.as_ptr(),
+            total_memory: device.total_memory().unwrap_or(0),
+            native_kind: if is_host { MOORAGE_KIND_HOST } else { MOORAGE_KIND_DEVICE }.into(),
+            raw_device,
+            raw_context: raw_context as *mut c_void,
+            largest_allocation: device.as_opencl().map_or(0, |it| it.largest_allocation()),
+        };
+        // SAFETY: `info` is null or has the size that it states.
+        unsafe { write_versioned(info, &described) }
     })
 }
 
-/// Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
+/// Asks the driver how many bytes of the device's own memory are free. What pools hold idle is not.
+/// It returns MOORAGE_UNSUPPORTED where the driver cannot tell, as for the host or an integrated GPU.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_stream_destroy(stream: *mut moorage_stream) {
-    // SAFETY: a call that takes a handle without const has it to itself.
-    destroy(unsafe { take_stream(stream) });
-}
-
-/// The driver's handle, to launch kernels on. Null gives null.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_raw(stream: StreamRef) -> *mut c_void {
-    stream.required().map_or(0, |stream| stream.raw()) as *mut c_void
-}
-
-/// Blocks until the work that the stream has so far is done.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_stream_synchronize(stream: StreamRef) -> moorage_status {
-    guard(|| Ok(stream.required()?.synchronize()?))
+pub extern "C" fn moorage_device_free_memory(
+    device: Option<&moorage_device>,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    give(size, || {
+        let device = &required(device, "device")?.0;
+        let unknown = || Error::Unsupported(format!("{} does not say what is free", device.name()));
+        Ok(device.source(device.native_kind())?.free_memory().ok_or_else(unknown)?)
+    })
 }

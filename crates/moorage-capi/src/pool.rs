@@ -1,26 +1,25 @@
-//! Pools of any size, and budgets.
+//! Pools of any size.
 
-use std::ffi::c_char;
+pub mod budget;
+pub mod options;
+pub mod shortage;
+pub mod sleep;
+pub mod stats;
+
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use moorage::pool::{Budget, Growth, PoolBuilder, Stats};
 use moorage::{ByteSize, Pool};
 
-use crate::arguments::{
-    create, offer, read_versioned, required, text, unless_zero, write_versioned,
-};
+pub use self::budget::moorage_budget;
+pub(crate) use self::options::configure;
+pub use self::options::{MOORAGE_GROWTH_PAGES, moorage_pool_options};
+pub use self::stats::moorage_stats;
+pub(crate) use self::stats::write_stats;
+use crate::arguments::{create, offer, required};
 use crate::by_address::ByAddress;
-use crate::device::moorage_source;
-use crate::domain::moorage_domains;
-use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
-
-/// Address ranges, committed on demand. They cannot be registered.
-pub const MOORAGE_GROWTH_PAGES: u64 = 1;
-/// Separate chunks, each registered once.
-pub const MOORAGE_GROWTH_SEGMENTS: u64 = 2;
-/// One allocation from the driver for each buffer, for sanitizers.
-pub const MOORAGE_GROWTH_PASS_THROUGH: u64 = 3;
+use crate::device::{moorage_device, moorage_source};
+use crate::status::{destroy, guard, moorage_status};
 
 /// Hands out buffers of any size, and reuses each only when that is safe.
 #[derive(Debug)]
@@ -28,128 +27,6 @@ pub struct moorage_pool {
     /// Before the pool, so that its drop finds them free.
     pub(crate) by_address: ByAddress,
     pub(crate) pool: Pool,
-}
-
-/// A cap on the memory that several pools reserve together.
-#[derive(Debug)]
-pub struct moorage_budget(pub(crate) Budget);
-
-/// A pool's options.
-#[repr(C)]
-#[derive(Debug)]
-pub struct moorage_pool_options {
-    /// sizeof(moorage_pool_options).
-    pub struct_size: usize,
-    /// The most bytes to reserve. The default is no limit.
-    pub limit: usize,
-    /// Of every buffer. The default is 256.
-    pub alignment: usize,
-    /// A MOORAGE_GROWTH. The default is pages where that is possible.
-    pub growth: u64,
-    /// The least by which it grows.
-    pub step: usize,
-    /// What each segment is registered with.
-    pub domains: *const moorage_domains,
-    /// A budget to share.
-    pub budget: *const moorage_budget,
-    /// A file in which to record allocations and frees.
-    pub trace: *const c_char,
-}
-
-/// A pool's figures. Sizes are in bytes.
-#[repr(C)]
-#[derive(Debug)]
-pub struct moorage_stats {
-    /// sizeof(moorage_stats).
-    pub struct_size: usize,
-    /// In buffers and loans.
-    pub live: usize,
-    /// Freed, and still waiting for a stream or a ticket.
-    pub pending: usize,
-    /// Never to be reused.
-    pub quarantined: usize,
-    /// Held from the driver.
-    pub reserved: usize,
-    /// The most that `reserved` has been.
-    pub peak_reserved: usize,
-    /// The largest free run.
-    pub largest_gap: usize,
-    /// The buffers handed out.
-    pub allocations: u64,
-    /// The calls that got or released memory.
-    pub driver_calls: u64,
-    /// The registrations made.
-    pub registrations: u64,
-}
-
-/// `out` is null, or has the size that it states.
-pub(crate) unsafe fn write_stats(out: *mut moorage_stats, stats: Stats) -> Outcome {
-    let Stats {
-        live,
-        pending,
-        quarantined,
-        reserved,
-        peak_reserved,
-        largest_gap,
-        allocations,
-        driver_calls,
-        registrations,
-        ..
-    } = stats;
-    let stats = moorage_stats {
-        struct_size: 0,
-        live,
-        pending,
-        quarantined,
-        reserved,
-        peak_reserved,
-        largest_gap,
-        allocations,
-        driver_calls,
-        registrations,
-    };
-    // SAFETY: the caller's promise.
-    unsafe { write_versioned(out, &stats) }
-}
-
-/// `options` is null, or has the size that it states and valid pointers.
-pub(crate) unsafe fn configure(
-    mut builder: PoolBuilder,
-    options: *const moorage_pool_options,
-) -> Outcome<PoolBuilder> {
-    // SAFETY: the caller's promise.
-    let (domains, budget, trace, options) = unsafe {
-        let options = read_versioned(options)?;
-        (options.domains.as_ref(), options.budget.as_ref(), text(options.trace)?, options)
-    };
-    builder = unless_zero(builder, options.limit, |it, limit| it.limit(ByteSize(limit)));
-    builder = unless_zero(builder, options.alignment, PoolBuilder::alignment);
-    builder = unless_zero(builder, options.step, |it, step| it.step(ByteSize(step)));
-    builder = domains.into_iter().fold(builder, |it, domains| it.domains(domains.0.clone()));
-    builder = budget.into_iter().fold(builder, |it, budget| it.budget(&budget.0));
-    builder = trace.into_iter().fold(builder, PoolBuilder::trace);
-    match options.growth {
-        0 => Ok(builder),
-        MOORAGE_GROWTH_PAGES => Ok(builder.growth(Growth::Pages)),
-        MOORAGE_GROWTH_SEGMENTS => Ok(builder.growth(Growth::Segments)),
-        MOORAGE_GROWTH_PASS_THROUGH => Ok(builder.growth(Growth::PassThrough)),
-        other => Err(invalid(format!("{other} is no MOORAGE_GROWTH"))),
-    }
-}
-
-/// Makes a budget of `limit` bytes.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_budget_create(
-    limit: usize,
-    budget: Option<&mut MaybeUninit<*mut moorage_budget>>,
-) -> moorage_status {
-    create(budget, || Ok(moorage_budget(Budget::new(ByteSize(limit)))))
-}
-
-/// Ends a budget's handle.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_budget_destroy(budget: Option<Box<moorage_budget>>) {
-    destroy(budget);
 }
 
 /// Makes a pool. `options` may be null.
@@ -170,7 +47,7 @@ pub unsafe extern "C" fn moorage_pool_create(
 }
 
 /// Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
-/// finished. Buffers may outlive it. It waits up to two seconds for streams.
+/// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_destroy(pool: Option<Box<moorage_pool>>) {
     destroy(pool);
@@ -192,14 +69,56 @@ pub extern "C" fn moorage_pool_trim(
     guard(|| Ok(required(pool, "pool")?.pool.trim().map(|bytes| offer(released, bytes))?))
 }
 
-/// Fills `stats`, whose struct_size you set.
+/// As moorage_pool_trim, but stops once no more than `keep` bytes are reserved.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_pool_stats(
+pub extern "C" fn moorage_pool_trim_to(
     pool: Option<&moorage_pool>,
-    stats: *mut moorage_stats,
+    keep: usize,
+    released: Option<&mut MaybeUninit<usize>>,
 ) -> moorage_status {
-    // SAFETY: `stats` is null or has the size that it states.
-    guard(|| unsafe { write_stats(stats, required(pool, "pool")?.pool.stats()) })
+    guard(|| {
+        offer(released, required(pool, "pool")?.pool.trim_to(ByteSize(keep))?);
+        Ok(())
+    })
+}
+
+/// The most bytes that it may reserve, or SIZE_MAX if it has no limit of its own. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_limit(pool: Option<&moorage_pool>) -> usize {
+    pool.map_or(0, |pool| pool.pool.limit().unwrap_or(usize::MAX))
+}
+
+/// Changes its limit. Here 0 is a limit of no bytes, and SIZE_MAX is no limit. What is idle above it
+/// goes back at once. No live buffer is taken, so the pool may stay above it, and does not grow
+/// meanwhile. The limit is changed even if the driver refuses memory. `released` may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_set_limit(
+    pool: Option<&moorage_pool>,
+    limit: usize,
+    released: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    guard(|| {
+        offer(released, required(pool, "pool")?.pool.set_limit(ByteSize(limit))?);
+        Ok(())
+    })
+}
+
+/// Lets the kernels and fills of another GPU of the same driver use all of the pool's memory, now and
+/// later, for good. Copies between GPUs need no grant.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_grant_access(
+    pool: Option<&moorage_pool>,
+    peer: Option<&moorage_device>,
+) -> moorage_status {
+    guard(|| {
+        Ok(required(pool, "pool")?.pool.grant_access(required(peer, "peer")?.own_memory()?)?)
+    })
+}
+
+/// Writes the latest frees to its trace, and reports any write that has failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_flush_trace(pool: Option<&moorage_pool>) -> moorage_status {
+    guard(|| Ok(required(pool, "pool")?.pool.flush_trace()?))
 }
 
 /// Releases idle memory that outlived its pool or region. `released` may be null.

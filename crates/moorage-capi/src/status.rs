@@ -32,6 +32,8 @@ pub enum moorage_status {
     MOORAGE_DRIVER = 9,
     /// A bug in Moorage. Destroy the handles that the call was given.
     MOORAGE_INTERNAL = 10,
+    /// The pool is asleep.
+    MOORAGE_SUSPENDED = 11,
     /// Never returned. It keeps the type wide enough for later codes.
     MOORAGE_STATUS_MAX = 0x7fff_ffff,
 }
@@ -47,11 +49,13 @@ pub(crate) fn invalid(message: impl Into<String>) -> Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         use moorage_status::*;
+        crate::pool::shortage::keep_figures(&error);
         let status = match &error {
             _ if error.is_exhaustion() => MOORAGE_OUT_OF_MEMORY,
             Error::Unavailable { .. } => MOORAGE_UNAVAILABLE,
             Error::Unsupported(_) | Error::NotCpuAccessible(_) => MOORAGE_UNSUPPORTED,
-            Error::Busy(_) => MOORAGE_BUSY,
+            Error::Busy(_) | Error::CannotSuspend(_) => MOORAGE_BUSY,
+            Error::Suspended => MOORAGE_SUSPENDED,
             Error::Timeout { .. } => MOORAGE_TIMEOUT,
             Error::Abandoned => MOORAGE_ABANDONED,
             Error::Peer { .. } => MOORAGE_PEER,
