@@ -2,6 +2,7 @@
 
 mod backlog;
 mod blocks;
+mod c_api;
 mod cache;
 mod gpu;
 mod heap;
@@ -63,6 +64,12 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("block-pool-1t", |_| blocks::one_thread()),
     ("block-pool-2t", |_| blocks::two_threads()),
     ("block-pool-handoff", |_| blocks::handoff()),
+    ("c-alloc", |_| c_api::against_jemalloc("alloc")),
+    ("c-block", |_| c_api::against_jemalloc("block")),
+    ("c-malloc-1t", |_| c_api::against_jemalloc("malloc")),
+    ("c-malloc-stream", |_| c_api::against_jemalloc("malloc-stream")),
+    ("c-malloc-2t", |_| c_api::on_two_threads("malloc")),
+    ("c-malloc-churn-2t", |_| c_api::on_two_threads("malloc-churn")),
     ("cache-hit-1k", |_| cache::hit(1000, 1)),
     ("cache-hit-100k", |_| cache::hit(100_000, 1)),
     ("cache-hit-2t", |_| cache::hit(1000, 2)),

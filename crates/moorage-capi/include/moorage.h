@@ -867,22 +867,6 @@ enum moorage_status moorage_pool_alloc(const struct moorage_pool *pool,
                                        uint32_t flags,
                                        moorage_buffer **buffer);
 
-// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
-// that stream's order. A size of 0 gives null.
-enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
-                                        size_t size,
-                                        size_t alignment,
-                                        const moorage_stream *stream,
-                                        uint32_t flags,
-                                        void **address);
-
-// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-// so far. With a null `stream`, your own work on it must have finished. After a failure the
-// memory is still yours.
-enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
-                                         void *address,
-                                         const moorage_stream *stream);
-
 // Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
 // returns MOORAGE_TIMEOUT if none comes. It waits likewise where a budget or the driver is short
 // and memory may yet come back, and then returns MOORAGE_OUT_OF_MEMORY.
@@ -1078,6 +1062,68 @@ enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage
 // reuse of its bytes, come after it.
 enum moorage_status moorage_buffer_hold_until(moorage_buffer *buffer,
                                               const struct moorage_fence *fence);
+
+// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
+// that stream's order. A size of 0 gives null.
+enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
+                                        size_t size,
+                                        size_t alignment,
+                                        const moorage_stream *stream,
+                                        uint32_t flags,
+                                        void **address);
+
+// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
+// so far. After a failure the memory is still yours.
+//
+// A null `stream` is not the GPU's default stream: it says that your own work on the memory has
+// finished. If it may not have, wrap that stream, or call moorage_pool_release_after_device.
+enum moorage_status moorage_pool_release(const struct moorage_pool *pool,
+                                         void *address,
+                                         const moorage_stream *stream);
+
+// As moorage_pool_release, but as safe as cudaFree and hipFree: the memory is reused only after the work
+// that every stream has so far. For device memory those are the streams of its own GPU and of the
+// current one, and for pinned and managed memory those of every GPU in use.
+//
+// From CUDA 12.5 that records an event. On HIP and older CUDA it synchronises, and so blocks. Like
+// cudaFree, either spoils a graph capture, unless a capture scope is open: the memory then waits for the
+// end of all scopes. For memory that is not CUDA's, HIP's or the simulator's it waits for nothing.
+enum moorage_status moorage_pool_release_after_device(const struct moorage_pool *pool,
+                                                      void *address);
+
+// The default pool of one MOORAGE_KIND. There is one for each GPU and kind in the whole process, and
+// it lasts as long. This gives that of the GPU that is current on the calling thread, unless
+// MOORAGE_DEVICE named a device at the first call. Without a GPU it is that of the best device.
+enum moorage_status moorage_default_pool(uint32_t kind,
+                                         const struct moorage_pool **pool);
+
+// Whether moorage_default_pool gave it.
+bool moorage_pool_is_default(const struct moorage_pool *pool);
+
+// Whether the CPU can reach its memory. Null gives false.
+bool moorage_pool_is_cpu_accessible(const struct moorage_pool *pool);
+
+// moorage_pool_malloc on moorage_default_pool(kind). Free it with moorage_default_release.
+enum moorage_status moorage_default_malloc(uint32_t kind,
+                                           size_t size,
+                                           size_t alignment,
+                                           const moorage_stream *stream,
+                                           void **address);
+
+// As moorage_default_malloc, but each call is one of the driver's, as with cudaMalloc: the memory can
+// have an IPC handle, and moorage_default_release waits for the GPU and gives it back at once.
+enum moorage_status moorage_direct_malloc(uint32_t kind,
+                                          size_t size,
+                                          size_t alignment,
+                                          void **address);
+
+// Frees null, or memory by address from any default pool, whichever GPU is current. With a `stream` it is
+// moorage_pool_release, and without one moorage_pool_release_after_device.
+enum moorage_status moorage_default_release(void *address,
+                                            const moorage_stream *stream);
+
+// moorage_pool_trim on every default pool. Call it when the driver's own allocator runs out.
+enum moorage_status moorage_default_trim(size_t *released);
 
 // Checks and reads the wire form.
 enum moorage_status moorage_descriptor_parse(const void *data,

@@ -1,16 +1,18 @@
 //! Allocating and freeing: the calls whose every instruction counts.
+//!
+//! Each tries the thread's cache first, which cannot fail. Anything else is a jump to a twin with the
+//! same arguments, so that the warm case sets up no frame for errors.
 
-use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
+use moorage::Buffer;
 use moorage::pool::Request;
-use moorage::{Address, Buffer, Error};
 
-use crate::arguments::{give, lock, required, timeout, unless_zero};
+use crate::arguments::{give, required, timeout, unless_zero};
 use crate::block_pool::moorage_block_pool;
 use crate::buffer_handle::OwnedBuffer;
 use crate::pool::moorage_pool;
-use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
+use crate::status::{Outcome, destroy, invalid, moorage_status};
 use crate::stream_handle::StreamRef;
 
 /// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
@@ -19,7 +21,21 @@ pub const MOORAGE_ALLOC_ZEROED: u32 = 1;
 pub const MOORAGE_ALLOC_LASTING: u32 = 2;
 
 impl moorage_pool {
-    fn alloc(
+    #[inline(always)]
+    pub(crate) fn alloc_cached(
+        &self,
+        size: usize,
+        alignment: usize,
+        stream: StreamRef,
+    ) -> Option<Buffer> {
+        let alignment = alignment.max(1);
+        match stream.is_null() {
+            true => self.pool.alloc_cached(size, alignment, None),
+            false => self.pool.alloc_cached(size, alignment, Some(stream.in_table()?)),
+        }
+    }
+
+    pub(crate) fn alloc(
         &self,
         size: usize,
         alignment: usize,
@@ -51,54 +67,31 @@ pub extern "C" fn moorage_pool_alloc(
     flags: u32,
     buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
-    give(buffer, || required(pool, "pool")?.alloc(size, alignment, stream, flags).map(Into::into))
+    match (pool, flags, buffer) {
+        (Some(pool), 0, Some(out)) => match pool.alloc_cached(size, alignment, stream) {
+            Some(buffer) => hand_over(buffer, out),
+            None => alloc_slowly(Some(pool), size, alignment, stream, 0, Some(out)),
+        },
+        (pool, flags, out) => alloc_slowly(pool, size, alignment, stream, flags, out),
+    }
 }
 
-/// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
-/// that stream's order. A size of 0 gives null.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_malloc(
+#[inline(always)]
+fn hand_over(buffer: Buffer, out: &mut MaybeUninit<OwnedBuffer>) -> moorage_status {
+    out.write(buffer.into());
+    moorage_status::MOORAGE_OK
+}
+
+#[inline(never)]
+extern "C" fn alloc_slowly(
     pool: Option<&moorage_pool>,
     size: usize,
     alignment: usize,
     stream: StreamRef,
     flags: u32,
-    address: Option<&mut MaybeUninit<*mut c_void>>,
+    buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
-    give(address, || {
-        let pool = required(pool, "pool")?;
-        let buffer = pool.alloc(size, alignment, stream, flags)?;
-        if buffer.is_empty() {
-            return Ok(std::ptr::null_mut());
-        }
-        let address = buffer.address();
-        lock(&pool.by_address.0).insert(address, buffer);
-        Ok(address.as_ptr())
-    })
-}
-
-/// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
-/// so far. With a null `stream`, your own work on it must have finished. After a failure the
-/// memory is still yours.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_release(
-    pool: Option<&moorage_pool>,
-    address: *mut c_void,
-    stream: StreamRef,
-) -> moorage_status {
-    guard(|| {
-        let (by_address, address) = (&required(pool, "pool")?.by_address.0, Address::of(address));
-        if address.0 == 0 {
-            return Ok(());
-        }
-        let stream = stream.optional()?;
-        let mut buffer = lock(by_address).remove(&address).ok_or(Error::UnknownAddress(address))?;
-        let fenced = stream.map_or(Ok(()), |stream| buffer.use_on(stream).map(drop));
-        if fenced.is_err() {
-            lock(by_address).insert(address, buffer);
-        }
-        Ok(fenced?)
-    })
+    give(buffer, || required(pool, "pool")?.alloc(size, alignment, stream, flags).map(Into::into))
 }
 
 /// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
@@ -110,6 +103,21 @@ pub extern "C" fn moorage_block_pool_acquire(
     timeout_ms: i64,
     block: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
+    match (pool, block) {
+        (Some(pool), Some(out)) => match pool.0.acquire_cached() {
+            Some(block) => hand_over(block, out),
+            None => acquire_slowly(Some(pool), timeout_ms, Some(out)),
+        },
+        (pool, out) => acquire_slowly(pool, timeout_ms, out),
+    }
+}
+
+#[inline(never)]
+extern "C" fn acquire_slowly(
+    pool: Option<&moorage_block_pool>,
+    timeout_ms: i64,
+    block: Option<&mut MaybeUninit<OwnedBuffer>>,
+) -> moorage_status {
     give(block, || Ok(required(pool, "pool")?.0.acquire_timeout(timeout(timeout_ms))?.into()))
 }
 
@@ -117,51 +125,4 @@ pub extern "C" fn moorage_block_pool_acquire(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_free(buffer: OwnedBuffer) {
     destroy(buffer);
-}
-
-#[cfg(test)]
-mod tests {
-    use moorage::backend::sim::Sim;
-    use moorage::{Kind, Pool};
-
-    use super::*;
-
-    /// Whether a capture's second `malloc` gets the bytes of its first.
-    fn reuses_in_a_capture(kind: Kind) -> moorage::Result<bool> {
-        let sim = Sim::new();
-        let pool = Pool::builder(sim.source(kind)?).build()?;
-        let pool = moorage_pool { pool, by_address: Default::default() };
-        let stream = sim.foreign_stream()?;
-        let malloc = || {
-            let mut address = MaybeUninit::new(std::ptr::null_mut());
-            let status = moorage_pool_malloc(
-                Some(&pool),
-                64,
-                0,
-                StreamRef::leaked(&stream),
-                0,
-                Some(&mut address),
-            );
-            assert_eq!(status, moorage_status::MOORAGE_OK);
-            // SAFETY: it began initialised.
-            unsafe { address.assume_init() }
-        };
-        let release = |address| {
-            let status = moorage_pool_release(Some(&pool), address, StreamRef::leaked(&stream));
-            assert_eq!(status, moorage_status::MOORAGE_OK);
-        };
-        sim.begin_capture(&stream)?;
-        let first = malloc();
-        release(first);
-        let second = malloc();
-        let _graph = sim.end_capture(&stream)?;
-        release(second);
-        Ok(first == second)
-    }
-
-    #[test]
-    fn a_capture_reuses_only_memory_that_the_cpu_cannot_write() -> moorage::Result<()> {
-        assert!(reuses_in_a_capture(Kind::Device)? && !reuses_in_a_capture(Kind::Pinned)?);
-        Ok(())
-    }
 }

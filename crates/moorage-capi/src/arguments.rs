@@ -7,20 +7,25 @@ use std::time::Duration;
 
 use crate::status::{Outcome, guard, invalid, moorage_status};
 
+#[inline]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Outcome<T> {
     argument.ok_or_else(|| invalid(format!("{name} is null")))
 }
 
 /// Runs the body of a function with one output, which is checked before anything happens.
+#[inline(always)]
 pub(crate) fn give<T>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
 ) -> moorage_status {
-    guard(|| {
-        let out = required(out, "the output")?;
-        out.write(body()?);
-        Ok(())
-    })
+    guard(
+        #[inline(always)]
+        || {
+            let out = required(out, "the output")?;
+            out.write(body()?);
+            Ok(())
+        },
+    )
 }
 
 /// As [`give`], for a new handle.

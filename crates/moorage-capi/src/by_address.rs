@@ -1,15 +1,17 @@
-//! The buffers that C knows only by their addresses.
+//! Allocating and freeing for callers who keep only the address. As in `alloc.rs`, each call tries its
+//! warm case first.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
-use moorage::{Address, Buffer};
+use moorage::device::fences_of_unseen_work;
+pub(crate) use moorage::pool::ByAddress;
+use moorage::{Address, Buffer, Error};
 
-use crate::arguments::lock;
+use crate::arguments::{give, required};
 use crate::pool::moorage_pool;
-
-#[derive(Debug, Default)]
-pub(crate) struct ByAddress(pub(crate) Mutex<BTreeMap<Address, Buffer>>);
+use crate::status::{Outcome, end, guard, moorage_status};
+use crate::stream_handle::StreamRef;
 
 impl moorage_pool {
     /// Runs `work` on the buffer from `moorage_pool_malloc` in which `address` lies, if there is one.
@@ -19,8 +21,217 @@ impl moorage_pool {
         address: Address,
         work: impl FnOnce(&mut Buffer) -> R,
     ) -> Option<R> {
-        let mut buffers = lock(&self.by_address.0);
-        let (start, buffer) = buffers.range_mut(..=address).next_back()?;
-        (address.0 - start.0 < buffer.len()).then(|| work(buffer))
+        self.by_address.with_buffer_around(address, work)
+    }
+
+    #[inline(always)]
+    fn keep(&self, buffer: Buffer) -> *mut c_void {
+        let address = buffer.address();
+        self.by_address.insert(buffer);
+        address.as_ptr()
+    }
+
+    pub(crate) fn malloc(
+        &self,
+        size: usize,
+        alignment: usize,
+        stream: StreamRef,
+        flags: u32,
+    ) -> Outcome<*mut c_void> {
+        let buffer = self.alloc(size, alignment, stream, flags)?;
+        Ok(if buffer.is_empty() { std::ptr::null_mut() } else { self.keep(buffer) })
+    }
+
+    /// Frees a buffer that was taken from the table, behind what `hold` adds. On failure it goes back.
+    #[inline(always)]
+    pub(crate) fn free_behind(
+        &self,
+        mut buffer: Buffer,
+        hold: impl FnOnce(&mut Buffer) -> moorage::Result<()>,
+    ) -> Outcome {
+        match hold(&mut buffer) {
+            Ok(()) => Ok(()),
+            Err(cause) => {
+                self.by_address.insert(buffer);
+                Err(cause.into())
+            }
+        }
+    }
+
+    fn release(
+        &self,
+        address: *mut c_void,
+        hold: impl FnOnce(&mut Buffer) -> moorage::Result<()>,
+    ) -> Outcome {
+        if address.is_null() {
+            return Ok(());
+        }
+        let address = Address::of(address);
+        self.free_behind(
+            self.by_address.remove(address).ok_or(Error::UnknownAddress(address))?,
+            hold,
+        )
+    }
+}
+
+/// Holds `buffer` for the work that any stream has so far.
+pub(crate) fn hold_for_device(buffer: &mut Buffer) -> moorage::Result<()> {
+    match fences_of_unseen_work(buffer.memory_type()) {
+        // Static objects are destroyed after the driver, and in forked children. No work is left there.
+        Err(Error::ShutDown | Error::Forked) => Ok(()),
+        fences => fences.map(|fences| fences.into_iter().for_each(|it| buffer.hold_until(it))),
+    }
+}
+
+/// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
+/// that stream's order. A size of 0 gives null.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_malloc(
+    pool: Option<&moorage_pool>,
+    size: usize,
+    alignment: usize,
+    stream: StreamRef,
+    flags: u32,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    match (pool, flags, address) {
+        (Some(pool), 0, Some(address)) => match pool.alloc_cached(size, alignment, stream) {
+            Some(buffer) => give(
+                Some(address),
+                #[inline(always)]
+                || Ok(pool.keep(buffer)),
+            ),
+            None => malloc_slowly(Some(pool), size, alignment, stream, 0, Some(address)),
+        },
+        (pool, flags, address) => malloc_slowly(pool, size, alignment, stream, flags, address),
+    }
+}
+
+#[inline(never)]
+extern "C" fn malloc_slowly(
+    pool: Option<&moorage_pool>,
+    size: usize,
+    alignment: usize,
+    stream: StreamRef,
+    flags: u32,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    give(address, || required(pool, "pool")?.malloc(size, alignment, stream, flags))
+}
+
+/// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
+/// so far. After a failure the memory is still yours.
+///
+/// A null `stream` is not the GPU's default stream: it says that your own work on the memory has
+/// finished. If it may not have, wrap that stream, or call moorage_pool_release_after_device.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_release(
+    pool: Option<&moorage_pool>,
+    address: *mut c_void,
+    stream: StreamRef,
+) -> moorage_status {
+    if !stream.is_null() {
+        return release_on(pool, address, stream);
+    }
+    match pool.and_then(|pool| pool.by_address.remove_recent(Address::of(address))) {
+        Some(buffer) => end(buffer),
+        None => release_slowly(pool, address, stream),
+    }
+}
+
+#[inline(never)]
+extern "C" fn release_on(
+    pool: Option<&moorage_pool>,
+    address: *mut c_void,
+    stream: StreamRef,
+) -> moorage_status {
+    if let (Some(pool), Some(stream)) = (pool, stream.in_table())
+        && let Some(buffer) = pool.by_address.remove_recent(Address::of(address))
+    {
+        return guard(
+            #[inline(always)]
+            || {
+                pool.free_behind(
+                    buffer,
+                    #[inline(always)]
+                    |buffer| buffer.hold_for_stream(stream),
+                )
+            },
+        );
+    }
+    release_slowly(pool, address, stream)
+}
+
+#[inline(never)]
+extern "C" fn release_slowly(
+    pool: Option<&moorage_pool>,
+    address: *mut c_void,
+    stream: StreamRef,
+) -> moorage_status {
+    guard(|| {
+        let (pool, stream) = (required(pool, "pool")?, stream.optional()?);
+        pool.release(address, |buffer| stream.map_or(Ok(()), |it| buffer.hold_for_stream(it)))
+    })
+}
+
+/// As moorage_pool_release, but as safe as cudaFree and hipFree: the memory is reused only after the work
+/// that every stream has so far. For device memory those are the streams of its own GPU and of the
+/// current one, and for pinned and managed memory those of every GPU in use.
+///
+/// From CUDA 12.5 that records an event. On HIP and older CUDA it synchronises, and so blocks. Like
+/// cudaFree, either spoils a graph capture, unless a capture scope is open: the memory then waits for the
+/// end of all scopes. For memory that is not CUDA's, HIP's or the simulator's it waits for nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_release_after_device(
+    pool: Option<&moorage_pool>,
+    address: *mut c_void,
+) -> moorage_status {
+    guard(|| required(pool, "pool")?.release(address, hold_for_device))
+}
+
+#[cfg(test)]
+mod tests {
+    use moorage::backend::sim::Sim;
+    use moorage::{Kind, Pool};
+
+    use super::*;
+
+    /// Whether a capture's second `malloc` gets the bytes of its first.
+    fn reuses_in_a_capture(kind: Kind) -> moorage::Result<bool> {
+        let sim = Sim::new();
+        let pool = Pool::builder(sim.source(kind)?).build()?;
+        let pool = moorage_pool { pool, by_address: Default::default() };
+        let stream = sim.foreign_stream()?;
+        let malloc = || {
+            let mut address = MaybeUninit::new(std::ptr::null_mut());
+            let status = moorage_pool_malloc(
+                Some(&pool),
+                64,
+                0,
+                StreamRef::leaked(&stream),
+                0,
+                Some(&mut address),
+            );
+            assert_eq!(status, moorage_status::MOORAGE_OK);
+            // SAFETY: it began initialised.
+            unsafe { address.assume_init() }
+        };
+        let release = |address| {
+            let status = moorage_pool_release(Some(&pool), address, StreamRef::leaked(&stream));
+            assert_eq!(status, moorage_status::MOORAGE_OK);
+        };
+        sim.begin_capture(&stream)?;
+        let first = malloc();
+        release(first);
+        let second = malloc();
+        let _graph = sim.end_capture(&stream)?;
+        release(second);
+        Ok(first == second)
+    }
+
+    #[test]
+    fn a_capture_reuses_only_memory_that_the_cpu_cannot_write() -> moorage::Result<()> {
+        assert!(reuses_in_a_capture(Kind::Device)? && !reuses_in_a_capture(Kind::Pinned)?);
+        Ok(())
     }
 }

@@ -7,6 +7,8 @@ pub mod alloc;
 pub mod block_pool;
 pub mod buffer;
 pub mod buffer_handle;
+pub mod by_address;
+pub mod default_pool;
 pub mod descriptor;
 pub mod device;
 pub mod domain;
@@ -27,7 +29,6 @@ pub mod torch;
 pub mod transfer;
 
 mod arguments;
-mod by_address;
 mod torch_pool;
 
 /// The header lets any thread use a handle, and several at once. C has no compiler to check that.

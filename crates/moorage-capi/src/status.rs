@@ -1,5 +1,6 @@
 //! Status codes, the last error, and the boundary that no panic crosses.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -97,21 +98,26 @@ pub(crate) fn callback_outcome(
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
 /// Runs the body of an exported function.
+#[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> moorage_status {
-    let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => return moorage_status::MOORAGE_OK,
-        Ok(Err(failure)) => failure,
-        Err(panic) => {
-            let text = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref().copied());
-            Failure(
-                moorage_status::MOORAGE_INTERNAL,
-                format!("internal error: {}", text.unwrap_or("a panic")),
-            )
-        }
-    };
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => moorage_status::MOORAGE_OK,
+        Ok(Err(failure)) => report(failure),
+        Err(panic) => report_panic(panic),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn report_panic(panic: Box<dyn Any + Send>) -> moorage_status {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    let message = format!("internal error: {}", text.unwrap_or("a panic"));
+    report(Failure(moorage_status::MOORAGE_INTERNAL, message))
+}
+
+#[cold]
+#[inline(never)]
+fn report(Failure(status, message): Failure) -> moorage_status {
     // A thread that is ending has nowhere to keep it.
     let _ = LAST_ERROR.try_with(|last| {
         last.replace(CString::new(message.replace('\0', " ")).unwrap_or_default())
@@ -119,12 +125,22 @@ pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> moorage_status {
     status
 }
 
-/// Runs the body of a function that ends a handle.
+/// Runs the body of a function that ends a handle, and has no status.
+#[inline(always)]
 pub(crate) fn destroy<T>(handle: T) {
-    guard(|| {
-        drop(handle);
-        Ok(())
-    });
+    end(handle);
+}
+
+/// Drops `value`, and lets no panic out.
+#[inline(always)]
+pub(crate) fn end<T>(value: T) -> moorage_status {
+    guard(
+        #[inline(always)]
+        || {
+            drop(value);
+            Ok(())
+        },
+    )
 }
 
 /// The cause of this thread's latest failure, or "". It lasts until the thread's next failure.

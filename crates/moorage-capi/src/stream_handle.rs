@@ -82,6 +82,8 @@ pub(crate) unsafe fn take_stream(handle: *mut moorage_stream) -> Option<Stream> 
 }
 
 impl<'a> StreamRef<'a> {
+    pub(crate) const NULL: Self = Self(std::ptr::null(), PhantomData);
+
     #[cfg(test)]
     pub(crate) fn leaked(stream: &Stream) -> Self {
         Self(stream_handle(stream.clone()), PhantomData)

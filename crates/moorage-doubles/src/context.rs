@@ -20,6 +20,8 @@ const MAP_HOST: u32 = 8;
 pub(crate) struct Primary {
     references: usize,
     flags: u32,
+    /// Whether any thread has made it current, which HIP remembers.
+    was_chosen: bool,
 }
 
 // These have no destructors, so that another thread-local's destructor may call the driver.
@@ -135,7 +137,22 @@ entries! {
     }
 
     fn hipSetDevice(device: i32) {
-        gpu_numbered(device).map(|gpu| HIP_DEVICE.set(gpu))
+        let gpu = gpu_numbered(device)?;
+        state().contexts[gpu].was_chosen = true;
+        HIP_DEVICE.set(gpu);
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxGetState | hipDevicePrimaryCtxGetState(
+        device: i32,
+        flags: Out<u32>,
+        active: Out<i32>,
+    ) {
+        let (gpu, state) = (gpu_numbered(device)?, state());
+        let primary = &state.contexts[gpu];
+        let has_streams = state.streams.values().any(|line| line.gpu == gpu);
+        flags.set(primary.flags)?;
+        active.set((primary.references > 0 || primary.was_chosen || has_streams).into())
     }
 
     fn cuCtxGetFlags(flags: Out<u32>) {

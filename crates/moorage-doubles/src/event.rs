@@ -5,8 +5,9 @@ use std::sync::Arc;
 use moorage::stream::{Event, Queue};
 
 use crate::capture::Branch;
+use crate::context::gpu_of;
 use crate::entry::{Out, entries};
-use crate::settings::rocm;
+use crate::settings::{SETTINGS, rocm};
 use crate::state::{State, state};
 use crate::status::*;
 use crate::stream::Line;
@@ -121,6 +122,16 @@ entries! {
             }
         };
         *state.event(handle) = event;
+        Ok(())
+    }
+
+    fn cuCtxRecordEvent(context: usize, handle: usize) {
+        // An older driver lacks the symbol, which one library cannot play.
+        require(SETTINGS.version >= (12, 5), NOT_SUPPORTED)?;
+        let (gpu, mut state) = (gpu_of(context)?, state());
+        require(state.event(handle).context == context, INVALID_HANDLE)?;
+        state.refuse_if_any_captures(gpu)?;
+        state.event(handle).recorded = Recorded::At(state.end_of_device(gpu)?);
         Ok(())
     }
 

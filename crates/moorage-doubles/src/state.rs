@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use moorage::ByteSize;
 use moorage::backend::sim::Sim;
+use moorage::{ByteSize, Stream};
 
 use crate::access::Block;
 use crate::context::Primary;
@@ -38,6 +38,8 @@ pub(crate) struct State {
     pub(crate) streams: HashMap<usize, Line>,
     /// The keys in `streams`, by GPU and by thread. The legacy stream has no thread.
     pub(crate) default_streams: HashMap<(usize, Option<i32>), usize>,
+    /// For each GPU, a stream that waits for its other streams when asked, and for those that are destroyed.
+    pub(crate) gatherers: [Option<Stream>; MOST_GPUS],
     pub(crate) events: HashMap<usize, EventRecord>,
     /// Graphs and their executables.
     pub(crate) graphs: HashMap<usize, Arc<Graph>>,

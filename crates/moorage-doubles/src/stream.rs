@@ -35,9 +35,13 @@ pub(crate) struct Line {
     ordering: Ordering,
 }
 
+fn queue_of(stream: &Stream) -> &SimQueue {
+    stream.downcast().unwrap_or_else(|| crash("a stream is not simulated"))
+}
+
 impl Line {
     pub(crate) fn queue(&self) -> &SimQueue {
-        self.stream.downcast().unwrap_or_else(|| crash("a stream is not simulated"))
+        queue_of(&self.stream)
     }
 
     pub(crate) fn is_legacy(&self) -> bool {
@@ -92,6 +96,32 @@ impl State {
             let _ = THREAD_END.try_with(|_| ());
         }
         Ok(key)
+    }
+
+    /// Has the GPU's hidden stream, which runs nothing, wait for the work that `stream` has so far.
+    fn gather(&mut self, gpu: usize, stream: &Stream) -> Outcome {
+        let gatherer = self.gatherer(gpu)?;
+        let end = simulated(queue_of(stream).record())?;
+        simulated(queue_of(&gatherer).wait_event(&*end)).map(drop)
+    }
+
+    fn gatherer(&mut self, gpu: usize) -> Outcome<Stream> {
+        let made = self.gatherers[gpu].take().map_or_else(|| simulated(SIM.stream()), Ok)?;
+        Ok(self.gatherers[gpu].insert(made).clone())
+    }
+
+    /// The point after all the GPU's work so far, that of destroyed streams too.
+    pub(crate) fn end_of_device(&mut self, gpu: usize) -> Outcome<Arc<dyn Event>> {
+        let lines = self.streams.values().filter(|line| line.gpu == gpu && line.capture.is_none());
+        let streams: Vec<_> = lines.map(|line| line.stream.clone()).collect();
+        streams.iter().try_for_each(|stream| self.gather(gpu, stream))?;
+        simulated(queue_of(&self.gatherer(gpu)?).record())
+    }
+
+    /// What a call on a whole GPU does to its captures.
+    pub(crate) fn refuse_if_any_captures(&mut self, gpu: usize) -> Outcome {
+        let mut lines = self.streams.values_mut().filter(|line| line.gpu == gpu);
+        lines.try_for_each(|line| line.refuse_if_capturing(CAPTURE_UNSUPPORTED))
     }
 
     /// The streams that a stream waits for without being told.
@@ -165,11 +195,8 @@ pub(crate) fn synchronize(handle: usize) -> Outcome {
 
 /// Waits for every stream of a GPU that is not capturing.
 pub(crate) fn synchronize_device(gpu: usize) -> Outcome {
-    let ends: Vec<_> = (state().streams.values())
-        .filter(|line| line.gpu == gpu && line.capture.is_none())
-        .map(|line| line.queue().record())
-        .collect();
-    ends.into_iter().try_for_each(|end| simulated(simulated(end)?.wait(None)).map(drop))
+    let end = state().end_of_device(gpu)?;
+    simulated(end.wait(None)).map(drop)
 }
 
 fn create(flags: u32) -> Outcome<usize> {
@@ -203,6 +230,9 @@ entries! {
         let mut state = state();
         let key = state.key(handle)?;
         let line = state.streams.remove(&key).ok_or(INVALID_HANDLE)?;
+        if is_cuda() && line.capture.is_none() {
+            state.gather(line.gpu, &line.stream)?;
+        }
         drop(state);
         if !is_cuda() && line.capture.is_none() {
             simulated(simulated(line.queue().record())?.wait(None))?;
@@ -221,8 +251,7 @@ entries! {
     fn cuCtxSynchronize | hipDeviceSynchronize() {
         let mut state = state();
         let gpu = state.current()?;
-        let mut lines = state.streams.values_mut().filter(|line| line.gpu == gpu);
-        lines.try_for_each(|line| line.refuse_if_capturing(CAPTURE_UNSUPPORTED))?;
+        state.refuse_if_any_captures(gpu)?;
         drop(state);
         synchronize_device(gpu)
     }

@@ -10,6 +10,8 @@
 // A user's function with the name of one in the header.
 void check(moorage_status status) { OK(status); }
 
+int *allocate_in_plugin(size_t count);
+
 static moorage_stats stats_of(const moorage_pool *pool) {
     moorage_stats stats{};
     stats.struct_size = sizeof stats;
@@ -27,6 +29,11 @@ static void pinned_containers() {
     }
     EXPECT(stats_of(pool).live == 0 && stats_of(pool).driver_calls == 1);
     EXPECT(moorage::pinned_allocator<int>() == moorage::pinned_allocator<char>());
+
+    int *theirs = allocate_in_plugin(64);
+    EXPECT(stats_of(pool).live == 256);
+    moorage::pinned_allocator<int>().deallocate_or_throw(theirs, 64);
+    EXPECT(stats_of(pool).live == 0);
 }
 
 static void device_memory(const moorage_stream *stream) {

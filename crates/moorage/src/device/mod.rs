@@ -3,10 +3,12 @@
 mod discovery;
 mod handle;
 mod transport;
+mod unseen_work;
 
 pub use discovery::Probe;
 pub use handle::Device;
 pub use transport::Transport;
+pub use unseen_work::fences_of_unseen_work;
 
 use crate::error::Error;
 

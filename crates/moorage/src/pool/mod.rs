@@ -90,6 +90,7 @@ macro_rules! event {
 mod budget;
 mod buffer;
 mod builder;
+mod by_address;
 mod cache;
 mod engine;
 mod fixed;
@@ -106,6 +107,7 @@ pub use buffer::{
     UseGuard,
 };
 pub use builder::{Growth, PoolBuilder};
+pub use by_address::ByAddress;
 pub use engine::collect;
 pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
 pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};

@@ -77,6 +77,23 @@ impl Pool {
         }
     }
 
+    /// The first step of an allocation alone: a block from this thread's cache, if one is at hand. It
+    /// takes a few dozen instructions and calls nothing, so a binding can try it before it prepares for
+    /// errors. `None` says nothing about the pool, and is the answer to any bad argument.
+    #[inline(always)]
+    pub fn alloc_cached(
+        &self,
+        len: usize,
+        alignment: usize,
+        stream: Option<&Stream>,
+    ) -> Option<Buffer> {
+        if !alignment.is_power_of_two() || stream.is_some_and(|stream| !stream.is_plain()) {
+            return None;
+        }
+        let stream = stream.map(|stream| &stream.timeline);
+        self.engine.pop_for_len(len, alignment, stream, self.unit_shift).map(Buffer::new)
+    }
+
     /// Allocates with an alignment, a stream or zeroed contents.
     pub fn alloc_with(&self, request: Request) -> Result<Buffer> {
         let Request { len, alignment, stream, zeroed, lasting } = request;

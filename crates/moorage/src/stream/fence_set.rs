@@ -105,6 +105,10 @@ impl FenceSet {
         self.tickets.last().cloned().map(Fence::of_ticket)
     }
 
+    pub(super) fn take_tickets(&mut self) -> impl Iterator<Item = Fence> {
+        self.tickets.drain(..).map(Fence::of_ticket)
+    }
+
     /// One of the fences that have not passed. Constant time on average.
     pub(crate) fn next_unfinished(&mut self) -> Option<Fence> {
         while let Some(first) = self.points.first_entry() {

@@ -44,6 +44,8 @@ pub(crate) use alarm::settle_together;
 pub(crate) use beginning::Beginning;
 pub(crate) use ending::Ending;
 pub(crate) use fence::State;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) use graph::is_any_scope_open;
 pub(crate) use graph::{Membership, Touch};
 pub(crate) use guards::{Reading, Writing};
 pub(crate) use kept::KeptStreams;

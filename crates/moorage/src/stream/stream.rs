@@ -93,9 +93,14 @@ impl Stream {
             None => self.timeline.close(self.queue())?,
             Some(_) if self.timeline.mode().allows_capture() => return Err(CAPTURING),
             // A capture that Moorage was not told of allows no event, so this one fence is lazy.
-            Some(_) => self.timeline.open_epoch(),
+            Some(_) => return Ok(self.lazy_fence()),
         };
         Ok(Point { timeline: Arc::clone(&self.timeline), epoch }.into())
+    }
+
+    /// A fence after all work so far, whose event is recorded when someone first asks.
+    pub(crate) fn lazy_fence(&self) -> Fence {
+        Point { timeline: Arc::clone(&self.timeline), epoch: self.timeline.open_epoch() }.into()
     }
 
     /// Makes every use of a buffer on this stream end with an event, or with `false` undoes that.

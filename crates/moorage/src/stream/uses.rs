@@ -186,6 +186,17 @@ impl Uses {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn may_have_tickets(&self) -> bool {
+        self.others.get().is_some()
+    }
+
+    /// Takes out the tickets that have not passed, which the caller must [`hold`](Self::hold) again.
+    pub(crate) fn take_tickets(&mut self) -> Vec<Fence> {
+        let Others { writes, reads, .. } = self.others_mut();
+        writes.take_tickets().chain(reads.take_tickets()).collect()
+    }
+
     /// Notes work outside any guard, which the launches of the buffer's graphs must follow too.
     pub(crate) fn hold_for(&mut self, touch: Touch, fence: Fence) {
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {

@@ -21,8 +21,9 @@ mod probe;
 mod streams;
 mod sys;
 
-use self::api::Api;
+use self::api::{Api, call};
 use self::device::Device;
+use super::gpu::driver::{has_status, output, status};
 use super::gpu::{Gpu, context};
 use crate::error::Result;
 use crate::memory::Vendor;
@@ -36,6 +37,27 @@ impl Cuda {
     /// How many GPUs it has. Without any, the error says why.
     pub fn count() -> Result<u32> {
         Ok(Api::get()?.devices)
+    }
+
+    /// The number of the GPU that is current on this thread. As in the runtime API, that is 0 until one
+    /// is chosen. Calls the driver, and opens nothing.
+    pub fn current() -> Result<u32> {
+        let api = Api::get()?;
+        api.life.check()?;
+        // SAFETY: the pointer is to a local.
+        match output(0, |out| unsafe { call!(api, cuCtxGetDevice(out)) }) {
+            Err(cause) if has_status(&cause, status::INVALID_CONTEXT) => Ok(0),
+            current => current.map(i32::cast_unsigned),
+        }
+    }
+
+    /// The GPUs whose primary contexts anyone in the process has started.
+    pub(crate) fn in_use() -> Result<Vec<u32>> {
+        let api = Api::get()?;
+        // SAFETY: the pointers are to locals, and the driver checks the number.
+        context::in_use(&api.life, api.devices, |gpu, flags, active| unsafe {
+            call!(api, cuDevicePrimaryCtxGetState(gpu, flags, active))
+        })
     }
 
     /// Opens a GPU, and retains its primary context until the process ends. Calls the driver.

@@ -118,6 +118,11 @@ impl StreamCalls for Device {
         unsafe { call!(self.api, cuStreamSynchronize(stream.as_ptr())) }
     }
 
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes nothing.
+        unsafe { call!(self.api, cuCtxSynchronize()) }
+    }
+
     unsafe fn fill(&self, stream: Handle, target: Address, len: usize, value: u8) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the range.
         unsafe { call!(self.api, cuMemsetD8Async(raw(target), value, len, stream.as_ptr())) }
@@ -219,6 +224,11 @@ impl StreamCalls for Device {
     unsafe fn record_event(&self, event: Handle, stream: Handle) -> Result<()> {
         // SAFETY: the caller vouches for both.
         unsafe { call!(self.api, cuEventRecord(event.as_ptr(), stream.as_ptr())) }
+    }
+
+    unsafe fn record_context(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the event, and the context is retained for good.
+        unsafe { call!(self.api, cuCtxRecordEvent(self.context.as_ptr(), event.as_ptr())) }
     }
 
     unsafe fn query_event(&self, event: Handle) -> Result<bool> {

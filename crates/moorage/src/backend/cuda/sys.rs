@@ -105,6 +105,8 @@ bindings! {
         fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int) -> Status;
         fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> Status;
         fn cuDevicePrimaryCtxRetain(context: *mut Pointer, device: c_int) -> Status;
+        fn cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int) -> Status;
+        fn cuCtxSynchronize() -> Status;
         fn cuCtxGetCurrent(context: *mut Pointer) -> Status;
         fn cuCtxGetDevice(device: *mut c_int) -> Status;
         fn cuCtxPushCurrent_v2(context: Pointer) -> Status;
@@ -237,6 +239,7 @@ bindings! {
         fn cuIpcCloseMemHandle(base: DevicePointer) -> Status;
     }
     optional {
+        fn cuCtxRecordEvent(context: Pointer, event: Pointer) -> Status;
         fn cuCtxSetFlags(flags: c_uint) -> Status;
         fn cuMemAllocAsync(out: *mut DevicePointer, size: usize, stream: Pointer) -> Status;
         fn cuMemFreeAsync(base: DevicePointer, stream: Pointer) -> Status;

@@ -4,13 +4,14 @@ use std::fmt;
 use std::sync::{Mutex, OnceLock};
 
 use super::Gpu;
+use super::all_streams::AllStreams;
 use super::driver::{Driver, Facts, Life, RELAXED, has_status, status};
 use super::relay::Relays;
 use super::side_streams::SideStreams;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MemoryType, Vendor};
 use crate::size::ByteSize;
-use crate::stream::{KeptStreams, StagingBlocks};
+use crate::stream::{KeptStreams, StagingBlocks, Stream};
 use crate::sync::lock;
 
 /// A device that is open until the process ends.
@@ -25,6 +26,7 @@ pub(crate) struct Context {
     pub(super) relays: Relays,
     pub(super) side_streams: SideStreams,
     staging: OnceLock<Option<StagingBlocks>>,
+    all_streams: OnceLock<Stream>,
     life: &'static Life,
     driver: Box<dyn Driver>,
 }
@@ -58,12 +60,27 @@ pub(crate) fn open<D: Driver + 'static>(
         relays: Relays::default(),
         side_streams: SideStreams::default(),
         staging: OnceLock::new(),
+        all_streams: OnceLock::new(),
         life,
         driver: Box::new(driver),
     };
     let context = &*Box::leak(Box::new(context));
     open.push(context);
     Ok(Gpu(context))
+}
+
+/// Those of a driver's `count` devices that its `get_state` calls active, or cannot tell about.
+pub(crate) fn in_use(
+    life: &Life,
+    count: u32,
+    get_state: impl Fn(i32, &mut u32, &mut i32) -> Result<()>,
+) -> Result<Vec<u32>> {
+    life.check()?;
+    let is_in_use = |&ordinal: &u32| {
+        let mut active = 0;
+        get_state(ordinal.cast_signed(), &mut 0, &mut active).is_err() || active != 0
+    };
+    Ok((0..count).filter(is_in_use).collect())
 }
 
 impl Context {
@@ -129,6 +146,10 @@ impl Context {
     pub(super) fn staging_blocks(&'static self) -> Option<&'static StagingBlocks> {
         let blocks = || Gpu(self).source(Kind::Pinned).ok().map(StagingBlocks::new);
         self.staging.get_or_init(blocks).as_ref()
+    }
+
+    pub(super) fn all_streams(&'static self) -> &'static Stream {
+        self.all_streams.get_or_init(|| Stream::new(AllStreams::of(self)))
     }
 
     /// Fails in a forked child, and once the driver has shut down.

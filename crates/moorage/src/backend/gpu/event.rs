@@ -82,12 +82,25 @@ impl Recorder {
                 }
             })?;
         }
+        Ok(self.chain(event))
+    }
+
+    /// Records an event after the work of all the context's streams.
+    pub(super) fn record_context(self: &Arc<Self>) -> Result<Arc<GpuEvent>> {
+        let event = self.unrecorded()?;
+        // SAFETY: the event is valid, and of this context.
+        self.context.by_handle(|driver| unsafe { driver.record_context(event.handle) })?;
+        Ok(self.chain(event))
+    }
+
+    /// Makes `event` the latest.
+    fn chain(&self, event: GpuEvent) -> Arc<GpuEvent> {
         let event = Arc::new(event);
         let earlier = std::mem::replace(&mut *lock(&self.latest), Arc::downgrade(&event));
         if let Some(earlier) = earlier.upgrade() {
             earlier.next.get_or_init(|| Arc::downgrade(&event));
         }
-        Ok(event)
+        event
     }
 
     /// Marks the work that the stream has captured so far.
@@ -98,11 +111,18 @@ impl Recorder {
     }
 
     fn record_directly(self: &Arc<Self>, stream: StreamHandle) -> Result<GpuEvent> {
+        let event = self.unrecorded()?;
+        // SAFETY: both handles are valid, and of one context.
+        stream.call(|driver, stream| unsafe { driver.record_event(event.handle, stream) })?;
+        Ok(event)
+    }
+
+    fn unrecorded(self: &Arc<Self>) -> Result<GpuEvent> {
         self.context.check()?;
         let spare = lock(&self.spare).as_mut().and_then(Vec::pop);
         // SAFETY: a green context outlives the queue of its stream.
         let create = || self.context.while_current(|it| unsafe { it.create_event(self.green) });
-        let event = GpuEvent {
+        Ok(GpuEvent {
             recorder: Arc::clone(self),
             handle: spare.map_or_else(create, Ok)?,
             is_captured: false,
@@ -110,10 +130,7 @@ impl Recorder {
             next: OnceLock::new(),
             serial: self.recorded.fetch_add(1, Ordering::Relaxed),
             timed_waits: TimedWaits::default(),
-        };
-        // SAFETY: both handles are valid, and of one context.
-        stream.call(|driver, stream| unsafe { driver.record_event(event.handle, stream) })?;
-        Ok(event)
+        })
     }
 
     /// Destroys the spare events, and from now on each event that is dropped.

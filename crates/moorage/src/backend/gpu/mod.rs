@@ -41,6 +41,7 @@
 //! A [shareable](crate::pool::PoolBuilder::shareable) pool of device memory exports pages by file
 //! descriptor, and segments by IPC handle. The driver exports no pinned or managed memory.
 
+mod all_streams;
 mod capture;
 pub(super) mod context;
 mod current;
@@ -74,7 +75,7 @@ use self::source::GpuSource;
 use crate::error::{Error, Result};
 use crate::memory::{Inspector, Kind, Sharing, Source, Vendor};
 use crate::region::Domain;
-use crate::stream::{StagingBlocks, Stream, destroy_stray_events};
+use crate::stream::{Fence, StagingBlocks, Stream, destroy_stray_events};
 
 /// One CUDA or HIP device. It prints as `cuda:0` does.
 ///
@@ -147,6 +148,20 @@ impl Gpu {
     /// Guards nest: drop them in the opposite order, and what was current before is current again.
     pub fn make_current(&self) -> Result<CurrentGpu> {
         CurrentGpu::new(self.0)
+    }
+
+    /// A fence after the work that all its streams have so far, whoever made them.
+    ///
+    /// From CUDA 12.5 that records one event. Elsewhere it synchronises the device, and so blocks.
+    ///
+    /// Either would spoil a graph capture on the GPU, as `cudaFree` does. So while any
+    /// [capture scope](Stream::capture_scope) is open the fence is lazy, and cannot pass.
+    pub fn fence(&self) -> Result<Fence> {
+        let all_streams = self.0.all_streams();
+        match all_streams.fence() {
+            Err(Error::Busy(_)) => Ok(all_streams.lazy_fence()),
+            fenced => fenced,
+        }
     }
 
     /// Blocks until its kernels can see what network cards have finished writing to its memory.

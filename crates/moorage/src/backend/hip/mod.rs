@@ -22,8 +22,9 @@ mod rocr;
 mod streams;
 mod sys;
 
-use self::api::Api;
+use self::api::{Api, call};
 use self::device::Device;
+use super::gpu::driver::output;
 use super::gpu::{Gpu, context};
 use crate::error::Result;
 use crate::memory::Vendor;
@@ -37,6 +38,23 @@ impl Hip {
     /// How many GPUs it has. Without any, the error says why.
     pub fn count() -> Result<u32> {
         Ok(Api::get()?.devices)
+    }
+
+    /// The number of the GPU that is current on this thread. Calls the driver, and opens nothing.
+    pub fn current() -> Result<u32> {
+        let api = Api::get()?;
+        api.life.check()?;
+        // SAFETY: the pointer is to a local.
+        output(0, |out| unsafe { call!(api, hipGetDevice(out)) }).map(i32::cast_unsigned)
+    }
+
+    /// The GPUs that anyone in the process has chosen, or given work.
+    pub(crate) fn in_use() -> Result<Vec<u32>> {
+        let api = Api::get()?;
+        // SAFETY: the pointers are to locals, and the runtime checks the number.
+        context::in_use(&api.life, api.devices, |gpu, flags, active| unsafe {
+            call!(api, hipDevicePrimaryCtxGetState(gpu, flags, active))
+        })
     }
 
     /// Opens a GPU. Calls the driver.

@@ -85,6 +85,11 @@ impl StreamCalls for Device {
         unsafe { call!(self.api, hipStreamSynchronize(stream.as_ptr())) }
     }
 
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes nothing.
+        unsafe { call!(self.api, hipDeviceSynchronize()) }
+    }
+
     unsafe fn fill(&self, stream: Handle, target: Address, len: usize, value: u8) -> Result<()> {
         let (target, stream) = (target.as_ptr(), stream.as_ptr());
         // SAFETY: the caller vouches for the stream and the range.

@@ -83,6 +83,7 @@ bindings! {
         fn hipPeekAtLastError() -> Status;
         fn hipGetLastError() -> Status;
         fn hipGetDeviceCount(count: *mut c_int) -> Status;
+        fn hipDeviceSynchronize() -> Status;
         fn hipGetDevice(device: *mut c_int) -> Status;
         fn hipSetDevice(device: c_int) -> Status;
         fn hipDeviceGetName(name: *mut c_char, len: c_int, device: c_int) -> Status;
@@ -148,6 +149,7 @@ bindings! {
         fn hipIpcCloseMemHandle(base: Pointer) -> Status;
     }
     optional {
+        fn hipDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int) -> Status;
         fn hipGetStreamDeviceId(stream: Pointer) -> c_int;
         fn hipMallocAsync(out: *mut Pointer, size: usize, stream: Pointer) -> Status;
         fn hipFreeAsync(base: Pointer, stream: Pointer) -> Status;

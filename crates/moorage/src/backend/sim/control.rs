@@ -9,7 +9,7 @@ use super::schedule::Mark;
 use super::work::Work;
 use crate::error::{Error, Result};
 use crate::stream::{Ownership, Stream};
-use crate::sync::lock;
+use crate::sync::{Deadline, lock};
 
 impl Sim {
     /// A stream that Moorage owns.
@@ -74,6 +74,15 @@ impl Sim {
         }
         let marks = lock(&self.device.schedule).marks();
         marks.into_iter().filter(|&mark| self.device.drive(mark, None) != Ok(true)).count() == 0
+    }
+
+    /// Runs the work that every stream has so far. Unlike [`finish_all`](Self::finish_all), it waits at a
+    /// stall.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.check_alive()?;
+        let marks = lock(&self.device.schedule).marks();
+        let run = |mark| self.device.drive(mark, Some(Deadline::NEVER)).map(drop);
+        marks.into_iter().try_for_each(run)
     }
 
     /// How many fills, copies and kernels of the stream are not over.

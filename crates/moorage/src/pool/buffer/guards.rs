@@ -46,6 +46,24 @@ impl Buffer {
         Ok(UseGuard { span, using: self.lease.uses.write_on(stream, prompt)? })
     }
 
+    /// Notes that the work which `stream` has so far may touch the buffer, as a stream-ordered free does.
+    /// It is an empty [`use_on`](Self::use_on), except that it waits for no ticket.
+    #[inline(always)]
+    pub fn hold_for_stream(&mut self, stream: &Stream) -> Result<()> {
+        if self.lease.uses.may_have_tickets() {
+            return self.hold_beside_tickets(stream);
+        }
+        self.use_on(stream).map(drop)
+    }
+
+    #[inline(never)]
+    fn hold_beside_tickets(&mut self, stream: &Stream) -> Result<()> {
+        let tickets = self.lease.uses.take_tickets();
+        let held = self.use_on(stream).map(drop);
+        tickets.into_iter().for_each(|ticket| self.lease.uses.hold(ticket));
+        held
+    }
+
     /// A pool that can sleep must know of every guard, and refuses them while it does.
     #[inline(always)]
     pub(super) fn report_guards(&self) {

@@ -67,12 +67,22 @@ impl Engine {
         stream: Option<&Arc<Timeline>>,
         unit_shift: u32,
     ) -> Result<Leased> {
-        if let Some(class) = class_of(len, unit_shift)
-            && let Some(leased) = self.pop_cached(len, class, alignment, stream)
-        {
+        if let Some(leased) = self.pop_for_len(len, alignment, stream, unit_shift) {
             return Ok(leased);
         }
         self.alloc_uncached(len, alignment, stream)
+    }
+
+    /// Step 1, in a pool of any size.
+    #[inline(always)]
+    pub(in crate::pool) fn pop_for_len(
+        &self,
+        len: usize,
+        alignment: usize,
+        stream: Option<&Arc<Timeline>>,
+        unit_shift: u32,
+    ) -> Option<Leased> {
+        self.pop_cached(len, class_of(len, unit_shift)?, alignment, stream)
     }
 
     /// Step 1: the block of `class` that this thread dropped last, if that plainly suits.

@@ -103,6 +103,12 @@ impl BlockPool {
         self.cached(None).map_or_else(|| self.acquire_or_none(), |block| Ok(Some(block)))
     }
 
+    /// As [`Pool::alloc_cached`](super::Pool::alloc_cached).
+    #[inline(always)]
+    pub fn acquire_cached(&self) -> Option<Buffer> {
+        self.cached(None)
+    }
+
     #[inline(always)]
     fn cached(&self, stream: Option<&Arc<Timeline>>) -> Option<Buffer> {
         self.engine.pop_cached(self.len, CLASS, 1, stream).map(Buffer::new)

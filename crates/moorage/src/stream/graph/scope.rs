@@ -1,6 +1,7 @@
 //! How a stream learns that it is capturing: from its user, and from the driver.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::capture::{Capture, Track};
 use super::pool::GraphPool;
@@ -9,6 +10,14 @@ use crate::stream::mode::Mode;
 use crate::stream::stream::CAPTURING;
 use crate::stream::{Fence, Point, State, Stream};
 use crate::sync::{Deadline, lock};
+
+/// The capture scopes of all streams.
+static OPEN_SCOPES: AtomicUsize = AtomicUsize::new(0);
+
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) fn is_any_scope_open() -> bool {
+    OPEN_SCOPES.load(Ordering::SeqCst) > 0
+}
 
 /// What is known of one stream's captures. The numbers are those of [`Mode::serial`].
 #[derive(Debug, Default)]
@@ -51,6 +60,7 @@ impl Stream {
         let serial = self.timeline.add_to_mode(Mode::SCOPE + Mode::SERIAL).serial();
         captures.pools.extend(pool.map(|pool| (serial, pool.clone())));
         drop(captures);
+        OPEN_SCOPES.fetch_add(1, Ordering::SeqCst);
         let scope = CaptureScope { stream: self.clone(), serial };
         match self.ask_capture()? {
             Some(track) => check_pool(&track.capture, pool)?,
@@ -166,6 +176,7 @@ fn check_pool(capture: &Capture, wanted: Option<&GraphPool>) -> Result<()> {
 
 impl Drop for CaptureScope {
     fn drop(&mut self) {
+        OPEN_SCOPES.fetch_sub(1, Ordering::SeqCst);
         let timeline = &self.stream.timeline;
         if !timeline.origin.is_here() {
             return;

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Facts, Handle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Address, Span};
 
 /// The capture mode in which a thread's calls leave every capture alone.
@@ -64,6 +64,8 @@ pub(crate) trait StreamCalls {
     unsafe fn stream_context(&self, stream: Handle) -> Result<StreamContext>;
     unsafe fn query_stream(&self, stream: Handle) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: Handle) -> Result<()>;
+    /// Waits for all streams of the current device.
+    fn synchronize(&self) -> Result<()>;
     unsafe fn fill(&self, stream: Handle, target: Address, len: usize, value: u8) -> Result<()>;
     unsafe fn copy(&self, stream: Handle, to: Address, from: Address, len: usize) -> Result<()>;
     /// A copy that needs no peer access.
@@ -93,6 +95,10 @@ pub(crate) trait StreamCalls {
     unsafe fn create_event(&self, green: Option<Handle>) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
     unsafe fn record_event(&self, event: Handle, stream: Handle) -> Result<()>;
+    /// Records the work of all the device's streams, where the driver can.
+    unsafe fn record_context(&self, _event: Handle) -> Result<()> {
+        Err(Error::Unsupported("an event for a whole device".into()))
+    }
     unsafe fn query_event(&self, event: Handle) -> Result<bool>;
     unsafe fn synchronize_event(&self, event: Handle) -> Result<()>;
     unsafe fn wait_event(&self, stream: Handle, event: Handle) -> Result<()>;
