@@ -4,13 +4,14 @@
 //! whole context. Elsewhere recording synchronises the device, and gives an event that has completed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::context::Context;
 use super::driver::{has_status, status};
 use super::event::{Follows, Recorder};
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
-use crate::stream::{Event, Ownership, Queue, is_any_scope_open};
+use crate::stream::{Event, Fence, Ownership, Queue, Stream, is_any_scope_open};
 
 const CAPTURING: Error = Error::Busy("a graph capture");
 
@@ -18,11 +19,26 @@ const CAPTURING: Error = Error::Busy("a graph capture");
 pub(super) struct AllStreams {
     context: &'static Context,
     recorder: Arc<Recorder>,
+    has_synchronised: AtomicBool,
+}
+
+/// The fence of a stream that was made from [`AllStreams`].
+pub(super) fn fence(all_streams: &Stream) -> Result<Fence> {
+    let fence = match all_streams.fence() {
+        Err(Error::Busy(_)) => return Ok(all_streams.lazy_fence()),
+        fenced => fenced?,
+    };
+    // A fence that is known to have passed lets a freed block be the next one that is handed out.
+    if all_streams.downcast::<AllStreams>().is_some_and(|it| it.has_synchronised.load(Relaxed)) {
+        fence.poll()?;
+    }
+    Ok(fence)
 }
 
 impl AllStreams {
     pub(super) fn of(context: &'static Context) -> Self {
-        Self { context, recorder: Arc::new(Recorder::new(context, None, Follows::Nothing)) }
+        let recorder = Arc::new(Recorder::new(context, None, Follows::Nothing));
+        Self { context, recorder, has_synchronised: AtomicBool::new(false) }
     }
 
     fn record_or_synchronize(&self) -> Result<Arc<dyn Event>> {
@@ -35,6 +51,7 @@ impl AllStreams {
             }
         }
         self.context.call(|driver| driver.synchronize())?;
+        self.has_synchronised.store(true, Relaxed);
         Ok(Arc::new(Completed))
     }
 

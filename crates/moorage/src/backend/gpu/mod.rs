@@ -157,11 +157,7 @@ impl Gpu {
     /// Either would spoil a graph capture on the GPU, as `cudaFree` does. So while any
     /// [capture scope](Stream::capture_scope) is open the fence is lazy, and cannot pass.
     pub fn fence(&self) -> Result<Fence> {
-        let all_streams = self.0.all_streams();
-        match all_streams.fence() {
-            Err(Error::Busy(_)) => Ok(all_streams.lazy_fence()),
-            fenced => fenced,
-        }
+        all_streams::fence(self.0.all_streams())
     }
 
     /// Blocks until its kernels can see what network cards have finished writing to its memory.
