@@ -29,6 +29,8 @@ pub struct Shadow<T: ?Sized> {
 ///
 /// Objects up to 8 KiB are packed into slabs of 64 KiB, and work is ordered slab by slab. So
 /// writing a twin waits for the transfers of its slab: edit many, and then upload them at once.
+/// Allocating waits for them only after a free in that slab while they ran, and with
+/// [`fence_all_twins`](Self::fence_all_twins) never.
 ///
 /// ```
 /// use moorage::{Device, Kind, Pool, typed::ShadowPool};
@@ -103,13 +105,23 @@ impl Object {
 }
 
 impl ShadowPool {
-    /// Takes objects from `device` and twins from `host`, which should be pinned.
+    /// Takes objects from `device` and twins from `host`. If that is pinned, transfers are
+    /// asynchronous, and your own copy of a twin reads it only when the copy runs.
     pub fn new(device: Pool, host: Pool) -> Result<Self> {
         if !host.memory_type().is_cpu_accessible() {
             return Err(Error::NotCpuAccessible(host.memory_type()));
         }
         let (objects, changed) = Default::default();
         Ok(Self { slabs: Slabs::new(device, host), objects, changed })
+    }
+
+    /// Keeps every freed twin out of use until the work that [`free`](Self::free)'s stream has is
+    /// over, with or without [`use_on`](Self::use_on). Allocations take other slots meanwhile.
+    #[must_use]
+    pub fn fence_all_twins(mut self) -> Self {
+        self.slabs.always_guarded = true;
+        self.slabs.iter_mut().for_each(|slab| slab.guarded = true);
+        self
     }
 
     /// A `T` with both halves zeroed, the device's by `stream`.
@@ -149,8 +161,9 @@ impl ShadowPool {
     }
 
     fn zero(&mut self, object: Object, stream: &Stream) -> Result<()> {
-        self.bytes_mut(object)?.fill(0);
-        self.slabs[object.slab].device.fill_range(object.range(), 0, stream)
+        let slab = &mut self.slabs[object.slab];
+        slab.zero_new_twin(object.range())?;
+        slab.device.fill_range(object.range(), 0, stream)
     }
 
     /// Frees an object. Its memory is reused only after the work that `stream` has so far. So is
@@ -191,9 +204,33 @@ impl ShadowPool {
     /// As [`twin`](Self::twin), for writing. It waits for transfers, and marks the object changed.
     pub fn twin_mut(&mut self, address: Address) -> Result<&mut [u8]> {
         let object = self.object_at(address)?;
-        self.slabs[object.slab].host.wait()?;
+        let twins = self.slabs[object.slab].twins_mut()?;
         self.changed.insert(address);
-        self.bytes_mut(object)
+        Ok(&mut twins[object.range()])
+    }
+
+    /// Where an object's twin is until the object is freed. It neither waits nor marks the object,
+    /// so whoever uses the pointer must stay clear of the object's transfers and borrows.
+    pub fn twin_ptr(&self, address: Address) -> Result<*mut [u8]> {
+        let object = self.object_at(address)?;
+        self.slabs[object.slab].twin_ptr(object.range())
+    }
+
+    /// Has the next [`upload_changed`](Self::upload_changed) include an object. It does not wait.
+    pub fn mark_changed(&mut self, address: Address) -> Result<()> {
+        self.object_at(address)?;
+        self.changed.insert(address);
+        Ok(())
+    }
+
+    /// The addresses of the objects that are marked as changed, in rising order.
+    pub fn changed(&self) -> impl Iterator<Item = Address> {
+        self.changed.iter().copied()
+    }
+
+    /// Whether an object is marked as changed.
+    pub fn is_changed(&self, address: Address) -> bool {
+        self.changed.contains(&address)
     }
 
     /// An object's twin, as [`twin`](Self::twin) gives it.
@@ -249,10 +286,7 @@ impl ShadowPool {
     /// Copies every object over its twin, one slab at a time, asynchronously. Changes that were
     /// not uploaded are lost.
     pub fn download_all(&mut self, stream: &Stream) -> Result<()> {
-        for slab in self.slabs.iter_mut() {
-            slab.downloading = true;
-            slab.host.copy_from(&slab.device, stream)?;
-        }
+        self.slabs.download(stream)?;
         self.changed.clear();
         Ok(())
     }
@@ -273,6 +307,11 @@ impl ShadowPool {
             slab.guarded = true;
             slab.device.hold_until(fence.clone());
         }
+    }
+
+    /// Blocks until the transfers, and the work under guards, have finished.
+    pub fn wait(&mut self) -> Result<()> {
+        self.slabs.iter_mut().try_for_each(|slab| slab.device.wait())
     }
 
     /// The number of objects.
@@ -312,13 +351,6 @@ impl ShadowPool {
         // SAFETY: the object lies in the slab's host half, which the CPU can reach. Only downloads
         // write it, none is under way, and a new one needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(start, object.len) })
-    }
-
-    fn bytes_mut(&mut self, object: Object) -> Result<&mut [u8]> {
-        let slab = &mut self.slabs[object.slab];
-        let bytes = slab.host.as_mut_slice()?;
-        slab.downloading = false;
-        Ok(&mut bytes[object.range()])
     }
 }
 

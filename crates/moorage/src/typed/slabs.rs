@@ -1,9 +1,9 @@
 //! Pairs of a device buffer and a host buffer, cut into equal slots for shadow objects.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
-use crate::error::{Result, round_up};
+use crate::error::{Error, Result, round_up};
 use crate::pool::{Buffer, Pool, Request};
 use crate::stream::{FenceSet, Stream};
 
@@ -22,17 +22,67 @@ pub(super) struct Slab {
     pub(super) downloading: bool,
     /// Whether the caller has had work on it that Moorage did not see, and which may read a twin.
     pub(super) guarded: bool,
+    /// Whether a transfer may still touch the twin of a vacant slot.
+    vacated_in_transfer: bool,
     vacant: Vec<u16>,
-    /// Freed slots whose twins such work may still read, with its fences, oldest first.
-    cooling: VecDeque<(u16, FenceSet)>,
+    /// Unused slots whose twins some work may still touch, with its fences, oldest first.
+    cooling: VecDeque<(Vec<u16>, FenceSet)>,
+    /// The slots that have an object.
+    occupied: usize,
 }
 
 impl Slab {
+    /// Where some bytes of the host half are, unless that sleeps. It waits for no transfer.
+    pub(super) fn twin_ptr(&self, range: Range<usize>) -> Result<*mut [u8]> {
+        match self.host.try_as_slice() {
+            Ok(_) | Err(Error::Busy(_)) => {
+                let start = self.host.address().offset(range.start).as_ptr();
+                Ok(std::ptr::slice_from_raw_parts_mut(start, range.len()))
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// The host half, once all its transfers have finished.
+    pub(super) fn twins_mut(&mut self) -> Result<&mut [u8]> {
+        let bytes = self.host.as_mut_slice()?;
+        (self.downloading, self.vacated_in_transfer) = (false, false);
+        Ok(bytes)
+    }
+
+    /// Zeroes the twin of a slot that was vacant, without waiting for its neighbours' transfers.
+    pub(super) fn zero_new_twin(&mut self, range: Range<usize>) -> Result<()> {
+        if self.vacated_in_transfer || self.host.has_failed() {
+            self.twins_mut()?;
+        }
+        let twin = self.twin_ptr(range)?;
+        // SAFETY: the bytes are the slab's, and `&mut self` shows that nothing borrows them. Work that
+        // may touch an unused slot either keeps it cooling, or was waited for above.
+        unsafe { (*twin).fill(0) };
+        Ok(())
+    }
+
+    /// Copies the device half over the host half. That writes unused slots too, so they cool.
+    fn download(&mut self, stream: &Stream) -> Result<()> {
+        self.downloading = true;
+        // After an error the copy may still have been enqueued.
+        let copied = self.host.copy_from(&self.device, stream);
+        let (mut slots, mut fences) = (std::mem::take(&mut self.vacant), self.host.fences());
+        for (cooling, earlier) in self.cooling.drain(..) {
+            slots.extend(cooling);
+            fences.extend(earlier.unfinished());
+        }
+        if !slots.is_empty() {
+            self.cooling.push_back((slots, fences));
+        }
+        copied
+    }
+
     /// Makes the slots vacant whose work has finished. It polls, and does not block.
     fn reclaim_cooled(&mut self) {
         let is_over = |fences: &FenceSet| fences.unfinished().all(|fence| fence.poll() == Ok(true));
         while self.cooling.front().is_some_and(|(_, fences)| is_over(fences)) {
-            self.vacant.extend(self.cooling.pop_front().map(|(offset, _)| offset));
+            self.vacant.extend(self.cooling.pop_front().into_iter().flat_map(|(slots, _)| slots));
         }
     }
 }
@@ -55,6 +105,8 @@ pub(super) struct Slabs {
     host: Pool,
     /// Known here, so that reading a twin need not look into the pool.
     pub(super) host_can_sleep: bool,
+    /// Whether each new slab counts as guarded.
+    pub(super) always_guarded: bool,
     unused_indices: Vec<u32>,
     /// The stride and index of each slab that has a vacant slot.
     open: BTreeSet<(usize, u32)>,
@@ -74,7 +126,17 @@ impl Slabs {
     pub(super) fn new(device: Pool, host: Pool) -> Self {
         let (slabs, unused_indices, open, cooling, polled_last) = Default::default();
         let host_can_sleep = host.can_sleep();
-        Self { device, host, host_can_sleep, slabs, unused_indices, open, cooling, polled_last }
+        Self {
+            device,
+            host,
+            host_can_sleep,
+            always_guarded: false,
+            slabs,
+            unused_indices,
+            open,
+            cooling,
+            polled_last,
+        }
     }
 
     /// A slab's index and an offset in it, for `len` bytes, which is not 0.
@@ -90,6 +152,7 @@ impl Slabs {
             None => self.add(stride, alignment, on)?,
         };
         let offset = self[index].vacant.pop().unwrap_or_default();
+        self[index].occupied += 1;
         if self[index].vacant.is_empty() {
             self.open.remove(&(stride, index));
         }
@@ -150,9 +213,11 @@ impl Slabs {
             host,
             stride,
             downloading: false,
-            guarded: false,
+            guarded: self.always_guarded,
+            vacated_in_transfer: false,
             vacant,
             cooling: VecDeque::new(),
+            occupied: 0,
         });
         self.open.insert((stride, index));
         Ok(index)
@@ -163,16 +228,31 @@ impl Slabs {
         let slab = &mut self[index];
         let mut fences = if slab.guarded { slab.device.fences() } else { FenceSet::default() };
         if fences.next_unfinished().is_some() {
-            slab.cooling.push_back((offset, fences));
+            slab.cooling.push_back((vec![offset], fences));
         } else {
+            // Each transfer fences the device half too, so a guarded slab has none by now.
+            slab.vacated_in_transfer |=
+                !slab.guarded && slab.host.fences().next_unfinished().is_some();
             slab.vacant.push(offset);
         }
+        slab.occupied -= 1;
         let stride = slab.stride;
-        if (slab.vacant.len() + slab.cooling.len()) * stride == slab.host.len() {
+        if slab.occupied == 0 {
             self.slabs[index as usize] = None;
             self.unused_indices.push(index);
         }
         self.relist((stride, index));
+    }
+
+    /// Copies the device half of each slab over its host half.
+    pub(super) fn download(&mut self, stream: &Stream) -> Result<()> {
+        for index in 0..self.slabs.len() as u32 {
+            let Some(slab) = &mut self.slabs[index as usize] else { continue };
+            let (copied, stride) = (slab.download(stream), slab.stride);
+            self.relist((stride, index));
+            copied?;
+        }
+        Ok(())
     }
 
     /// Stops filling a slab if a failed stream has made it unusable, and says whether it did.

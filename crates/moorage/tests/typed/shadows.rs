@@ -153,6 +153,81 @@ fn editing_a_twin_waits_for_its_upload() -> Result<()> {
 }
 
 #[test]
+fn allocating_waits_for_no_transfer_of_a_neighbour() -> Result<()> {
+    let rig = Rig::new()?;
+    let (mut pool, stream) = (rig.shadows()?, &rig.stream);
+    let (sent, fetched) = (pool.alloc::<u64>(stream)?, pool.alloc::<u64>(stream)?);
+    *pool.get_mut(sent)? = u64::MAX;
+    pool.upload(sent, stream)?;
+    pool.download(fetched, stream)?;
+    let queued = rig.sim.queued(stream);
+    let new = pool.alloc::<u64>(stream)?;
+    assert!(rig.sim.queued(stream) > queued && new.address() == fetched.address().offset(8));
+    assert_eq!((*pool.get(new)?, rig.settled(sent.address(), 8)), (0, vec![255; 8]));
+    Ok(())
+}
+
+#[test]
+fn the_zeros_of_a_reused_twin_do_not_reach_its_last_upload() -> Result<()> {
+    for fences_all in [false, true] {
+        let rig = Rig::new()?;
+        let (pool, stream) = (rig.shadows()?, &rig.stream);
+        let mut pool = if fences_all { pool.fence_all_twins() } else { pool };
+        let (_neighbour, old) = (pool.alloc::<u8>(stream)?, pool.alloc::<u8>(stream)?);
+        *pool.get_mut(old)? = 9;
+        pool.upload(old, stream)?;
+        let (sim, (report, seen)) = (rig.sim.clone(), std::sync::mpsc::channel());
+        rig.sim.enqueue(stream, move || {
+            let mut byte = [0];
+            sim.read(old.address(), &mut byte).unwrap();
+            report.send(byte).unwrap();
+        })?;
+        pool.free(old, stream)?;
+        let queued = rig.sim.queued(stream);
+        let new = pool.alloc::<u8>(stream)?;
+        let has_waited = rig.sim.queued(stream) <= queued;
+        assert_eq!((has_waited, new.address() == old.address()), (!fences_all, !fences_all));
+        assert!(rig.sim.finish_all() && seen.try_recv() == Ok([9]) && *pool.get(new)? == 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_download_of_everything_does_not_reach_a_later_twin() -> Result<()> {
+    let rig = Rig::new()?;
+    let (mut pool, stream) = (rig.shadows()?, &rig.stream);
+    // These fill all but one slot of a slab.
+    let old = (0..7).map(|_| pool.alloc_bytes(8192, 8, stream)).collect::<Result<Vec<_>>>()?;
+    let unused = old[6].address().offset(8192);
+    rig.launch_write(stream, unused, vec![5; 8192]);
+    pool.download_all(stream)?;
+    let queued = rig.sim.queued(stream);
+    let new = pool.alloc_bytes(8192, 8, stream)?;
+    assert!(rig.sim.queued(stream) > queued && rig.sim.finish_all());
+    assert!(pool.twin(new.address())? == [0; 8192]);
+    let later = (0..8).map(|_| pool.alloc_bytes(8192, 8, stream)).collect::<Result<Vec<_>>>()?;
+    assert!(later[7].address() == unused && pool.twin(unused)? == [0; 8192]);
+    Ok(())
+}
+
+#[test]
+fn a_write_through_a_twins_pointer_goes_up_only_once_it_is_marked() -> Result<()> {
+    let rig = Rig::new()?;
+    let (mut pool, stream) = (rig.shadows()?, &rig.stream);
+    let address = pool.alloc::<u8>(stream)?.address();
+    // SAFETY: the twin has no transfer and no borrow.
+    unsafe { (*pool.twin_ptr(address)?).fill(3) };
+    assert_eq!((pool.is_changed(address), pool.upload_changed(stream)?), (false, 0));
+    pool.mark_changed(address)?;
+    assert!(pool.is_changed(address) && pool.changed().eq([address]));
+    pool.upload_changed(stream)?;
+    pool.wait()?;
+    assert_eq!((rig.sim.queued(stream), rig.settled(address, 1)), (0, vec![3]));
+    assert_fails(pool.mark_changed(address.offset(1)), "no live object");
+    Ok(())
+}
+
+#[test]
 fn a_forgotten_guard_still_orders_a_download() -> Result<()> {
     let rig = Rig::new()?;
     let (mut pool, stream) = (rig.shadows()?, &rig.stream);
