@@ -1,22 +1,81 @@
 //! Device objects with twins on the host.
 
+mod kept;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
-use moorage::Address;
+use moorage::backend::host::Host;
+use moorage::memory::Vendor;
 use moorage::typed::ShadowPool;
+use moorage::{Address, Device, Kind, MemoryType, Pool, Stream};
 
+use self::kept::KeptTwins;
 use crate::arguments::{create, give, offer, required};
 use crate::buffer::{abandoned_fence, leaves_work_unfenced};
 use crate::pool::moorage_pool;
-use crate::status::{destroy, guard, moorage_status};
+use crate::status::{Outcome, guard, moorage_status};
 use crate::stream_handle::StreamRef;
 
-/// Objects in device memory, each with a twin of the same layout on the host.
-#[derive(Debug)]
-pub struct moorage_shadow_pool(ShadowPool);
+/// C takes it for granted that memory suits any type, as malloc's does.
+const LEAST_ALIGNMENT: usize = 16;
 
-/// Takes objects from `device` and twins from `host`, which should be pinned.
+/// Objects in device memory, each with a twin of the same layout on the host. In its calls, a null
+/// stream is the default stream of the objects' GPU. Other devices have none, so there it is one
+/// that the pool makes.
+#[derive(Debug)]
+pub struct moorage_shadow_pool {
+    objects: ShadowPool,
+    kept: KeptTwins,
+    /// Where the objects live.
+    memory: MemoryType,
+    /// Made by the first call with a null stream.
+    default_stream: Option<Stream>,
+    /// Whether it has ever had an object.
+    was_used: bool,
+}
+
+impl moorage_shadow_pool {
+    fn new(device: &Pool, host: Pool) -> Outcome<Self> {
+        Ok(Self {
+            // C keeps twins' addresses, and copies them with no guard.
+            objects: ShadowPool::new(device.clone(), host)?.fence_all_twins(),
+            kept: KeptTwins::default(),
+            memory: device.memory_type(),
+            default_stream: None,
+            was_used: false,
+        })
+    }
+
+    fn device(&self) -> moorage::Result<Device> {
+        match self.memory {
+            MemoryType { vendor: Vendor::System, .. } => Ok(Device::host()),
+            MemoryType { vendor, device, .. } => Device::open(&format!("{vendor}:{device}")),
+        }
+    }
+
+    fn stream_or_default(&mut self, stream: StreamRef) -> Outcome<Stream> {
+        if let Some(stream) = stream.optional()?.or(self.default_stream.as_ref()) {
+            return Ok(stream.clone());
+        }
+        let device = self.device()?;
+        let stream = match device.as_gpu() {
+            // SAFETY: the default stream lasts as long as its GPU.
+            Some(gpu) => unsafe { gpu.foreign_stream(0) },
+            None => device.stream(),
+        }?;
+        Ok(self.default_stream.insert(stream).clone())
+    }
+
+    /// Kernels follow pointers to the objects from streams that the pool has never seen.
+    fn wait_for_all_work(&mut self) -> moorage::Result<()> {
+        self.objects.wait()
+    }
+}
+
+/// Takes objects from `device` and twins from `host`. With pinned twins every copy is asynchronous,
+/// so your own copy of a twin reads it only when the copy runs: leave the twin alone until then.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_pool_create(
     device: Option<&moorage_pool>,
@@ -25,18 +84,39 @@ pub extern "C" fn moorage_shadow_pool_create(
 ) -> moorage_status {
     create(pool, || {
         let (device, host) = (required(device, "device")?, required(host, "host")?);
-        Ok(moorage_shadow_pool(ShadowPool::new(device.pool.clone(), host.pool.clone())?))
+        moorage_shadow_pool::new(&device.pool, host.pool.clone())
     })
 }
 
-/// Ends a shadow pool, with all its objects.
+/// As moorage_shadow_pool_create, with pageable twins as NCCL has. The driver reads such a twin
+/// before your cudaMemcpyAsync or hipMemcpyAsync returns, so you may write it again at once.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_shadow_pool_destroy(pool: Option<Box<moorage_shadow_pool>>) {
-    destroy(pool);
+pub extern "C" fn moorage_shadow_pool_create_pageable(
+    device: Option<&moorage_pool>,
+    pool: Option<&mut MaybeUninit<*mut moorage_shadow_pool>>,
+) -> moorage_status {
+    create(pool, || {
+        let device = required(device, "device")?;
+        moorage_shadow_pool::new(&device.pool, Pool::builder(Host::source(Kind::Host)?).build()?)
+    })
 }
 
-/// Allocates an object with both halves zeroed. `alignment` may be 0. `twin` may be null; if it is
-/// not, this is also a moorage_shadow_edit.
+/// Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
+/// their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
+/// fails, the objects' memory is never reused.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_shadow_pool_destroy(pool: Option<Box<moorage_shadow_pool>>) {
+    guard(|| {
+        let Some(mut pool) = pool.filter(|pool| pool.was_used) else { return Ok(()) };
+        let waited = pool.wait_for_all_work();
+        Ok(waited.inspect_err(|_| pool.objects.hold_until(&abandoned_fence()))?)
+    });
+}
+
+/// Allocates an object with both halves zeroed, the device's by `stream`. It waits for no transfer.
+/// Both are aligned to 16 bytes, or to `alignment` if that is more. Size 0 gives null for both.
+///
+/// `object` and `twin` may be null. Asking for the twin marks it as changed, as moorage_shadow_edit does.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_alloc(
     pool: Option<&mut moorage_shadow_pool>,
@@ -46,17 +126,31 @@ pub extern "C" fn moorage_shadow_alloc(
     object: Option<&mut MaybeUninit<*mut c_void>>,
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(object, || {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
-        let address = pool.alloc_bytes(size, alignment.max(1), stream)?.address();
-        if twin.is_some() {
-            offer(twin, pool.twin_mut(address)?.as_mut_ptr().cast());
+    guard(|| {
+        let pool = required(pool, "pool")?;
+        if alignment != 0 && !alignment.is_power_of_two() {
+            return Err(moorage::Error::Alignment(alignment).into());
         }
-        Ok(address.as_ptr())
+        let (mut on_device, mut on_host) = (null_mut(), null_mut());
+        if size != 0 {
+            let stream = pool.stream_or_default(stream)?;
+            let alignment = alignment.max(LEAST_ALIGNMENT);
+            let address = pool.objects.alloc_bytes(size, alignment, &stream)?.address();
+            pool.was_used = true;
+            on_device = address.as_ptr();
+            if twin.is_some() {
+                on_host = pool.objects.twin_ptr(address)?.cast();
+                pool.objects.mark_changed(address)?;
+            }
+        }
+        offer(object, on_device);
+        offer(twin, on_host);
+        Ok(())
     })
 }
 
-/// Frees an object, or null. Its memory is reused only after the work that `stream` has so far.
+/// Frees an object, or null. Both its halves are reused only after the work that `stream` has so far,
+/// which needs no moorage_shadow_begin_use.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_release(
     pool: Option<&mut moorage_shadow_pool>,
@@ -64,36 +158,94 @@ pub extern "C" fn moorage_shadow_release(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
-        if object.is_null() {
-            Ok(())
-        } else {
-            Ok(pool.free(pool.find(Address::of(object))?, stream)?)
+        let pool = required(pool, "pool")?;
+        if !object.is_null() {
+            let (shadow, stream) =
+                (pool.objects.find(Address::of(object))?, pool.stream_or_default(stream)?);
+            pool.objects.free(shadow, &stream)?;
+            pool.kept.forget(shadow.address());
         }
+        Ok(())
     })
 }
 
-/// An object's twin, to read. It waits for downloads.
+/// How many objects it has. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_shadow_count(pool: Option<&moorage_shadow_pool>) -> usize {
+    pool.map_or(0, |pool| pool.objects.len())
+}
+
+/// The bytes of an object. A null object gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_shadow_size(
+    pool: Option<&moorage_shadow_pool>,
+    object: *const c_void,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    give(size, || {
+        let objects = &required(pool, "pool")?.objects;
+        Ok(if object.is_null() { 0 } else { objects.twin_ptr(Address::of(object))?.len() })
+    })
+}
+
+/// An object's twin once its downloads have finished, or null for a null object.
+fn downloaded_twin(
+    pool: Option<&moorage_shadow_pool>,
+    object: *const c_void,
+) -> Outcome<*mut c_void> {
+    let (objects, address) = (&required(pool, "pool")?.objects, Address::of(object));
+    if object.is_null() {
+        return Ok(null_mut());
+    }
+    objects.twin(address)?;
+    Ok(objects.twin_ptr(address)?.cast())
+}
+
+/// An object's twin, to read. It waits for downloads. A null object gives null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_twin(
     pool: Option<&moorage_shadow_pool>,
     object: *const c_void,
     twin: Option<&mut MaybeUninit<*const c_void>>,
 ) -> moorage_status {
-    give(twin, || Ok(required(pool, "pool")?.0.twin(Address::of(object))?.as_ptr().cast()))
+    give(twin, || Ok(downloaded_twin(pool, object)?.cast_const()))
 }
 
-/// An object's twin, to write until the next transfer. It waits for transfers, and marks it changed.
+/// As ncclShadowPoolToHost: an object's twin, for you to write and to copy to the device yourself.
+/// It is not marked as changed, and it waits only for downloads. A null object gives null.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_shadow_to_host(
+    pool: Option<&moorage_shadow_pool>,
+    object: *const c_void,
+    twin: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    give(twin, || downloaded_twin(pool, object))
+}
+
+/// An object's twin, to write. It waits for transfers, and marks the twin as changed, so the next
+/// upload replaces what the device has written there. A null object gives null.
+///
+/// You may keep the pointer, and write again once an upload has run: the next one finds the change.
+/// After a download of the object, call this again.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_edit(
     pool: Option<&mut moorage_shadow_pool>,
     object: *const c_void,
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(twin, || Ok(required(pool, "pool")?.0.twin_mut(Address::of(object))?.as_mut_ptr().cast()))
+    give(twin, || {
+        let (objects, address) = (&mut required(pool, "pool")?.objects, Address::of(object));
+        if object.is_null() {
+            return Ok(null_mut());
+        }
+        objects.twin_mut(address)?;
+        Ok(objects.twin_ptr(address)?.cast())
+    })
 }
 
-/// Copies a twin to the device, asynchronously. A null `object` means all that are changed.
+/// Copies a twin to the device, asynchronously. A null `object` means all that are marked as changed,
+/// or were written since their last upload. To find those, the pool keeps a copy of each twin that was
+/// marked and uploaded, and compares them all.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_upload(
     pool: Option<&mut moorage_shadow_pool>,
@@ -101,11 +253,12 @@ pub extern "C" fn moorage_shadow_upload(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
-        Ok(match object.is_null() {
-            true => pool.upload_changed(stream).map(drop),
-            false => pool.upload(pool.find(Address::of(object))?, stream),
-        }?)
+        let pool = required(pool, "pool")?;
+        let stream = pool.stream_or_default(stream)?;
+        match object.is_null() {
+            true => pool.kept.upload_changed(&mut pool.objects, &stream),
+            false => pool.kept.upload(&mut pool.objects, Address::of(object), &stream),
+        }
     })
 }
 
@@ -117,21 +270,31 @@ pub extern "C" fn moorage_shadow_download(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (pool, stream) = (&mut required(pool, "pool")?.0, stream.required()?);
-        Ok(match object.is_null() {
-            true => pool.download_all(stream),
-            false => pool.download(pool.find(Address::of(object))?, stream),
-        }?)
+        let pool = required(pool, "pool")?;
+        let stream = pool.stream_or_default(stream)?;
+        // Even a download that fails may write twins, which must not pass for the caller's changes.
+        if object.is_null() {
+            pool.kept = KeptTwins::default();
+            return Ok(pool.objects.download_all(&stream)?);
+        }
+        let shadow = pool.objects.find(Address::of(object))?;
+        pool.kept.forget(shadow.address());
+        Ok(pool.objects.download(shadow, &stream)?)
     })
 }
 
-/// As moorage_buffer_begin_use, for every object.
+/// As moorage_buffer_begin_use, for every object. It orders kernels after the allocations and
+/// transfers of other streams.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_begin_use(
     pool: Option<&mut moorage_shadow_pool>,
     stream: StreamRef,
 ) -> moorage_status {
-    guard(|| Ok(required(pool, "pool")?.0.use_on(stream.required()?).map(drop)?))
+    guard(|| {
+        let pool = required(pool, "pool")?;
+        let stream = pool.stream_or_default(stream)?;
+        Ok(pool.objects.use_on(&stream).map(drop)?)
+    })
 }
 
 /// As moorage_buffer_end_use, for every object.
@@ -141,10 +304,11 @@ pub extern "C" fn moorage_shadow_end_use(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let pool = &mut required(pool, "pool")?.0;
-        let fenced = pool.use_on(stream.required()?).map(drop);
+        let pool = required(pool, "pool")?;
+        let stream = pool.stream_or_default(stream)?;
+        let fenced = pool.objects.use_on(&stream).map(drop);
         if leaves_work_unfenced(&fenced) {
-            pool.hold_until(&abandoned_fence());
+            pool.objects.hold_until(&abandoned_fence());
         }
         Ok(fenced?)
     })

@@ -1,0 +1,152 @@
+/* Shadow pools with pinned twins, whose transfers wait behind a stalled stream. A call that wrongly waits
+ * for those never returns.
+ * Runs on: cuda hip7 */
+
+#define _POSIX_C_SOURCE 200809L
+
+#include "driver.h"
+
+static moorage_pool *pools[2];
+static moorage_stream *stream;
+static void *raw;
+
+static moorage_shadow_pool *new_pool(void) {
+    moorage_shadow_pool *pool;
+    OK(moorage_shadow_pool_create(pools[0], pools[1], &pool));
+    return pool;
+}
+
+static int *new_int(moorage_shadow_pool *pool, int **twin) {
+    void *object, *bytes;
+    OK(moorage_shadow_alloc(pool, sizeof(int), 0, stream, &object, &bytes));
+    *twin = bytes;
+    EXPECT(**twin == 0);
+    return object;
+}
+
+static int on_device(const int *object) {
+    int value;
+    gpu_memcpy_async(&value, object, sizeof value, raw);
+    gpu_stream_synchronize(raw);
+    return value;
+}
+
+static void allocating_waits_for_no_transfer(void) {
+    moorage_shadow_pool *pool = new_pool();
+    int *sent_twin, *freed_twin, *later_twin;
+    void *seen;
+    sem_t *stall = gpu_stall(raw);
+    int *sent = new_int(pool, &sent_twin), *freed = new_int(pool, &freed_twin);
+    *freed_twin = 5;
+    OK(moorage_shadow_upload(pool, freed, stream));
+    gpu_memcpy_async(sent, freed, sizeof *sent, raw);
+    OK(moorage_shadow_to_host(pool, freed, &seen));
+    OK(moorage_shadow_release(pool, freed, stream));
+    new_int(pool, &later_twin);
+    OK(moorage_shadow_download(pool, NULL, stream));
+    new_int(pool, &later_twin);
+    *later_twin = 7;
+    gpu_resume(stall);
+    EXPECT(seen == freed_twin && on_device(sent) == 5 && *sent_twin == 5 && *later_twin == 7);
+    moorage_shadow_pool_destroy(pool);
+}
+
+static void a_freed_twin_stays_until_the_callers_own_copy_has_run(void) {
+    moorage_shadow_pool *pool = new_pool();
+    int *twin, *later_twin;
+    int *target = new_int(pool, &later_twin), *object = new_int(pool, &twin);
+    *twin = 5;
+    sem_t *stall = gpu_stall(raw);
+    gpu_memcpy_async(target, twin, sizeof *twin, raw);
+    OK(moorage_shadow_release(pool, object, stream));
+    new_int(pool, &later_twin);
+    *later_twin = 7;
+    gpu_resume(stall);
+    EXPECT(on_device(target) == 5);
+    moorage_shadow_pool_destroy(pool);
+}
+
+static void an_upload_finds_the_writes_through_a_kept_pointer(void) {
+    moorage_shadow_pool *pool = new_pool();
+    int *kept, *idle, *named;
+    int *object = new_int(pool, &kept), *counter = new_int(pool, &idle), *third = new_int(pool, &named);
+    void *again;
+    *kept = 1;
+    OK(moorage_shadow_upload(pool, third, stream));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    gpu_memset_async(counter, 1, sizeof *counter, raw);
+    EXPECT(on_device(object) == 1);
+
+    *kept = 2;
+    *named = 3;
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    EXPECT(on_device(object) == 2 && on_device(third) == 3 && on_device(counter) == 0x01010101);
+
+    /* What a download wrote is no change of the caller's, and an edit always is one. */
+    OK(moorage_shadow_download(pool, counter, stream));
+    gpu_memset_async(counter, 2, sizeof *counter, raw);
+    OK(moorage_stream_synchronize(stream));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    EXPECT(*idle == 0x01010101 && on_device(counter) == 0x02020202);
+    OK(moorage_shadow_edit(pool, counter, &again));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    EXPECT(again == idle && on_device(counter) == 0x01010101);
+
+    OK(moorage_shadow_release(pool, object, stream));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    moorage_shadow_pool_destroy(pool);
+}
+
+static void bad_arguments(void) {
+    moorage_shadow_pool *pool = new_pool();
+    void *object = NULL;
+    size_t size;
+    FAILS(moorage_shadow_alloc(pool, 4, 3, stream, &object, NULL), MOORAGE_INVALID, "3");
+    FAILS(moorage_shadow_alloc(pool, SIZE_MAX, 0, stream, &object, NULL), MOORAGE_INVALID, "overflow");
+    FAILS(moorage_shadow_alloc(pool, 4, 0, raw, &object, NULL), MOORAGE_INVALID, "moorage_stream_wrap");
+    FAILS(moorage_shadow_pool_create_pageable(NULL, &pool), MOORAGE_INVALID, "device is null");
+    EXPECT(!object && moorage_shadow_count(pool) == 0);
+    OK(moorage_shadow_alloc(pool, 5, 4096, NULL, &object, NULL));
+    OK(moorage_shadow_size(pool, object, &size));
+    EXPECT(size == 5 && (uintptr_t)object % 4096 == 0);
+    FAILS(moorage_shadow_to_host(pool, (char *)object + 1, &object), MOORAGE_INVALID, "no live object");
+    moorage_shadow_pool_destroy(pool);
+}
+
+/* After a wait that fails, work may still write the objects. */
+static void a_failed_wait_quarantines_the_objects(void) {
+    moorage_shadow_pool *pool = new_pool();
+    moorage_stats stats = {.struct_size = sizeof stats};
+    int *twin;
+    new_int(pool, &twin);
+    gpu_fail("Synchronize", 0, 999);
+    moorage_shadow_pool_destroy(pool);
+    OK(moorage_pool_stats(pools[0], &stats));
+    EXPECT(stats.quarantined == 64 << 10);
+}
+
+int main(void) {
+    moorage_device *gpu;
+    gpu_set_device(0);
+    OK(moorage_device_open(gpu_name(0), &gpu));
+    for (int at = 0; at < 2; at++) {
+        moorage_source *source;
+        OK(moorage_source_create(gpu, at ? MOORAGE_KIND_PINNED : MOORAGE_KIND_DEVICE, &source));
+        OK(moorage_pool_create(source, NULL, &pools[at]));
+        moorage_source_destroy(source);
+    }
+    OK(moorage_stream_create(gpu, &stream));
+    raw = moorage_stream_raw(stream);
+
+    allocating_waits_for_no_transfer();
+    a_freed_twin_stays_until_the_callers_own_copy_has_run();
+    an_upload_finds_the_writes_through_a_kept_pointer();
+    bad_arguments();
+    a_failed_wait_quarantines_the_objects();
+
+    moorage_stream_destroy(stream);
+    moorage_pool_destroy(pools[0]);
+    moorage_pool_destroy(pools[1]);
+    moorage_device_destroy(gpu);
+    return 0;
+}
