@@ -1,15 +1,18 @@
 //! Lending buffers to transports.
 
+pub mod peer;
+
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::Ticket;
 use moorage::pool::Loan;
+use moorage::{Access, Buffer, Rejected, Ticket};
 
 use crate::arguments::{create, give, handle, required, timeout};
 use crate::buffer_handle::OwnedBuffer;
 use crate::descriptor::moorage_descriptor;
-use crate::domain::access_of;
-use crate::status::{destroy, guard, moorage_status};
+use crate::domain::{access_of, moorage_domain, native_handle};
+use crate::status::{destroy, guard, invalid, moorage_status};
 
 /// A buffer that comes back when its ticket is completed.
 #[derive(Debug)]
@@ -19,10 +22,8 @@ pub struct moorage_loan(Loan);
 #[derive(Debug)]
 pub struct moorage_ticket(pub(crate) Ticket);
 
-/// Waits for the work on `*buffer`, and lends it out with MOORAGE_ACCESS rights. On success the loan
-/// has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_buffer_lend(
+fn lend_by(
+    lend: impl FnOnce(Buffer, Access) -> Result<(Loan, Ticket), Rejected<Buffer>>,
     buffer: Option<&mut OwnedBuffer>,
     access: u32,
     loan: Option<&mut MaybeUninit<*mut moorage_loan>>,
@@ -31,7 +32,7 @@ pub extern "C" fn moorage_buffer_lend(
     create(loan, || {
         let (place, ticket, access) =
             (required(buffer, "buffer")?, required(ticket, "ticket")?, access_of(access)?);
-        match required(place.0.take(), "*buffer")?.lend(access) {
+        match lend(required(place.0.take(), "*buffer")?, access) {
             Ok((loan, promised)) => {
                 ticket.write(handle(moorage_ticket(promised)));
                 Ok(moorage_loan(loan))
@@ -44,6 +45,29 @@ pub extern "C" fn moorage_buffer_lend(
     })
 }
 
+/// Waits for the work on `*buffer`, and lends it out with MOORAGE_ACCESS rights. On success the loan
+/// has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_lend(
+    buffer: Option<&mut OwnedBuffer>,
+    access: u32,
+    loan: Option<&mut MaybeUninit<*mut moorage_loan>>,
+    ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
+) -> moorage_status {
+    lend_by(Buffer::lend, buffer, access, loan, ticket)
+}
+
+/// As moorage_buffer_lend, but returns MOORAGE_BUSY rather than wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_try_lend(
+    buffer: Option<&mut OwnedBuffer>,
+    access: u32,
+    loan: Option<&mut MaybeUninit<*mut moorage_loan>>,
+    ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
+) -> moorage_status {
+    lend_by(Buffer::try_lend, buffer, access, loan, ticket)
+}
+
 /// What a peer needs to reach the bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_loan_descriptor(
@@ -53,18 +77,56 @@ pub extern "C" fn moorage_loan_descriptor(
     create(descriptor, || Ok(moorage_descriptor(required(loan, "loan")?.0.descriptor().clone())))
 }
 
-/// Waits for the ticket: not at all with 0, and for ever if negative. On success you have the
-/// buffer, and `*loan` is null. On failure the loan is still yours.
+/// Where the bytes start, for a local transport. Null gives null.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_loan_wait(
+pub extern "C" fn moorage_loan_address(loan: Option<&moorage_loan>) -> *mut c_void {
+    loan.map_or(std::ptr::null_mut(), |loan| loan.0.span().address.as_ptr())
+}
+
+/// How many bytes are on loan. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_size(loan: Option<&moorage_loan>) -> usize {
+    loan.map_or(0, |loan| loan.0.span().len)
+}
+
+/// As moorage_buffer_handle, with a key that lasts as long as the loan.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_handle(
+    loan: Option<&moorage_loan>,
+    domain: Option<&moorage_domain>,
+    handle: Option<&mut MaybeUninit<*mut c_void>>,
+) -> moorage_status {
+    give(handle, || {
+        let loan = &required(loan, "loan")?.0;
+        let domains = loan.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
+        native_handle(domains, domain, |id| loan.registration(id))
+    })
+}
+
+/// How many imports of it other processes have. A process that has ended has none. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_mappings(loan: Option<&moorage_loan>) -> usize {
+    loan.map_or(0, |loan| loan.0.mappings())
+}
+
+/// Whether moorage_loan_wait would give the buffer at once. It fails as that does, but never times out.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_poll(
+    loan: Option<&moorage_loan>,
+    has_ended: Option<&mut MaybeUninit<bool>>,
+) -> moorage_status {
+    give(has_ended, || Ok(required(loan, "loan")?.0.poll()?))
+}
+
+fn end_by(
+    end: impl FnOnce(Loan) -> Result<Buffer, Rejected<Loan>>,
     loan: Option<&mut Option<Box<moorage_loan>>>,
-    timeout_ms: i64,
     buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
     give(buffer, || {
         let place = required(loan, "loan")?;
         let mut held = required(place.take(), "*loan")?;
-        match held.0.wait_timeout(timeout(timeout_ms)) {
+        match end(held.0) {
             Ok(buffer) => Ok(buffer.into()),
             Err(refused) => {
                 held.0 = refused.value;
@@ -73,6 +135,28 @@ pub extern "C" fn moorage_loan_wait(
             }
         }
     })
+}
+
+/// Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
+/// On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
+///
+/// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_wait(
+    loan: Option<&mut Option<Box<moorage_loan>>>,
+    timeout_ms: i64,
+    buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
+) -> moorage_status {
+    end_by(|loan| loan.wait_timeout(timeout(timeout_ms)), loan, buffer)
+}
+
+/// As moorage_loan_wait, but a recall gives the buffer too, and a loan that goes on is MOORAGE_BUSY.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_loan_take_back(
+    loan: Option<&mut Option<Box<moorage_loan>>>,
+    buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
+) -> moorage_status {
+    end_by(Loan::take_back, loan, buffer)
 }
 
 /// Gives up on a loan. Its bytes are not reused before the ticket is completed.
@@ -91,7 +175,8 @@ pub extern "C" fn moorage_ticket_complete(ticket: Option<Box<moorage_ticket>>) -
     })
 }
 
-/// Ends a ticket without that promise. Its bytes stay mapped, and are never reused.
+/// Ends a ticket without that promise. Its bytes stay mapped, and are never reused, unless a
+/// moorage_peer owes the ticket.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_ticket_destroy(ticket: Option<Box<moorage_ticket>>) {
     destroy(ticket);

@@ -27,7 +27,7 @@ pub enum moorage_status {
     MOORAGE_TIMEOUT = 6,
     /// A ticket was abandoned, and its memory is in quarantine.
     MOORAGE_ABANDONED = 7,
-    /// Another rank differed, failed or died.
+    /// Another rank differed, failed or died, or a peer was recalled.
     MOORAGE_PEER = 8,
     /// A driver, a domain or a callback failed.
     MOORAGE_DRIVER = 9,
@@ -59,7 +59,7 @@ impl From<Error> for Failure {
             Error::Suspended => MOORAGE_SUSPENDED,
             Error::Timeout { .. } => MOORAGE_TIMEOUT,
             Error::Abandoned => MOORAGE_ABANDONED,
-            Error::Peer { .. } => MOORAGE_PEER,
+            Error::Peer { .. } | Error::Recalled => MOORAGE_PEER,
             Error::Driver { .. } | Error::Refused(_) | Error::ShutDown => MOORAGE_DRIVER,
             _ => MOORAGE_INVALID,
         };

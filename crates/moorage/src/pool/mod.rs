@@ -103,8 +103,8 @@ mod stats;
 
 pub use budget::Budget;
 pub use buffer::{
-    Batch, BatchGuard, BatchLoan, BatchLoanFuture, Buffer, Frozen, Loan, LoanFuture, ReadGuard,
-    UseGuard,
+    Batch, BatchGuard, BatchLoan, BatchLoanFuture, Buffer, Frozen, Loan, LoanFuture, OpenBatchUse,
+    ReadGuard, UseGuard,
 };
 pub use builder::{Growth, PoolBuilder};
 pub use by_address::ByAddress;

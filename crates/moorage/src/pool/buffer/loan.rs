@@ -9,7 +9,7 @@ use super::lending::{Lending, outcome_of_loan};
 use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
-use crate::region::{Access, Descriptor, Registration};
+use crate::region::{Access, Descriptor, DomainId, Domains, Region, Registration};
 use crate::stream::{Fence, FenceFuture, Ticket, Touch};
 
 /// A buffer that comes back when its [`Ticket`] is completed.
@@ -111,6 +111,16 @@ impl Loan {
     /// As [`Buffer::handle`], with a key that lasts as long as the loan.
     pub fn handle<R: Registration>(&self) -> Option<&R> {
         self.0.buffer.region(Term::Loan)?.handle()
+    }
+
+    /// As [`Buffer::registration`], with a key that lasts as long as the loan.
+    pub fn registration(&self, id: DomainId) -> Option<&dyn Registration> {
+        self.0.buffer.region(Term::Loan)?.registration(id)
+    }
+
+    /// As [`Buffer::domains`].
+    pub fn domains(&self) -> Option<&Domains> {
+        self.0.buffer.region(Term::Loan).map(Region::domains).filter(|it| !it.is_empty())
     }
 
     /// How many mappings of it other processes have. A process that has ended has none. The buffer

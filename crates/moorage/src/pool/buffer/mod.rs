@@ -14,7 +14,7 @@ mod range_loan;
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::batch::{Batch, BatchGuard, BatchLoan, BatchLoanFuture};
+pub use self::batch::{Batch, BatchGuard, BatchLoan, BatchLoanFuture, OpenBatchUse};
 pub use self::frozen::Frozen;
 pub use self::guards::{ReadGuard, UseGuard};
 pub use self::loan::{Loan, LoanFuture};

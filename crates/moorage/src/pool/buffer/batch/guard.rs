@@ -1,9 +1,9 @@
 //! One guard for all the buffers of a kernel.
 
 use super::{Batch, Member};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Span;
-use crate::stream::{Beginning, Ending, Fence, FenceSet, Reading, Stream, Writing};
+use crate::stream::{Beginning, Ending, Fence, FenceSet, OpenUse, Reading, Stream, Writing};
 
 /// A [`Batch`] that one stream may use. Enqueue the work, and then drop the guard.
 ///
@@ -18,6 +18,14 @@ pub struct BatchGuard<'a> {
     reading: Vec<Reading<'a>>,
 }
 
+/// How the use of a batch began whose guard was [set aside](BatchGuard::leave_open).
+#[derive(Debug)]
+#[must_use = "a use that is never continued counts as a forgotten guard"]
+pub struct OpenBatchUse {
+    writing: Vec<OpenUse>,
+    reading: Vec<OpenUse>,
+}
+
 impl<'a> Batch<'a> {
     /// As [`Buffer::use_on`](crate::Buffer::use_on) for the buffers that it writes, and
     /// [`read_on`](crate::Buffer::read_on) for the others. `stream` waits once for each other stream.
@@ -27,6 +35,47 @@ impl<'a> Batch<'a> {
     pub fn use_on(self, stream: &'a Stream) -> Result<BatchGuard<'a>> {
         self.0.iter().try_for_each(|member| member.buffer().check_reached_by(stream))?;
         self.begin(&Beginning::on(stream), false)
+    }
+
+    /// As [`Buffer::continue_use`](crate::Buffer::continue_use), for a use that was
+    /// [left open](BatchGuard::leave_open).
+    ///
+    /// # Safety
+    ///
+    /// `open` is from a guard of the same buffers, in the same order, on this stream. If another call has
+    /// ended one of its reads, no other read guard of the stream is alive on that buffer.
+    pub unsafe fn continue_use(
+        self,
+        stream: &'a Stream,
+        open: OpenBatchUse,
+    ) -> Result<BatchGuard<'a>> {
+        if !stream.is_for_this_thread() {
+            return Err(Error::WrongThread);
+        }
+        let (writing, reading) = Default::default();
+        let mut guard = BatchGuard { stream, spans: self.spans(), writing, reading };
+        let (mut writes, mut reads) = (open.writing.into_iter(), open.reading.into_iter());
+        for member in self.0 {
+            match member {
+                Member::Read(buffer) => {
+                    let uses = &buffer.lease.uses;
+                    guard.reading.push(match reads.next().filter(|_| uses.is_read_by(stream)) {
+                        Some(open) => uses.continue_reading(stream, open),
+                        None => uses.read_on(stream, true),
+                    }?);
+                }
+                Member::Write(buffer) => {
+                    let uses = &mut buffer.lease.uses;
+                    guard.writing.push(
+                        match writes.next().filter(|_| uses.is_written_by(stream)) {
+                            Some(open) => uses.continue_writing(stream, open),
+                            None => uses.write_on(stream, true),
+                        }?,
+                    );
+                }
+            }
+        }
+        Ok(guard)
     }
 
     /// The stream can reach every buffer. With `prompt`, the guard ends with an event.
@@ -75,6 +124,14 @@ impl<'a> BatchGuard<'a> {
         let asking = Beginning::on(self.stream);
         self.writing.iter().try_for_each(|it| it.note_capture_at(&asking))?;
         self.reading.iter().try_for_each(|it| it.note_capture_at(&asking))
+    }
+
+    /// As [`UseGuard::leave_open`](crate::pool::UseGuard::leave_open), until [`Batch::continue_use`].
+    pub fn leave_open(mut self) -> OpenBatchUse {
+        OpenBatchUse {
+            writing: self.writing.drain(..).map(Writing::leave_open).collect(),
+            reading: self.reading.drain(..).map(Reading::leave_open).collect(),
+        }
     }
 
     pub(super) fn end(&mut self, prompt: bool) -> Ending<'a> {

@@ -7,7 +7,7 @@ mod transfer;
 
 use std::borrow::Borrow;
 
-pub use self::guard::BatchGuard;
+pub use self::guard::{BatchGuard, OpenBatchUse};
 pub use self::loan::{BatchLoan, BatchLoanFuture};
 use super::{Buffer, await_all};
 use crate::error::Result;
