@@ -176,6 +176,17 @@ typedef struct moorage_stream moorage_stream;
 // Another backend's.
 #define MOORAGE_VENDOR_OTHER 5
 
+// Parts travel as file descriptors, and part r lies r times the size after part 0. A GPU needs virtual
+// memory management, and for HIP, ROCm 6.3.
+#define MOORAGE_SHARE_FILE 0
+
+// Parts travel as plain bytes. On a GPU that is the classic IPC handle: the driver places each part
+// where it likes, and no two ranks may be in one process.
+#define MOORAGE_SHARE_HANDLE 1
+
+// The room that an export has for a handle.
+#define MOORAGE_MAX_EXPORT 128
+
 // Start a thread that serves peers while the program computes. It ends with the worker.
 #define MOORAGE_UCX_PROGRESS_THREAD 1
 
@@ -208,7 +219,7 @@ typedef enum moorage_status {
   MOORAGE_TIMEOUT = 6,
   // A ticket was abandoned, and its memory is in quarantine.
   MOORAGE_ABANDONED = 7,
-  // Another rank differed, failed or died.
+  // Another rank differed, failed or died, or a peer was recalled.
   MOORAGE_PEER = 8,
   // A driver, a domain or a callback failed.
   MOORAGE_DRIVER = 9,
@@ -219,6 +230,14 @@ typedef enum moorage_status {
   // Never returned. It keeps the type wide enough for later codes.
   MOORAGE_STATUS_MAX = 2147483647,
 } moorage_status;
+
+// A batch that a transport or a peer has until one ticket is completed. Its buffers stay yours, and
+// may even be freed: they keep the ticket's fence, so reuse and any conflicting use wait for it.
+typedef struct moorage_batch_loan moorage_batch_loan;
+
+// A batch's use in progress. It only borrows: end it before you free any of its buffers, or destroy
+// the driver's stream. The arrays of the batch may go at once.
+typedef struct moorage_batch_use moorage_batch_use;
 
 // Hands out buffers of one size.
 typedef struct moorage_block_pool moorage_block_pool;
@@ -263,6 +282,10 @@ typedef struct moorage_extent moorage_extent;
 // for good when its stream fails or its ticket is destroyed.
 typedef struct moorage_fence moorage_fence;
 
+// One holder of a read-only buffer. Streams, peers and the CPU read it side by side. Each waits only
+// for the last write, and none for another.
+typedef struct moorage_frozen moorage_frozen;
+
 // Graphs that never run at the same time, and so share the memory of their temporaries.
 typedef struct moorage_graph_pool moorage_graph_pool;
 
@@ -273,6 +296,10 @@ typedef struct moorage_group moorage_group;
 // ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
 // malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
 typedef struct moorage_heap moorage_heap;
+
+// The bytes of a loan from a shareable pool, mapped with no copy. The owner does not get its buffer
+// back while this lives. A forked child does not have the mapping, and may only destroy the handle.
+typedef struct moorage_import moorage_import;
 
 // Tells which of a pool's keys came and went. It does not keep the pool alive.
 typedef struct moorage_key_watch moorage_key_watch;
@@ -296,6 +323,9 @@ typedef struct moorage_nixl moorage_nixl;
 // Keeps a peer's keys with the agent. None of them can be replaced meanwhile.
 typedef struct moorage_nixl_keys moorage_nixl_keys;
 
+// Another process that borrows memory, and the tickets that it owes. Make one for each connection.
+typedef struct moorage_peer moorage_peer;
+
 // Hands out buffers of any size, and reuses each only when that is safe.
 typedef struct moorage_pool moorage_pool;
 
@@ -308,8 +338,14 @@ typedef struct moorage_region moorage_region;
 // A one-sided connection to one peer, which may be this process.
 typedef struct moorage_rma moorage_rma;
 
-// Objects in device memory, each with a twin of the same layout on the host.
+// Objects in device memory, each with a twin of the same layout on the host. In its calls, a null
+// stream is the default stream of the objects' GPU. Other devices have none, so there it is one
+// that the pool makes.
 typedef struct moorage_shadow_pool moorage_shadow_pool;
+
+// One rank's part of a device's own memory, and its mappings of the other ranks' parts. It has no
+// fences, so finish all work on them before you detach or destroy it.
+typedef struct moorage_shared_memory moorage_shared_memory;
 
 // One kind of memory of one device.
 typedef struct moorage_source moorage_source;
@@ -670,6 +706,20 @@ typedef struct moorage_heap_options {
   const struct moorage_domain *domain;
 } moorage_heap_options;
 
+// What a peer owes at one moment.
+typedef struct moorage_debts {
+  // sizeof(moorage_debts).
+  size_t struct_size;
+  // The tickets that have not been completed.
+  size_t tickets;
+  // How many of those were destroyed, so that only the peer's own functions can end them.
+  size_t dropped;
+  // The bytes of their loans. A buffer that is in two of them counts twice.
+  size_t bytes;
+  // For how many nanoseconds it has owed the oldest, or 0 if there is none.
+  uint64_t oldest_ns;
+} moorage_debts;
+
 // A pool's options.
 typedef struct moorage_pool_options {
   // sizeof(moorage_pool_options).
@@ -796,6 +846,35 @@ typedef struct moorage_cache_figures {
   // The registrations that could not be ended, whose keys may still work.
   uint64_t failed_deregistrations;
 } moorage_cache_figures;
+
+// Buffers of any pools and sizes, which cost the driver or the transport what one would. They stay
+// yours. Their order is that of `read`, and then that of `write`.
+typedef struct moorage_batch {
+  // sizeof(moorage_batch).
+  size_t struct_size;
+  // Buffers that are only read, such as frozen ones. Other threads may read them meanwhile.
+  const moorage_buffer *const *read;
+  // How many those are.
+  size_t read_count;
+  // Buffers that may be written. A call needs them to itself, and none may be in the batch twice.
+  moorage_buffer *const *write;
+  // How many those are.
+  size_t write_count;
+} moorage_batch;
+
+// What another process needs to map a rank's part. Send it as it is, but `file` over a Unix socket.
+typedef struct moorage_export {
+  // Whose part it is.
+  size_t rank;
+  // The bytes of the part.
+  size_t size;
+  // A file descriptor for you to close, or -1 if the part travels as a handle.
+  int file;
+  // How many bytes of `handle` count.
+  uint32_t handle_size;
+  // The handle.
+  uint8_t handle[MOORAGE_MAX_EXPORT];
+} moorage_export;
 
 // Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or
 // any other code. A timeout is negative for ever. Moorage checks bounds, rights and alignment first.
@@ -1595,15 +1674,44 @@ enum moorage_status moorage_buffer_lend(moorage_buffer **buffer,
                                         struct moorage_loan **loan,
                                         struct moorage_ticket **ticket);
 
+// As moorage_buffer_lend, but returns MOORAGE_BUSY rather than wait.
+enum moorage_status moorage_buffer_try_lend(moorage_buffer **buffer,
+                                            uint32_t access,
+                                            struct moorage_loan **loan,
+                                            struct moorage_ticket **ticket);
+
 // What a peer needs to reach the bytes.
 enum moorage_status moorage_loan_descriptor(const struct moorage_loan *loan,
                                             struct moorage_descriptor **descriptor);
 
-// Waits for the ticket: not at all with 0, and for ever if negative. On success you have the
-// buffer, and `*loan` is null. On failure the loan is still yours.
+// Where the bytes start, for a local transport. Null gives null.
+void *moorage_loan_address(const struct moorage_loan *loan);
+
+// How many bytes are on loan. Null gives 0.
+size_t moorage_loan_size(const struct moorage_loan *loan);
+
+// As moorage_buffer_handle, with a key that lasts as long as the loan.
+enum moorage_status moorage_loan_handle(const struct moorage_loan *loan,
+                                        const struct moorage_domain *domain,
+                                        void **handle);
+
+// How many imports of it other processes have. A process that has ended has none. Null gives 0.
+size_t moorage_loan_mappings(const struct moorage_loan *loan);
+
+// Whether moorage_loan_wait would give the buffer at once. It fails as that does, but never times out.
+enum moorage_status moorage_loan_poll(const struct moorage_loan *loan,
+                                      bool *has_ended);
+
+// Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
+// On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
+//
+// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
 enum moorage_status moorage_loan_wait(struct moorage_loan **loan,
                                       int64_t timeout_ms,
                                       moorage_buffer **buffer);
+
+// As moorage_loan_wait, but a recall gives the buffer too, and a loan that goes on is MOORAGE_BUSY.
+enum moorage_status moorage_loan_take_back(struct moorage_loan **loan, moorage_buffer **buffer);
 
 // Gives up on a loan. Its bytes are not reused before the ticket is completed.
 void moorage_loan_free(struct moorage_loan *loan);
@@ -1611,8 +1719,41 @@ void moorage_loan_free(struct moorage_loan *loan);
 // Promises that nothing will touch the lent bytes again, and ends the ticket.
 enum moorage_status moorage_ticket_complete(struct moorage_ticket *ticket);
 
-// Ends a ticket without that promise. Its bytes stay mapped, and are never reused.
+// Ends a ticket without that promise. Its bytes stay mapped, and are never reused, unless a
+// moorage_peer owes the ticket.
 void moorage_ticket_destroy(struct moorage_ticket *ticket);
+
+// Makes a peer that owes nothing.
+enum moorage_status moorage_peer_create(struct moorage_peer **peer);
+
+// Ends a peer. The tickets that only it still had are abandoned, and their bytes are never reused.
+void moorage_peer_destroy(struct moorage_peer *peer);
+
+// Makes `ticket` one that the peer owes, after which moorage_ticket_destroy does not abandon it. Send
+// `*number` with the descriptor, for the peer to answer with.
+//
+// MOORAGE_PEER means that the peer has been recalled. The ticket has then ended too, and its
+// descriptor must go to nobody.
+enum moorage_status moorage_peer_owes(const struct moorage_peer *peer,
+                                      const struct moorage_ticket *ticket,
+                                      uint64_t *number);
+
+// As moorage_ticket_complete, for the ticket of that number, whether or not it was destroyed. A number
+// that the peer does not owe is MOORAGE_INVALID, and changes nothing.
+enum moorage_status moorage_peer_complete(const struct moorage_peer *peer,
+                                          uint64_t number);
+
+// Promises that neither the peer nor anything that it has sent can touch its loans any more. A timeout
+// or a closed socket does not prove that; docs/requests.md says what does.
+//
+// It ends every ticket that the peer owes, and those that it is given later. Waiting for their loans
+// gives MOORAGE_PEER. `count`, which may be null, gets how many it owed.
+enum moorage_status moorage_peer_recall(const struct moorage_peer *peer,
+                                        size_t *count);
+
+// Fills `debts`, whose struct_size you set. Linear in the tickets.
+enum moorage_status moorage_peer_debts(const struct moorage_peer *peer,
+                                       struct moorage_debts *debts);
 
 // Makes a pool. `options` may be null.
 enum moorage_status moorage_pool_create(const struct moorage_source *source,
@@ -2048,16 +2189,168 @@ enum moorage_status moorage_device_inspect(const struct moorage_device *device,
                                            struct moorage_span *allocation,
                                            uint64_t *id);
 
-// Takes objects from `device` and twins from `host`, which should be pinned.
+// Takes `count` blocks: all or none, in rising order of address, and adjacent where it can. It waits
+// as moorage_block_pool_acquire does, and holds no block meanwhile. So take all that a request needs
+// in one call. More than the quota is MOORAGE_INVALID.
+enum moorage_status moorage_block_pool_acquire_batch(const struct moorage_block_pool *pool,
+                                                     size_t count,
+                                                     int64_t timeout_ms,
+                                                     moorage_buffer **blocks);
+
+// As moorage_block_pool_acquire_batch, but it takes `stream`, which may be null, and waits, as
+// moorage_block_pool_acquire_on does.
+enum moorage_status moorage_block_pool_acquire_batch_on(const struct moorage_block_pool *pool,
+                                                        size_t count,
+                                                        const moorage_stream *stream,
+                                                        moorage_buffer **blocks);
+
+// Copies each of `sources` to the buffer at its place in `targets`, which is as long, asynchronously.
+// Pairs that are neighbours on both sides become one copy, and one event ends all of it. After
+// MOORAGE_DRIVER, any of the targets may have been written.
+enum moorage_status moorage_buffer_copy_batch(moorage_buffer *const *targets,
+                                              const moorage_buffer *const *sources,
+                                              size_t count,
+                                              const moorage_stream *stream);
+
+// Waits for the work that conflicts with the batch, and lends it out with MOORAGE_ACCESS rights.
+// Others may go on reading the buffers that it reads, so with any of those, peers may only read.
+enum moorage_status moorage_batch_lend(const struct moorage_batch *batch,
+                                       uint32_t access,
+                                       struct moorage_batch_loan **loan,
+                                       struct moorage_ticket **ticket);
+
+// As moorage_batch_lend, but returns MOORAGE_BUSY rather than wait.
+enum moorage_status moorage_batch_try_lend(const struct moorage_batch *batch,
+                                           uint32_t access,
+                                           struct moorage_batch_loan **loan,
+                                           struct moorage_ticket **ticket);
+
+// What a peer needs to reach the buffers.
+enum moorage_status moorage_batch_loan_descriptor(const struct moorage_batch_loan *loan,
+                                                  struct moorage_list_descriptor **list);
+
+// Whether the ticket is completed. It fails as moorage_batch_loan_wait does, but never times out.
+enum moorage_status moorage_batch_loan_poll(const struct moorage_batch_loan *loan, bool *has_ended);
+
+// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_PEER means that its peer
+// was recalled: the buffers are fit for use, but the transfer may have been cut short.
+enum moorage_status moorage_batch_loan_wait(const struct moorage_batch_loan *loan,
+                                            int64_t timeout_ms);
+
+// Ends a loan's handle, at any time. The loan itself lasts until its ticket is completed.
+void moorage_batch_loan_free(struct moorage_batch_loan *loan);
+
+// Waits for the work on the batch, which may only have buffers to write, and starts to read each
+// entry of `list` into the buffer at its place. The peer of `rma` must have made the list, and its loan
+// must last until the transfer ends.
+//
+// The buffers are on loan to the transport until that has finished with them, whatever becomes of the
+// transfer. Only its success says that the bytes have arrived.
+enum moorage_status moorage_batch_get(const struct moorage_batch *batch,
+                                      const struct moorage_list_descriptor *list,
+                                      const struct moorage_rma *rma,
+                                      struct moorage_transfer **transfer);
+
+// As moorage_batch_get, but writes each buffer to its entry. List the buffers under `read`, so that
+// others can read them meanwhile.
+enum moorage_status moorage_batch_put(const struct moorage_batch *batch,
+                                      const struct moorage_list_descriptor *list,
+                                      const struct moorage_rma *rma,
+                                      struct moorage_transfer **transfer);
+
+// As moorage_buffer_use_on for the buffers that the batch writes, and moorage_buffer_read_on for the
+// others. `stream` waits once for each other stream.
+enum moorage_status moorage_batch_use_on(const struct moorage_batch *batch,
+                                         const moorage_stream *stream,
+                                         struct moorage_batch_use **use_);
+
+// As moorage_use_end, with at most one event. It sets `*use_` to null, unless the stream is another
+// thread's default stream.
+enum moorage_status moorage_batch_use_end(struct moorage_batch_use **use_);
+
+// As moorage_use_finish, with one event. It sets `*use_` to null as moorage_batch_use_end does, even
+// if there is no fence to give.
+enum moorage_status moorage_batch_use_finish(struct moorage_batch_use **use_,
+                                             struct moorage_fence **fence);
+
+// As moorage_use_note_capture.
+enum moorage_status moorage_batch_use_note_capture(struct moorage_batch_use *use_);
+
+// Makes `*buffer` read-only and shared, and sets it to null. It does not block.
+enum moorage_status moorage_buffer_freeze(moorage_buffer **buffer, struct moorage_frozen **frozen);
+
+// Makes another holder of the same buffer.
+enum moorage_status moorage_frozen_clone(const struct moorage_frozen *frozen,
+                                         struct moorage_frozen **clone);
+
+// Ends a holder. After the last, the bytes go back to their pool behind all reads and loans.
+void moorage_frozen_free(struct moorage_frozen *frozen);
+
+// How many holders the buffer has, this one included. Null gives 0.
+size_t moorage_frozen_holders(const struct moorage_frozen *frozen);
+
+// The buffer, for any function that takes one as const. It lasts as long as this holder, and you do
+// not free it. Null gives null.
+const moorage_buffer *moorage_frozen_buffer(const struct moorage_frozen *frozen);
+
+// Gives the buffer to its last holder, and sets `*frozen` to null. It does not block: the next write
+// waits for the reads and loans. While there are other holders, it returns MOORAGE_BUSY.
+enum moorage_status moorage_frozen_thaw(struct moorage_frozen **frozen,
+                                        moorage_buffer **buffer);
+
+// Waits for the last write, and lends the buffer out with MOORAGE_ACCESS_READ. The loan is not a
+// holder. Until the ticket is completed, the bytes are neither written nor reused.
+enum moorage_status moorage_frozen_lend(const struct moorage_frozen *frozen,
+                                        struct moorage_descriptor **descriptor,
+                                        struct moorage_ticket **ticket);
+
+// As moorage_frozen_lend, but returns MOORAGE_BUSY rather than wait.
+enum moorage_status moorage_frozen_try_lend(const struct moorage_frozen *frozen,
+                                            struct moorage_descriptor **descriptor,
+                                            struct moorage_ticket **ticket);
+
+// Splits `*buffer` into parts of `size` bytes, of which the last may be shorter, and sets it to null.
+// `parts` has room for `capacity`, and `count`, which may be null, gets how many there are.
+//
+// A part is a buffer like any other. It waits for the work so far, and from now on only for its own.
+// The block goes back to its pool when all its parts are freed. Ask the parts anew for their keys.
+enum moorage_status moorage_buffer_split(moorage_buffer **buffer,
+                                         size_t size,
+                                         moorage_buffer **parts,
+                                         size_t capacity,
+                                         size_t *count);
+
+// As moorage_buffer_split, in two. `*buffer` becomes the part before `offset`, and `*rest` the other.
+enum moorage_status moorage_buffer_split_at(moorage_buffer **buffer,
+                                            size_t offset,
+                                            moorage_buffer **rest);
+
+// Makes neighbouring parts one buffer again, and sets each of `parts` to null. They must be in order,
+// with none missing between. It does not block: the buffer waits for the work on all of them.
+enum moorage_status moorage_buffer_join(moorage_buffer **parts,
+                                        size_t count,
+                                        moorage_buffer **buffer);
+
+// Takes objects from `device` and twins from `host`. With pinned twins every copy is asynchronous,
+// so your own copy of a twin reads it only when the copy runs: leave the twin alone until then.
 enum moorage_status moorage_shadow_pool_create(const struct moorage_pool *device,
                                                const struct moorage_pool *host,
                                                struct moorage_shadow_pool **pool);
 
-// Ends a shadow pool, with all its objects.
+// As moorage_shadow_pool_create, with pageable twins as NCCL has. The driver reads such a twin
+// before your cudaMemcpyAsync or hipMemcpyAsync returns, so you may write it again at once.
+enum moorage_status moorage_shadow_pool_create_pageable(const struct moorage_pool *device,
+                                                        struct moorage_shadow_pool **pool);
+
+// Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
+// their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
+// fails, the objects' memory is never reused.
 void moorage_shadow_pool_destroy(struct moorage_shadow_pool *pool);
 
-// Allocates an object with both halves zeroed. `alignment` may be 0. `twin` may be null; if it is
-// not, this is also a moorage_shadow_edit.
+// Allocates an object with both halves zeroed, the device's by `stream`. It waits for no transfer.
+// Both are aligned to 16 bytes, or to `alignment` if that is more. Size 0 gives null for both.
+//
+// `object` and `twin` may be null. Asking for the twin marks it as changed, as moorage_shadow_edit does.
 enum moorage_status moorage_shadow_alloc(struct moorage_shadow_pool *pool,
                                          size_t size,
                                          size_t alignment,
@@ -2065,22 +2358,43 @@ enum moorage_status moorage_shadow_alloc(struct moorage_shadow_pool *pool,
                                          void **object,
                                          void **twin);
 
-// Frees an object, or null. Its memory is reused only after the work that `stream` has so far.
+// Frees an object, or null. Both its halves are reused only after the work that `stream` has so far,
+// which needs no moorage_shadow_begin_use.
 enum moorage_status moorage_shadow_release(struct moorage_shadow_pool *pool,
                                            void *object,
                                            const moorage_stream *stream);
 
-// An object's twin, to read. It waits for downloads.
+// How many objects it has. Null gives 0.
+size_t moorage_shadow_count(const struct moorage_shadow_pool *pool);
+
+// The bytes of an object. A null object gives 0.
+enum moorage_status moorage_shadow_size(const struct moorage_shadow_pool *pool,
+                                        const void *object,
+                                        size_t *size);
+
+// An object's twin, to read. It waits for downloads. A null object gives null.
 enum moorage_status moorage_shadow_twin(const struct moorage_shadow_pool *pool,
                                         const void *object,
                                         const void **twin);
 
-// An object's twin, to write until the next transfer. It waits for transfers, and marks it changed.
+// As ncclShadowPoolToHost: an object's twin, for you to write and to copy to the device yourself.
+// It is not marked as changed, and it waits only for downloads. A null object gives null.
+enum moorage_status moorage_shadow_to_host(const struct moorage_shadow_pool *pool,
+                                           const void *object,
+                                           void **twin);
+
+// An object's twin, to write. It waits for transfers, and marks the twin as changed, so the next
+// upload replaces what the device has written there. A null object gives null.
+//
+// You may keep the pointer, and write again once an upload has run: the next one finds the change.
+// After a download of the object, call this again.
 enum moorage_status moorage_shadow_edit(struct moorage_shadow_pool *pool,
                                         const void *object,
                                         void **twin);
 
-// Copies a twin to the device, asynchronously. A null `object` means all that are changed.
+// Copies a twin to the device, asynchronously. A null `object` means all that are marked as changed,
+// or were written since their last upload. To find those, the pool keeps a copy of each twin that was
+// marked and uploaded, and compares them all.
 enum moorage_status moorage_shadow_upload(struct moorage_shadow_pool *pool,
                                           const void *object,
                                           const moorage_stream *stream);
@@ -2090,13 +2404,115 @@ enum moorage_status moorage_shadow_download(struct moorage_shadow_pool *pool,
                                             const void *object,
                                             const moorage_stream *stream);
 
-// As moorage_buffer_begin_use, for every object.
+// As moorage_buffer_begin_use, for every object. It orders kernels after the allocations and
+// transfers of other streams.
 enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
                                              const moorage_stream *stream);
 
 // As moorage_buffer_end_use, for every object.
 enum moorage_status moorage_shadow_end_use(struct moorage_shadow_pool *pool,
                                            const moorage_stream *stream);
+
+// Maps the range of a loan's descriptor, or of a part of that, for the device of `source`, which
+// supplies the same kind of memory as the owner's. It is read-only unless the descriptor allows more.
+// It waits for the owner's pool to answer, for ever if `timeout_ms` is negative.
+//
+// A loan that has ended is MOORAGE_INVALID, and an owner that is gone MOORAGE_UNAVAILABLE.
+enum moorage_status moorage_import_open(const struct moorage_descriptor *descriptor,
+                                        const struct moorage_source *source,
+                                        int64_t timeout_ms,
+                                        struct moorage_import **imported);
+
+// Waits for the import's work on streams, unmaps it, and gives the owner up to a second to take note.
+void moorage_import_destroy(struct moorage_import *imported);
+
+// Where it starts in this process. Give the fence of your own work there to
+// moorage_import_hold_until. Null gives null.
+void *moorage_import_address(const struct moorage_import *imported);
+
+// How many bytes it has. Null gives 0.
+size_t moorage_import_size(const struct moorage_import *imported);
+
+// Its MOORAGE_ACCESS rights. Null gives none.
+uint32_t moorage_import_access(const struct moorage_import *imported);
+
+// Whether the owner's process or pool has ended. Host memory stays mapped all the same.
+enum moorage_status moorage_import_is_owner_gone(const struct moorage_import *imported,
+                                                 bool *is_gone);
+
+// Copies `size` bytes from `offset` to `data`, after the import's work that may write. Blocks until
+// then. `stream` may be null if the CPU can reach the memory.
+enum moorage_status moorage_import_download(const struct moorage_import *imported,
+                                            size_t offset,
+                                            void *data,
+                                            size_t size,
+                                            const moorage_stream *stream);
+
+// Copies `size` bytes of `data` to `offset`, after all the import's work. Blocks until then. `stream`
+// may be null if the CPU can reach the memory.
+enum moorage_status moorage_import_upload(struct moorage_import *imported,
+                                          size_t offset,
+                                          const void *data,
+                                          size_t size,
+                                          const moorage_stream *stream);
+
+// Notes work that Moorage did not see and that ends with `fence`. Later copies, and
+// moorage_import_destroy, come after it.
+enum moorage_status moorage_import_hold_until(struct moorage_import *imported,
+                                              const struct moorage_fence *fence);
+
+// Blocks until all its work has finished, after which other processes see what that wrote.
+enum moorage_status moorage_import_wait(struct moorage_import *imported);
+
+// As moorage_buffer_copy, from an import. Nobody else may write those bytes meanwhile, and a graph
+// cannot capture it.
+enum moorage_status moorage_buffer_copy_from_import(moorage_buffer *target,
+                                                    size_t target_offset,
+                                                    const struct moorage_import *source,
+                                                    size_t source_offset,
+                                                    size_t size,
+                                                    const moorage_stream *stream);
+
+// As moorage_buffer_copy, to an import. Nobody else may use those bytes meanwhile, and a graph cannot
+// capture it.
+enum moorage_status moorage_buffer_copy_to_import(struct moorage_import *target,
+                                                  size_t target_offset,
+                                                  const moorage_buffer *source,
+                                                  size_t source_offset,
+                                                  size_t size,
+                                                  const moorage_stream *stream);
+
+// The power of two that divides the size of a part, for one MOORAGE_SHARE.
+enum moorage_status moorage_shared_memory_granularity(const struct moorage_device *device,
+                                                      uint32_t how,
+                                                      size_t *granularity);
+
+// Allocates the part of `rank`, one of `ranks` parts of `size` bytes each. `how` is a MOORAGE_SHARE.
+enum moorage_status moorage_shared_memory_create(const struct moorage_device *device,
+                                                 uint32_t how,
+                                                 size_t size,
+                                                 size_t rank,
+                                                 size_t ranks,
+                                                 struct moorage_shared_memory **memory);
+
+// Unmaps every part, and frees this rank's.
+void moorage_shared_memory_destroy(struct moorage_shared_memory *memory);
+
+// Where this rank's part starts. Null gives null.
+void *moorage_shared_memory_address(const struct moorage_shared_memory *memory);
+
+// What a peer needs to map this rank's part. Keep the part until every peer has attached it.
+enum moorage_status moorage_shared_memory_export(const struct moorage_shared_memory *memory,
+                                                 struct moorage_export *exported);
+
+// Maps the part that another rank exported, and gives its address. Its file stays yours to close.
+enum moorage_status moorage_shared_memory_attach(struct moorage_shared_memory *memory,
+                                                 const struct moorage_export *exported,
+                                                 void **address);
+
+// Promises that the other ranks' parts are not used again, and unmaps them where a driver forbids
+// freeing a part that a peer maps. Every rank calls it, and passes a barrier, before any destroys its own.
+enum moorage_status moorage_shared_memory_detach(struct moorage_shared_memory *memory);
 
 // The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 const char *moorage_last_error(void);
