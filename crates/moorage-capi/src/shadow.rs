@@ -7,9 +7,10 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use moorage::backend::host::Host;
+use moorage::device::fences_of_unseen_work;
 use moorage::memory::Vendor;
 use moorage::typed::ShadowPool;
-use moorage::{Address, Device, Kind, MemoryType, Pool, Stream};
+use moorage::{Address, Device, Fence, Kind, MemoryType, Pool, Stream};
 
 use self::kept::KeptTwins;
 use crate::arguments::{create, give, offer, required};
@@ -70,6 +71,11 @@ impl moorage_shadow_pool {
 
     /// Kernels follow pointers to the objects from streams that the pool has never seen.
     fn wait_for_all_work(&mut self) -> moorage::Result<()> {
+        let fences = fences_of_unseen_work(self.memory);
+        let fences = fences.inspect_err(|_| self.objects.hold_until(&abandoned_fence()))?;
+        // If the wait fails, these fences go back to the pools with the objects.
+        fences.iter().for_each(|fence| self.objects.hold_until(fence));
+        fences.iter().try_for_each(Fence::wait)?;
         self.objects.wait()
     }
 }
@@ -104,12 +110,14 @@ pub extern "C" fn moorage_shadow_pool_create_pageable(
 /// Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
 /// their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
 /// fails, the objects' memory is never reused.
+///
+/// As cudaFree would, that spoils a graph capture on the GPU, unless it is in a capture scope. While one
+/// of those is open it does not wait, and the memory stays out of use until that work is over.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_pool_destroy(pool: Option<Box<moorage_shadow_pool>>) {
     guard(|| {
-        let Some(mut pool) = pool.filter(|pool| pool.was_used) else { return Ok(()) };
-        let waited = pool.wait_for_all_work();
-        Ok(waited.inspect_err(|_| pool.objects.hold_until(&abandoned_fence()))?)
+        let used = pool.filter(|pool| pool.was_used);
+        Ok(used.map_or(Ok(()), |mut pool| pool.wait_for_all_work())?)
     });
 }
 

@@ -113,13 +113,33 @@ static void bad_arguments(void) {
     moorage_shadow_pool_destroy(pool);
 }
 
+static void a_capture_scope_puts_off_the_wait_and_the_reuse(void) {
+    moorage_shadow_pool *pool = new_pool();
+    moorage_capture_scope *scope;
+    moorage_stats stats = {.struct_size = sizeof stats};
+    void *unseen = gpu_stream_create();
+    int *twin, *object = new_int(pool, &twin);
+    OK(moorage_stream_synchronize(stream));
+    sem_t *stall = gpu_stall(unseen);
+    gpu_memset_async(object, 1, sizeof *object, unseen);
+    OK(moorage_stream_capture_scope(stream, &scope));
+    moorage_shadow_pool_destroy(pool);
+    OK(moorage_pool_trim(pools[0], NULL));
+    OK(moorage_pool_stats(pools[0], &stats));
+    EXPECT(stats.pending == 64 << 10 && stats.quarantined == 0);
+    moorage_capture_scope_destroy(scope);
+    gpu_resume(stall);
+    gpu_stream_synchronize(unseen);
+    gpu_stream_destroy(unseen);
+}
+
 /* After a wait that fails, work may still write the objects. */
 static void a_failed_wait_quarantines_the_objects(void) {
     moorage_shadow_pool *pool = new_pool();
     moorage_stats stats = {.struct_size = sizeof stats};
     int *twin;
     new_int(pool, &twin);
-    gpu_fail("Synchronize", 0, 999);
+    gpu_fail("GetDevice", 0, 999);
     moorage_shadow_pool_destroy(pool);
     OK(moorage_pool_stats(pools[0], &stats));
     EXPECT(stats.quarantined == 64 << 10);
@@ -142,6 +162,7 @@ int main(void) {
     a_freed_twin_stays_until_the_callers_own_copy_has_run();
     an_upload_finds_the_writes_through_a_kept_pointer();
     bad_arguments();
+    a_capture_scope_puts_off_the_wait_and_the_reuse();
     a_failed_wait_quarantines_the_objects();
 
     moorage_stream_destroy(stream);
