@@ -2345,6 +2345,9 @@ enum moorage_status moorage_shadow_pool_create_pageable(const struct moorage_poo
 // Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
 // their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
 // fails, the objects' memory is never reused.
+//
+// As cudaFree would, that spoils a graph capture on the GPU, unless it is in a capture scope. While one
+// of those is open it does not wait, and the memory stays out of use until that work is over.
 void moorage_shadow_pool_destroy(struct moorage_shadow_pool *pool);
 
 // Allocates an object with both halves zeroed, the device's by `stream`. It waits for no transfer.
