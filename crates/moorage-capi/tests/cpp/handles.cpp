@@ -29,11 +29,14 @@ struct rig {
     moorage::pool pinned{moorage::source(gpu, MOORAGE_KIND_PINNED)};
 };
 
-static void devices(const rig &rig) {
+static void survey(const rig &rig) {
     const auto probes = moorage::device::survey();
     const auto is_ours = [&](const moorage::probe &it) { return it.name == rig.gpu.name(); };
     const auto ours = std::find_if(probes.begin(), probes.end(), is_ours);
     EXPECT(ours != probes.end() && ours->status == MOORAGE_OK && ours->reason.empty());
+}
+
+static void devices(const rig &rig) {
     EXPECT(rig.gpu.native_kind() == MOORAGE_KIND_DEVICE);
     EXPECT(moorage::device(std::string("host")).total_memory() == moorage::host_limits().physical_memory);
     EXPECT(throws<error>([] { moorage::device("host").free_memory(); }, "what is free"));
@@ -176,6 +179,8 @@ static void adoption(const rig &rig) {
 
 int main() {
     const rig rig;
+    // It loads every driver that is installed, and those are not clean under valgrind.
+    if (getenv("MOORAGE_DOUBLE")) survey(rig);
     devices(rig);
     fences(rig);
     guards(rig);
