@@ -1667,6 +1667,14 @@ enum moorage_status moorage_heap_wait_until(const struct moorage_heap *heap,
 // shmem_quiet: blocks until this rank's puts have arrived. It also lets the transport serve peers.
 enum moorage_status moorage_heap_flush(const struct moorage_heap *heap);
 
+// The type of the memory that it hands out.
+enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
+                                             struct moorage_memory_type *memory);
+
+// Notes the work that every stream has so far as work on the buffer. A moorage_buffer_free after it is as
+// safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
+enum moorage_status moorage_buffer_hold_for_device(moorage_buffer *buffer);
+
 // Waits for the work on `*buffer`, and lends it out with MOORAGE_ACCESS rights. On success the loan
 // has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
 enum moorage_status moorage_buffer_lend(moorage_buffer **buffer,
