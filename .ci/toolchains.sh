@@ -36,7 +36,8 @@ use_rmm() {
   folder=$(wheel_folder rmm-26.10.0 librmm-cu13==26.10.0 rapids-logger==0.3.0)
   rmm_headers=(-isystem "$folder/librmm/include/rapids" -isystem "$folder/librmm/include"
     -isystem "$folder/rapids_logger/include" -isystem "$cuda/include")
-  # The old tag's path also serves the libraries that librmm needs.
-  rmm_libraries=("-L$folder/librmm/lib64" -lrmm
-    "-Wl,--disable-new-dtags,-rpath,$folder/librmm/lib64:$folder/rapids_logger/lib64")
+  # librmm does not know where its logger is, so the program has to load that.
+  rmm_libraries=("$folder/librmm/lib64/librmm.so" -Wl,--no-as-needed
+    "$folder/rapids_logger/lib64/librapids_logger.so"
+    "-Wl,-rpath,$folder/librmm/lib64:$folder/rapids_logger/lib64")
 }
