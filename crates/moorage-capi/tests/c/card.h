@@ -31,7 +31,8 @@ static inline int card_register(void *context, void *address, size_t size, uint3
     *made = (struct card_key){address, size, access};
     memcpy(key, made, *key_size = sizeof *made);
     *handle = made;
-    card->live++, card->made++;
+    card->live++;
+    card->made++;
     return 0;
 }
 
