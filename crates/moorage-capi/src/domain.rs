@@ -19,6 +19,7 @@ pub(crate) use self::handles::native_handle;
 pub(crate) use self::set::moorage_domains;
 use crate::arguments::{create, required, text};
 use crate::device::moorage_device;
+use crate::region::memory::moorage_memory_type;
 use crate::status::{Outcome, destroy, invalid, moorage_status};
 
 /// No remote rights.
@@ -105,6 +106,21 @@ pub unsafe extern "C" fn moorage_domain_verbs(
             Err(moorage::Error::Unavailable { name: "verbs".into(), reason }.into())
         }
     })
+}
+
+/// Whether it can register memory of that type. Null gives false.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_domain_supports(
+    domain: Option<&moorage_domain>,
+    memory: moorage_memory_type,
+) -> bool {
+    domain.is_some_and(|domain| memory.checked().is_ok_and(|memory| domain.0.supports(memory)))
+}
+
+/// The most bytes in one registration. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_domain_max_registration(domain: Option<&moorage_domain>) -> usize {
+    domain.map_or(0, |domain| domain.0.max_registration())
 }
 
 /// Ends a domain's handle.

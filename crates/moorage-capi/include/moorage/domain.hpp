@@ -23,6 +23,9 @@ inline moorage_span span_of(const moorage_buffer *whole) {
 inline moorage_memory_type memory_type_of(const moorage_buffer *of) {
     return detail::output_of<moorage_memory_type>(moorage_buffer_memory_type, of);
 }
+inline moorage_memory_type memory_type_of(const moorage_pool *of) {
+    return detail::output_of<moorage_memory_type>(moorage_pool_memory_type, of);
+}
 inline moorage_memory_type memory_type_of(const moorage_source *of) {
     return detail::output_of<moorage_memory_type>(moorage_source_memory_type, of);
 }
@@ -63,6 +66,11 @@ class domain : public handle<moorage_domain, moorage_domain_destroy> {
     static domain on_verbs(void *protection_domain, const moorage_device *gpu = nullptr) {
         return domain(detail::output_of<moorage_domain *>(moorage_domain_verbs, protection_domain, gpu));
     }
+
+    bool supports(moorage_memory_type memory) const noexcept {
+        return moorage_domain_supports(get(), memory);
+    }
+    std::size_t max_registration() const noexcept { return moorage_domain_max_registration(get()); }
 };
 
 // Up to 64 domains, each with its MOORAGE_ACCESS rights. For a domain that is added again, the last call

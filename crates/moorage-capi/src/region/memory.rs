@@ -10,6 +10,7 @@ use moorage::{Address, Error, Kind, MemoryType};
 use crate::arguments::{give, offer, required};
 use crate::buffer_handle::BufferRef;
 use crate::device::{KINDS, moorage_device, moorage_source};
+use crate::pool::moorage_pool;
 use crate::status::{Outcome, invalid, moorage_status};
 
 /// The operating system's memory.
@@ -105,7 +106,7 @@ pub extern "C" fn moorage_memory_is_host(memory: moorage_memory_type) -> bool {
     memory.checked().is_ok_and(MemoryType::is_host)
 }
 
-/// Whether the CPU may load from it and store to it.
+/// Whether the CPU may load from it and store to it. Unlike UCX, it counts CUDA's managed memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_memory_is_cpu_accessible(memory: moorage_memory_type) -> bool {
     memory.checked().is_ok_and(MemoryType::is_cpu_accessible)
@@ -162,6 +163,15 @@ pub extern "C" fn moorage_source_memory_type(
     memory: Option<&mut MaybeUninit<moorage_memory_type>>,
 ) -> moorage_status {
     give(memory, || Ok(required(source, "source")?.0.memory_type().into()))
+}
+
+/// The type of its buffers.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_memory_type(
+    pool: Option<&moorage_pool>,
+    memory: Option<&mut MaybeUninit<moorage_memory_type>>,
+) -> moorage_status {
+    give(memory, || Ok(required(pool, "pool")?.pool.memory_type().into()))
 }
 
 /// Where it lives.

@@ -35,7 +35,7 @@ static uint64_t check_kind(const moorage_device *device, uint32_t kind, uint32_t
     moorage_pool *pool;
     moorage_buffer *buffer;
     moorage_descriptor *descriptor;
-    moorage_memory_type of_source, of_buffer, of_descriptor;
+    moorage_memory_type of_source, of_pool, of_buffer, of_descriptor;
     moorage_span span, allocation;
     uint64_t id;
     OK(moorage_source_create(device, kind, &source));
@@ -43,12 +43,13 @@ static uint64_t check_kind(const moorage_device *device, uint32_t kind, uint32_t
     OK(moorage_pool_alloc(pool, 5000, 0, NULL, 0, &buffer));
     OK(moorage_buffer_describe(buffer, MOORAGE_ACCESS_LOCAL, &descriptor));
     OK(moorage_source_memory_type(source, &of_source));
+    OK(moorage_pool_memory_type(pool, &of_pool));
     OK(moorage_buffer_memory_type(buffer, &of_buffer));
     OK(moorage_descriptor_memory_type(descriptor, &of_descriptor));
     OK(moorage_buffer_span(buffer, &span));
     check_predicates(of_buffer, kind, vendor);
     EXPECT(same(of_source, of_buffer) && same(of_descriptor, of_buffer) && same(span.memory, of_buffer));
-    EXPECT(span.address == moorage_buffer_address(buffer) && span.size == 5000);
+    EXPECT(same(of_pool, of_buffer) && span.address == moorage_buffer_address(buffer) && span.size == 5000);
 
     OK(moorage_device_inspect(device, (char *)span.address + 4999, &allocation, &id));
     if (kind == MOORAGE_KIND_HOST) {

@@ -220,7 +220,7 @@ static void a_watch_sees_keys_come_and_go(void) {
     moorage_key_watch_destroy(watch);
 }
 
-/* What a pool of pages has after a trim, when a small buffer lives on where a large one was. */
+/* What a pool of pages has after a trim, when a buffer lives on where a larger one was. */
 static size_t reserved_after_a_trim(bool allows_overlap) {
     struct card card = {0};
     moorage_domain_callbacks callbacks = card_callbacks(&card, "card");
@@ -235,7 +235,7 @@ static size_t reserved_after_a_trim(bool allows_overlap) {
     OK(moorage_pool_create(source, &options, &pool));
     OK(moorage_pool_alloc(pool, 32 * MIB, 0, NULL, 0, &buffer));
     moorage_buffer_free(buffer);
-    OK(moorage_pool_alloc(pool, 8 * MIB, 0, NULL, 0, &buffer));
+    OK(moorage_pool_alloc(pool, 28 * MIB, 0, NULL, 0, &buffer));
     OK(moorage_pool_trim(pool, NULL));
     OK(moorage_pool_stats(pool, &stats));
     moorage_buffer_free(buffer);
@@ -243,6 +243,19 @@ static size_t reserved_after_a_trim(bool allows_overlap) {
     moorage_domains_destroy(set);
     card_close(&card);
     return stats.reserved;
+}
+
+static void a_domain_says_what_it_takes(void) {
+    struct card card = {0};
+    moorage_domain_callbacks callbacks = card_callbacks(&card, "card");
+    callbacks.kinds = 1 << MOORAGE_KIND_PINNED, callbacks.max_registration = MIB;
+    OK(moorage_domain_create(&callbacks, &card.domain));
+    for (uint32_t kind = 0; kind < 6; kind++) {
+        moorage_memory_type memory = {.kind = kind};
+        EXPECT(moorage_domain_supports(card.domain, memory) == (kind == MOORAGE_KIND_PINNED));
+    }
+    EXPECT(moorage_domain_max_registration(card.domain) == MIB);
+    card_close(&card);
 }
 
 int main(void) {
@@ -260,7 +273,8 @@ int main(void) {
     moorage_domains_destroy(set);
 
     a_watch_sees_keys_come_and_go();
-    EXPECT(reserved_after_a_trim(true) == 8 * MIB && reserved_after_a_trim(false) >= 32 * MIB);
+    a_domain_says_what_it_takes();
+    EXPECT(reserved_after_a_trim(true) == 28 * MIB && reserved_after_a_trim(false) >= 32 * MIB);
     card_close(&first);
     card_close(&second);
     moorage_source_destroy(source);

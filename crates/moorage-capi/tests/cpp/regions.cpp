@@ -121,6 +121,7 @@ static void pointers_of_any_origin(const device &gpu) {
     cache.clear();
     EXPECT(counted.live == 1);
 
+    EXPECT(in.supports(memory_type_of(memory)) && in.max_registration() == SIZE_MAX);
     const buffer block = memory.alloc(64);
     EXPECT(descriptor(block, read_write).address() == number_of(span_of(block).address));
     EXPECT(memory_type_of(block).device == memory_type_of(on_gpu).device && refusals_of(block).empty());

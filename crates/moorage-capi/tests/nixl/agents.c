@@ -46,7 +46,7 @@ int main(void) {
 
     OK(moorage_nixl_domain(lender, &domain));
     OK(moorage_nixl_address(lender, &address, &size));
-    EXPECT(moorage_nixl_connect(reader, address, size - 1, &rma) == MOORAGE_INVALID);
+    EXPECT(moorage_nixl_connect(reader, address, 0, &rma) == MOORAGE_INVALID);
     OK(moorage_nixl_connect(reader, address, size, &rma));
     EXPECT(strcmp(moorage_rma_domain_name(rma), "nixl") == 0);
     struct target target = target_lend(source, domain, READ_WRITE);

@@ -289,39 +289,47 @@ static void fragments_have_the_domains_that_take_their_type(uint32_t kind) {
     EXPECT(moorage_memory_is_cuda(type) == (mem_type == UCS_MEMORY_TYPE_CUDA));
     EXPECT(moorage_memory_is_rocm_managed(type) == (mem_type == UCS_MEMORY_TYPE_ROCM_MANAGED));
     EXPECT(moorage_memory_is_gpu(type) == (kind == MOORAGE_KIND_DEVICE));
+    bool from_cpu = moorage_memory_is_cpu_accessible(type) && !moorage_memory_is_cuda_managed(type);
+    if (has_driver()) EXPECT(from_cpu == (UCS_MEMORY_TYPES_CPU_ACCESSIBLE >> mem_type & 1));
     moorage_descriptor_destroy(rkey);
     moorage_buffer_free(block);
     moorage_block_pool_destroy(frag_mp.blocks);
 }
 
-/* ucp_mem_rereg_mds. It returns the new md_map. */
-static uint64_t mem_rereg_mds(moorage_region **memh, uint64_t reg_md_map, moorage_span span) {
+enum { HIDE_ERRORS = 1, FAILED = 1 << MDS };
+
+/* ucp_mem_rereg_mds. It returns the new md_map, or FAILED. */
+static uint64_t mem_rereg_mds(moorage_region **memh, uint64_t reg_md_map, moorage_span span, int flags) {
     moorage_domains *set = domains_of(reg_md_map);
-    if (*memh) OK(moorage_region_set_domains(*memh, set));
-    else OK(moorage_region_borrow_span(&span, set, memh));
+    for (int md = 0; md < MDS; md++) {
+        bool must = reg_md_map & BIT(md) && moorage_domain_supports(context.mds[md], span.memory);
+        if (must && !(flags & HIDE_ERRORS)) OK(moorage_domains_require(set, context.mds[md], READ_WRITE));
+    }
+    moorage_status status =
+        *memh ? moorage_region_set_domains(*memh, set) : moorage_region_borrow_span(&span, set, memh);
     moorage_domains_destroy(set);
-    return moorage_region_domain_map(*memh, context.all);
+    return status == MOORAGE_OK ? moorage_region_domain_map(*memh, context.all) : FAILED;
 }
 
 static void a_request_changes_its_lanes(void) {
     static char buffer[MESSAGE];
     moorage_span span = {.address = buffer, .size = sizeof buffer}, nothing = {0};
     moorage_region *memh = NULL, *of_nothing = NULL;
-    EXPECT(mem_rereg_mds(&memh, BIT(MD_RAIL), span) == BIT(MD_RAIL));
+    EXPECT(mem_rereg_mds(&memh, BIT(MD_RAIL), span, 0) == BIT(MD_RAIL));
     void *on_rail = moorage_region_handle_or_null(memh, context.mds[MD_RAIL]);
     int made = context.rail.made;
     EXPECT(on_rail && !moorage_region_handle_or_null(memh, context.mds[MD_NETWORK]));
 
-    EXPECT(mem_rereg_mds(&memh, ALL_MDS, span) == ALL_MDS && context.rail.made == made);
+    EXPECT(mem_rereg_mds(&memh, ALL_MDS, span, 0) == ALL_MDS && context.rail.made == made);
     EXPECT(moorage_region_handle_or_null(memh, context.mds[MD_RAIL]) == on_rail);
     EXPECT(network_covers(moorage_region_handle_or_null(memh, context.mds[MD_NETWORK]), buffer, MESSAGE));
-    EXPECT(mem_rereg_mds(&memh, 0, span) == 0 && context.rail.live == 0);
+    EXPECT(mem_rereg_mds(&memh, 0, span, 0) == 0 && context.rail.live == 0);
 
-    /* As under UCT_MD_MEM_FLAG_HIDE_ERRORS. */
     context.rail.refusal = 77;
-    EXPECT(mem_rereg_mds(&memh, ALL_MDS, span) == (ALL_MDS & ~BIT(MD_RAIL)));
+    EXPECT(mem_rereg_mds(&memh, ALL_MDS, span, 0) == FAILED && !moorage_region_domain_map(memh, context.all));
+    EXPECT(mem_rereg_mds(&memh, ALL_MDS, span, HIDE_ERRORS) == (ALL_MDS & ~BIT(MD_RAIL)));
     context.rail.refusal = 0;
-    EXPECT(mem_rereg_mds(&of_nothing, ALL_MDS, nothing) == 0);
+    EXPECT(mem_rereg_mds(&of_nothing, ALL_MDS, nothing, 0) == 0);
     OK(moorage_region_release(memh));
     OK(moorage_region_release(of_nothing));
 }

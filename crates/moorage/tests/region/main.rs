@@ -7,6 +7,7 @@ mod cache_mappings;
 mod cache_threads;
 mod descriptors;
 mod keys;
+mod range_loans;
 mod sets;
 mod support;
 mod teardown;

@@ -32,10 +32,4 @@ impl Buffer {
         self.lease.uses.hold_read(&fence, &mut writes)?;
         Ok((descriptor, lending.begin(&fence), writes))
     }
-
-    /// Whether a ticket holds it, so that a use on a stream would block the CPU. It calls no driver.
-    pub fn is_lent_in_part(&mut self) -> bool {
-        let mut work = FenceSet::default();
-        self.lease.uses.add_all_to(&mut work, None).is_ok() && work.unfinished_ticket().is_some()
-    }
 }
