@@ -1441,6 +1441,13 @@ enum moorage_status moorage_domain_verbs(void *pd,
                                          const struct moorage_device *device,
                                          struct moorage_domain **domain);
 
+// Whether it can register memory of that type. Null gives false.
+bool moorage_domain_supports(const struct moorage_domain *domain,
+                             struct moorage_memory_type memory);
+
+// The most bytes in one registration. Null gives 0.
+size_t moorage_domain_max_registration(const struct moorage_domain *domain);
+
 // Ends a domain's handle.
 void moorage_domain_destroy(struct moorage_domain *domain);
 
@@ -2157,7 +2164,7 @@ void moorage_extent_destroy(struct moorage_extent *extent);
 // that is not valid.
 bool moorage_memory_is_host(struct moorage_memory_type memory);
 
-// Whether the CPU may load from it and store to it.
+// Whether the CPU may load from it and store to it. Unlike UCX, it counts CUDA's managed memory.
 bool moorage_memory_is_cpu_accessible(struct moorage_memory_type memory);
 
 // Whether it is a device's own memory. Managed memory is not.
@@ -2181,6 +2188,10 @@ int32_t moorage_memory_to_ucx(struct moorage_memory_type memory);
 // The type of the memory that it supplies.
 enum moorage_status moorage_source_memory_type(const struct moorage_source *source,
                                                struct moorage_memory_type *memory);
+
+// The type of its buffers.
+enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
+                                             struct moorage_memory_type *memory);
 
 // Where it lives.
 enum moorage_status moorage_buffer_memory_type(const moorage_buffer *buffer,
