@@ -2189,10 +2189,6 @@ int32_t moorage_memory_to_ucx(struct moorage_memory_type memory);
 enum moorage_status moorage_source_memory_type(const struct moorage_source *source,
                                                struct moorage_memory_type *memory);
 
-// The type of its buffers.
-enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
-                                             struct moorage_memory_type *memory);
-
 // Where it lives.
 enum moorage_status moorage_buffer_memory_type(const moorage_buffer *buffer,
                                                struct moorage_memory_type *memory);

@@ -10,7 +10,6 @@ use moorage::{Address, Error, Kind, MemoryType};
 use crate::arguments::{give, offer, required};
 use crate::buffer_handle::BufferRef;
 use crate::device::{KINDS, moorage_device, moorage_source};
-use crate::pool::moorage_pool;
 use crate::status::{Outcome, invalid, moorage_status};
 
 /// The operating system's memory.
@@ -163,15 +162,6 @@ pub extern "C" fn moorage_source_memory_type(
     memory: Option<&mut MaybeUninit<moorage_memory_type>>,
 ) -> moorage_status {
     give(memory, || Ok(required(source, "source")?.0.memory_type().into()))
-}
-
-/// The type of its buffers.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_memory_type(
-    pool: Option<&moorage_pool>,
-    memory: Option<&mut MaybeUninit<moorage_memory_type>>,
-) -> moorage_status {
-    give(memory, || Ok(required(pool, "pool")?.pool.memory_type().into()))
 }
 
 /// Where it lives.
