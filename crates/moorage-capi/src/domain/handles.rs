@@ -76,7 +76,11 @@ pub(crate) fn native_handle<'a>(
     domain: Option<&moorage_domain>,
     find: impl FnOnce(DomainId) -> Option<&'a dyn Registration>,
 ) -> Outcome<*mut c_void> {
-    let registration = domains.id_of(&required(domain, "domain")?.0).and_then(find);
+    required_handle(domains.id_of(&required(domain, "domain")?.0).and_then(find))
+}
+
+/// The transport's own value for a registration, or an error that says why there is none.
+pub(crate) fn required_handle(registration: Option<&dyn Registration>) -> Outcome<*mut c_void> {
     let registration =
         registration.ok_or_else(|| invalid("it is not registered with that domain"))?;
     let has_none = || Error::Unsupported("that domain has no handles of its own".into());

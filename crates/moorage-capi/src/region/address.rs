@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use moorage::memory::Span;
-use moorage::region::{Domains, Region};
+use moorage::region::{Domain, Domains, Region, Registration};
 use moorage::{Access, Buffer, Descriptor, MemoryType, Ticket};
 
 use super::cache::moorage_cache;
@@ -12,8 +13,8 @@ use super::give_loan;
 use super::memory::span_at;
 use crate::arguments::{array, give, read_versioned, required};
 use crate::descriptor::moorage_descriptor;
-use crate::domain::handles::Registered;
-use crate::domain::{access_of, moorage_domain, native_handle};
+use crate::domain::handles::{Registered, required_handle};
+use crate::domain::{access_of, moorage_domain};
 use crate::loan::moorage_ticket;
 use crate::pool::moorage_pool;
 use crate::status::{Failure, Outcome, invalid, moorage_status};
@@ -39,17 +40,27 @@ pub struct moorage_lenders {
 /// A loan, with what `ask` found out about the memory.
 type Lent<T> = (Descriptor, Ticket, T);
 
+/// A buffer inside `with_buffer_at`, where warm calls wait for us and so no domain may be called.
+struct InTable<'a>(&'a Buffer);
+
+impl Registered for InTable<'_> {
+    fn registration_in(&self, domain: &Arc<dyn Domain>) -> Option<&dyn Registration> {
+        self.0.existing_registration(domain)
+    }
+}
+
 /// `None` unless the pool's `malloc` gave the first byte of `range`.
 fn lend_from_pool<T>(
     pool: &moorage_pool,
     range: Span,
     access: Access,
-    ask: impl FnOnce(&Buffer) -> T,
+    ask: impl FnOnce(&dyn Registered) -> T,
 ) -> Outcome<Option<Lent<T>>> {
     let found = pool.with_buffer_at(range.address, |buffer| {
         let offset = range.address.0 - buffer.address().0;
         // SAFETY: the earlier work is awaited below, and C makes no slices.
-        unsafe { buffer.lend_range(offset, range.len, access) }.map(|lent| (lent, ask(buffer)))
+        unsafe { buffer.lend_range(offset, range.len, access) }
+            .map(|lent| (lent, ask(&InTable(buffer))))
     });
     let Some(((descriptor, ticket, earlier), answer)) = found.transpose()? else { return Ok(None) };
     // Waiting inside `with_buffer_at` would hold up other threads' calls.
@@ -108,10 +119,9 @@ pub extern "C" fn moorage_pool_handle(
 ) -> moorage_status {
     give(handle, || {
         let range = span_at(address, 0, MemoryType::HOST)?;
-        let found = required(pool, "pool")?.with_buffer_at(range.address, |buffer| {
-            let domains =
-                buffer.domains().ok_or_else(|| invalid("the memory is not registered"))?;
-            native_handle(domains, domain, |id| buffer.registration(id))
+        let (pool, domain) = (required(pool, "pool")?, &required(domain, "domain")?.0);
+        let found = pool.with_buffer_at(range.address, |buffer| {
+            required_handle(InTable(buffer).registration_in(domain))
         });
         found.ok_or_else(|| not_from_malloc(range))?
     })
@@ -169,7 +179,7 @@ unsafe fn lend_from_any(
     };
     for &pool in pools {
         let pool = required(pool, "one of the pools")?;
-        if let Some(lent) = lend_from_pool(pool, range, access, |buffer| handles_of(buffer))? {
+        if let Some(lent) = lend_from_pool(pool, range, access, handles_of)? {
             return Ok(lent);
         }
     }

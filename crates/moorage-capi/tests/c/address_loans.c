@@ -56,6 +56,44 @@ static void a_release_leaves_the_bytes_to_their_loans(uint32_t kind, const moora
     moorage_pool_destroy(pool);
 }
 
+/* A small allocation in a long extent, for which moorage_buffer_handle would register a short one. */
+static void pages_are_not_registered_again(void) {
+    struct card overlapping = {0};
+    moorage_domain_callbacks callbacks = card_callbacks(&overlapping, "card");
+    callbacks.allows_overlap = true;
+    OK(moorage_domain_create(&callbacks, &overlapping.domain));
+    moorage_domains *set = set_of(overlapping.domain, READ_WRITE);
+    moorage_pool_options options = {.struct_size = sizeof options, .growth = MOORAGE_GROWTH_PAGES, .domains = set};
+    moorage_source *source;
+    moorage_pool *pool;
+    moorage_descriptor *descriptor;
+    moorage_ticket *ticket;
+    void *start, *handle, *same;
+    OK(moorage_source_create(device, MOORAGE_KIND_HOST, &source));
+    OK(moorage_pool_create(source, &options, &pool));
+    OK(moorage_pool_malloc(pool, 64 << 20, 0, NULL, 0, &start));
+    OK(moorage_pool_release(pool, start, NULL));
+    OK(moorage_pool_malloc(pool, 3 << 20, 0, NULL, 0, &start));
+
+    const moorage_pool *pools[] = {pool};
+    const moorage_domain *domains[] = {overlapping.domain};
+    moorage_lenders lenders = {sizeof lenders, pools, 1, NULL, domains, 1};
+    int made = overlapping.made;
+    OK(moorage_address_lend(&lenders, (char *)start + 9, 9, READ_WRITE, &handle, &descriptor, &ticket));
+    OK(moorage_pool_handle(pool, start, overlapping.domain, &same));
+    EXPECT(overlapping.made == made && same == handle);
+    OK(moorage_pool_release(pool, start, NULL));
+    OK(moorage_pool_trim(pool, NULL));
+    EXPECT(overlapping.live > 0 && card_covers(handle, start, 3 << 20));
+    end_loan(descriptor, ticket);
+    OK(moorage_pool_trim(pool, NULL));
+    EXPECT(overlapping.live == 0);
+    moorage_pool_destroy(pool);
+    moorage_source_destroy(source);
+    moorage_domains_destroy(set);
+    card_close(&overlapping);
+}
+
 static void a_loan_outlives_its_pool(void) {
     moorage_pool *pool = pool_on(device, MOORAGE_KIND_HOST, card.domain, READ_WRITE);
     moorage_descriptor *descriptor;
@@ -190,6 +228,7 @@ int main(void) {
     a_release_leaves_the_bytes_to_their_loans(MOORAGE_KIND_HOST, NULL);
     a_release_leaves_the_bytes_to_their_loans(MOORAGE_KIND_DEVICE, NULL);
     a_release_leaves_the_bytes_to_their_loans(MOORAGE_KIND_DEVICE, stream);
+    pages_are_not_registered_again();
     a_loan_outlives_its_pool();
     a_loan_waits_for_the_zeroing(stream);
     a_refused_loan_holds_nothing();

@@ -127,6 +127,11 @@ static void a_worker_runs_on_the_programs_context(void) {
     check_rma(rma, host_memory, domain, ALL_RIGHTS);
     moorage_rma_destroy(rma);
     moorage_domain_destroy(domain);
+    OK(moorage_domain_ucx(context, &domain));
+    rma = connect_to(ucx, ucx);
+    check_rma(rma, host_memory, domain, READ_WRITE);
+    moorage_rma_destroy(rma);
+    moorage_domain_destroy(domain);
     moorage_ucx_destroy(ucx);
     UCX_CALL(ucp_cleanup)(context);
 }

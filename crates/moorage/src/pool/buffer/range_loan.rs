@@ -1,9 +1,12 @@
 //! Loans of ranges of a buffer whose owner knows it by its address, and orders its own work.
 
+use std::sync::Arc;
+
 use super::Buffer;
+use super::keys::Term;
 use super::lending::Lending;
 use crate::error::Result;
-use crate::region::{Access, Descriptor};
+use crate::region::{Access, Descriptor, Domain, Registration};
 use crate::stream::{FenceSet, Ticket};
 
 impl Buffer {
@@ -31,5 +34,16 @@ impl Buffer {
         let mut writes = FenceSet::default();
         self.lease.uses.hold_read(&fence, &mut writes)?;
         Ok((descriptor, lending.begin(&fence), writes))
+    }
+
+    /// As [`registration`](Self::registration), but it never registers pages anew. So it calls no domain
+    /// and does not block, and the key may keep more of the pool's pages mapped.
+    pub fn existing_registration(&self, domain: &Arc<dyn Domain>) -> Option<&dyn Registration> {
+        let engine = &self.lease.engine;
+        if engine.settings().page_under_extents.is_some() {
+            engine.extents().note_lasting_pin();
+        }
+        let region = self.region(Term::Loan)?;
+        region.registration(region.domains().id_of(domain)?)
     }
 }
