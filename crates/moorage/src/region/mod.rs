@@ -1,5 +1,6 @@
 //! Memory that transports can reach.
 
+mod atomic;
 mod cache;
 mod deregistrations;
 mod descriptor;
@@ -16,6 +17,7 @@ mod transfer;
 mod window_transfer;
 mod wire;
 
+pub use atomic::{Atomic, Width};
 pub use cache::{CacheStats, Cached, RegistrationCache, RegistrationCacheBuilder};
 pub use descriptor::Descriptor;
 pub use domains::{DomainId, Domains};

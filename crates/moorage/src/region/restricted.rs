@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{Access, Window};
+use super::{Access, Atomic, Width, Window};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Span};
 
@@ -55,6 +55,18 @@ unsafe impl Window for Restricted {
         let window = self.allowing(Access::REMOTE_ATOMIC)?;
         // SAFETY: the caller's promise.
         unsafe { window.compare_swap(offset, expected, new, timeout) }
+    }
+
+    unsafe fn atomic(
+        &self,
+        offset: usize,
+        width: Width,
+        operation: Atomic,
+        timeout: Duration,
+    ) -> Result<u64> {
+        let window = self.allowing(Access::REMOTE_ATOMIC)?;
+        // SAFETY: the caller's promise.
+        unsafe { window.atomic(offset, width, operation, timeout) }
     }
 
     fn flush(&self, timeout: Duration) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use super::{Completion, Direction, ListDescriptor, window_transfer};
+use super::{Atomic, Completion, Direction, ListDescriptor, Width, window_transfer};
 use crate::error::Result;
 use crate::memory::{Address, RemoteAddress, Span};
 use crate::stream::Ticket;
@@ -87,7 +87,7 @@ pub unsafe trait Rma: Send + Sync + Debug {
 /// A range of a peer's memory, with its key unpacked. Dropping it does not talk to the peer.
 ///
 /// Offsets count from the start of the range. Going out of bounds is an error, and so is an
-/// atomic operation at an address that is not a multiple of 8.
+/// atomic operation at an address that is not a multiple of its word's size.
 ///
 /// # Safety
 ///
@@ -128,6 +128,26 @@ pub unsafe trait Window: Send + Sync + Debug {
         new: u64,
         timeout: Duration,
     ) -> Result<u64>;
+
+    /// Changes a word of either width, and returns what it held. After a timeout it may still happen.
+    ///
+    /// The default builds those of 64 bits from [`fetch_add`](Self::fetch_add) and
+    /// [`compare_swap`](Self::compare_swap), and gives [`Error::Unsupported`](crate::Error::Unsupported)
+    /// for the others.
+    ///
+    /// # Safety
+    ///
+    /// The peer allows it.
+    unsafe fn atomic(
+        &self,
+        offset: usize,
+        width: Width,
+        operation: Atomic,
+        timeout: Duration,
+    ) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe { operation.emulate(self, offset, width, timeout) }
+    }
 
     /// Waits until all that was started is complete on both sides. After a timeout it is still
     /// in flight.

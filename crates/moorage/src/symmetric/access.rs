@@ -3,19 +3,17 @@
 //! Peers may write the heap at any time, so its bytes are only ever reached through raw pointers.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use bytemuck::Pod;
 
 use super::handle::{Raw, Symmetric};
 use super::heap::SymmetricHeap;
-use super::segment::Reach;
+use super::segment::{Reach, Segment};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, Span};
 use crate::region::{Access, Descriptor, Window};
 use crate::stream::{Stream, zeroed_vec};
-use crate::sync::Deadline;
 use crate::sync::racy_copy;
 
 /// About one in this many calls makes progress, so that a rank which polls serves its peers.
@@ -31,53 +29,85 @@ fn is_progress_due() -> bool {
     PHASE.get() <= u32::MAX / CALLS_PER_PROGRESS
 }
 
-enum Route<'a> {
-    Cpu(*mut u8),
-    Window(&'a dyn Window),
-    Stream(Span),
+/// One rank's copy of a live allocation, or of a part of one.
+#[derive(Clone, Copy)]
+pub(super) struct Remote<'a> {
+    pub(super) part: Raw,
+    pub(super) rank: usize,
+    pub(super) segment: &'a Segment,
+    pub(super) reach: &'a Reach,
+}
+
+impl<'a> Remote<'a> {
+    /// How far into the rank's part of the segment it lies.
+    #[inline]
+    pub(super) fn offset(self) -> usize {
+        self.segment.offset_of(self.part)
+    }
+
+    /// Its address, if the CPU does puts and gets to it.
+    #[inline]
+    pub(super) fn by_cpu(self) -> Option<Address> {
+        self.reach.by_cpu.map(|base| base.offset(self.part.offset()))
+    }
+
+    #[inline]
+    pub(super) fn window(self) -> Option<&'a dyn Window> {
+        self.reach.window.as_deref()
+    }
+
+    /// Its first `len` bytes, where this process maps them.
+    pub(super) fn mapped(self, len: usize) -> Option<Span> {
+        let address = self.reach.mapped?.offset(self.offset());
+        Some(Span { address, len, ..self.segment.span })
+    }
+
+    /// As [`mapped`](Self::mapped), for a copy that has no other way.
+    fn span(self, len: usize) -> Result<Span> {
+        let unreachable = || Error::Unsupported(format!("rank {} cannot be reached", self.rank));
+        self.mapped(len).ok_or_else(unreachable)
+    }
+
+    /// What is left of it after `bytes`, which it has.
+    pub(super) fn skip(self, bytes: usize) -> Self {
+        let (place, bytes) = (self.part.place + bytes as u64, self.part.bytes - bytes);
+        Self { part: Raw { place, bytes, ..self.part }, ..self }
+    }
 }
 
 impl SymmetricHeap {
     #[inline]
-    fn reach(&self, part: Raw, rank: usize) -> Result<&Reach> {
+    fn remote(&self, part: Raw, rank: usize) -> Result<Remote<'_>> {
         self.council.check()?;
         self.slot(part)?;
-        let ranks = &self.segments[part.segment()].reach;
-        ranks
-            .get(rank)
-            .ok_or_else(|| Error::invalid("rank", format!("{rank} is not below {}", ranks.len())))
+        let segment = self.segment(part.segment());
+        let beyond =
+            || Error::invalid("rank", format!("{rank} is not below {}", segment.reach.len()));
+        Ok(Remote { part, rank, segment, reach: segment.reach.get(rank).ok_or_else(beyond)? })
     }
 
-    /// The way to the first `len` bytes of `part`.
+    /// Begins an operation on the first `len` bytes of `rank`'s copy of `part`.
     #[inline]
-    fn route(&self, part: Raw, len: usize, rank: usize) -> Result<Route<'_>> {
-        let reach = self.reach(part, rank)?;
+    pub(super) fn begin(&self, part: Raw, len: usize, rank: usize) -> Result<Remote<'_>> {
+        let remote = self.remote(part, rank)?;
         check_bounds(0, len, part.bytes)?;
-        self.progress_now_and_then()?;
-        match (reach.mapped.map(|base| base.offset(part.offset())), &reach.window) {
-            (Some(address), _) if self.memory.is_cpu_accessible() => {
-                Ok(Route::Cpu(address.as_ptr()))
-            }
-            (_, Some(window)) => Ok(Route::Window(&**window)),
-            (Some(address), None) => Ok(Route::Stream(Span { address, len, memory: self.memory })),
-            (None, None) => Err(Error::Unsupported(format!("rank {rank} cannot be reached"))),
-        }
+        self.progress_now_and_then().map(|()| remote)
     }
 
     /// Where loads and stores reach `rank`'s copy, if they do: OpenSHMEM's `shmem_ptr`. In device
     /// memory they are a kernel's loads and stores. This rank's own copy always has an address.
     pub fn ptr<T>(&self, part: Symmetric<T>, rank: usize) -> Result<Option<*mut T>> {
-        let mapped = self.reach(part.raw, rank)?.mapped;
-        Ok(mapped.map(|base| base.offset(part.raw.offset()).as_ptr()))
+        Ok(self.remote(part.raw, rank)?.mapped(0).map(|span| span.address.as_ptr()))
     }
 
     /// What a transport needs to reach `rank`'s copy. It has keys for the heap's own network and
     /// for the [exposed](super::SymmetricHeapBuilder::expose) domains, and gives the rights that
     /// all of them share.
     pub fn descriptor<T>(&self, part: Symmetric<T>, rank: usize) -> Result<Descriptor> {
-        let whole = self.reach(part.raw, rank)?.descriptor.as_ref();
+        let remote = self.remote(part.raw, rank)?;
+        let whole = remote.reach.descriptor.as_ref();
         let whole = whole.ok_or_else(|| Descriptor::unexposed(Access::REMOTE_ALL))?;
-        whole.part(part.raw.offset(), part.raw.bytes)
+        whole.part(remote.offset(), part.raw.bytes)
     }
 
     /// Starts writing `elements` to the start of `rank`'s copy of `target`. The slice is free again
@@ -85,44 +115,67 @@ impl SymmetricHeap {
     #[inline]
     pub fn put<T: Pod>(&self, target: Symmetric<T>, elements: &[T], rank: usize) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(elements);
-        match self.route(target.raw, bytes.len(), rank)? {
-            Route::Cpu(address) => {
-                match (bytes.try_into(), word_at(address)) {
-                    // SAFETY: the word is aligned and mapped. A peer may be waiting on it.
-                    (Ok(word), Some(at)) => unsafe { AtomicU64::from_ptr(at) }
-                        .store(u64::from_ne_bytes(word), Ordering::Release),
-                    // SAFETY: the range is mapped, and no reference into it exists.
-                    _ => unsafe { racy_copy(address, bytes.as_ptr(), bytes.len()) },
-                }
-                Ok(())
-            }
+        self.write(self.begin(target.raw, bytes.len(), rank)?, bytes)
+    }
+
+    /// `target` has room for `bytes`.
+    #[inline]
+    pub(super) fn write(&self, target: Remote<'_>, bytes: &[u8]) -> Result<()> {
+        let Some(address) = target.by_cpu() else { return self.write_unmapped(target, bytes) };
+        // SAFETY: the range is mapped, and no reference into it exists.
+        unsafe { store(address, bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn write_unmapped(&self, target: Remote<'_>, bytes: &[u8]) -> Result<()> {
+        match target.window() {
             _ if bytes.is_empty() => Ok(()),
-            Route::Window(window) => self.put_staged(window, target.raw, bytes, rank),
-            // SAFETY: the segment stays until the stream is known to have finished.
-            Route::Stream(span) => self.on_stream(|stream| unsafe { stream.upload(span, bytes) }),
+            Some(window) if target.segment.has_prompt_windows => {
+                // SAFETY: the window has finished with the slice when it returns.
+                self.transfer(
+                    unsafe { window.put(Span::host(bytes), target.offset()) },
+                    target.rank,
+                )
+            }
+            Some(window) => self.put_staged(window, target, bytes),
+            None => {
+                let span = target.span(bytes.len())?;
+                // SAFETY: the segment stays until the stream is known to have finished.
+                self.on_stream(|stream| unsafe { stream.upload(span, bytes) })
+            }
         }
     }
 
     /// Fills `elements` from the start of `rank`'s copy of `source`. Blocks until they have arrived.
     pub fn get<T: Pod>(&self, source: Symmetric<T>, elements: &mut [T], rank: usize) -> Result<()> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(elements);
-        match self.route(source.raw, bytes.len(), rank)? {
-            Route::Cpu(address) => match word_at(address).filter(|_| bytes.len() == 8) {
-                // SAFETY: the word is aligned and mapped. A peer may be writing it.
-                Some(at) => bytes.copy_from_slice(
-                    &unsafe { AtomicU64::from_ptr(at) }.load(Ordering::Acquire).to_ne_bytes(),
-                ),
-                // SAFETY: the range is mapped and initialised, and any bytes make a `T`.
-                None => unsafe { racy_copy(bytes.as_mut_ptr(), address, bytes.len()) },
-            },
-            _ if bytes.is_empty() => {}
-            Route::Window(window) => self.get_staged(window, source.raw, bytes, rank)?,
-            Route::Stream(span) => {
+        self.read(self.begin(source.raw, bytes.len(), rank)?, bytes)
+    }
+
+    /// `source` has as many bytes.
+    #[inline]
+    pub(super) fn read(&self, source: Remote<'_>, bytes: &mut [u8]) -> Result<()> {
+        let Some(address) = source.by_cpu() else { return self.read_unmapped(source, bytes) };
+        // SAFETY: the range is mapped and initialised.
+        unsafe { load(bytes.as_mut_ptr(), address, bytes.len()) };
+        Ok(())
+    }
+
+    fn read_unmapped(&self, source: Remote<'_>, bytes: &mut [u8]) -> Result<()> {
+        match source.window() {
+            _ if bytes.is_empty() => Ok(()),
+            Some(window) if source.segment.has_prompt_windows => {
+                let local = Span::host(&raw mut *bytes);
+                // SAFETY: the window has finished with the slice when it returns.
+                self.transfer(unsafe { window.get(local, source.offset()) }, source.rank)
+            }
+            Some(window) => self.get_staged(window, source, bytes),
+            None => {
+                let span = source.span(bytes.len())?;
                 // SAFETY: the segment stays until the stream is known to have finished.
-                self.on_stream(|stream| unsafe { stream.download(span, bytes) })?
+                self.on_stream(|stream| unsafe { stream.download(span, bytes) })
             }
         }
-        Ok(())
     }
 
     /// All of `rank`'s copy of `source`.
@@ -131,83 +184,7 @@ impl SymmetricHeap {
         self.get(source, &mut elements, rank).map(|()| elements)
     }
 
-    /// Adds to the first word of `rank`'s copy, atomically, and returns what it held.
-    pub fn fetch_add(&self, word: Symmetric<u64>, value: u64, rank: usize) -> Result<u64> {
-        self.atomic(
-            word,
-            rank,
-            |word| word.fetch_add(value, Ordering::SeqCst),
-            // SAFETY: the heap lets peers use atomics.
-            |window, offset| unsafe { window.fetch_add(offset, value, self.council.timeout) },
-        )
-    }
-
-    /// Replaces the first word of `rank`'s copy if it holds `expected`, atomically, and returns
-    /// what it held.
-    pub fn compare_swap(
-        &self,
-        word: Symmetric<u64>,
-        expected: u64,
-        new: u64,
-        rank: usize,
-    ) -> Result<u64> {
-        let order = Ordering::SeqCst;
-        self.atomic(
-            word,
-            rank,
-            |word| word.compare_exchange(expected, new, order, order).unwrap_or_else(|held| held),
-            // SAFETY: the heap lets peers use atomics.
-            |window, offset| unsafe {
-                window.compare_swap(offset, expected, new, self.council.timeout)
-            },
-        )
-    }
-
-    /// A card's atomics need not be atomic with the CPU's, so a network does all of them.
-    fn atomic(
-        &self,
-        word: Symmetric<u64>,
-        rank: usize,
-        by_cpu: impl FnOnce(&AtomicU64) -> u64,
-        by_network: impl FnOnce(&dyn Window, usize) -> Result<u64>,
-    ) -> Result<u64> {
-        match (self.route(word.raw, 8, rank)?, &self.reach(word.raw, rank)?.window) {
-            (_, Some(window)) => match by_network(&**window, word.offset()) {
-                // Nothing was started, so the heap is whole.
-                refused @ Err(Error::Unsupported(_)) => refused,
-                outcome => self.transfer(outcome, rank),
-            },
-            (Route::Cpu(address), _) => {
-                let misaligned = || Error::invalid("word", "its mapping is not aligned to 8 bytes");
-                let at = word_at(address).ok_or_else(misaligned)?;
-                // SAFETY: the word is aligned and mapped.
-                Ok(by_cpu(unsafe { AtomicU64::from_ptr(at) }))
-            }
-            _ => Err(Error::NotCpuAccessible(self.memory)),
-        }
-    }
-
-    /// Waits until the first word of this rank's copy satisfies `condition`, and returns it.
-    /// Running out of time here does not poison the heap.
-    pub fn wait_until(
-        &self,
-        word: Symmetric<u64>,
-        timeout: Duration,
-        condition: impl Fn(u64) -> bool,
-    ) -> Result<u64> {
-        let (mut value, rank) = ([0], self.rank());
-        let satisfied = Deadline::after(timeout).poll(|| {
-            self.progress()?;
-            self.get(word, &mut value, rank).map(|()| condition(value[0]))
-        })?;
-        if satisfied {
-            Ok(value[0])
-        } else {
-            Err(Error::Timeout { what: "a word of the heap", after: timeout })
-        }
-    }
-
-    /// Blocks until this rank's puts have arrived: OpenSHMEM's `shmem_quiet`.
+    /// Blocks until this rank's puts and gets have arrived: OpenSHMEM's `shmem_quiet`.
     #[inline]
     pub fn flush(&self) -> Result<()> {
         fence(Ordering::SeqCst);
@@ -215,10 +192,15 @@ impl SymmetricHeap {
         self.progress_now_and_then()
     }
 
+    /// Has this rank's earlier puts arrive before its later puts and atomics: OpenSHMEM's
+    /// `shmem_fence`.
+    ///
+    /// After puts to mapped host memory it only orders the CPU's stores. It blocks for those that a
+    /// network or a stream still has, since a window has no weaker way to order them.
     #[inline]
-    pub(super) fn complete_transfers(&self) -> Result<()> {
-        self.council.check()?;
-        if self.council.network.is_some() { self.land_puts() } else { Ok(()) }
+    pub fn fence(&self) -> Result<()> {
+        fence(Ordering::Release);
+        self.complete_transfers()
     }
 
     /// Lets the network serve peers, and the group's library work. Waits do this all the time, and
@@ -248,6 +230,15 @@ impl SymmetricHeap {
     /// Enqueues work and waits for it. If the wait fails the heap is poisoned, and so never freed.
     pub(super) fn on_stream(&self, enqueue: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         let stream = self.options.stream.as_ref().ok_or(Error::NotCpuAccessible(self.memory))?;
+        self.finish_on(stream, enqueue)
+    }
+
+    /// As [`on_stream`](Self::on_stream), on any stream.
+    pub(super) fn finish_on(
+        &self,
+        stream: &Stream,
+        enqueue: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<()> {
         stream.check()?;
         stream.refuse_capture()?;
         let enqueued = enqueue(stream);
@@ -255,7 +246,40 @@ impl SymmetricHeap {
     }
 }
 
+/// Copies into the heap. An aligned word is one store, since a peer may be waiting on it.
+///
+/// # Safety
+///
+/// Both ranges are mapped, and no reference into `target` exists.
 #[inline]
-fn word_at(address: *mut u8) -> Option<*mut u64> {
-    Address::of(address).0.is_multiple_of(8).then_some(address.cast())
+pub(super) unsafe fn store(target: Address, source: *const u8, len: usize) {
+    // SAFETY: the caller's promise, and each word is aligned.
+    unsafe {
+        match len {
+            8 if target.0.is_multiple_of(8) => AtomicU64::from_ptr(target.as_ptr())
+                .store(source.cast::<u64>().read_unaligned(), Ordering::Release),
+            4 if target.0.is_multiple_of(4) => AtomicU32::from_ptr(target.as_ptr())
+                .store(source.cast::<u32>().read_unaligned(), Ordering::Release),
+            _ => racy_copy(target.as_ptr(), source, len),
+        }
+    }
+}
+
+/// Copies out of the heap. An aligned word is one load, since a peer may be writing it.
+///
+/// # Safety
+///
+/// As for [`store`].
+#[inline]
+pub(super) unsafe fn load(target: *mut u8, source: Address, len: usize) {
+    // SAFETY: the caller's promise, and each word is aligned.
+    unsafe {
+        match len {
+            8 if source.0.is_multiple_of(8) => (target.cast::<u64>())
+                .write_unaligned(AtomicU64::from_ptr(source.as_ptr()).load(Ordering::Acquire)),
+            4 if source.0.is_multiple_of(4) => (target.cast::<u32>())
+                .write_unaligned(AtomicU32::from_ptr(source.as_ptr()).load(Ordering::Acquire)),
+            _ => racy_copy(target, source.as_ptr(), len),
+        }
+    }
 }

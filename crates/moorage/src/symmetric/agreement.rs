@@ -20,7 +20,7 @@ const VERSIONS: u64 = (PROTOCOL_VERSION as u64) << 32
 const LONGEST_MESSAGE: usize = 1 << 20;
 
 /// The name of each collective, and of its two arguments. A call's code is its place here.
-const CALLS: [[&str; 3]; 11] = [
+const CALLS: [[&str; 3]; 12] = [
     ["create", "", ""],
     ["connect", "", ""],
     ["grow", "size", ""],
@@ -32,6 +32,7 @@ const CALLS: [[&str; 3]; 11] = [
     ["free", "offset", ""],
     ["barrier", "", ""],
     ["destroy", "", ""],
+    ["make_symmetric", "size", ""],
 ];
 
 #[derive(Clone, Copy)]
@@ -47,6 +48,7 @@ pub(super) enum Call {
     Free,
     Barrier,
     Destroy,
+    MakeSymmetric,
 }
 
 /// Versions, call, heap and history, two arguments, and the outcome. One cache line holds it.
@@ -56,15 +58,16 @@ type Frame = [u64; 6];
 const POISONED: u64 = 2;
 
 /// A group, with what the heap adds to each of its collectives.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Council {
     pub(super) group: Arc<dyn Group>,
     pub(super) network: Option<Arc<dyn Network>>,
     pub(super) timeout: Duration,
     /// A checksum of which heap this is, and of every placement so far.
     pub(super) history: u64,
-    /// Poisoned once the ranks may be out of step, or a transfer may still be in flight.
-    lockstep: Lockstep,
+    /// Poisoned once the ranks may be out of step, or a transfer may still be in flight. Clones
+    /// share it.
+    lockstep: Arc<Lockstep>,
     frames: Vec<Frame>,
 }
 
@@ -79,7 +82,7 @@ impl Council {
         timeout: Duration,
     ) -> Self {
         let frames = vec![Frame::default(); group.size()];
-        Self { group, network, timeout, history: 0, lockstep: Lockstep::default(), frames }
+        Self { group, network, timeout, history: 0, lockstep: Arc::default(), frames }
     }
 
     #[inline]

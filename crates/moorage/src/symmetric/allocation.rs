@@ -10,15 +10,15 @@ use moorage_range::Block;
 
 use super::agreement::{Call, mix};
 use super::handle::{Raw, Symmetric};
-use super::heap::{Slot, SymmetricHeap};
+use super::heap::{Allocation, Slot, SymmetricHeap};
 use crate::error::{Error, Result, byte_count, check_alignment, round_up};
 use crate::memory::Span;
 use crate::size::ByteSize;
-use crate::stream::Fence;
+use crate::stream::{Fence, FenceSet};
 use crate::sync::{Deadline, lock};
 
 /// Enough for any of C's types.
-const LEAST_ALIGNMENT: usize = 16;
+pub(super) const LEAST_ALIGNMENT: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -95,7 +95,7 @@ impl SymmetricHeap {
         let (block, shape) = self.enter(Call::Realloc, [old.place, bytes], found)?;
         if self.ranges.resize(block, shape.block_size()).is_ok() {
             self.unlist(old);
-            return Ok(Symmetric::new(self.list(block, shape)));
+            return Ok(Symmetric::new(self.list_block(block, shape)));
         }
         let new = self.place(shape)?;
         let kept = |raw| self.own_span(Raw { bytes: old.bytes.min(new.bytes), ..raw });
@@ -119,7 +119,12 @@ impl SymmetricHeap {
 
     /// The bytes of the whole allocation that `part` belongs to.
     pub fn size_of<T>(&self, part: Symmetric<T>) -> Result<usize> {
-        if part.raw.serial == 0 { Ok(0) } else { Ok(self.slot(part.raw)?.whole.bytes) }
+        if part.raw.serial == 0 {
+            return Ok(0);
+        }
+        let bytes = self.slot(part.raw)?.bytes.load(Ordering::Acquire);
+        // Another thread may have given the slot to a new allocation meanwhile.
+        self.slot(part.raw).map(|_| bytes)
     }
 
     /// Notes this rank's own work on an allocation, such as a kernel or a transfer by descriptor.
@@ -173,7 +178,7 @@ impl SymmetricHeap {
         }
         let block =
             placed.map_err(|cause| self.council.poisoned_by(Error::invalid("heap", cause)))?;
-        Ok(self.list(block, shape))
+        Ok(self.list_block(block, shape))
     }
 
     /// Doubles the heap where the limit and the memory allow, and else adds just enough.
@@ -205,57 +210,86 @@ impl SymmetricHeap {
         })
     }
 
-    fn list(&mut self, block: Block, shape: Shape) -> Raw {
+    fn list_block(&mut self, block: Block, shape: Shape) -> Raw {
+        let whole = self.list(block.offset(), shape.bytes, Some(block), shape.alignment);
+        self.council.history = mix(mix(self.council.history, whole.place), shape.bytes as u64);
+        self.publish_allocated();
+        whole
+    }
+
+    /// Gives an allocation a slot, and so makes its handle good.
+    pub(super) fn list(
+        &mut self,
+        place: u64,
+        bytes: usize,
+        block: Option<Block>,
+        alignment: usize,
+    ) -> Raw {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let slot = self.vacant_slots.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
+            self.allocations.push(None);
+            self.allocations.len() - 1
         });
-        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        let whole = Raw { serial, slot, place: block.offset(), bytes: shape.bytes };
-        self.slots[slot] =
-            Some(Slot { whole, block, alignment: shape.alignment, fences: Default::default() });
-        self.council.history = mix(mix(self.council.history, whole.place), shape.bytes as u64);
+        let whole = Raw { serial: SERIALS.fetch_add(1, Ordering::Relaxed), slot, place, bytes };
+        self.allocations[slot] = Some(Allocation { whole, block, alignment });
+        let slot = self.shared.slots.get_or_extend(slot);
+        slot.bytes.store(bytes, Ordering::Release);
+        slot.serial.store(whole.serial, Ordering::Release);
         whole
     }
 
     fn unlist(&mut self, raw: Raw) -> Option<Block> {
-        let slot = self.slots.get_mut(raw.slot)?.take_if(|slot| slot.whole == raw)?;
+        let allocation = self.allocations.get_mut(raw.slot)?.take_if(|it| it.whole == raw)?;
+        let slot = self.shared.slots.get(raw.slot)?;
+        slot.serial.store(Slot::VACANT, Ordering::Release);
+        *lock(&slot.fences) = FenceSet::default();
         self.vacant_slots.push(raw.slot);
         self.council.history = mix(self.council.history, raw.place);
-        Some(slot.block)
+        allocation.block
     }
 
     fn release(&mut self, raw: Raw) {
         let freed = self.unlist(raw).map_or(Ok(()), |block| self.ranges.free(block));
         debug_assert!(freed.is_ok(), "a listed block is allocated");
+        self.publish_allocated();
+    }
+
+    fn publish_allocated(&self) {
+        self.shared.allocated.store(self.ranges.allocated() as usize, Ordering::Relaxed);
     }
 
     #[inline]
     pub(super) fn slot(&self, part: Raw) -> Result<&Slot> {
-        match self.slots.get(part.slot) {
-            Some(Some(slot)) if slot.whole.serial == part.serial => Ok(slot),
-            _ => Err(Error::invalid(
-                "allocation",
-                "it is empty, was freed or resized, or is another heap's",
-            )),
+        match self.shared.slots.get(part.slot) {
+            Some(slot) if slot.serial.load(Ordering::Acquire) == part.serial => Ok(slot),
+            _ => Err(stale()),
         }
     }
 
     /// The block and alignment of a whole allocation, once this rank has finished with it.
     fn quiesce(&self, raw: Raw) -> Result<(Block, usize)> {
         self.council.check()?;
-        let slot = self.slot(raw)?;
-        if slot.whole != raw {
-            return Err(Error::invalid("allocation", "it is only a view of one"));
+        self.slot(raw)?;
+        let Allocation { whole, block, alignment } =
+            self.allocations[raw.slot].ok_or_else(stale)?;
+        let refusal = |reason| Error::invalid("allocation", reason);
+        let block =
+            block.ok_or_else(|| refusal("it was made symmetric, and stays so until `destroy`"))?;
+        if whole != raw {
+            return Err(refusal("it is only a view of one"));
         }
-        self.await_fences(slot).map(|()| (slot.block, slot.alignment))
+        self.await_work_on(raw).map(|()| (block, alignment))
     }
 
-    pub(super) fn await_fences(&self, slot: &Slot) -> Result<()> {
+    /// Waits for the fences that were given to [`hold_until`](Self::hold_until).
+    pub(super) fn await_work_on(&self, allocation: Raw) -> Result<()> {
+        let fences = lock(&self.slot(allocation)?.fences).clone();
+        self.await_fences(&fences)
+    }
+
+    pub(super) fn await_fences(&self, fences: &FenceSet) -> Result<()> {
         const TURN: std::time::Duration = std::time::Duration::from_micros(100);
         let after = self.council.timeout;
-        let fences = lock(&slot.fences).clone();
         for fence in fences.unfinished() {
             if !Deadline::after(after)
                 .poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))?
@@ -268,9 +302,11 @@ impl SymmetricHeap {
         Ok(())
     }
 
-    fn own_span(&self, raw: Raw) -> Span {
-        let segment = self.segments[raw.segment()].span;
-        Span { address: segment.address.offset(raw.offset()), len: raw.bytes, ..segment }
+    /// This rank's copy of a live handle.
+    pub(super) fn own_span(&self, raw: Raw) -> Span {
+        let segment = self.segment(raw.segment());
+        let address = segment.span.address.offset(segment.offset_of(raw));
+        Span { address, len: raw.bytes, ..segment.span }
     }
 
     fn zero(&self, span: Span) -> Result<()> {
@@ -292,4 +328,9 @@ impl SymmetricHeap {
         // SAFETY: as above, and the segments stay until the stream is known to have finished.
         self.on_stream(|stream| unsafe { stream.live_queue()?.copy(target, source) })
     }
+}
+
+#[cold]
+fn stale() -> Error {
+    Error::invalid("allocation", "it is empty, was freed or resized, or is another heap's")
 }

@@ -83,6 +83,12 @@ impl SymmetricHeapBuilder {
         Self { timeout, ..self }
     }
 
+    /// Waits for ever, as OpenSHMEM does. A rank whose death the group or the network notices still
+    /// gives an error.
+    pub fn no_timeout(self) -> Self {
+        self.timeout(Duration::MAX)
+    }
+
     /// Stops comparing the arguments of allocations between ranks. Ranks that differ then reach the
     /// wrong bytes, and get an error only at the next collective.
     pub fn unchecked(mut self) -> Self {
@@ -91,6 +97,7 @@ impl SymmetricHeapBuilder {
     }
 
     /// The stream that fills and copies memory which the CPU cannot reach. Such a heap needs one.
+    /// Any other takes it to copy from and to that stream's device.
     pub fn stream(mut self, stream: &Stream) -> Self {
         self.options.stream = Some(stream.clone());
         self

@@ -66,7 +66,8 @@ impl<T: Pod> Symmetric<T> {
         self.raw.segment()
     }
 
-    /// Its byte offset in that segment, the same on every rank.
+    /// Its byte offset in that segment, the same on every rank. A range that was
+    /// [made symmetric](super::SymmetricHeap::make_symmetric) starts at its address modulo 16.
     pub fn offset(self) -> usize {
         self.raw.offset()
     }

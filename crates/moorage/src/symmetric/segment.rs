@@ -5,7 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::agreement::{Call, Council};
+use super::allocation::LEAST_ALIGNMENT;
 use super::builder::Options;
+use super::handle::Raw;
+use super::process_window::{LOCKS, open_all};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Chunk, Export, MemoryType, SharedMemory, Sharing, Source, Span};
 use crate::region::{Access, Descriptor, Domains, Region, Rma, Window};
@@ -14,7 +17,7 @@ use crate::region::{Access, Descriptor, Domains, Region, Rma, Window};
 pub(super) const SEGMENT_ALIGNMENT: usize = 2 << 20;
 
 /// Where segments come from, and how peers reach them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Fabric {
     Shared(Arc<dyn Sharing>),
     /// With one connection for each rank.
@@ -24,7 +27,12 @@ pub(super) enum Fabric {
 /// The way to one rank's part.
 #[derive(Debug, Default)]
 pub(super) struct Reach {
+    /// The part's address in its own process.
+    pub(super) start: u64,
+    /// Where loads and stores reach the part.
     pub(super) mapped: Option<Address>,
+    /// Where offset 0 of a handle lies, if the CPU does this rank's puts and gets to the part.
+    pub(super) by_cpu: Option<Address>,
     pub(super) window: Option<Box<dyn Window>>,
     pub(super) descriptor: Option<Box<Descriptor>>,
 }
@@ -33,11 +41,18 @@ pub(super) struct Reach {
 #[derive(Debug)]
 pub(super) struct Segment {
     pub(super) span: Span,
-    /// The largest power of two that divides every rank's address.
+    /// The largest power of two that divides every rank's address, and so limits an allocation's.
     pub(super) alignment: usize,
+    /// Whether it is a range of the program's own, in which nothing is allocated.
+    pub(super) is_borrowed: bool,
+    /// The offset that handles give to its first byte, so that they are aligned as its address is.
+    pub(super) lead: usize,
+    /// Whether its windows have finished with the local bytes when a put or get returns.
+    pub(super) has_prompt_windows: bool,
     /// By rank.
     pub(super) reach: ManuallyDrop<Vec<Reach>>,
     region: ManuallyDrop<Region>,
+    /// Its bytes, or in a borrowed one the locks of its words.
     shared: ManuallyDrop<Option<Box<dyn SharedMemory>>>,
 }
 
@@ -65,11 +80,53 @@ impl Segment {
         options: &Options,
         size: usize,
     ) -> Result<Self> {
-        let (mut part, outcome) = match Self::allocate(council, fabric, &options.domains, size) {
+        let allocated = Self::allocate(council, fabric, &options.domains, size);
+        Self::share(council, fabric, options, (Call::Grow, size), allocated)
+    }
+
+    /// As [`create`](Self::create), of bytes that the program has already.
+    ///
+    /// # Safety
+    ///
+    /// As for [`make_symmetric`](super::SymmetricHeap::make_symmetric).
+    pub(super) unsafe fn borrow(
+        council: &mut Council,
+        fabric: &Fabric,
+        options: &Options,
+        span: Result<Span>,
+    ) -> Result<Self> {
+        let size = span.as_ref().map_or(0, |span| span.len);
+        let part = span.and_then(|span| {
+            let (rank, ranks) = (council.group.rank(), council.group.size());
+            let locks = match fabric {
+                Fabric::Shared(it) => Some(it.create(LOCKS.max(it.granularity()), rank, ranks)?),
+                Fabric::Network(..) => None,
+            };
+            let export = locks.as_ref().map(|locks| locks.export()).transpose()?;
+            // SAFETY: the caller keeps the bytes mapped until `release` has ended the region.
+            let region = unsafe { Region::borrow(span, &Domains::new()) }?;
+            let mut segment = Self::register(council, region, locks, &options.domains, size)?;
+            segment.is_borrowed = true;
+            segment.lead = span.address.0 % LEAST_ALIGNMENT;
+            segment.has_prompt_windows = export.is_some();
+            Ok((segment, export))
+        });
+        Self::share(council, fabric, options, (Call::MakeSymmetric, size), part)
+    }
+
+    /// Lets every rank reach this one's part. Collective.
+    fn share(
+        council: &mut Council,
+        fabric: &Fabric,
+        options: &Options,
+        (call, size): (Call, usize),
+        part: Result<(Self, Option<Export>)>,
+    ) -> Result<Self> {
+        let (mut part, outcome) = match part {
             Ok((segment, export)) => (Some(segment), Ok(export)),
             Err(cause) => (None, Err(cause)),
         };
-        let agreed = council.agree(Call::Grow, [size as u64, 0], outcome);
+        let agreed = council.agree(call, [size as u64, 0], outcome);
         let (mut segment, export) = match (part.take(), agreed) {
             (Some(segment), Ok(export)) => (segment, export),
             (unshared, agreed) => {
@@ -107,15 +164,34 @@ impl Segment {
                 (Region::new(chunk, &Domains::new())?, None, None)
             }
         };
+        Ok((Self::register(council, region, shared, domains, size)?, export))
+    }
+
+    fn register(
+        council: &Council,
+        region: Region,
+        shared: Option<Box<dyn SharedMemory>>,
+        domains: &Domains,
+        size: usize,
+    ) -> Result<Self> {
         let mut reach: Vec<_> = (0..council.group.size()).map(|_| Reach::default()).collect();
         let span = Span { len: size, ..region.span() };
         reach[council.group.rank()].mapped = Some(span.address);
         let (reach, region, shared) =
             (ManuallyDrop::new(reach), ManuallyDrop::new(region), ManuallyDrop::new(shared));
-        let mut segment = Self { span, alignment: 1, reach, region, shared };
+        let mut segment = Self {
+            span,
+            alignment: SEGMENT_ALIGNMENT,
+            is_borrowed: false,
+            lead: 0,
+            has_prompt_windows: false,
+            reach,
+            region,
+            shared,
+        };
         // Last, so that a registration which cannot be undone keeps its memory.
         match segment.region.set_domains(domains) {
-            Ok(()) => Ok((segment, export)),
+            Ok(()) => Ok(segment),
             Err(cause) => {
                 let _ = segment.release();
                 Err(cause)
@@ -131,12 +207,19 @@ impl Segment {
         export: Option<Export>,
         rights: Access,
     ) -> Result<()> {
-        let all_bits = council
-            .gather_word(self.span.address.0 as u64)?
-            .into_iter()
-            .fold(0, |all, it| all | it);
-        self.alignment = 1 << (all_bits | SEGMENT_ALIGNMENT as u64).trailing_zeros();
-        let mapped = export.map_or(Ok(()), |export| self.map_peers(council, export));
+        let starts = council.gather_word(self.span.address.0 as u64)?;
+        self.reach.iter_mut().zip(&starts).for_each(|(reach, &start)| reach.start = start);
+        if !self.is_borrowed {
+            let all_bits = starts.iter().fold(SEGMENT_ALIGNMENT as u64, |all, it| all | it);
+            self.alignment = 1 << all_bits.trailing_zeros();
+        }
+        let passes_files = matches!(export, Some(Export::File(_)));
+        let mut mapped = export.map_or(Ok(()), |export| self.map_peers(council, export));
+        if let Some(locks) = self.shared.as_ref().filter(|_| self.is_borrowed) {
+            let opened =
+                open_all(council, passes_files, locks.address(), self.span.len, &mut self.reach);
+            mapped = mapped.and(opened);
+        }
         let described = match self.region.domains().is_empty() {
             true => Ok(Vec::new()),
             false => self.region.describe(self.span, rights).map(|it| it.to_bytes()),
@@ -155,7 +238,17 @@ impl Segment {
             }
             reach.descriptor = Some(Box::new(descriptor));
         }
+        if self.span.memory.is_cpu_accessible() && !self.has_prompt_windows {
+            let back = self.lead.wrapping_neg();
+            self.reach.iter_mut().for_each(|it| it.by_cpu = it.mapped.map(|at| at.offset(back)));
+        }
         Ok(())
+    }
+
+    /// How far into each rank's part a handle lies.
+    #[inline]
+    pub(super) fn offset_of(&self, part: Raw) -> usize {
+        part.offset() - self.lead
     }
 
     fn map_peers(&mut self, council: &Council, export: Export) -> Result<()> {

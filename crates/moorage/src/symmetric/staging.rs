@@ -4,52 +4,30 @@
 //! touch its local bytes until a flush succeeds. The buffers are reused, so each is registered
 //! once.
 
-use std::collections::BTreeSet;
-use std::mem::{self, ManuallyDrop};
-use std::sync::Mutex;
+use std::mem::ManuallyDrop;
 
-use super::handle::Raw;
+use super::access::Remote;
 use super::heap::SymmetricHeap;
+use super::in_flight::Started;
 use super::network::Network;
 use crate::error::Result;
 use crate::memory::Span;
 use crate::region::{Domains, Region, Window};
 use crate::stream::zeroed_vec;
-use crate::sync::{CallLock, lock};
+use crate::sync::{CallGuard, lock};
 
-const SLAB: usize = 1 << 20;
+pub(super) const SLAB: usize = 1 << 20;
 /// Puts are flushed unasked once they fill this many slabs.
 const MOST_IN_FLIGHT: usize = 8;
 /// Each put takes a multiple of this, which also bounds how many are in flight.
 const GRAIN: usize = 1 << 10;
 
 /// [`SLAB`] bytes for the local side of transfers.
-struct Slab {
+pub(super) struct Slab {
     span: Span,
     region: Option<Region>,
     /// Reached only through `span`, and freed only once it is deregistered.
     bytes: ManuallyDrop<Vec<u8>>,
-}
-
-/// A heap's slabs.
-#[derive(Default)]
-pub(super) struct Staging {
-    /// Locked last, and never across a call to the network, so that a get waits for no flush of
-    /// another thread.
-    free: Mutex<Vec<Slab>>,
-    /// Locked while they are flushed.
-    puts: CallLock<Puts>,
-}
-
-/// The puts that a network may still be reading from slabs.
-#[derive(Default)]
-struct Puts {
-    /// Unless their puts are flushed, these leak.
-    in_flight: Vec<Slab>,
-    /// The bytes left at the end of the last of `in_flight`.
-    room: usize,
-    /// The segment and rank of each window that the puts use.
-    windows: BTreeSet<(usize, usize)>,
 }
 
 impl Slab {
@@ -74,30 +52,23 @@ impl Drop for Slab {
     }
 }
 
-impl Drop for Puts {
-    fn drop(&mut self) {
-        self.in_flight.drain(..).for_each(mem::forget);
-    }
-}
-
 impl SymmetricHeap {
     fn take_slab(&self) -> Result<Slab> {
-        let free = lock(&self.staging.free).pop();
+        let free = lock(&self.shared.in_flight.free_slabs).pop();
         free.map_or_else(|| Slab::new(self.council.network.as_deref()), Ok)
     }
 
     pub(super) fn put_staged(
         &self,
         window: &dyn Window,
-        target: Raw,
+        target: Remote<'_>,
         bytes: &[u8],
-        rank: usize,
     ) -> Result<()> {
-        let mut puts = self.staging.puts.lock()?;
         for (piece, offset) in bytes.chunks(SLAB).zip((target.offset()..).step_by(SLAB)) {
-            let local = self.make_room(&mut puts, piece.len())?;
-            puts.windows.insert((target.segment(), rank));
-            // SAFETY: the place is this piece's until a flush succeeds. The heap lets peers write.
+            let (mut started, local) = self.make_room(piece.len())?;
+            started.add_window_of(target);
+            // SAFETY: the place is this piece's until a flush succeeds, and none covers it before
+            // the lock is let go. The heap lets peers write.
             unsafe {
                 local.address.as_ptr::<u8>().copy_from(piece.as_ptr(), piece.len());
                 window.put(local, offset)?;
@@ -107,68 +78,50 @@ impl SymmetricHeap {
     }
 
     /// Finds `len` bytes for a put, which are at most a slab.
-    fn make_room(&self, puts: &mut Puts, len: usize) -> Result<Span> {
-        let slab = match puts.in_flight.last() {
-            Some(slab) if len <= puts.room => slab.span,
+    fn make_room(&self, len: usize) -> Result<(CallGuard<'_, Started>, Span)> {
+        let mut started = self.shared.in_flight.add()?;
+        while len > started.room && started.slabs.len() >= MOST_IN_FLIGHT {
+            drop(started);
+            self.complete_transfers()?;
+            started = self.shared.in_flight.add()?;
+        }
+        let slab = match started.slabs.last() {
+            Some(slab) if len <= started.room => slab.span,
             _ => {
-                if puts.in_flight.len() >= MOST_IN_FLIGHT {
-                    self.land(puts)?;
-                }
                 let slab = self.take_slab()?;
                 let span = slab.span;
-                puts.in_flight.push(slab);
-                puts.room = SLAB;
+                started.slabs.push(slab);
+                started.room = SLAB;
                 span
             }
         };
-        let place = slab.part(SLAB - puts.room, len)?;
-        puts.room -= len.next_multiple_of(GRAIN);
-        Ok(place)
+        let place = slab.part(SLAB - started.room, len)?;
+        started.room -= len.next_multiple_of(GRAIN);
+        Ok((started, place))
     }
 
     pub(super) fn get_staged(
         &self,
         window: &dyn Window,
-        source: Raw,
+        source: Remote<'_>,
         bytes: &mut [u8],
-        rank: usize,
     ) -> Result<()> {
         let slab = ManuallyDrop::new(self.take_slab()?);
         for (piece, offset) in bytes.chunks_mut(SLAB).zip((source.offset()..).step_by(SLAB)) {
             let local = slab.span.part(0, piece.len())?;
             // SAFETY: the slab is this call's, and is not reused before a flush has succeeded.
             if let Err(cause) = unsafe { window.get(local, offset) } {
-                let mut puts = self.staging.puts.lock()?;
-                puts.windows.insert((source.segment(), rank));
-                puts.in_flight.push(ManuallyDrop::into_inner(slab));
-                puts.room = 0;
+                let mut started = self.shared.in_flight.add()?;
+                started.add_window_of(source);
+                started.slabs.push(ManuallyDrop::into_inner(slab));
+                started.room = 0;
                 return Err(cause);
             }
-            self.transfer(window.flush(self.council.timeout), rank)?;
+            self.transfer(window.flush(self.council.timeout), source.rank)?;
             // SAFETY: the get has ended, and both ranges are as long as the piece.
             unsafe { piece.as_mut_ptr().copy_from(local.address.as_ptr(), piece.len()) };
         }
-        lock(&self.staging.free).push(ManuallyDrop::into_inner(slab));
-        Ok(())
-    }
-
-    /// Blocks until every staged put has arrived.
-    #[inline]
-    pub(super) fn land_puts(&self) -> Result<()> {
-        let mut puts = self.staging.puts.lock()?;
-        if puts.in_flight.is_empty() { Ok(()) } else { self.land(&mut puts) }
-    }
-
-    fn land(&self, puts: &mut Puts) -> Result<()> {
-        while let Some((segment, rank)) = puts.windows.first().copied() {
-            let window = self.segments[segment].reach[rank].window.as_ref();
-            self.transfer(
-                window.map_or(Ok(()), |window| window.flush(self.council.timeout)),
-                rank,
-            )?;
-            puts.windows.pop_first();
-        }
-        lock(&self.staging.free).append(&mut puts.in_flight);
+        lock(&self.shared.in_flight.free_slabs).push(ManuallyDrop::into_inner(slab));
         Ok(())
     }
 }

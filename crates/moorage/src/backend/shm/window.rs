@@ -14,7 +14,7 @@ use crate::backend::host::Mapping;
 use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
-use crate::region::{Access, Rma, Window};
+use crate::region::{Access, Atomic, Rma, Width, Window};
 
 #[derive(Debug)]
 pub(super) struct Mapper;
@@ -85,16 +85,6 @@ impl Mapped {
         }
         self.reach(right, offset, local.len)
     }
-
-    fn word(&self, offset: usize) -> Result<&AtomicU64> {
-        let address = self.reach(Access::REMOTE_ATOMIC, offset, 8)?;
-        if !address.0.is_multiple_of(8) {
-            let reason = format!("the word at {offset} is not at a multiple of 8 bytes");
-            return Err(Error::invalid("offset", reason));
-        }
-        // SAFETY: the word is aligned, and mapped writable for as long as the window lasts.
-        Ok(unsafe { AtomicU64::from_ptr(address.as_ptr()) })
-    }
 }
 
 // SAFETY: each copy is over when its call returns.
@@ -113,8 +103,9 @@ unsafe impl Window for Mapped {
         Ok(())
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, _: Duration) -> Result<u64> {
-        Ok(self.word(offset)?.fetch_add(value, Ordering::SeqCst))
+    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
     }
 
     unsafe fn compare_swap(
@@ -122,12 +113,25 @@ unsafe impl Window for Mapped {
         offset: usize,
         expected: u64,
         new: u64,
+        timeout: Duration,
+    ) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
+        }
+    }
+
+    unsafe fn atomic(
+        &self,
+        offset: usize,
+        width: Width,
+        operation: Atomic,
         _: Duration,
     ) -> Result<u64> {
-        let order = Ordering::SeqCst;
-        let (Ok(held) | Err(held)) =
-            self.word(offset)?.compare_exchange(expected, new, order, order);
-        Ok(held)
+        let word = self.reach(Access::REMOTE_ATOMIC, offset, width.bytes())?;
+        width.check_aligned(word.0 as u64)?;
+        // SAFETY: the word is aligned, and mapped writable for as long as the window lasts.
+        Ok(unsafe { operation.apply(width, word) })
     }
 
     fn flush(&self, _: Duration) -> Result<()> {

@@ -12,6 +12,7 @@ use super::space::{Backing, Mapping, Space};
 use super::{Sim, SimBuilder};
 use crate::error::Result;
 use crate::memory::{Address, Inspected, MemoryType, Span, Vendor};
+use crate::region::{Atomic, Width};
 use crate::size::ByteSize;
 
 /// The outcome of something whose failure is a violation.
@@ -250,18 +251,19 @@ impl Memory {
     ///
     /// # Safety
     ///
-    /// `word` is 8 aligned bytes. Unless they are device memory, they are writable, and all other
-    /// use of them meanwhile is atomic.
+    /// `word` is aligned, and has that width. Unless it is device memory, it is writable, and all
+    /// other use of it meanwhile is atomic.
     pub(super) unsafe fn update(
         &mut self,
         word: Span,
-        change: impl FnOnce(&AtomicU64) -> u64,
+        width: Width,
+        operation: Atomic,
     ) -> Checked<u64> {
         Ok(match self.locate(word)?.first() {
             // SAFETY: backing is offset by whole pages, so the word is still aligned and in one
             // piece. `locate` vouches for device memory, and the caller for the rest.
-            Some((bytes, _)) => change(unsafe { AtomicU64::from_ptr(bytes.as_ptr()) }),
-            None => u64::from_ne_bytes([Sim::DIRTY; 8]),
+            Some((bytes, _)) => unsafe { operation.apply(width, *bytes) },
+            None => u64::from_ne_bytes([Sim::DIRTY; 8]) >> (64 - 8 * width.bytes()),
         })
     }
 

@@ -1,7 +1,6 @@
 //! One-sided transfers from a domain to itself.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,7 +11,9 @@ use super::memory::Checked;
 use super::transfers;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, RemoteAddress, Span};
-use crate::region::{Access, Completion, Direction, Domain, ListDescriptor, Rma, Window};
+use crate::region::{
+    Access, Atomic, Completion, Direction, Domain, ListDescriptor, Rma, Width, Window,
+};
 use crate::stream::Ticket;
 use crate::sync::lock;
 
@@ -130,24 +131,6 @@ impl SimWindow {
     fn start(&self, call: Call, local: Span, offset: usize) -> Result<()> {
         self.plan(call, local, offset).map(|operation| lock(&self.started).push(operation))
     }
-
-    /// # Safety
-    ///
-    /// The peer allows it.
-    unsafe fn atomic(&self, offset: usize, change: impl FnOnce(&AtomicU64) -> u64) -> Result<u64> {
-        let (device, call) = (self.card.device(), Call::Atomic);
-        device.enter(call, 0)?;
-        let word = self.remote.part(offset, size_of::<u64>())?;
-        if !word.address.0.is_multiple_of(word.len) {
-            let reason = format!("{} is not a multiple of 8", word.address);
-            return Err(Error::invalid("atomic address", reason));
-        }
-        let keys = lock(&self.card.keys);
-        let grant = authorise(&keys, self.key, call, Access::REMOTE_ATOMIC)?;
-        // SAFETY: the word is aligned and registered, and the caller vouches for its other users.
-        let outcome = unsafe { lock(&grant.keeper.memory).update(word, change) };
-        outcome.map_err(|misuse| device.violation(call.name(), misuse))
-    }
 }
 
 // SAFETY: local spans are touched only inside a flush, which forgets them.
@@ -160,9 +143,9 @@ unsafe impl Window for SimWindow {
         self.start(Call::Get, local, offset)
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, _: Duration) -> Result<u64> {
+    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
         // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, |word| word.fetch_add(value, Ordering::SeqCst)) }
+        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
     }
 
     unsafe fn compare_swap(
@@ -170,14 +153,33 @@ unsafe impl Window for SimWindow {
         offset: usize,
         expected: u64,
         new: u64,
+        timeout: Duration,
+    ) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
+        }
+    }
+
+    unsafe fn atomic(
+        &self,
+        offset: usize,
+        width: Width,
+        operation: Atomic,
         _: Duration,
     ) -> Result<u64> {
-        let swap = |word: &AtomicU64| {
-            let outcome = word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
-            outcome.unwrap_or_else(|held| held)
-        };
-        // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, swap) }
+        let (device, call) = (self.card.device(), Call::Atomic);
+        device.enter(call, 0)?;
+        let word = self.remote.part(offset, width.bytes())?;
+        if !word.address.0.is_multiple_of(word.len) {
+            let reason = format!("{} is not a multiple of {}", word.address, word.len);
+            return Err(Error::invalid("atomic address", reason));
+        }
+        let keys = lock(&self.card.keys);
+        let grant = authorise(&keys, self.key, call, Access::REMOTE_ATOMIC)?;
+        // SAFETY: the word is aligned and registered, and the caller vouches for its other users.
+        let outcome = unsafe { lock(&grant.keeper.memory).update(word, width, operation) };
+        outcome.map_err(|misuse| device.violation(call.name(), misuse))
     }
 
     fn flush(&self, _: Duration) -> Result<()> {

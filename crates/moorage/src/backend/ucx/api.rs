@@ -36,6 +36,7 @@ bindings! {
         const UCP_PARAM_FIELD_FEATURES: u64 = 1;
         const UCP_PARAM_FIELD_REQUEST_INIT: u64 = 1 << 2;
         const UCP_FEATURE_RMA: u64 = 1 << 1;
+        const UCP_FEATURE_AMO32: u64 = 1 << 2;
         const UCP_FEATURE_AMO64: u64 = 1 << 3;
         const UCP_FEATURE_WAKEUP: u64 = 1 << 4;
         const UCP_ATTR_FIELD_REQUEST_SIZE: u64 = 1;
@@ -66,8 +67,13 @@ bindings! {
         const UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
         const UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
         const UCP_ATOMIC_OP_ADD: c_uint = 0;
+        const UCP_ATOMIC_OP_SWAP: c_uint = 1;
         const UCP_ATOMIC_OP_CSWAP: c_uint = 2;
-        const DATATYPE_WORD: u64 = 8 << 3 => "ucp_dt_make_contig(8)";
+        const UCP_ATOMIC_OP_AND: c_uint = 3;
+        const UCP_ATOMIC_OP_OR: c_uint = 4;
+        const UCP_ATOMIC_OP_XOR: c_uint = 5;
+        const DATATYPE_32_BITS: u64 = 4 << 3 => "ucp_dt_make_contig(4)";
+        const DATATYPE_64_BITS: u64 = 8 << 3 => "ucp_dt_make_contig(8)";
     }
     // UCX touches only the fields that a struct's mask names, so each stops at our last.
     structs {

@@ -69,6 +69,7 @@ impl Context {
             request_size: 0,
             request_init: Some(requests::clear),
             features: UCP_FEATURE_RMA
+                | UCP_FEATURE_AMO32
                 | UCP_FEATURE_AMO64
                 | if options.sleeps() { UCP_FEATURE_WAKEUP } else { 0 },
         };

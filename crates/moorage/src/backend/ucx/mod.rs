@@ -132,7 +132,8 @@ impl Ucx {
     /// # Safety
     ///
     /// - The context comes from the library that this module loads, and lives as long as `owner`.
-    /// - It has `UCP_FEATURE_RMA`, and `UCP_FEATURE_AMO64` if windows are to do atomics.
+    /// - It has `UCP_FEATURE_RMA`, and `UCP_FEATURE_AMO64` or `UCP_FEATURE_AMO32` if windows are to
+    ///   do atomics of that width.
     /// - It was made with `mt_workers_shared`, or nothing else uses it or its workers during a call
     ///   to, or a drop of, anything that comes from this value.
     pub unsafe fn from_raw(context: *mut c_void, owner: impl Send + 'static) -> Result<Self> {

@@ -14,7 +14,7 @@ use super::worker::{State, Worker};
 use super::{NAME, lists};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
-use crate::region::{Completion, Direction, ListDescriptor, Rma, Window};
+use crate::region::{Atomic, Completion, Direction, ListDescriptor, Rma, Width, Window};
 use crate::stream::Ticket;
 use crate::sync::Deadline;
 
@@ -229,31 +229,36 @@ impl UcxWindow {
         Ok(())
     }
 
-    /// `words` are the operand and the first contents of the reply.
-    ///
     /// # Safety
     ///
     /// The peer allows it.
-    unsafe fn atomic(
+    unsafe fn update(
         &self,
-        operation: c_uint,
         offset: usize,
-        words: [u64; 2],
+        width: Width,
+        operation: Atomic,
         timeout: Duration,
     ) -> Result<u64> {
-        let (api, remote) = (self.worker.api, self.remote(offset, size_of::<u64>())?);
-        if !remote.is_multiple_of(8) {
-            let reason = format!("an atomic word at {remote:#x} is not aligned to 8 bytes");
+        let (api, remote) = (self.worker.api, self.remote(offset, width.bytes())?);
+        if !remote.is_multiple_of(width.bytes() as u64) {
+            let bytes = width.bytes();
+            let reason = format!("an atomic word at {remote:#x} is not aligned to {bytes} bytes");
             return Err(Error::invalid("offset", reason));
         }
+        let (operation, words) = encode(operation);
+        // UCX takes the first bytes of each, which on a big-endian machine are the high ones.
+        let (datatype, shift) = match width {
+            Width::Bits32 => (DATATYPE_32_BITS, if cfg!(target_endian = "big") { 32 } else { 0 }),
+            Width::Bits64 => (DATATYPE_64_BITS, 0),
+        };
         // On the heap, since the reply may come after we have given up.
-        let operands = Arc::new(words.map(AtomicU64::new));
+        let operands = Arc::new(words.map(|word| AtomicU64::new(word << shift)));
         let [operand, reply] = &*operands;
         let params = RequestParams {
             op_attr_mask: UCP_OP_ATTR_FIELD_DATATYPE
                 | UCP_OP_ATTR_FIELD_REPLY_BUFFER
                 | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-            datatype: DATATYPE_WORD,
+            datatype,
             reply_buffer: reply.as_ptr().cast(),
             memory_type: UCS_MEMORY_TYPE_HOST,
             ..Default::default()
@@ -289,7 +294,21 @@ impl UcxWindow {
                 })
             })?;
         }
-        Ok(reply.load(Acquire))
+        Ok((reply.load(Acquire) >> shift) & (u64::MAX >> (64 - 8 * width.bytes())))
+    }
+}
+
+/// UCX's number for an operation, with its operand and the first contents of its reply.
+#[inline]
+fn encode(operation: Atomic) -> (c_uint, [u64; 2]) {
+    match operation {
+        Atomic::Fetch => (UCP_ATOMIC_OP_ADD, [0, 0]),
+        Atomic::Swap(new) => (UCP_ATOMIC_OP_SWAP, [new, 0]),
+        Atomic::CompareSwap { expected, new } => (UCP_ATOMIC_OP_CSWAP, [expected, new]),
+        Atomic::Add(operand) => (UCP_ATOMIC_OP_ADD, [operand, 0]),
+        Atomic::And(operand) => (UCP_ATOMIC_OP_AND, [operand, 0]),
+        Atomic::Or(operand) => (UCP_ATOMIC_OP_OR, [operand, 0]),
+        Atomic::Xor(operand) => (UCP_ATOMIC_OP_XOR, [operand, 0]),
     }
 }
 
@@ -316,8 +335,8 @@ unsafe impl Window for UcxWindow {
     }
 
     unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
-        // SAFETY: the caller vouches that the peer allows it.
-        unsafe { self.atomic(UCP_ATOMIC_OP_ADD, offset, [value, 0], timeout) }
+        // SAFETY: the contract is the same.
+        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
     }
 
     unsafe fn compare_swap(
@@ -327,8 +346,21 @@ unsafe impl Window for UcxWindow {
         new: u64,
         timeout: Duration,
     ) -> Result<u64> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
+        }
+    }
+
+    unsafe fn atomic(
+        &self,
+        offset: usize,
+        width: Width,
+        operation: Atomic,
+        timeout: Duration,
+    ) -> Result<u64> {
         // SAFETY: the caller vouches that the peer allows it.
-        unsafe { self.atomic(UCP_ATOMIC_OP_CSWAP, offset, [expected, new], timeout) }
+        unsafe { self.update(offset, width, operation, timeout) }
     }
 
     fn flush(&self, timeout: Duration) -> Result<()> {

@@ -106,12 +106,12 @@ impl<'a> Batch<'a> {
         })
     }
 
-    fn spans(&self) -> Vec<Span> {
+    pub(crate) fn spans(&self) -> Vec<Span> {
         self.0.iter().map(|member| member.buffer().span()).collect()
     }
 
     /// The place of the first buffer that it may only read.
-    fn first_read(&self) -> Option<usize> {
+    pub(crate) fn first_read(&self) -> Option<usize> {
         self.0.iter().position(|member| member.touch() == Touch::Read)
     }
 }
