@@ -1,5 +1,7 @@
 //! The ranks of a job.
 
+pub mod mpi;
+
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -7,7 +9,7 @@ use std::sync::Arc;
 use moorage::backend::shm::LocalGroup;
 use moorage::symmetric::{CallbackGroup, Group, Patience};
 
-use crate::arguments::{Context, create, read_versioned, required};
+use crate::arguments::{Context, create, read_versioned, required, timeout};
 use crate::status::{callback_outcome, destroy, moorage_status};
 
 /// The ranks of one job.
@@ -15,6 +17,14 @@ use crate::status::{callback_outcome, destroy, moorage_status};
 pub struct moorage_group {
     pub(crate) group: Arc<dyn Group>,
     pub(crate) passes_files: bool,
+    /// The same group, if it must be closed.
+    mpi: Option<Arc<mpi::MpiGroup>>,
+}
+
+impl From<LocalGroup> for moorage_group {
+    fn from(group: LocalGroup) -> Self {
+        Self { group: Arc::new(group), passes_files: true, mpi: None }
+    }
 }
 
 /// The time that an all-gather has, and the work that it must keep going.
@@ -48,12 +58,33 @@ pub struct moorage_group_callbacks {
 
 /// Joins the ranks that mpirun, srun or torchrun started on this machine, or those that have
 /// MOORAGE_RANK, MOORAGE_SIZE and MOORAGE_JOB. With no launcher it is a group of one. Collective.
+/// It waits for a minute at most.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_group_from_env(
     group: Option<&mut MaybeUninit<*mut moorage_group>>,
 ) -> moorage_status {
+    create(group, || Ok(LocalGroup::from_env()?.into()))
+}
+
+/// As moorage_group_from_env, with another timeout. Negative is for ever.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_group_from_env_timeout(
+    timeout_ms: i64,
+    group: Option<&mut MaybeUninit<*mut moorage_group>>,
+) -> moorage_status {
+    create(group, || Ok(LocalGroup::from_env_timeout(timeout(timeout_ms))?.into()))
+}
+
+/// Makes a local group of the ranks of another, which must all be on this machine. Unlike callbacks
+/// and MPI it passes files, so ranks need no right to open each other's /proc. Collective on `ranks`.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_group_from_group(
+    ranks: Option<&moorage_group>,
+    timeout_ms: i64,
+    group: Option<&mut MaybeUninit<*mut moorage_group>>,
+) -> moorage_status {
     create(group, || {
-        Ok(moorage_group { group: Arc::new(LocalGroup::from_env()?), passes_files: true })
+        Ok(LocalGroup::from_group(&*required(ranks, "ranks")?.group, timeout(timeout_ms))?.into())
     })
 }
 
@@ -78,7 +109,7 @@ pub unsafe extern "C" fn moorage_group_create(
         };
         // SAFETY: the callback is an all-gather, as the header asks.
         let group = unsafe { CallbackGroup::new(table.rank, table.size, gather) }?;
-        Ok(moorage_group { group: Arc::new(group), passes_files: false })
+        Ok(moorage_group { group: Arc::new(group), passes_files: false, mpi: None })
     })
 }
 

@@ -1,112 +1,85 @@
-//! The symmetric heap, by local addresses as in OpenSHMEM.
+//! The symmetric heap, by local addresses as in OpenSHMEM: its handle, and its collectives.
 
-use std::collections::BTreeMap;
+mod addresses;
+pub mod atomics;
+pub mod options;
+pub mod transfers;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-use moorage::backend::gpu::Share;
-use moorage::backend::shm::Shm;
-use moorage::backend::ucx::Ucx;
-use moorage::symmetric::{Symmetric, SymmetricHeap, SymmetricHeapBuilder};
-use moorage::{Address, ByteSize, Device, Error};
+use moorage::memory::Span;
+use moorage::symmetric::{Accessor, KernelView, Symmetric, SymmetricHeap};
+use moorage::{ByteSize, Error, MemoryType};
 
-use crate::arguments::{
-    bytes, bytes_mut, create, give, offer, read_versioned, required, timeout, unless_zero,
-};
+use self::addresses::Addresses;
+use self::options::moorage_heap_options;
+use crate::arguments::{array, create, give, read_versioned, required};
 use crate::descriptor::moorage_descriptor;
-use crate::device::moorage_device;
-use crate::domain::moorage_domain;
 use crate::group::moorage_group;
 use crate::status::{Outcome, guard, invalid, moorage_status};
-
-/// Ranks on one machine map each other's memory.
-pub const MOORAGE_TRANSPORT_SHM: u64 = 0;
-/// Ranks reach each other's host memory through UCX.
-pub const MOORAGE_TRANSPORT_UCX: u64 = 1;
 
 /// Memory at the same offset on every rank. Calls that take it without const are collective: if
 /// ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
 /// malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
+///
+/// As under SHMEM_THREAD_MULTIPLE, other threads may make the const calls during a collective, and
+/// are not held up by it. A second collective meanwhile is MOORAGE_BUSY. Only moorage_heap_destroy
+/// needs the heap to itself.
 #[derive(Debug)]
 pub struct moorage_heap {
-    heap: SymmetricHeap,
-    by_address: BTreeMap<usize, Symmetric>,
+    /// For every call that is not collective.
+    heap: Accessor,
+    addresses: Addresses,
+    /// Whether the options promise that the local side of a put or get is never device memory.
+    has_only_host_data: bool,
+    /// The device memory for which the heap was given a stream.
+    copied: Mutex<Vec<MemoryType>>,
+    owner: Mutex<SymmetricHeap>,
     /// Stands in for a bad address, so that the other ranks learn of it too.
     stale: Symmetric,
 }
 
-/// A heap's options.
-#[repr(C)]
+/// Where a heap is mapped, for kernels. moorage/heap_view.h defines it.
 #[derive(Debug)]
-pub struct moorage_heap_options {
-    /// sizeof(moorage_heap_options).
-    pub struct_size: usize,
-    /// A MOORAGE_TRANSPORT.
-    pub transport: u64,
-    /// A GPU, for a heap in its memory. The default is the host.
-    pub device: *const moorage_device,
-    /// The bytes on each rank. The default is SHMEM_SYMMETRIC_SIZE, or 64 MiB.
-    pub size: usize,
-    /// The total up to which it adds segments when it is full. The default is none.
-    pub grow_to: usize,
-    /// How long to wait for other ranks. The default is a minute, and negative is for ever.
-    pub timeout_ms: i64,
-    /// Your own transport, to register each segment with for moorage_heap_descriptor.
-    pub domain: *const moorage_domain,
-}
+pub struct moorage_heap_view;
 
-fn builder_on(
-    group: &moorage_group,
-    transport: u64,
-    device: &Device,
-) -> Outcome<SymmetricHeapBuilder> {
-    let (files, ranks) = (group.passes_files, Arc::clone(&group.group));
-    let sharing = match (transport, device.name(), device.as_gpu(), device.as_sim()) {
-        (MOORAGE_TRANSPORT_UCX, "host", ..) => {
-            return Ok(SymmetricHeap::on_network(ranks, Arc::new(Ucx::open()?)));
-        }
-        (MOORAGE_TRANSPORT_SHM, "host", ..) if files => Shm::sharing(),
-        (MOORAGE_TRANSPORT_SHM, "host", ..) => Shm::sharing_by_key(),
-        (MOORAGE_TRANSPORT_SHM, _, Some(gpu), _) if files => {
-            gpu.sharing(Share::File).or_else(|_| gpu.sharing(Share::Handle))?
-        }
-        (MOORAGE_TRANSPORT_SHM, _, Some(gpu), _) => gpu.sharing(Share::Handle)?,
-        (MOORAGE_TRANSPORT_SHM, _, _, Some(sim)) => sim.sharing(),
-        (_, name, ..) => {
-            return Err(invalid(format!("transport {transport} cannot carry a heap on {name}")));
-        }
-    };
-    Ok(SymmetricHeap::on_shared(ranks, sharing).stream(&device.stream()?))
+/// Begins a collective. The pointer is not `&mut`, since other threads have the heap too.
+///
+/// `heap` is null or live.
+unsafe fn enter<'a>(
+    heap: *mut moorage_heap,
+) -> Outcome<(&'a moorage_heap, MutexGuard<'a, SymmetricHeap>)> {
+    // SAFETY: the caller's promise.
+    let it = required(unsafe { heap.as_ref() }, "heap")?;
+    match it.owner.try_lock() {
+        Ok(owner) => Ok((it, owner)),
+        Err(TryLockError::Poisoned(owner)) => Ok((it, owner.into_inner())),
+        Err(TryLockError::WouldBlock) => Err(Error::Busy("another collective of this rank").into()),
+    }
 }
 
 impl moorage_heap {
-    fn note(&mut self, allocation: Symmetric) -> Outcome<*mut c_void> {
+    fn note(&self, allocation: Symmetric) -> Outcome<*mut c_void> {
         if allocation.is_empty() {
             return Ok(std::ptr::null_mut());
         }
         let address =
             required(self.heap.ptr(allocation, self.heap.rank())?, "this rank's address")?;
-        self.by_address.insert(address.addr(), allocation);
+        self.addresses.insert(address.addr(), allocation);
         Ok(address.cast())
     }
 
     fn whole(&self, address: *mut c_void) -> Symmetric {
         let unknown = if address.is_null() { Symmetric::empty() } else { self.stale };
-        self.by_address.get(&address.addr()).copied().unwrap_or(unknown)
+        self.addresses.starting_at(address.addr()).unwrap_or(unknown)
     }
 
     /// From `address` to the end of its allocation.
+    #[inline]
     fn rest(&self, address: *const c_void) -> Outcome<Symmetric> {
-        let below = self.by_address.range(..=address.addr()).next_back();
-        let rest = below.and_then(|(start, whole)| whole.view(address.addr() - start..).ok());
-        Ok(rest
-            .filter(|rest| !rest.is_empty())
-            .ok_or(Error::UnknownAddress(Address::of(address)))?)
-    }
-
-    fn word(&self, address: *const u64) -> Outcome<Symmetric<u64>> {
-        Ok(self.rest(address.cast())?.view(..8)?.cast()?)
+        Ok(self.addresses.rest(address)?)
     }
 }
 
@@ -119,25 +92,19 @@ pub unsafe extern "C" fn moorage_heap_create(
 ) -> moorage_status {
     create(heap, || {
         // SAFETY: `options` is null, or has the size that it states and valid pointers.
-        let (device, domain, options) = unsafe {
-            let options = read_versioned(options)?;
-            (options.device.as_ref(), options.domain.as_ref(), options)
-        };
-        let device = device.map_or_else(Device::host, |device| device.0.clone());
-        let mut builder = builder_on(required(group, "group")?, options.transport, &device)?
-            .grow_to(ByteSize(options.grow_to));
-        builder = unless_zero(builder, options.size, |it, size| it.size(ByteSize(size)));
-        builder = unless_zero(builder, options.timeout_ms as usize, |it, _| {
-            it.timeout(timeout(options.timeout_ms))
-        });
-        // SAFETY: the user's transport finishes with the heap before it is destroyed.
-        let mut heap = domain
-            .into_iter()
-            .fold(builder, |it, by| unsafe { it.expose(Arc::clone(&by.0)) })
-            .build()?;
-        let stale = heap.malloc(1)?;
-        heap.free(stale)?;
-        Ok(moorage_heap { heap, by_address: BTreeMap::new(), stale })
+        let options = unsafe { read_versioned(options) }?;
+        // SAFETY: as above.
+        let mut owner = unsafe { options.builder(required(group, "group")?) }?.build()?;
+        let stale = owner.malloc(1)?;
+        owner.free(stale)?;
+        Ok(moorage_heap {
+            heap: owner.accessor(),
+            addresses: Addresses::default(),
+            has_only_host_data: options.has_only_host_data(),
+            copied: Mutex::default(),
+            owner: Mutex::new(owner),
+            stale,
+        })
     })
 }
 
@@ -145,93 +112,175 @@ pub unsafe extern "C" fn moorage_heap_create(
 /// is gone too, and the memory stays mapped. Your own transfers must have finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_heap_destroy(heap: Option<Box<moorage_heap>>) -> moorage_status {
-    guard(|| Ok(heap.map_or(Ok(()), |mut it| it.heap.destroy())?))
+    guard(|| {
+        let Some(moorage_heap { heap, owner, .. }) = heap.map(|it| *it) else { return Ok(()) };
+        drop(heap);
+        Ok(owner.into_inner().unwrap_or_else(PoisonError::into_inner).destroy()?)
+    })
 }
 
 /// shmem_malloc. A size of 0 gives null at once.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_malloc(
-    heap: Option<&mut moorage_heap>,
+pub unsafe extern "C" fn moorage_heap_malloc(
+    heap: *mut moorage_heap,
     size: usize,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    moorage_heap_align(heap, 0, size, address)
+    // SAFETY: `heap` is null or live.
+    unsafe { moorage_heap_align(heap, 0, size, address) }
 }
 
 /// shmem_align, up to 2 MiB. `alignment` may be 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_align(
-    heap: Option<&mut moorage_heap>,
+pub unsafe extern "C" fn moorage_heap_align(
+    heap: *mut moorage_heap,
     alignment: usize,
     size: usize,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(address, || {
-        let it = required(heap, "heap")?;
-        let allocation = it.heap.align(alignment.max(1), size)?;
-        it.note(allocation)
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
+        it.note(owner.align(alignment.max(1), size)?)
     })
 }
 
 /// shmem_calloc.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_calloc(
-    heap: Option<&mut moorage_heap>,
+pub unsafe extern "C" fn moorage_heap_calloc(
+    heap: *mut moorage_heap,
     count: usize,
     size: usize,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(address, || {
-        let it = required(heap, "heap")?;
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
         // A product that overflows still takes part in the collective, which refuses it.
-        let allocation = it.heap.calloc(count.saturating_mul(size))?;
-        it.note(allocation)
+        it.note(owner.calloc(count.saturating_mul(size))?)
+    })
+}
+
+/// Makes `count` allocations in one collective: all or none. `alignments` may be null, and each may
+/// be 0. A size of 0 gives null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_heap_alloc_many(
+    heap: *mut moorage_heap,
+    sizes: *const usize,
+    alignments: *const usize,
+    count: usize,
+    addresses: *mut *mut c_void,
+) -> moorage_status {
+    guard(|| {
+        if addresses.is_null() && count != 0 {
+            return Err(invalid("addresses is null"));
+        }
+        // SAFETY: each array is null or has `count` elements.
+        let (sizes, alignments) = unsafe {
+            let given = if alignments.is_null() { 0 } else { count };
+            (array(sizes, count, "sizes")?, array(alignments, given, "alignments")?)
+        };
+        let alignment_of = |at| alignments.get(at).map_or(1, |&it: &usize| it.max(1));
+        let requests: Vec<_> = (0..count).map(|at| (sizes[at], alignment_of(at))).collect();
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
+        let noted = owner.alloc_many(&requests)?.into_iter().map(|allocation| it.note(allocation));
+        let noted = noted.collect::<Outcome<Vec<_>>>()?;
+        // SAFETY: `addresses` has room for `count`.
+        noted.into_iter().enumerate().for_each(|(at, it)| unsafe { addresses.add(at).write(it) });
+        Ok(())
     })
 }
 
 /// shmem_realloc. On failure `old` is as it was.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_realloc(
-    heap: Option<&mut moorage_heap>,
+pub unsafe extern "C" fn moorage_heap_realloc(
+    heap: *mut moorage_heap,
     old: *mut c_void,
     size: usize,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
     give(address, || {
-        let it = required(heap, "heap")?;
-        let allocation = it.heap.realloc(it.whole(old), size)?;
-        it.by_address.remove(&old.addr());
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
+        let allocation = owner.realloc(it.whole(old), size)?;
+        it.addresses.remove(old.addr());
         it.note(allocation)
     })
 }
 
 /// shmem_free. A null `address` needs nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_release(
-    heap: Option<&mut moorage_heap>,
+pub unsafe extern "C" fn moorage_heap_release(
+    heap: *mut moorage_heap,
     address: *mut c_void,
 ) -> moorage_status {
     guard(|| {
-        let it = required(heap, "heap")?;
-        it.heap.free(it.whole(address))?;
-        it.by_address.remove(&address.addr());
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
+        owner.free(it.whole(address))?;
+        it.addresses.remove(address.addr());
         Ok(())
+    })
+}
+
+/// Makes host memory that each rank has already, such as its globals, symmetric until the heap is
+/// destroyed. Ranks give one size, at any addresses, and the bytes keep their contents. Keep them
+/// mapped until moorage_heap_destroy has succeeded.
+///
+/// Without UCX peers cannot map the range: moorage_heap_ptr gives null for them, each operation is a
+/// system call or two, and atomics are atomic with the heap's own but not with the CPU's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_heap_make_symmetric(
+    heap: *mut moorage_heap,
+    address: *mut c_void,
+    size: usize,
+) -> moorage_status {
+    guard(|| {
+        // SAFETY: `heap` is null or live.
+        let (it, mut owner) = unsafe { enter(heap) }?;
+        let span = Span::host(std::ptr::slice_from_raw_parts(address.cast(), size));
+        // SAFETY: the promise in the comment above. The heap refuses what the CPU cannot write.
+        it.note(unsafe { owner.make_symmetric(span) }?).map(drop)
     })
 }
 
 /// Adds a segment.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_grow(
-    heap: Option<&mut moorage_heap>,
-    size: usize,
-) -> moorage_status {
-    guard(|| Ok(required(heap, "heap")?.heap.grow(ByteSize(size))?))
+pub unsafe extern "C" fn moorage_heap_grow(heap: *mut moorage_heap, size: usize) -> moorage_status {
+    // SAFETY: `heap` is null or live.
+    guard(|| Ok(unsafe { enter(heap) }?.1.grow(ByteSize(size))?))
 }
 
 /// shmem_barrier_all.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_barrier(heap: Option<&mut moorage_heap>) -> moorage_status {
-    guard(|| Ok(required(heap, "heap")?.heap.barrier()?))
+pub unsafe extern "C" fn moorage_heap_barrier(heap: *mut moorage_heap) -> moorage_status {
+    // SAFETY: `heap` is null or live.
+    guard(|| Ok(unsafe { enter(heap) }?.1.barrier()?))
+}
+
+/// shmem_my_pe. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_heap_rank(heap: Option<&moorage_heap>) -> usize {
+    heap.map_or(0, |it| it.heap.rank())
+}
+
+/// shmem_n_pes. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_heap_ranks(heap: Option<&moorage_heap>) -> usize {
+    heap.map_or(0, |it| it.heap.ranks())
+}
+
+/// The bytes of this rank's segments. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_heap_capacity(heap: Option<&moorage_heap>) -> usize {
+    heap.map_or(0, |it| it.heap.capacity())
+}
+
+/// The bytes that allocations take of them. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_heap_allocated(heap: Option<&moorage_heap>) -> usize {
+    heap.map_or(0, |it| it.heap.allocated())
 }
 
 /// The bytes of the allocation that `address` lies in.
@@ -273,99 +322,18 @@ pub extern "C" fn moorage_heap_descriptor(
     })
 }
 
-/// shmem_putmem, within one allocation. `data` is host memory. A size of 0 does nothing.
+/// Fills the struct with which a kernel does what moorage_heap_ptr does. It knows the segments that
+/// the heap has now, so take a new one after the heap has grown. It has room for 16 of them, and for
+/// 128 mapped parts that lie at no fixed stride, as those of UCX and of GPU IPC handles do.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_heap_put(
+pub unsafe extern "C" fn moorage_heap_kernel_view(
     heap: Option<&moorage_heap>,
-    target: *mut c_void,
-    data: *const c_void,
-    size: usize,
-    rank: usize,
+    view: *mut moorage_heap_view,
 ) -> moorage_status {
-    guard(|| {
-        let it = required(heap, "heap")?;
-        if size == 0 {
-            return Ok(());
-        }
-        // SAFETY: `data` has `size` bytes.
-        Ok(it.heap.put(it.rest(target)?, unsafe { bytes(data, size) }?, rank)?)
-    })
+    // SAFETY: `view` is null or has room for the header's struct, which is laid out as this one.
+    let view = unsafe { view.cast::<MaybeUninit<KernelView>>().as_mut() };
+    give(view, || Ok(required(heap, "heap")?.heap.kernel_view()?))
 }
 
-/// shmem_getmem, within one allocation. `data` is host memory. A size of 0 does nothing.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_heap_get(
-    heap: Option<&moorage_heap>,
-    data: *mut c_void,
-    source: *const c_void,
-    size: usize,
-    rank: usize,
-) -> moorage_status {
-    guard(|| {
-        let it = required(heap, "heap")?;
-        if size == 0 {
-            return Ok(());
-        }
-        // SAFETY: `data` has `size` bytes.
-        Ok(it.heap.get(it.rest(source)?, unsafe { bytes_mut(data, size) }?, rank)?)
-    })
-}
-
-/// Adds to `rank`'s copy of a word, atomically, and gives what it held. `old` may be null.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_fetch_add(
-    heap: Option<&moorage_heap>,
-    word: *mut u64,
-    value: u64,
-    rank: usize,
-    old: Option<&mut MaybeUninit<u64>>,
-) -> moorage_status {
-    guard(|| {
-        let it = required(heap, "heap")?;
-        Ok(it.heap.fetch_add(it.word(word)?, value, rank).map(|held| offer(old, held))?)
-    })
-}
-
-/// Replaces `rank`'s copy of a word if it holds `expected`, atomically, and gives what it held.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_compare_swap(
-    heap: Option<&moorage_heap>,
-    word: *mut u64,
-    expected: u64,
-    value: u64,
-    rank: usize,
-    old: Option<&mut MaybeUninit<u64>>,
-) -> moorage_status {
-    give(old, || {
-        required(heap, "heap")
-            .and_then(|it| Ok(it.heap.compare_swap(it.word(word)?, expected, value, rank)?))
-    })
-}
-
-/// Waits until this rank's copy of a word is from `least` to `most`, and gives it. A negative
-/// timeout is for ever. `value` may be null.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_wait_until(
-    heap: Option<&moorage_heap>,
-    word: *const u64,
-    least: u64,
-    most: u64,
-    timeout_ms: i64,
-    value: Option<&mut MaybeUninit<u64>>,
-) -> moorage_status {
-    guard(|| {
-        let it = required(heap, "heap")?;
-        let within = |value| (least..=most).contains(&value);
-        offer(value, it.heap.wait_until(it.word(word)?, timeout(timeout_ms), within)?);
-        Ok(())
-    })
-}
-
-/// shmem_quiet: blocks until this rank's puts have arrived. It also lets the transport serve peers.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_heap_flush(heap: Option<&moorage_heap>) -> moorage_status {
-    guard(|| {
-        required(heap, "heap")
-            .and_then(|it| Ok(it.heap.flush().and_then(|()| it.heap.progress())?))
-    })
-}
+const _: () =
+    assert!(size_of::<KernelView>() == 1552, "the size of the struct in moorage/heap_view.h");

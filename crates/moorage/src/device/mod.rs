@@ -2,6 +2,7 @@
 
 mod discovery;
 mod handle;
+mod holder;
 mod transport;
 mod unseen_work;
 

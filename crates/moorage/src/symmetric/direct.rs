@@ -110,11 +110,6 @@ impl SymmetricHeap {
         lock(&self.shared.streams).push(stream.clone());
     }
 
-    /// Whether a stream of the heap can copy between it and such memory.
-    pub fn has_stream_for(&self, memory: MemoryType) -> bool {
-        self.stream_for([memory, self.memory]).is_ok()
-    }
-
     fn local_span<T>(&self, part: Symmetric<T>) -> Result<Span> {
         self.council.check()?;
         self.slot(part.raw).map(|_| self.own_span(part.raw))

@@ -191,7 +191,11 @@ fn repeat(
     while done < local.len {
         match copy(local.address.offset(done), local.len - done, done) {
             0 => {
-                return Err(Error::Driver { call, code: 0, detail: "the process has ended".into() });
+                return Err(Error::Driver {
+                    call,
+                    code: 0,
+                    detail: "the process has ended".into(),
+                });
             }
             ..0 => match io::Error::last_os_error() {
                 cause if cause.kind() == io::ErrorKind::Interrupted => {}

@@ -26,7 +26,7 @@ use std::time::Duration;
 pub use mpi as rsmpi;
 use mpi::environment::{self, Universe};
 use mpi::raw::AsRaw;
-use mpi::topology::{Communicator, SimpleCommunicator};
+use mpi::topology::SimpleCommunicator;
 use mpi::{Threading, ffi};
 use request::check;
 
@@ -84,10 +84,44 @@ impl MpiGroup {
     /// The ranks of `communicator`, whose own messages it never meets. Collective.
     pub fn new(communicator: &SimpleCommunicator, timeout: Duration) -> Result<Self> {
         check_caller()?;
-        let original = communicator.as_raw();
-        // SAFETY: this thread may call MPI, and the communicator is live. MPI writes the copy's
-        // name to the box. That copy is ours, and live when its error handler is set.
+        // SAFETY: this thread may call MPI, and the communicator is live.
+        unsafe { Self::over_copy_of(communicator.as_raw(), timeout) }
+    }
+
+    /// As [`new`](Self::new), for a communicator of C or Fortran code. It takes the number that
+    /// `MPI_Comm_c2f` gives, whose type is the same in every MPI.
+    ///
+    /// # Safety
+    ///
+    /// The number is that of a live communicator, or of `MPI_COMM_NULL`.
+    pub unsafe fn from_fortran(communicator: c_int, timeout: Duration) -> Result<Self> {
+        check_caller()?;
+        let refusal = |why| Err(Error::invalid("communicator", format!("{communicator} is {why}")));
+        // SAFETY: this thread may call MPI, and only a live communicator is passed to it. Open MPI
+        // gives a null pointer for a number that it does not know.
+        unsafe {
+            let (original, mut joins_groups) = (ffi::RSMPI_Comm_f2c(communicator), 0);
+            if original == ffi::RSMPI_COMM_NULL || original == std::mem::zeroed() {
+                return refusal("not a live one");
+            }
+            check("MPI_Comm_test_inter", ffi::MPI_Comm_test_inter(original, &mut joins_groups))?;
+            if joins_groups != 0 {
+                return refusal("an intercommunicator");
+            }
+            Self::over_copy_of(original, timeout)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// This thread may call MPI, and the communicator is live.
+    unsafe fn over_copy_of(original: ffi::MPI_Comm, timeout: Duration) -> Result<Self> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the caller's promise. MPI writes the copy's name to the box. That copy is ours, and
+        // live when its error handler is set.
         let copy = unsafe {
+            check("MPI_Comm_rank", ffi::MPI_Comm_rank(original, &mut rank))?;
+            check("MPI_Comm_size", ffi::MPI_Comm_size(original, &mut size))?;
             let start = |copy: &mut _, request: &mut _| ffi::MPI_Comm_idup(original, copy, request);
             let (name, deadline) = (Box::new(ffi::RSMPI_COMM_NULL), Deadline::after(timeout));
             let copy = *request::run("MPI_Comm_idup", name, start, deadline, timeout.into())?;
@@ -96,8 +130,8 @@ impl MpiGroup {
         };
         Ok(Self {
             communicator: Handle(copy),
-            rank: communicator.rank() as usize,
-            size: communicator.size() as usize,
+            rank: rank as usize,
+            size: size as usize,
             lockstep: Lockstep::default(),
             is_closed: Mutex::new(false),
             universe: Mutex::default(),

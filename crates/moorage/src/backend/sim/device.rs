@@ -20,6 +20,11 @@ use crate::sync::{lock, wake};
 static DEVICES: Mutex<BTreeMap<u32, Weak<Device>>> = Mutex::new(BTreeMap::new());
 static NEXT_ORDINAL: AtomicU32 = AtomicU32::new(0);
 
+/// Whether this process has ever had a simulated device.
+pub(crate) fn has_been_used() -> bool {
+    NEXT_ORDINAL.load(Ordering::Relaxed) != 0
+}
+
 /// None of its locks but `kept` is held while another is taken, or while a user's closure runs.
 pub(super) struct Device {
     pub(super) ordinal: u32,

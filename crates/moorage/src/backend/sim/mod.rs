@@ -99,6 +99,7 @@ use std::sync::Arc;
 pub use builder::SimBuilder;
 pub use calls::{Call, Calls, Injection};
 pub use control::Stall;
+pub(crate) use device::has_been_used;
 pub use domain::{SimDomain, SimDomainBuilder};
 pub use graph::Graph;
 pub use queue::SimQueue;

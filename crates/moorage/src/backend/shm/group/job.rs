@@ -79,11 +79,16 @@ impl Job {
 impl LocalGroup {
     /// Joins the [`Job`] that started this process, or is a group of one if none did. Collective.
     ///
-    /// For another timeout, use [`Job::join`].
+    /// It waits for [`JOIN_TIMEOUT`](Self::JOIN_TIMEOUT).
     pub fn from_env() -> Result<Self> {
+        Self::from_env_timeout(Self::JOIN_TIMEOUT)
+    }
+
+    /// As [`from_env`](Self::from_env), with another timeout. [`Duration::MAX`] is for ever.
+    pub fn from_env_timeout(timeout: Duration) -> Result<Self> {
         match Job::from_env()? {
-            Some(job) => job.join(Self::JOIN_TIMEOUT),
-            None => Self::join("alone", 0, 1, Self::JOIN_TIMEOUT),
+            Some(job) => job.join(timeout),
+            None => Self::join("alone", 0, 1, timeout),
         }
     }
 
