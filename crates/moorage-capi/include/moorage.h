@@ -82,11 +82,57 @@ typedef struct moorage_stream moorage_stream;
 // The room that a domain's callback has for a key.
 #define MOORAGE_MAX_KEY 1024
 
+// Writes the word. Its old value is not given.
+#define MOORAGE_ATOMIC_SET 0
+
+// Adds to the word, wrapping.
+#define MOORAGE_ATOMIC_ADD 1
+
+// Reads the word, and ignores the value.
+#define MOORAGE_ATOMIC_FETCH 2
+
+// Replaces the word.
+#define MOORAGE_ATOMIC_SWAP 3
+
+// word &= value.
+#define MOORAGE_ATOMIC_AND 4
+
+// word |= value.
+#define MOORAGE_ATOMIC_OR 5
+
+// word ^= value.
+#define MOORAGE_ATOMIC_XOR 6
+
+// word == value. The six are numbered as Open MPI's SHMEM_CMP constants are.
+#define MOORAGE_CMP_EQ 0
+
+// word != value.
+#define MOORAGE_CMP_NE 1
+
+// word > value.
+#define MOORAGE_CMP_GT 2
+
+// word <= value.
+#define MOORAGE_CMP_LE 3
+
+// word < value.
+#define MOORAGE_CMP_LT 4
+
+// word >= value.
+#define MOORAGE_CMP_GE 5
+
 // Ranks on one machine map each other's memory.
 #define MOORAGE_TRANSPORT_SHM 0
 
 // Ranks reach each other's host memory through UCX.
 #define MOORAGE_TRANSPORT_UCX 1
+
+// Collectives do not compare their arguments. Ranks that differ then reach the wrong bytes, and get
+// an error only at the next collective.
+#define MOORAGE_HEAP_UNCHECKED 1
+
+// You promise that the CPU can reach the local side of every put and get, so they do not look.
+#define MOORAGE_HEAP_HOST_DATA 2
 
 // Address ranges, committed on demand. Any free page can go back.
 #define MOORAGE_GROWTH_PAGES 1
@@ -295,7 +341,14 @@ typedef struct moorage_group moorage_group;
 // Memory at the same offset on every rank. Calls that take it without const are collective: if
 // ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
 // malformed options, fails alone and leaves the others waiting. A timeout poisons the heap.
+//
+// As under SHMEM_THREAD_MULTIPLE, other threads may make the const calls during a collective, and
+// are not held up by it. A second collective meanwhile is MOORAGE_BUSY. Only moorage_heap_destroy
+// needs the heap to itself.
 typedef struct moorage_heap moorage_heap;
+
+// Where a heap is mapped, for kernels. moorage/heap_view.h defines it.
+typedef struct moorage_heap_view moorage_heap_view;
 
 // The bytes of a loan from a shareable pool, mapped with no copy. The owner does not get its buffer
 // back while this lives. A forked child does not have the mapping, and may only destroy the handle.
@@ -704,6 +757,16 @@ typedef struct moorage_heap_options {
   int64_t timeout_ms;
   // Your own transport, to register each segment with for moorage_heap_descriptor.
   const struct moorage_domain *domain;
+  // The MOORAGE_ACCESS rights that `domain` gives. The default is all.
+  uint64_t domain_access;
+  // MOORAGE_HEAP flags, combined with |.
+  uint64_t flags;
+  // The worker that carries the heap, whatever `transport` says: one on your own context, one with
+  // a progress thread, or one whose domain has your buffers. The default is a new one.
+  const struct moorage_ucx *ucx;
+  // The stream on which it fills and copies that device's memory, and so after the stream's earlier
+  // work. A wrapped stream must outlive the heap. The default is a new one.
+  const moorage_stream *stream;
 } moorage_heap_options;
 
 // What a peer owes at one moment.
@@ -1555,7 +1618,18 @@ enum moorage_status moorage_launch_finish(struct moorage_launch **launch,
 
 // Joins the ranks that mpirun, srun or torchrun started on this machine, or those that have
 // MOORAGE_RANK, MOORAGE_SIZE and MOORAGE_JOB. With no launcher it is a group of one. Collective.
+// It waits for a minute at most.
 enum moorage_status moorage_group_from_env(struct moorage_group **group);
+
+// As moorage_group_from_env, with another timeout. Negative is for ever.
+enum moorage_status moorage_group_from_env_timeout(int64_t timeout_ms,
+                                                   struct moorage_group **group);
+
+// Makes a local group of the ranks of another, which must all be on this machine. Unlike callbacks
+// and MPI it passes files, so ranks need no right to open each other's /proc. Collective on `ranks`.
+enum moorage_status moorage_group_from_group(const struct moorage_group *ranks,
+                                             int64_t timeout_ms,
+                                             struct moorage_group **group);
 
 // Makes a group of your callbacks.
 enum moorage_status moorage_group_create(const struct moorage_group_callbacks *callbacks,
@@ -1575,6 +1649,23 @@ int64_t moorage_wait_timeout_ms(const struct moorage_wait *wait);
 
 // Lets the heap's transport serve peers.
 enum moorage_status moorage_wait_progress(const struct moorage_wait *wait);
+
+// Makes a group over its own copy of a communicator, which you give as MPI_Comm_c2f(communicator).
+// Collective, and a negative timeout is for ever. Below MPI_THREAD_MULTIPLE, only MPI's main thread
+// can make the group's collectives. It needs a library built with the feature "mpi", against the
+// program's MPI, and is otherwise MOORAGE_UNAVAILABLE.
+enum moorage_status moorage_group_from_mpi(int communicator,
+                                           int64_t timeout_ms,
+                                           struct moorage_group **group);
+
+// As moorage_group_from_mpi, of MPI_COMM_WORLD. It starts MPI unless the program has.
+enum moorage_status moorage_group_from_mpi_world(int64_t timeout_ms, struct moorage_group **group);
+
+// Frees an MPI group's communicator, and finalizes MPI if that group started it. Collective: call it
+// after the group's heaps are destroyed, and before moorage_group_destroy, which makes no MPI call.
+// Other groups need nothing.
+enum moorage_status moorage_group_close(const struct moorage_group *group,
+                                        int64_t timeout_ms);
 
 // Makes a heap. `options` may be null. Collective.
 enum moorage_status moorage_heap_create(const struct moorage_group *group,
@@ -1600,6 +1691,14 @@ enum moorage_status moorage_heap_calloc(struct moorage_heap *heap,
                                         size_t size,
                                         void **address);
 
+// Makes `count` allocations in one collective: all or none. `alignments` may be null, and each may
+// be 0. A size of 0 gives null.
+enum moorage_status moorage_heap_alloc_many(struct moorage_heap *heap,
+                                            const size_t *sizes,
+                                            const size_t *alignments,
+                                            size_t count,
+                                            void **addresses);
+
 // shmem_realloc. On failure `old` is as it was.
 enum moorage_status moorage_heap_realloc(struct moorage_heap *heap,
                                          void *old,
@@ -1609,11 +1708,33 @@ enum moorage_status moorage_heap_realloc(struct moorage_heap *heap,
 // shmem_free. A null `address` needs nothing.
 enum moorage_status moorage_heap_release(struct moorage_heap *heap, void *address);
 
+// Makes host memory that each rank has already, such as its globals, symmetric until the heap is
+// destroyed. Ranks give one size, at any addresses, and the bytes keep their contents. Keep them
+// mapped until moorage_heap_destroy has succeeded.
+//
+// Without UCX peers cannot map the range: moorage_heap_ptr gives null for them, each operation is a
+// system call or two, and atomics are atomic with the heap's own but not with the CPU's.
+enum moorage_status moorage_heap_make_symmetric(struct moorage_heap *heap,
+                                                void *address,
+                                                size_t size);
+
 // Adds a segment.
 enum moorage_status moorage_heap_grow(struct moorage_heap *heap, size_t size);
 
 // shmem_barrier_all.
 enum moorage_status moorage_heap_barrier(struct moorage_heap *heap);
+
+// shmem_my_pe. Null gives 0.
+size_t moorage_heap_rank(const struct moorage_heap *heap);
+
+// shmem_n_pes. Null gives 0.
+size_t moorage_heap_ranks(const struct moorage_heap *heap);
+
+// The bytes of this rank's segments. Null gives 0.
+size_t moorage_heap_capacity(const struct moorage_heap *heap);
+
+// The bytes that allocations take of them. Null gives 0.
+size_t moorage_heap_allocated(const struct moorage_heap *heap);
 
 // The bytes of the allocation that `address` lies in.
 enum moorage_status moorage_heap_size(const struct moorage_heap *heap,
@@ -1633,28 +1754,147 @@ enum moorage_status moorage_heap_descriptor(const struct moorage_heap *heap,
                                             size_t rank,
                                             struct moorage_descriptor **descriptor);
 
-// shmem_putmem, within one allocation. `data` is host memory. A size of 0 does nothing.
-enum moorage_status moorage_heap_put(const struct moorage_heap *heap,
-                                     void *target,
-                                     const void *data,
-                                     size_t size,
-                                     size_t rank);
+// Fills the struct with which a kernel does what moorage_heap_ptr does. It knows the segments that
+// the heap has now, so take a new one after the heap has grown. It has room for 16 of them, and for
+// 128 mapped parts that lie at no fixed stride, as those of UCX and of GPU IPC handles do.
+enum moorage_status moorage_heap_kernel_view(const struct moorage_heap *heap,
+                                             struct moorage_heap_view *view);
 
-// shmem_getmem, within one allocation. `data` is host memory. A size of 0 does nothing.
-enum moorage_status moorage_heap_get(const struct moorage_heap *heap,
-                                     void *data,
-                                     const void *source,
-                                     size_t size,
-                                     size_t rank);
+// Does a MOORAGE_ATOMIC to `rank`'s copy of a word, and gives what it held. `old` may be null. It
+// blocks until that has happened. On a heap in device memory, only FETCH and SET are supported.
+enum moorage_status moorage_heap_atomic_i32(const struct moorage_heap *heap,
+                                            int32_t *word,
+                                            uint32_t operation,
+                                            int32_t value,
+                                            size_t rank,
+                                            int32_t *old);
 
-// Adds to `rank`'s copy of a word, atomically, and gives what it held. `old` may be null.
+// As moorage_heap_atomic_i32, for a uint32_t.
+enum moorage_status moorage_heap_atomic_u32(const struct moorage_heap *heap,
+                                            uint32_t *word,
+                                            uint32_t operation,
+                                            uint32_t value,
+                                            size_t rank,
+                                            uint32_t *old);
+
+// As moorage_heap_atomic_i32, for an int64_t.
+enum moorage_status moorage_heap_atomic_i64(const struct moorage_heap *heap,
+                                            int64_t *word,
+                                            uint32_t operation,
+                                            int64_t value,
+                                            size_t rank,
+                                            int64_t *old);
+
+// As moorage_heap_atomic_i32, for a uint64_t.
+enum moorage_status moorage_heap_atomic_u64(const struct moorage_heap *heap,
+                                            uint64_t *word,
+                                            uint32_t operation,
+                                            uint64_t value,
+                                            size_t rank,
+                                            uint64_t *old);
+
+// Replaces `rank`'s copy of a word if it holds `expected`, atomically, and gives what it held.
+enum moorage_status moorage_heap_compare_swap_i32(const struct moorage_heap *heap,
+                                                  int32_t *word,
+                                                  int32_t expected,
+                                                  int32_t value,
+                                                  size_t rank,
+                                                  int32_t *old);
+
+// As moorage_heap_compare_swap_i32, for a uint32_t.
+enum moorage_status moorage_heap_compare_swap_u32(const struct moorage_heap *heap,
+                                                  uint32_t *word,
+                                                  uint32_t expected,
+                                                  uint32_t value,
+                                                  size_t rank,
+                                                  uint32_t *old);
+
+// As moorage_heap_compare_swap_i32, for an int64_t.
+enum moorage_status moorage_heap_compare_swap_i64(const struct moorage_heap *heap,
+                                                  int64_t *word,
+                                                  int64_t expected,
+                                                  int64_t value,
+                                                  size_t rank,
+                                                  int64_t *old);
+
+// As moorage_heap_compare_swap_i32, for a uint64_t.
+enum moorage_status moorage_heap_compare_swap_u64(const struct moorage_heap *heap,
+                                                  uint64_t *word,
+                                                  uint64_t expected,
+                                                  uint64_t value,
+                                                  size_t rank,
+                                                  uint64_t *old);
+
+// shmem_wait_until: waits until this rank's copy of a word compares with `value` as a MOORAGE_CMP
+// says, and gives it. `seen` may be null. A negative timeout is for ever, and running out of time
+// does not poison the heap.
+enum moorage_status moorage_heap_wait_until_i32(const struct moorage_heap *heap,
+                                                const int32_t *word,
+                                                uint32_t comparison,
+                                                int32_t value,
+                                                int64_t timeout_ms,
+                                                int32_t *seen);
+
+// As moorage_heap_wait_until_i32, for a uint32_t.
+enum moorage_status moorage_heap_wait_until_u32(const struct moorage_heap *heap,
+                                                const uint32_t *word,
+                                                uint32_t comparison,
+                                                uint32_t value,
+                                                int64_t timeout_ms,
+                                                uint32_t *seen);
+
+// As moorage_heap_wait_until_i32, for an int64_t.
+enum moorage_status moorage_heap_wait_until_i64(const struct moorage_heap *heap,
+                                                const int64_t *word,
+                                                uint32_t comparison,
+                                                int64_t value,
+                                                int64_t timeout_ms,
+                                                int64_t *seen);
+
+// As moorage_heap_wait_until_i32, for a uint64_t.
+enum moorage_status moorage_heap_wait_until_u64(const struct moorage_heap *heap,
+                                                const uint64_t *word,
+                                                uint32_t comparison,
+                                                uint64_t value,
+                                                int64_t timeout_ms,
+                                                uint64_t *seen);
+
+// shmem_test: whether this rank's copy of a word compares so. It serves peers, and does not block.
+enum moorage_status moorage_heap_test_i32(const struct moorage_heap *heap,
+                                          const int32_t *word,
+                                          uint32_t comparison,
+                                          int32_t value,
+                                          bool *holds);
+
+// As moorage_heap_test_i32, for a uint32_t.
+enum moorage_status moorage_heap_test_u32(const struct moorage_heap *heap,
+                                          const uint32_t *word,
+                                          uint32_t comparison,
+                                          uint32_t value,
+                                          bool *holds);
+
+// As moorage_heap_test_i32, for an int64_t.
+enum moorage_status moorage_heap_test_i64(const struct moorage_heap *heap,
+                                          const int64_t *word,
+                                          uint32_t comparison,
+                                          int64_t value,
+                                          bool *holds);
+
+// As moorage_heap_test_i32, for a uint64_t.
+enum moorage_status moorage_heap_test_u64(const struct moorage_heap *heap,
+                                          const uint64_t *word,
+                                          uint32_t comparison,
+                                          uint64_t value,
+                                          bool *holds);
+
+// moorage_heap_atomic_u64 with MOORAGE_ATOMIC_ADD.
 enum moorage_status moorage_heap_fetch_add(const struct moorage_heap *heap,
                                            uint64_t *word,
                                            uint64_t value,
                                            size_t rank,
                                            uint64_t *old);
 
-// Replaces `rank`'s copy of a word if it holds `expected`, atomically, and gives what it held.
+// The same as moorage_heap_compare_swap_u64.
 enum moorage_status moorage_heap_compare_swap(const struct moorage_heap *heap,
                                               uint64_t *word,
                                               uint64_t expected,
@@ -1663,7 +1903,8 @@ enum moorage_status moorage_heap_compare_swap(const struct moorage_heap *heap,
                                               uint64_t *old);
 
 // Waits until this rank's copy of a word is from `least` to `most`, and gives it. A negative
-// timeout is for ever. `value` may be null.
+// timeout is for ever. `value` may be null. It compares as unsigned, so -1 is at least 5: for a
+// signed word, use moorage_heap_wait_until_i64.
 enum moorage_status moorage_heap_wait_until(const struct moorage_heap *heap,
                                             const uint64_t *word,
                                             uint64_t least,
@@ -1671,8 +1912,61 @@ enum moorage_status moorage_heap_wait_until(const struct moorage_heap *heap,
                                             int64_t timeout_ms,
                                             uint64_t *value);
 
-// shmem_quiet: blocks until this rank's puts have arrived. It also lets the transport serve peers.
+// shmem_putmem, within one allocation. A size of 0 does nothing. `data` is free again when it
+// returns, and the write has arrived after moorage_heap_flush.
+//
+// `data` may be memory of CUDA, HIP or the simulator, whose kernels must have finished. Then the
+// call includes a flush, and after a failure the bytes may still be in use.
+enum moorage_status moorage_heap_put(const struct moorage_heap *heap,
+                                     void *target,
+                                     const void *data,
+                                     size_t size,
+                                     size_t rank);
+
+// shmem_getmem, within one allocation. A size of 0 does nothing. `data` may be device memory, as
+// for moorage_heap_put.
+enum moorage_status moorage_heap_get(const struct moorage_heap *heap,
+                                     void *data,
+                                     const void *source,
+                                     size_t size,
+                                     size_t rank);
+
+// shmem_putmem_nbi: as moorage_heap_put, but `data` is read where it lies. Leave it alone until
+// moorage_heap_flush has succeeded. A network card copies nothing if `data` is symmetric, or is
+// registered with the domain of the options' `ucx`.
+enum moorage_status moorage_heap_start_put(const struct moorage_heap *heap,
+                                           void *target,
+                                           const void *data,
+                                           size_t size,
+                                           size_t rank);
+
+// shmem_getmem_nbi: as moorage_heap_start_put, in the other direction.
+enum moorage_status moorage_heap_start_get(const struct moorage_heap *heap,
+                                           void *data,
+                                           const void *source,
+                                           size_t size,
+                                           size_t rank);
+
+// shmem_putmem_signal: moorage_heap_put, and then MOORAGE_ATOMIC_SET or MOORAGE_ATOMIC_ADD of
+// `value` on `rank`'s copy of `word`. Whoever sees the signal sees this data. A size of 0 only signals.
+enum moorage_status moorage_heap_put_with_signal(const struct moorage_heap *heap,
+                                                 void *target,
+                                                 const void *data,
+                                                 size_t size,
+                                                 uint64_t *word,
+                                                 uint64_t value,
+                                                 uint32_t operation,
+                                                 size_t rank);
+
+// shmem_fence: this rank's earlier puts arrive before its later puts and atomics. It blocks for
+// those that a network or a stream still has.
+enum moorage_status moorage_heap_fence(const struct moorage_heap *heap);
+
+// shmem_quiet: blocks until this rank's puts and gets have arrived. It also serves peers.
 enum moorage_status moorage_heap_flush(const struct moorage_heap *heap);
+
+// Serves peers without blocking. Over UCX, call it in a loop that spins on memory by itself.
+enum moorage_status moorage_heap_progress(const struct moorage_heap *heap);
 
 // The type of the memory that it hands out.
 enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
