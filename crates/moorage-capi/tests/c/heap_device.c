@@ -141,7 +141,7 @@ int main(void) {
     OK(moorage_device_open(has_gpus ? gpu_name(0) : "sim", &device));
     OK(moorage_source_create(device, MOORAGE_KIND_DEVICE, &source));
     OK(moorage_pool_create(source, NULL, &pool));
-    OK(moorage_pool_malloc(pool, SIZE, NULL, 0, &on_device));
+    OK(moorage_pool_malloc(pool, SIZE, 0, NULL, 0, &on_device));
     use_a_host_heap(on_device);
     if (!is_over_ucx()) use_a_device_heap(on_device);
 

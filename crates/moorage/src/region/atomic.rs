@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::Window;
 use crate::error::{Error, Result};
 use crate::memory::Address;
 use crate::sync::Deadline;
@@ -17,7 +16,7 @@ pub enum Width {
     Bits64,
 }
 
-/// What [`Window::atomic`] does to a word. On one of 32 bits, only an operand's low half counts.
+/// What [`Window::atomic`](super::Window::atomic) does to a word. On one of 32 bits, only an operand's low half counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Atomic {
     /// Leaves it as it is.
@@ -102,40 +101,25 @@ impl Atomic {
         }
     }
 
-    /// Does it with the two atomics that every window has.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Window::atomic`].
-    pub(super) unsafe fn emulate(
+    /// Does it with nothing but `Add` and `CompareSwap`, which `run` does to the word.
+    pub(crate) fn emulate(
         self,
-        window: &(impl Window + ?Sized),
-        offset: usize,
-        width: Width,
         timeout: Duration,
+        run: impl Fn(Self) -> Result<u64>,
     ) -> Result<u64> {
-        if width == Width::Bits32 {
-            return Err(Error::Unsupported("this transport has no atomics of 32 bits".into()));
-        }
-        // SAFETY: the caller's promise.
-        let add = |value| unsafe { window.fetch_add(offset, value, timeout) };
-        // SAFETY: as above.
-        let swap = |expected, new| unsafe { window.compare_swap(offset, expected, new, timeout) };
         let update = |change: &dyn Fn(u64) -> u64| {
-            let mut held = add(0)?;
+            let mut held = run(Self::Add(0))?;
             let is_done = Deadline::after(timeout).poll(|| {
                 let expected = held;
-                held = swap(expected, change(expected))?;
+                held = run(Self::CompareSwap { expected, new: change(expected) })?;
                 Ok(held == expected)
             })?;
-            is_done
-                .then_some(held)
-                .ok_or(Error::Timeout { what: "a contended word", after: timeout })
+            let late = Error::Timeout { what: "a contended word", after: timeout };
+            is_done.then_some(held).ok_or(late)
         };
         match self {
-            Self::Fetch => add(0),
-            Self::Add(operand) => add(operand),
-            Self::CompareSwap { expected, new } => swap(expected, new),
+            Self::Fetch => run(Self::Add(0)),
+            Self::Add(_) | Self::CompareSwap { .. } => run(self),
             Self::Swap(new) => update(&|_| new),
             Self::And(operand) => update(&|held| held & operand),
             Self::Or(operand) => update(&|held| held | operand),

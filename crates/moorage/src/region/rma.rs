@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use super::{Atomic, Completion, Direction, ListDescriptor, Width, window_transfer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Address, RemoteAddress, Span};
 use crate::stream::Ticket;
 
@@ -132,8 +132,7 @@ pub unsafe trait Window: Send + Sync + Debug {
     /// Changes a word of either width, and returns what it held. After a timeout it may still happen.
     ///
     /// The default builds those of 64 bits from [`fetch_add`](Self::fetch_add) and
-    /// [`compare_swap`](Self::compare_swap), and gives [`Error::Unsupported`](crate::Error::Unsupported)
-    /// for the others.
+    /// [`compare_swap`](Self::compare_swap), and gives [`Error::Unsupported`] for the others.
     ///
     /// # Safety
     ///
@@ -145,8 +144,16 @@ pub unsafe trait Window: Send + Sync + Debug {
         operation: Atomic,
         timeout: Duration,
     ) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe { operation.emulate(self, offset, width, timeout) }
+        // SAFETY: the caller's promise.
+        operation.emulate(timeout, |step| unsafe {
+            match (width, step) {
+                (Width::Bits64, Atomic::Add(value)) => self.fetch_add(offset, value, timeout),
+                (Width::Bits64, Atomic::CompareSwap { expected, new }) => {
+                    self.compare_swap(offset, expected, new, timeout)
+                }
+                _ => Err(Error::Unsupported("this transport has no atomics of 32 bits".into())),
+            }
+        })
     }
 
     /// Waits until all that was started is complete on both sides. After a timeout it is still

@@ -8,10 +8,11 @@ use std::time::Duration;
 use moorage::backend::sim::Sim;
 use moorage::memory::{RemoteAddress, Source, Span};
 use moorage::region::{Domain, Rma, Window};
-use moorage::symmetric::{Network, SymmetricHeap};
+use moorage::symmetric::{Group, Network, SymmetricHeap, SymmetricHeapBuilder};
 use moorage::{ByteSize, Kind, Result};
 
 use crate::support::*;
+use crate::word_checks;
 
 /// Once armed, it holds up the next flush, which meets the test as it begins and before it ends.
 #[derive(Debug)]
@@ -117,10 +118,56 @@ fn get_during_a_flush(heap: &mut SymmetricHeap, stall: &Stall) -> Option<Result<
 fn a_get_does_not_wait_for_a_flush_to_another_rank() {
     let network = SimNetwork::new(Sim::new().domain(), Kind::Host);
     let got = in_threads(3, |group| {
-        let stall = Arc::new(Stall { is_armed: false.into(), meeting: Barrier::new(2) });
-        let network = Arc::new(Slow(network.clone(), stall.clone()));
-        let builder = SymmetricHeap::on_network(group, network).size(ByteSize(SEGMENT));
-        run(builder.timeout(2 * LONG), |heap| get_during_a_flush(heap, &stall))
+        let (builder, stall) = slow_heap(group, &network);
+        run(builder, |heap| get_during_a_flush(heap, &stall))
     });
     assert_eq!(got[0], Some(Ok(vec![2])));
+}
+
+fn slow_heap(
+    group: Arc<dyn Group>,
+    network: &Arc<SimNetwork>,
+) -> (SymmetricHeapBuilder, Arc<Stall>) {
+    let stall = Arc::new(Stall { is_armed: false.into(), meeting: Barrier::new(2) });
+    let builder = SymmetricHeap::on_network(group, Arc::new(Slow(network.clone(), stall.clone())));
+    (builder.size(ByteSize(SEGMENT)).timeout(2 * LONG), stall)
+}
+
+#[test]
+fn a_put_does_not_wait_for_the_flush_with_which_a_collective_begins() {
+    // In device memory, even a put to this rank goes through the network.
+    let sim = Sim::new();
+    let network = SimNetwork::new(sim.domain(), Kind::Device);
+    in_threads(1, |group| {
+        let (builder, stall) = slow_heap(group, &network);
+        run(builder.stream(&sim.stream().unwrap()), |heap| {
+            let (words, accessor) = (heap.calloc::<u64>(2).unwrap(), heap.accessor());
+            heap.put(words, &[1], 0).unwrap();
+            stall.is_armed.store(true, SeqCst);
+            thread::scope(|scope| {
+                scope.spawn(|| heap.malloc::<u8>(1).unwrap());
+                stall.meeting.wait();
+                let (sender, receiver) = mpsc::channel();
+                scope.spawn(move || sender.send(accessor.put(words.view(1..).unwrap(), &[2], 0)));
+                let put = receiver.recv_timeout(LONG);
+                stall.meeting.wait();
+                assert_eq!(put, Ok(Ok(())));
+            });
+            heap.flush().unwrap();
+            assert_eq!(heap.to_vec(words, 0).unwrap(), [1, 2]);
+        });
+    });
+}
+
+#[test]
+fn a_transport_with_two_atomics_has_all_of_64_bits_and_refuses_those_of_32() {
+    let network = SimNetwork::new(Sim::new().domain(), Kind::Host);
+    in_threads(3, |group| {
+        run(slow_heap(group, &network).0, |heap| {
+            let room = heap.calloc::<u8>(word_checks::ROOM).unwrap();
+            word_checks::check_atomics::<i64>(heap, room);
+            let refused = heap.atomic_add(room.cast::<u32>().unwrap(), 1, 0);
+            assert_fails(refused, "no atomics of 32 bits");
+        });
+    });
 }

@@ -8,6 +8,7 @@ mod blocks;
 mod deaths;
 mod failure;
 mod harness;
+mod heap;
 mod lifetime;
 mod links;
 mod lists;
@@ -22,3 +23,5 @@ mod registered_pages;
 mod sleep;
 mod transfer;
 mod wakeups;
+#[path = "../symmetric/word_checks.rs"]
+mod word_checks;

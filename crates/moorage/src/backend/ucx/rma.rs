@@ -63,7 +63,9 @@ impl Connection {
             // The address lasts only as long as this unpacked key.
             state.keys[key].packed = None;
         }
-        Ok(Box::new(UcxWindow { worker: self.worker.clone(), key, start: address, len, mapped }))
+        let is_shared = status == UCS_OK || state.peers[self.peer].address == self.worker.address;
+        let worker = self.worker.clone();
+        Ok(Box::new(UcxWindow { worker, key, start: address, len, mapped, is_shared }))
     }
 
     /// Takes over one hold on an endpoint.
@@ -187,6 +189,8 @@ struct UcxWindow {
     start: RemoteAddress,
     len: usize,
     mapped: Option<Address>,
+    /// Whether UCX may have this process's CPU do its atomics.
+    is_shared: bool,
 }
 
 impl UcxWindow {
@@ -360,7 +364,15 @@ unsafe impl Window for UcxWindow {
         timeout: Duration,
     ) -> Result<u64> {
         // SAFETY: the caller vouches that the peer allows it.
-        unsafe { self.update(offset, width, operation, timeout) }
+        let run = |operation| unsafe { self.update(offset, width, operation, timeout) };
+        match operation {
+            // Debian 12's UCX is compiled so that in shared memory these three lose their operand.
+            // That is the compiler's doing, so no release is known to be free of it.
+            Atomic::And(_) | Atomic::Or(_) | Atomic::Xor(_) if self.is_shared => {
+                operation.emulate(timeout, run)
+            }
+            _ => run(operation),
+        }
     }
 
     fn flush(&self, timeout: Duration) -> Result<()> {
