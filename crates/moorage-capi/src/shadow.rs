@@ -1,5 +1,7 @@
 //! Device objects with twins on the host.
 
+pub mod uses;
+
 mod kept;
 
 use std::ffi::c_void;
@@ -14,7 +16,7 @@ use moorage::{Address, Device, Fence, Kind, MemoryType, Pool, Stream};
 
 use self::kept::KeptTwins;
 use crate::arguments::{create, give, offer, required};
-use crate::buffer::{abandoned_fence, leaves_work_unfenced};
+use crate::buffer::abandoned_fence;
 use crate::pool::moorage_pool;
 use crate::status::{Outcome, guard, moorage_status};
 use crate::stream_handle::StreamRef;
@@ -288,36 +290,5 @@ pub extern "C" fn moorage_shadow_download(
         let shadow = pool.objects.find(Address::of(object))?;
         pool.kept.forget(shadow.address());
         Ok(pool.objects.download(shadow, &stream)?)
-    })
-}
-
-/// As moorage_buffer_begin_use, for every object. It orders kernels after the allocations and
-/// transfers of other streams.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_shadow_begin_use(
-    pool: Option<&mut moorage_shadow_pool>,
-    stream: StreamRef,
-) -> moorage_status {
-    guard(|| {
-        let pool = required(pool, "pool")?;
-        let stream = pool.stream_or_default(stream)?;
-        Ok(pool.objects.use_on(&stream).map(drop)?)
-    })
-}
-
-/// As moorage_buffer_end_use, for every object.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_shadow_end_use(
-    pool: Option<&mut moorage_shadow_pool>,
-    stream: StreamRef,
-) -> moorage_status {
-    guard(|| {
-        let pool = required(pool, "pool")?;
-        let stream = pool.stream_or_default(stream)?;
-        let fenced = pool.objects.use_on(&stream).map(drop);
-        if leaves_work_unfenced(&fenced) {
-            pool.objects.hold_until(&abandoned_fence());
-        }
-        Ok(fenced?)
     })
 }

@@ -1,12 +1,12 @@
-// 
+// Whole requests: loans and peers, frozen buffers, parts, batches, and memory of other processes.
 
 #ifndef MOORAGE_REQUEST_HPP
 #define MOORAGE_REQUEST_HPP
 
-#include "core.hpp"
-
-namespace moorage {
-
-} // namespace moorage
+#include "batch.hpp"
+#include "frozen.hpp"
+#include "loan.hpp"
+#include "parts.hpp"
+#include "share.hpp"
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "core.hpp"
+#include "stream.hpp"
 
 namespace moorage {
 
@@ -37,6 +37,11 @@ class shadow_guard {
 
     // Ends the use now, as the destructor would.
     void end() { moorage::check(moorage_shadow_end_use(std::exchange(objects_, nullptr), on_)); }
+    // Ends it with an event, so that nothing which waits for the objects waits for later work.
+    fence finish() {
+        return fence(detail::output_of<moorage_fence *>(moorage_shadow_finish_use,
+                                                        std::exchange(objects_, nullptr), on_));
+    }
 
   private:
     moorage_shadow_pool *objects_;
@@ -98,6 +103,12 @@ class shadow_pool : public handle<moorage_shadow_pool, moorage_shadow_pool_destr
     }
 
     [[nodiscard]] shadow_guard use_on(const moorage_stream *on) & { return shadow_guard(get(), on); }
+    // Later uses, and the reuse of the objects, come after this work that Moorage did not see.
+    void hold_until(const moorage_fence *end) {
+        moorage::check(moorage_shadow_hold_until(get(), end));
+    }
+    void hold_until(const fence &end) { hold_until(end.get()); }
+    void wait() { moorage::check(moorage_shadow_wait(get())); }
 
     std::size_t count() const noexcept { return moorage_shadow_count(get()); }
     // The bytes of an object.
@@ -107,8 +118,8 @@ class shadow_pool : public handle<moorage_shadow_pool, moorage_shadow_pool_destr
 
   private:
     template <class Void, class Find, class Pool, class T>
-    auto checked_twin(Find find, Pool *objects, const T *object) const
-        -> std::conditional_t<std::is_const_v<Void>, const T, T> * {
+    std::conditional_t<std::is_const_v<Void>, const T, T> *checked_twin(Find find, Pool *objects,
+                                                                        const T *object) const {
         if constexpr (!std::is_void_v<T>) {
             if (object && size(object) < sizeof(T)) {
                 throw error(MOORAGE_INVALID, "the shadow object is smaller than its pointer's type");

@@ -46,10 +46,9 @@ impl KeptTwins {
     }
 
     fn mark_if_written(&self, objects: &mut ShadowPool, address: Address) -> Outcome {
+        let Some(uploaded) = self.0.get(&address) else { return Ok(()) };
         // SAFETY: the twin is kept.
-        if let Some(uploaded) = self.0.get(&address)
-            && uploaded != unsafe { bytes_of(objects, address) }?
-        {
+        if uploaded != unsafe { bytes_of(objects, address) }? {
             objects.mark_changed(address)?;
         }
         Ok(())

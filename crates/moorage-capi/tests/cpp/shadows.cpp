@@ -74,6 +74,22 @@ static void shadows(moorage::shadow_pool objects, const moorage_stream *on) {
     EXPECT(objects.count() == 2);
 }
 
+// The simulator runs no work until someone waits.
+static void fences(const moorage::pool &memory, const moorage::stream &on) {
+    moorage::shadow_pool objects = moorage::shadow_pool::pageable(memory);
+    int *const object = objects.alloc<int>(on).object;
+    const moorage::fence launched = objects.use_on(on).finish();
+    objects.wait();
+    EXPECT(launched.poll());
+
+    auto [transfer, its_end] = moorage::ticket::create();
+    objects.hold_until(its_end);
+    transfer.reset();
+    EXPECT(throws<moorage::error>([&] { objects.free(object, on); }, "ticket"));
+    objects.reset();
+    EXPECT(memory.stats().quarantined > 0);
+}
+
 int main() {
     ranges();
     const moorage::device gpu = moorage::device::best();
@@ -83,4 +99,5 @@ int main() {
     shadows(moorage::shadow_pool(objects, twins), stream);
     shadows(moorage::shadow_pool::pageable(objects), nullptr);
     EXPECT(objects.stats().live == 0 && twins.stats().live == 0);
+    fences(objects, stream);
 }
