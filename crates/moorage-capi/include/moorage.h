@@ -2725,6 +2725,18 @@ enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
 enum moorage_status moorage_shadow_end_use(struct moorage_shadow_pool *pool,
                                            const moorage_stream *stream);
 
+// As moorage_shadow_end_use, but it ends as moorage_use_finish does. `fence` may be null.
+enum moorage_status moorage_shadow_finish_use(struct moorage_shadow_pool *pool,
+                                              const moorage_stream *stream,
+                                              struct moorage_fence **fence);
+
+// As moorage_buffer_hold_until, for every object.
+enum moorage_status moorage_shadow_hold_until(struct moorage_shadow_pool *pool,
+                                              const struct moorage_fence *fence);
+
+// Blocks until the pool's transfers and uses have finished, and the fences that it was given have passed.
+enum moorage_status moorage_shadow_wait(struct moorage_shadow_pool *pool);
+
 // Maps the range of a loan's descriptor, or of a part of that, for the device of `source`, which
 // supplies the same kind of memory as the owner's. It is read-only unless the descriptor allows more.
 // It waits for the owner's pool to answer, for ever if `timeout_ms` is negative.
