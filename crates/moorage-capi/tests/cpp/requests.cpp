@@ -122,9 +122,10 @@ static void batches() {
     step.use_on(ours.stream).finish().wait();
     {
         moorage::batch_guard launching = step.use_on(ours.stream);
+        fetched[0].fill(0, ours.stream); // It stands for a kernel.
         launching.note_capture();
     }
-    EXPECT(!copies[0].try_data() && prefix[1].holders() == 1);
+    EXPECT(!copies[0].try_data() && !copies[1].try_data());
     moorage::batch_guard ended = step.use_on(ours.stream);
     ended.end();
     EXPECT(!ended && throws<moorage::error>([&] { ended.end(); }, "null"));
