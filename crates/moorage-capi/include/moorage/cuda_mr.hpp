@@ -1,11 +1,11 @@
-// Memory resources for cuda::mr and RMM. It needs CCCL 3.1 or later, and the CUDA runtime.
+// Memory resources for cuda::mr and RMM. It needs CCCL 3.2 or later, and the CUDA runtime.
 
 #ifndef MOORAGE_CUDA_MR_HPP
 #define MOORAGE_CUDA_MR_HPP
 
 #include <cuda/std/version>
-#if CCCL_VERSION < 3001000
-#error "moorage/cuda_mr.hpp needs CCCL 3.1 or later. Put RMM's copy of it first on the include path."
+#if CCCL_VERSION < 3002000
+#error "moorage/cuda_mr.hpp needs CCCL 3.2 or later. Put RMM's copy of it first on the include path."
 #endif
 
 #include <cuda/memory_resource>
