@@ -80,7 +80,10 @@ static void device_memory_is_zeroed_in_order(const moorage_pool *pool, const moo
 
 static void any_stream_may_touch_it(const moorage_pool *pool, const moorage_stream *stream) {
     void *raw = moorage_stream_raw(stream), *other = gpu_stream_create();
-    array<int>(pool, length, stream).use(stream, [&](int *elements) { late_write(raw, elements, 7, bytes); });
+    array<int>(pool, length, stream).use(stream, [&](int *elements) {
+        late_write(raw, elements, 7, bytes).await();
+        late_write(raw, elements, 8, bytes);
+    });
     array<int> first(any_stream, pool, length, stream);
     EXPECT(peek(first.get()) == 0);
 
