@@ -666,6 +666,18 @@ typedef struct moorage_source_options {
   uint64_t flags;
 } moorage_source_options;
 
+// The sizes in which a source works, in bytes.
+typedef struct moorage_source_info {
+  // sizeof(moorage_source_info).
+  size_t struct_size;
+  // The power of two to which the driver rounds an allocation.
+  size_t granularity;
+  // The smallest step in which a pool can grow by pages, or 0 if it cannot.
+  size_t page_size;
+  // The physical memory behind it, or 0 if that is unknown.
+  size_t capacity;
+} moorage_source_info;
+
 // One device, or one backend that has none. Its strings last as long as the survey.
 typedef struct moorage_probe {
   // sizeof(moorage_probe).
@@ -1176,7 +1188,7 @@ enum moorage_status moorage_buffer_read_on(const moorage_buffer *buffer,
 
 // Ends a use, and fences the work that its stream has so far. On an owned or a kept stream that
 // usually records no event, and whoever waits for the buffer then waits for later work too. If the
-// stream has failed, the buffer is quarantined.
+// stream has failed, the buffer is quarantined, and the next call on either reports that.
 enum moorage_status moorage_use_end(struct moorage_use *use_);
 
 // Ends a use with an event, so that nothing which waits for the buffer waits for later work. `fence`
@@ -1402,7 +1414,7 @@ enum moorage_status moorage_device_free_memory(const struct moorage_device *devi
                                                size_t *size);
 
 // Makes a source of your own, whose memory is of one MOORAGE_KIND of `device`. The struct is copied.
-// If this fails, `release` is not called.
+// If this fails, `release` is not called. Its pools can neither be shareable nor grant access.
 enum moorage_status moorage_source_from_callbacks(const struct moorage_device *device,
                                                   uint32_t kind,
                                                   const struct moorage_source_callbacks *callbacks,
@@ -1451,6 +1463,10 @@ enum moorage_status moorage_source_create_with(const struct moorage_device *devi
                                                uint32_t kind,
                                                const struct moorage_source_options *options,
                                                struct moorage_source **source);
+
+// Fills `info`, whose struct_size you set.
+enum moorage_status moorage_source_describe(const struct moorage_source *source,
+                                            struct moorage_source_info *info);
 
 // Ends a source's handle.
 void moorage_source_destroy(struct moorage_source *source);
@@ -2134,7 +2150,8 @@ enum moorage_status moorage_last_out_of_memory(struct moorage_out_of_memory *fig
 // It first waits for the work on the pool's buffers, within its patience. It returns MOORAGE_BUSY,
 // with their counts, while there are loans or uses that have not ended. It does not see the CPU, or
 // work on what moorage_pool_malloc gave: finish that first, and touch nothing until the pool has woken.
-// Meanwhile memory may be freed, and any use or allocation returns MOORAGE_SUSPENDED.
+// Meanwhile memory may be freed, by address with no stream. Any use or allocation returns
+// MOORAGE_SUSPENDED.
 //
 // If a domain or the driver will not let go of something, the pool sleeps although this fails.
 enum moorage_status moorage_pool_suspend(const struct moorage_pool *pool,

@@ -101,10 +101,19 @@ class source : public handle<moorage_source, moorage_source_destroy> {
            const moorage_source_options &options = source_options())
         : handle(detail::output_of<moorage_source *>(moorage_source_create_with, of, kind, &options)) {}
 
+    source(const device &of, uint32_t kind, const moorage_source_options &options = source_options())
+        : source(of.get(), kind, options) {}
+
     // Memory of your own.
     source(const moorage_device *of, uint32_t kind, const moorage_source_callbacks &callbacks)
         : handle(detail::output_of<moorage_source *>(moorage_source_from_callbacks, of, kind,
                                                      &callbacks)) {}
+
+    moorage_source_info describe() const {
+        auto info = detail::sized<moorage_source_info>();
+        moorage::check(moorage_source_describe(get(), &info));
+        return info;
+    }
 };
 
 // One allocation straight from a source. Finish your work on it before it is destroyed.

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "core.hpp"
+#include "device.hpp"
 
 namespace moorage {
 
@@ -67,6 +67,7 @@ class stream : public handle<moorage_stream, moorage_stream_destroy> {
     // A new stream, which Moorage owns.
     explicit stream(const moorage_device *of)
         : handle(detail::output_of<moorage_stream *>(moorage_stream_create, of)) {}
+    explicit stream(const device &of) : stream(of.get()) {}
 
     // Your own stream, which must outlive the result. Null is a GPU's default stream.
     static stream wrap(const moorage_device *of, void *raw_stream) {

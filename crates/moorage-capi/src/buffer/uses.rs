@@ -120,7 +120,7 @@ pub extern "C" fn moorage_buffer_read_on(
 
 /// Ends a use, and fences the work that its stream has so far. On an owned or a kept stream that
 /// usually records no event, and whoever waits for the buffer then waits for later work too. If the
-/// stream has failed, the buffer is quarantined.
+/// stream has failed, the buffer is quarantined, and the next call on either reports that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_use_end(use_: Option<&mut moorage_use>) -> moorage_status {
     // SAFETY: the struct is as Moorage filled it, and its buffer is live.

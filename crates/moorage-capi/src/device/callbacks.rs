@@ -210,7 +210,7 @@ fn check(table: &moorage_source_callbacks) -> Outcome {
 }
 
 /// Makes a source of your own, whose memory is of one MOORAGE_KIND of `device`. The struct is copied.
-/// If this fails, `release` is not called.
+/// If this fails, `release` is not called. Its pools can neither be shareable nor grant access.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_source_from_callbacks(
     device: Option<&moorage_device>,

@@ -10,8 +10,8 @@ use moorage::memory::{Chunk, Source};
 use moorage::{ByteSize, Device, Error, Kind};
 
 use super::{kind_of, moorage_device};
-use crate::arguments::{create, read_versioned, required, unless_zero};
-use crate::status::{Outcome, destroy, invalid, moorage_status};
+use crate::arguments::{create, read_versioned, required, unless_zero, write_versioned};
+use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
 /// Pinned memory that bypasses the CPU's caches: quick to upload from, and slow to read.
 pub const MOORAGE_VARIANT_WRITE_COMBINED: u64 = 1;
@@ -55,6 +55,20 @@ pub struct moorage_source_options {
     pub numa_node: *const u32,
     /// MOORAGE_SOURCE flags.
     pub flags: u64,
+}
+
+/// The sizes in which a source works, in bytes.
+#[repr(C)]
+#[derive(Debug)]
+pub struct moorage_source_info {
+    /// sizeof(moorage_source_info).
+    pub struct_size: usize,
+    /// The power of two to which the driver rounds an allocation.
+    pub granularity: usize,
+    /// The smallest step in which a pool can grow by pages, or 0 if it cannot.
+    pub page_size: usize,
+    /// The physical memory behind it, or 0 if that is unknown.
+    pub capacity: usize,
 }
 
 impl moorage_source_options {
@@ -140,6 +154,25 @@ pub unsafe extern "C" fn moorage_source_create_with(
             (variant, false) => variant_source(device, kind, variant)?,
             _ => return Err(invalid("a GPU's variant takes none of the other settings")),
         }))
+    })
+}
+
+/// Fills `info`, whose struct_size you set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_source_describe(
+    source: Option<&moorage_source>,
+    info: *mut moorage_source_info,
+) -> moorage_status {
+    guard(|| {
+        let source = &required(source, "source")?.0;
+        let described = moorage_source_info {
+            struct_size: 0,
+            granularity: source.granularity(),
+            page_size: source.page_size().unwrap_or(0),
+            capacity: source.capacity().unwrap_or(0),
+        };
+        // SAFETY: `info` is null or has the size that it states.
+        unsafe { write_versioned(info, &described) }
     })
 }
 

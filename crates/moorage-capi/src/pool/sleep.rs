@@ -16,7 +16,8 @@ use crate::stream_handle::StreamRef;
 /// It first waits for the work on the pool's buffers, within its patience. It returns MOORAGE_BUSY,
 /// with their counts, while there are loans or uses that have not ended. It does not see the CPU, or
 /// work on what moorage_pool_malloc gave: finish that first, and touch nothing until the pool has woken.
-/// Meanwhile memory may be freed, and any use or allocation returns MOORAGE_SUSPENDED.
+/// Meanwhile memory may be freed, by address with no stream. Any use or allocation returns
+/// MOORAGE_SUSPENDED.
 ///
 /// If a domain or the driver will not let go of something, the pool sleeps although this fails.
 #[unsafe(no_mangle)]

@@ -257,6 +257,21 @@ static void misuse(void) {
     moorage_stream_destroy(owned);
 }
 
+static void a_failed_stream_quarantines_what_it_used(void) {
+    moorage_stream *stream = owned_stream();
+    moorage_buffer *buffer = zeroed_buffer();
+    moorage_fence *none = NULL;
+    moorage_use use;
+    size_t before = quarantined();
+    OK(moorage_buffer_use_on(buffer, stream, &use));
+    gpu_fail("EventRecord", 0, 719);
+    FAILS(moorage_use_finish(&use, &none), MOORAGE_DRIVER, "EventRecord");
+    FAILS(moorage_buffer_wait(buffer), MOORAGE_DRIVER, "EventRecord");
+    moorage_buffer_free(buffer);
+    EXPECT(!none && !use.buffer && quarantined() == before + 256);
+    moorage_stream_destroy(stream);
+}
+
 int main(void) {
     moorage_source *source;
     gpu_set_device(0);
@@ -269,6 +284,7 @@ int main(void) {
     a_finished_use_waits_for_no_later_work();
     readers_overlap_and_a_writer_follows_them();
     misuse();
+    a_failed_stream_quarantines_what_it_used();
     moorage_pool_destroy(pool);
     moorage_source_destroy(source);
     moorage_device_destroy(gpu);

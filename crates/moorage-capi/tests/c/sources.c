@@ -149,6 +149,10 @@ static void own_source(bool by_pages) {
     }
     OK(moorage_source_from_callbacks(host, MOORAGE_KIND_HOST, &callbacks, &source));
 
+    moorage_source_info info = {.struct_size = sizeof info};
+    OK(moorage_source_describe(source, &info));
+    EXPECT(info.granularity == 4096 && info.capacity == 64 * MIB && info.page_size == callbacks.page_size);
+
     supplier.answer = MOORAGE_OUT_OF_MEMORY;
     FAILS(moorage_chunk_create(source, 1, 64, &none), MOORAGE_OUT_OF_MEMORY, "allocate");
     supplier = (struct supplier){.misalignment = 8};

@@ -2,6 +2,7 @@
 
 mod captures;
 mod kept;
+mod open;
 mod order;
 mod pending;
 mod probes;

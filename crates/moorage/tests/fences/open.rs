@@ -1,0 +1,43 @@
+//! Uses that go on without their guards.
+
+use moorage::backend::sim::{Call, Sim};
+use moorage::pool::Contents;
+use moorage::{Error, Kind, Pool, Result};
+
+use crate::support::*;
+
+#[test]
+fn a_use_that_is_left_open_ends_as_its_guard_would() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.foreign_stream()?);
+    let mut buffer = pool.alloc(KIB)?;
+    let write = buffer.use_on(&stream)?.leave_open();
+    sim.enqueue(&stream, || ())?;
+    assert_eq!(sim.calls(Call::Record), 0);
+    // SAFETY: it is this buffer's, on this stream.
+    drop(unsafe { buffer.continue_use(&stream, write) }?);
+    assert!(matches!(buffer.try_as_slice(), Err(Error::Busy(_))));
+    buffer.wait()?;
+
+    let read = buffer.read_on(&stream)?.leave_open();
+    sim.enqueue(&stream, || ())?;
+    // SAFETY: as above, and it is continued once.
+    drop(unsafe { buffer.continue_read(&stream, read) }?);
+    assert!(buffer.try_as_slice().is_ok() && buffer.try_as_mut_slice().is_err());
+    buffer.wait()
+}
+
+#[test]
+fn a_buffer_keeps_its_pool_awake_until_it_is_told_otherwise_or_dropped() -> Result<()> {
+    let pool = Pool::builder(Sim::new().source(Kind::Device)?).suspendable().build()?;
+    let (mut told, mut dropped) = (pool.alloc(KIB)?, pool.alloc(KIB)?);
+    [true, true].into_iter().try_for_each(|awake| told.keep_awake(awake))?;
+    dropped.keep_awake(true)?;
+    let refused = pool.suspend(Contents::Discard);
+    assert!(matches!(refused, Err(Error::CannotSuspend(obstacles)) if obstacles.guards == 2));
+    told.keep_awake(false)?;
+    drop(dropped);
+    pool.suspend(Contents::Discard)?;
+    assert_eq!(told.keep_awake(true), Err(Error::Suspended));
+    Ok(())
+}
