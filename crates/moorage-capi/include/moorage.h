@@ -1173,7 +1173,8 @@ enum moorage_status moorage_buffer_adopt(const struct moorage_adoption *adoption
                                          moorage_buffer **buffer);
 
 // Orders `stream` after all earlier work on the buffer, and lets it read and write. Launch kernels,
-// and then end the use. Until then, ask the buffer only for its address, its size and its handles.
+// and then end the use. Until then, a call that reaches its bytes or waits for them returns
+// MOORAGE_BUSY, and you must not lend, freeze or split it.
 //
 // On a wrapped stream or in a capture scope, a use that is never ended quarantines its buffer.
 enum moorage_status moorage_buffer_use_on(moorage_buffer *buffer,

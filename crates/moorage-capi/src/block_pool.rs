@@ -124,7 +124,7 @@ pub unsafe extern "C" fn moorage_block_pool_stage_upload(
     guard(|| {
         // SAFETY: `data` has `size` bytes.
         let (pool, data) = (&required(pool, "pool")?.0, unsafe { bytes(data, size) }?);
-        Ok(pool.stage_upload(target.required("target")?, offset, data, stream.required()?)?)
+        Ok(pool.stage_upload(target.writable("target")?, offset, data, stream.required()?)?)
     })
 }
 
@@ -141,6 +141,6 @@ pub unsafe extern "C" fn moorage_block_pool_stage_download(
     guard(|| {
         // SAFETY: `data` has `size` bytes.
         let (pool, data) = (&required(pool, "pool")?.0, unsafe { bytes_mut(data, size) }?);
-        Ok(pool.stage_download(source.required("source")?, offset, data, stream.required()?)?)
+        Ok(pool.stage_download(source.readable("source")?, offset, data, stream.required()?)?)
     })
 }

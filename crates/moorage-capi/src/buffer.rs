@@ -31,7 +31,7 @@ pub extern "C" fn moorage_buffer_data(
     mut buffer: BufferMut,
     data: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(data, || Ok(buffer.required("buffer")?.as_mut_slice()?.as_mut_ptr().cast()))
+    give(data, || Ok(buffer.writable("buffer")?.as_mut_slice()?.as_mut_ptr().cast()))
 }
 
 /// As moorage_buffer_data, but returns MOORAGE_BUSY rather than wait.
@@ -40,7 +40,7 @@ pub extern "C" fn moorage_buffer_try_data(
     mut buffer: BufferMut,
     data: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(data, || Ok(buffer.required("buffer")?.try_as_mut_slice()?.as_mut_ptr().cast()))
+    give(data, || Ok(buffer.writable("buffer")?.try_as_mut_slice()?.as_mut_ptr().cast()))
 }
 
 /// As moorage_buffer_data, for the CPU to read. It waits only for the work that may write.
@@ -49,7 +49,7 @@ pub extern "C" fn moorage_buffer_const_data(
     buffer: BufferRef,
     data: Option<&mut MaybeUninit<*const c_void>>,
 ) -> moorage_status {
-    give(data, || Ok(buffer.required("buffer")?.as_slice()?.as_ptr().cast()))
+    give(data, || Ok(buffer.readable("buffer")?.as_slice()?.as_ptr().cast()))
 }
 
 /// As moorage_buffer_const_data, but returns MOORAGE_BUSY rather than wait.
@@ -58,13 +58,13 @@ pub extern "C" fn moorage_buffer_try_const_data(
     buffer: BufferRef,
     data: Option<&mut MaybeUninit<*const c_void>>,
 ) -> moorage_status {
-    give(data, || Ok(buffer.required("buffer")?.try_as_slice()?.as_ptr().cast()))
+    give(data, || Ok(buffer.readable("buffer")?.try_as_slice()?.as_ptr().cast()))
 }
 
 /// Blocks until all work on it has finished, in any kind of memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_wait(mut buffer: BufferMut) -> moorage_status {
-    guard(|| Ok(buffer.required("buffer")?.wait()?))
+    guard(|| Ok(buffer.writable("buffer")?.wait()?))
 }
 
 /// Sets every byte, asynchronously.
@@ -74,7 +74,7 @@ pub extern "C" fn moorage_buffer_fill(
     byte: u8,
     stream: StreamRef,
 ) -> moorage_status {
-    guard(|| Ok(buffer.required("buffer")?.fill(byte, stream.required()?)?))
+    guard(|| Ok(buffer.writable("buffer")?.fill(byte, stream.required()?)?))
 }
 
 /// Sets `size` bytes from `offset`, asynchronously.
@@ -87,7 +87,7 @@ pub extern "C" fn moorage_buffer_fill_range(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let buffer = buffer.required("buffer")?;
+        let buffer = buffer.writable("buffer")?;
         buffer.span().part(offset, size)?;
         Ok(buffer.fill_range(offset..offset + size, byte, stream.required()?)?)
     })
@@ -107,7 +107,7 @@ pub extern "C" fn moorage_buffer_copy(
         if target.is(&source) {
             return Err(invalid("the target and the source are the same buffer"));
         }
-        let (target, source) = (target.required("target")?, source.required("source")?);
+        let (target, source) = (target.writable("target")?, source.readable("source")?);
         source.span().part(source_offset, size)?;
         let range = source_offset..source_offset + size;
         Ok(target.copy_range_from(target_offset, source, range, stream.required()?)?)
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn moorage_buffer_upload(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        Ok(buffer.required("buffer")?.upload(
+        Ok(buffer.writable("buffer")?.upload(
             offset,
             // SAFETY: `data` has `size` bytes.
             unsafe { bytes(data, size) }?,
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn moorage_buffer_download(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        Ok(buffer.required("buffer")?.download(
+        Ok(buffer.readable("buffer")?.download(
             offset,
             // SAFETY: `data` has `size` bytes.
             unsafe { bytes_mut(data, size) }?,

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use moorage::pool::{ReadGuard, UseGuard};
 use moorage::stream::OpenUse;
-use moorage::{Error, Fence, Stream, Ticket};
+use moorage::{Buffer, Error, Fence, Stream, Ticket};
 
 use crate::arguments::{give, required};
 use crate::buffer_handle::{BufferMut, BufferRef};
@@ -30,6 +30,28 @@ pub struct moorage_use {
 enum Guard<'a> {
     Write(UseGuard<'a>),
     Read(ReadGuard<'a>),
+}
+
+/// It stands in for the borrow checker. To Rust an open use is a forgotten guard, which on a wrapped
+/// stream would cost the caller the buffer.
+const OPEN_USE: Error = Error::Busy("a use that has not ended");
+
+impl BufferMut<'_> {
+    /// The buffer, unless any use of it is open.
+    #[inline]
+    pub(crate) fn writable(&mut self, name: &str) -> Outcome<&mut Buffer> {
+        let buffer = self.required(name)?;
+        if buffer.has_open_use() { Err(OPEN_USE.into()) } else { Ok(buffer) }
+    }
+}
+
+impl BufferRef<'_> {
+    /// The buffer, unless a use that may write is open.
+    #[inline]
+    pub(crate) fn readable(&self, name: &str) -> Outcome<&Buffer> {
+        let buffer = self.required(name)?;
+        if buffer.has_open_write() { Err(OPEN_USE.into()) } else { Ok(buffer) }
+    }
 }
 
 impl moorage_use {
@@ -87,7 +109,8 @@ pub(crate) fn abandoned_fence() -> Fence {
 }
 
 /// Orders `stream` after all earlier work on the buffer, and lets it read and write. Launch kernels,
-/// and then end the use. Until then, ask the buffer only for its address, its size and its handles.
+/// and then end the use. Until then, a call that reaches its bytes or waits for them returns
+/// MOORAGE_BUSY, and you must not lend, freeze or split it.
 ///
 /// On a wrapped stream or in a capture scope, a use that is never ended quarantines its buffer.
 #[unsafe(no_mangle)]
@@ -97,7 +120,7 @@ pub extern "C" fn moorage_buffer_use_on(
     use_: Option<&mut MaybeUninit<moorage_use>>,
 ) -> moorage_status {
     give(use_, || {
-        let start = buffer.required("buffer")?.use_on(stream.required()?)?.leave_open().to_bits();
+        let start = buffer.writable("buffer")?.use_on(stream.required()?)?.leave_open().to_bits();
         // SAFETY: both types are laid out as the handle, which the caller keeps until the use has ended.
         let buffer = unsafe { std::mem::transmute::<BufferMut, BufferRef<'static>>(buffer) };
         Ok(moorage_use { buffer, stream, start, writes: true })
@@ -113,7 +136,7 @@ pub extern "C" fn moorage_buffer_read_on(
     use_: Option<&mut MaybeUninit<moorage_use>>,
 ) -> moorage_status {
     give(use_, || {
-        let start = buffer.required("buffer")?.read_on(stream.required()?)?.leave_open().to_bits();
+        let start = buffer.readable("buffer")?.read_on(stream.required()?)?.leave_open().to_bits();
         Ok(moorage_use { buffer, stream, start, writes: false })
     })
 }
@@ -173,7 +196,7 @@ pub extern "C" fn moorage_buffer_begin_use(
 ) -> moorage_status {
     guard(|| {
         // No guard stays open, since callers may leave out the end, or begin again before it.
-        let buffer = buffer.required("buffer")?;
+        let buffer = buffer.writable("buffer")?;
         drop(buffer.use_on(stream.required()?)?);
         Ok(buffer.keep_awake(true)?)
     })
@@ -187,7 +210,7 @@ pub extern "C" fn moorage_buffer_end_use(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let buffer = buffer.required("buffer")?;
+        let buffer = buffer.writable("buffer")?;
         let fenced = buffer.use_on(stream.required()?).map(drop);
         match fenced {
             Ok(()) => buffer.keep_awake(false)?,

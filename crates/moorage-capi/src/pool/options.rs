@@ -108,7 +108,8 @@ fn apply_flags(builder: PoolBuilder, flags: u64) -> Outcome<PoolBuilder> {
     if flags & !ALL_FLAGS != 0 {
         return Err(invalid(format!("{flags} is no combination of MOORAGE_POOL flags")));
     }
-    let effects: [(_, fn(PoolBuilder) -> PoolBuilder); 5] = [
+    type Effect = fn(PoolBuilder) -> PoolBuilder;
+    let effects: [(u64, Effect); 5] = [
         (MOORAGE_POOL_LAZY_FENCES, PoolBuilder::lazy_fences),
         (MOORAGE_POOL_NO_LARGE_PAGES, |it| it.large_pages(false)),
         (MOORAGE_POOL_SUSPENDABLE, PoolBuilder::suspendable),

@@ -111,7 +111,8 @@ static void staging(void) {
     OK(moorage_block_pool_stage_download(staging, target, 3, received, sizeof sent, stream));
     EXPECT(strcmp(sent, received) == 0);
     FAILS(moorage_block_pool_stage_upload(staging, target, 60, sent, 5, stream), MOORAGE_INVALID, "bounds");
-    FAILS(moorage_block_pool_stage_download(targets, target, 0, received, 1, stream), MOORAGE_UNSUPPORTED, "CPU");
+    FAILS(moorage_block_pool_stage_download(targets, target, 0, received, 1, stream),
+          MOORAGE_UNSUPPORTED, "CPU");
     moorage_buffer_free(target);
     moorage_block_pool_destroy(targets);
     moorage_block_pool_destroy(staging);

@@ -221,24 +221,25 @@ static void *end_elsewhere(void *use) {
 static void misuse(void) {
     moorage_stream *owned = owned_stream(), *per_thread;
     moorage_buffer *buffer = zeroed_buffer();
-    moorage_use use = {0};
+    moorage_use use = {0}, second;
     pthread_t thread;
     void *data;
     FAILS(moorage_use_note_capture(&use), MOORAGE_INVALID, "never began");
     FAILS(moorage_use_finish(NULL, NULL), MOORAGE_INVALID, "null");
     FAILS(moorage_buffer_read_on(buffer, NULL, &use), MOORAGE_INVALID, "stream is null");
 
-    /* Another call comes before the end, and the work after it is still fenced. */
-    OK(moorage_buffer_use_on(buffer, owned, &use));
-    OK(moorage_buffer_wait(buffer));
-    sem_t *stall = gpu_stall(moorage_stream_raw(owned));
-    OK(moorage_use_end(&use));
-    FAILS(moorage_buffer_try_data(buffer, &data), MOORAGE_BUSY, "unfinished");
-    gpu_resume(stall);
-
     OK(moorage_stream_wrap(gpu, (void *)2, &per_thread));
     OK(moorage_buffer_use_on(buffer, per_thread, &use));
+    FAILS(moorage_buffer_fill(buffer, 0, per_thread), MOORAGE_BUSY, "not ended");
+    FAILS(moorage_buffer_read_on(buffer, owned, &second), MOORAGE_BUSY, "not ended");
+    FAILS(moorage_buffer_end_use(buffer, per_thread), MOORAGE_BUSY, "not ended");
     EXPECT(!pthread_create(&thread, NULL, end_elsewhere, &use) && !pthread_join(thread, NULL));
+    OK(moorage_use_end(&use));
+
+    OK(moorage_buffer_read_on(buffer, per_thread, &use));
+    FAILS(moorage_buffer_data(buffer, &data), MOORAGE_BUSY, "not ended");
+    FAILS(moorage_buffer_use_on(buffer, owned, &second), MOORAGE_BUSY, "not ended");
+    EXPECT(first_byte(buffer) == 0);
     OK(moorage_use_end(&use));
 
     /* The pair without a struct may be unbalanced. */

@@ -74,12 +74,14 @@ static void host_settings(void) {
     EXPECT(host_source(odd, &source) && strstr(moorage_last_error(), "reserved huge pages of 3"));
     FAILS(host_source((moorage_source_options){.huge_pages = 3}, &source), MOORAGE_INVALID, "3 is no");
     FAILS(host_source((moorage_source_options){.flags = 2}, &source), MOORAGE_INVALID, "2 is no");
-    FAILS(host_source((moorage_source_options){.flags = 1, .variant = 1}, &source), MOORAGE_INVALID, "variant");
+    odd.variant = MOORAGE_VARIANT_UNCACHED;
+    FAILS(host_source(odd, &source), MOORAGE_INVALID, "variant");
 
     moorage_device *sim;
     moorage_source_options options = {.struct_size = sizeof options, .numa_node = &node};
     OK(moorage_device_open("sim", &sim));
-    FAILS(moorage_source_create_with(sim, MOORAGE_KIND_PINNED, &options, &source), MOORAGE_UNSUPPORTED, "NUMA");
+    FAILS(moorage_source_create_with(sim, MOORAGE_KIND_PINNED, &options, &source),
+          MOORAGE_UNSUPPORTED, "NUMA");
     moorage_device_destroy(sim);
 }
 
@@ -141,7 +143,8 @@ static void own_source(bool by_pages) {
     moorage_chunk *none;
     moorage_pool *pool;
     moorage_buffer *buffer;
-    FAILS(moorage_source_from_callbacks(host, MOORAGE_KIND_HOST, &callbacks, &source), MOORAGE_INVALID, "page_size");
+    FAILS(moorage_source_from_callbacks(host, MOORAGE_KIND_HOST, &callbacks, &source),
+          MOORAGE_INVALID, "page_size");
     if (by_pages) {
         callbacks.page_size = page;
     } else {

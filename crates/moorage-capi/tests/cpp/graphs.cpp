@@ -21,7 +21,8 @@ template <class Work> static graph capture(const moorage::stream &stream, Work w
     void *captured, *executable;
     EXPECT(!GPU_CALL("cuStreamBeginCapture_v2", "hipStreamBeginCapture", (void *, int))(stream.raw(), 0));
     work();
-    EXPECT(!GPU_CALL("cuStreamEndCapture", "hipStreamEndCapture", (void *, void **))(stream.raw(), &captured));
+    EXPECT(!GPU_CALL("cuStreamEndCapture", "hipStreamEndCapture", (void *, void **))(
+        stream.raw(), &captured));
     EXPECT(!GPU_CALL("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags",
                      (void **, void *, uint64_t))(&executable, captured, 0));
     EXPECT(!GPU_CALL("cuGraphDestroy", "hipGraphDestroy", (void *))(captured));

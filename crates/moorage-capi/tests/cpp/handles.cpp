@@ -47,7 +47,8 @@ static void devices(const rig &rig) {
     moorage::source_options options;
     options.flags = MOORAGE_SOURCE_PREFAULT;
     const moorage::chunk chunk(moorage::source(rig.gpu, MOORAGE_KIND_HOST, options), 1);
-    EXPECT(moorage::source(moorage::device("host"), MOORAGE_KIND_HOST).describe().granularity == chunk.size());
+    const moorage::source host(moorage::device("host"), MOORAGE_KIND_HOST);
+    EXPECT(host.describe().granularity == chunk.size());
     EXPECT(chunk.size() == moorage::host_limits().page_size && chunk.address());
     EXPECT(throws<error>([&] { moorage::source(rig.gpu, 0, moorage::source_callbacks()); }, "allocate"));
 }

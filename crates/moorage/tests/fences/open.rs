@@ -13,7 +13,7 @@ fn a_use_that_is_left_open_ends_as_its_guard_would() -> Result<()> {
     let mut buffer = pool.alloc(KIB)?;
     let write = buffer.use_on(&stream)?.leave_open();
     sim.enqueue(&stream, || ())?;
-    assert_eq!(sim.calls(Call::Record), 0);
+    assert!(sim.calls().of(Call::Record) == 0 && buffer.has_open_write());
     // SAFETY: it is this buffer's, on this stream.
     drop(unsafe { buffer.continue_use(&stream, write) }?);
     assert!(matches!(buffer.try_as_slice(), Err(Error::Busy(_))));
@@ -21,9 +21,24 @@ fn a_use_that_is_left_open_ends_as_its_guard_would() -> Result<()> {
 
     let read = buffer.read_on(&stream)?.leave_open();
     sim.enqueue(&stream, || ())?;
+    assert!(buffer.has_open_use() && !buffer.has_open_write());
     // SAFETY: as above, and it is continued once.
     drop(unsafe { buffer.continue_read(&stream, read) }?);
     assert!(buffer.try_as_slice().is_ok() && buffer.try_as_mut_slice().is_err());
+    buffer.wait()
+}
+
+#[test]
+fn a_use_that_another_call_has_ended_is_fenced_when_it_is_continued() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let mut buffer = pool.alloc(KIB)?;
+    let write = buffer.use_on(&stream)?.leave_open();
+    buffer.wait()?;
+    sim.enqueue(&stream, || ())?;
+    // SAFETY: it is this buffer's, on this stream.
+    drop(unsafe { buffer.continue_use(&stream, write) }?);
+    assert!(matches!(buffer.try_as_slice(), Err(Error::Busy(_))));
     buffer.wait()
 }
 

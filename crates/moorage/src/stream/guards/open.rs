@@ -54,6 +54,16 @@ impl Reading<'_> {
 }
 
 impl Uses {
+    #[inline]
+    pub(crate) fn has_open_write(&self) -> bool {
+        self.last.as_ref().is_some_and(|last| last.epoch == OPEN)
+    }
+
+    #[inline]
+    pub(crate) fn has_open_read(&self) -> bool {
+        self.others.get().is_some_and(|others| !lock(others).readers.is_empty())
+    }
+
     /// Whether `stream` has a write that has not ended.
     pub(crate) fn is_written_by(&self, stream: &Stream) -> bool {
         self.last.as_ref().is_some_and(|last| last.epoch == OPEN && last.is_on(&stream.timeline))

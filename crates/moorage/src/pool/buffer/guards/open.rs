@@ -20,6 +20,18 @@ impl ReadGuard<'_> {
 }
 
 impl Buffer {
+    /// Whether a use that may write was left open, or its guard forgotten. One load.
+    #[inline]
+    pub fn has_open_write(&self) -> bool {
+        self.lease.uses.has_open_write()
+    }
+
+    /// Whether any use has begun and not ended.
+    #[inline]
+    pub fn has_open_use(&self) -> bool {
+        self.has_open_write() || self.lease.uses.has_open_read()
+    }
+
     /// The guard of a use that was [left open](UseGuard::leave_open) on `stream`. If another call has
     /// ended that use, this begins a new one, so that the work so far is fenced all the same.
     ///
