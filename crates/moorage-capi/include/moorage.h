@@ -3118,8 +3118,8 @@ enum moorage_status moorage_ucx_open(const struct moorage_ucx_options *options,
                                      struct moorage_ucx **ucx);
 
 // Makes a worker on your ucp_context_h, so that registrations serve your own workers too. The context
-// is as for moorage_domain_ucx, and needs UCP_FEATURE_AMO64 for atomics. Keep it until all that came
-// from this handle has ended.
+// is as for moorage_domain_ucx, and needs UCP_FEATURE_AMO32 and _AMO64 for atomics of those widths. Keep
+// it until all that came from this handle has ended.
 enum moorage_status moorage_ucx_wrap(void *context,
                                      struct moorage_ucx **ucx);
 
@@ -3238,6 +3238,24 @@ enum moorage_status moorage_window_compare_swap(const struct moorage_window *win
                                                 uint64_t value,
                                                 int64_t timeout_ms,
                                                 uint64_t *before);
+
+// As moorage_window_fetch_add, for any MOORAGE_ATOMIC on a word of 4 or 8 bytes. `value` must fit in it,
+// so cast a negative one to the unsigned type first. A connection of callbacks has only words of 8.
+enum moorage_status moorage_window_atomic(const struct moorage_window *window,
+                                          size_t offset,
+                                          size_t word_size,
+                                          uint32_t operation,
+                                          uint64_t value,
+                                          int64_t timeout_ms,
+                                          uint64_t *before);
+
+// As moorage_window_compare_swap, for a word of 4 bytes.
+enum moorage_status moorage_window_compare_swap32(const struct moorage_window *window,
+                                                  size_t offset,
+                                                  uint32_t expected,
+                                                  uint32_t value,
+                                                  int64_t timeout_ms,
+                                                  uint32_t *before);
 
 // Waits until all that was started is complete on both sides, for ever if `timeout_ms` is negative.
 // After MOORAGE_TIMEOUT it is still in flight.

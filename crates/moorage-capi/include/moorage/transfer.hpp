@@ -4,6 +4,7 @@
 #define MOORAGE_TRANSFER_HPP
 
 #include <memory>
+#include <type_traits>
 #include <vector>
 
 #include "descriptor.hpp"
@@ -75,6 +76,20 @@ class window : public handle<moorage_window, moorage_window_destroy> {
     uint64_t compare_swap(std::size_t offset, uint64_t expected, uint64_t value,
                           timeout time = timeout::forever()) const {
         return detail::output_of<uint64_t>(moorage_window_compare_swap, get(), offset, expected, value,
+                                           time.milliseconds());
+    }
+    // Any MOORAGE_ATOMIC on an integer of 4 or 8 bytes, as in atomic<int32_t>(0, MOORAGE_ATOMIC_ADD, -1).
+    template <class Word>
+    Word atomic(std::size_t offset, uint32_t operation, std::common_type_t<Word> value,
+                timeout time = timeout::forever()) const {
+        static_assert(sizeof(Word) == 4 || sizeof(Word) == 8, "a word has 4 or 8 bytes");
+        const uint64_t bits = static_cast<std::make_unsigned_t<Word>>(value);
+        return static_cast<Word>(detail::output_of<uint64_t>(
+            moorage_window_atomic, get(), offset, sizeof(Word), operation, bits, time.milliseconds()));
+    }
+    uint32_t compare_swap32(std::size_t offset, uint32_t expected, uint32_t value,
+                            timeout time = timeout::forever()) const {
+        return detail::output_of<uint32_t>(moorage_window_compare_swap32, get(), offset, expected, value,
                                            time.milliseconds());
     }
 

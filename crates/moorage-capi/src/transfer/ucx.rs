@@ -110,8 +110,8 @@ pub unsafe extern "C" fn moorage_ucx_open(
 }
 
 /// Makes a worker on your ucp_context_h, so that registrations serve your own workers too. The context
-/// is as for moorage_domain_ucx, and needs UCP_FEATURE_AMO64 for atomics. Keep it until all that came
-/// from this handle has ended.
+/// is as for moorage_domain_ucx, and needs UCP_FEATURE_AMO32 and _AMO64 for atomics of those widths. Keep
+/// it until all that came from this handle has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_ucx_wrap(
     context: *mut c_void,

@@ -6,12 +6,16 @@ use std::sync::Arc;
 
 use moorage::Address;
 use moorage::memory::Span;
-use moorage::region::{Loopback, Window};
+use moorage::region::{Atomic, Loopback, Width, Window};
 
 use super::moorage_rma;
 use crate::arguments::{create, give, required, timeout};
 use crate::descriptor::moorage_descriptor;
 use crate::domain::{access_of, moorage_domain};
+use crate::heap::atomics::{
+    MOORAGE_ATOMIC_ADD, MOORAGE_ATOMIC_AND, MOORAGE_ATOMIC_FETCH, MOORAGE_ATOMIC_OR,
+    MOORAGE_ATOMIC_SET, MOORAGE_ATOMIC_SWAP, MOORAGE_ATOMIC_XOR,
+};
 use crate::region::memory::moorage_span;
 use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
@@ -154,6 +158,63 @@ pub unsafe extern "C" fn moorage_window_compare_swap(
         let window = required(window, "window")?.with_bytes()?;
         // SAFETY: the peer's loan allows it, as the header asks.
         Ok(unsafe { window.compare_swap(offset, expected, value, timeout(timeout_ms)) }?)
+    })
+}
+
+/// `word_size` and `value` are as `moorage_window_atomic` takes them.
+fn width_of(word_size: usize, value: u64) -> Outcome<Width> {
+    match word_size {
+        8 => Ok(Width::Bits64),
+        4 if u32::try_from(value).is_ok() => Ok(Width::Bits32),
+        4 => Err(invalid(format!("{value:#x} does not fit in a word of 4 bytes"))),
+        _ => Err(invalid(format!("a word has 4 or 8 bytes, not {word_size}"))),
+    }
+}
+
+/// As moorage_window_fetch_add, for any MOORAGE_ATOMIC on a word of 4 or 8 bytes. `value` must fit in it,
+/// so cast a negative one to the unsigned type first. A connection of callbacks has only words of 8.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_window_atomic(
+    window: Option<&moorage_window>,
+    offset: usize,
+    word_size: usize,
+    operation: u32,
+    value: u64,
+    timeout_ms: i64,
+    before: Option<&mut MaybeUninit<u64>>,
+) -> moorage_status {
+    give(before, || {
+        let (window, width) =
+            (required(window, "window")?.with_bytes()?, width_of(word_size, value)?);
+        let operation = match operation {
+            MOORAGE_ATOMIC_SET | MOORAGE_ATOMIC_SWAP => Atomic::Swap(value),
+            MOORAGE_ATOMIC_ADD => Atomic::Add(value),
+            MOORAGE_ATOMIC_FETCH => Atomic::Fetch,
+            MOORAGE_ATOMIC_AND => Atomic::And(value),
+            MOORAGE_ATOMIC_OR => Atomic::Or(value),
+            MOORAGE_ATOMIC_XOR => Atomic::Xor(value),
+            _ => return Err(invalid(format!("{operation} is no MOORAGE_ATOMIC"))),
+        };
+        // SAFETY: the peer's loan allows it, as the header asks.
+        Ok(unsafe { window.atomic(offset, width, operation, timeout(timeout_ms)) }?)
+    })
+}
+
+/// As moorage_window_compare_swap, for a word of 4 bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_window_compare_swap32(
+    window: Option<&moorage_window>,
+    offset: usize,
+    expected: u32,
+    value: u32,
+    timeout_ms: i64,
+    before: Option<&mut MaybeUninit<u32>>,
+) -> moorage_status {
+    give(before, || {
+        let window = required(window, "window")?.with_bytes()?;
+        let swap = Atomic::CompareSwap { expected: expected.into(), new: value.into() };
+        // SAFETY: the peer's loan allows it, as the header asks.
+        Ok(unsafe { window.atomic(offset, Width::Bits32, swap, timeout(timeout_ms)) }? as u32)
     })
 }
 

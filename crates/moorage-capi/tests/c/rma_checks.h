@@ -73,6 +73,36 @@ static inline void check_window(const moorage_rma *rma, const struct target *tar
     moorage_window_destroy(window);
 }
 
+/* Every operation on the first word of 4 or 8 bytes. Its neighbour must not change. */
+static inline void check_atomics(const moorage_rma *rma, const moorage_source *source,
+                                 const moorage_domain *domain, size_t word) {
+    const struct {
+        uint32_t operation;
+        uint64_t value, after;
+    } steps[] = {{MOORAGE_ATOMIC_SWAP, 12, 12}, {MOORAGE_ATOMIC_ADD, 3, 15}, {MOORAGE_ATOMIC_AND, 6, 6},
+                 {MOORAGE_ATOMIC_OR, 3, 7},     {MOORAGE_ATOMIC_XOR, 5, 2},  {MOORAGE_ATOMIC_FETCH, 9, 2},
+                 {MOORAGE_ATOMIC_SET, 4, 4},    {MOORAGE_ATOMIC_FETCH, 0, 4}};
+    struct target target = target_lend(source, domain, READ_WRITE | MOORAGE_ACCESS_ATOMIC);
+    moorage_window *window;
+    uint64_t before, held = word == 4 ? 0x01010101 : 0x0101010101010101;
+    uint32_t narrow;
+    OK(moorage_window_open(rma, target.descriptor, &window));
+    for (size_t at = 0; at < sizeof steps / sizeof *steps; held = steps[at++].after) {
+        OK(moorage_window_atomic(window, 0, word, steps[at].operation, steps[at].value, LONG_MS, &before));
+        EXPECT(before == held && target.bytes[word] == 1);
+    }
+    if (word == 4) {
+        OK(moorage_window_compare_swap32(window, 0, 5, 6, LONG_MS, &narrow));
+        OK(moorage_window_compare_swap32(window, 0, narrow, 7, LONG_MS, &narrow));
+        EXPECT(narrow == 4 && *(uint32_t *)target.bytes == 7);
+    }
+    FAILS(moorage_window_atomic(window, 0, 2, MOORAGE_ATOMIC_ADD, 1, 0, &before), MOORAGE_INVALID, "4 or 8");
+    FAILS(moorage_window_atomic(window, 0, 4, MOORAGE_ATOMIC_ADD, UINT64_MAX, 0, &before), MOORAGE_INVALID, "fit");
+    FAILS(moorage_window_atomic(window, 0, 8, 99, 1, 0, &before), MOORAGE_INVALID, "MOORAGE_ATOMIC");
+    moorage_window_destroy(window);
+    target_end(&target);
+}
+
 static inline void check_lists(const moorage_rma *rma, const struct target *target) {
     unsigned char local[BLOCKS][BLOCK] = {{0}};
     moorage_span spans[BLOCKS];

@@ -158,6 +158,7 @@ static void over_callbacks(void) {
     EXPECT(strcmp(moorage_rma_domain_name(rma), "card") == 0);
     check_rma(rma, host_memory, card.domain, ALL_RIGHTS);
     check_rma(rma, host_memory, card.domain, READ_WRITE);
+    check_atomics(rma, host_memory, card.domain, 8);
     EXPECT(wire.progress_calls > 0);
 
     struct target target = target_lend(host_memory, card.domain, READ_WRITE);
@@ -237,6 +238,7 @@ static void in_shared_memory(void) {
     OK(moorage_transport_loopback(transport, &rma));
     OK(moorage_transport_source(transport, &source));
     check_rma(rma, source, domain, ALL_RIGHTS);
+    for (size_t word = 4; word <= 8; word += 4) check_atomics(rma, source, domain, word);
     struct target target = target_lend(source, domain, READ_WRITE);
     OK(moorage_window_open(rma, target.descriptor, &window));
     ((char *)moorage_window_mapped(window))[5] = 42;

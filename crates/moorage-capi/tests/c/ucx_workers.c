@@ -63,6 +63,7 @@ static void a_thread_serves_the_workers_own_memory(void) {
     check_rma(rma, exposed, domain, ALL_RIGHTS);
     check_rma(rma, local, domain, READ_WRITE);
     check_rma(rma, host_memory, domain, ALL_RIGHTS);
+    for (size_t word = 4; word <= 8; word += 4) check_atomics(rma, host_memory, domain, word);
     moorage_source_destroy(exposed);
     moorage_source_destroy(local);
     moorage_domain_destroy(domain);

@@ -138,6 +138,8 @@ static void windows_and_lists(const rma &peer, const domain &in, const source &m
         reach.write(0, host_span(words.data(), sizeof words));
         reach.flush();
         EXPECT(reach.fetch_add(0, 2) == 5 && reach.compare_swap(8, 6, 9, 60s) == 6);
+        reach.atomic<int32_t>(32, MOORAGE_ATOMIC_SET, -1);
+        EXPECT(reach.atomic<int32_t>(32, MOORAGE_ATOMIC_ADD, 3) == -1 && reach.compare_swap32(32, 2, 0) == 2);
         reach.read(0, host_span(back.data(), sizeof back));
         EXPECT(reach.flush_for(60s) && back[0] == 7 && back[1] == 9);
     }
