@@ -201,6 +201,8 @@ static void on_ucx(const source &host) {
     pollfd file{wakeups.fd(), POLLIN, 0};
     EXPECT(poll(&file, 1, 60000) == 1);
     wakeups.serve();
+    there.establish(60s);
+    here.establish(60s);
     // The peer is this process, which lives on, so only a network lets it be cut off.
     const bool by_network = strcmp(getenv("UCX_TLS"), "tcp") == 0;
     EXPECT(near.disconnect(by_network ? 60s : 0s) == by_network);
