@@ -1,40 +1,39 @@
 //! Allocating and freeing: the calls whose every instruction counts.
 //!
-//! Each tries the thread's cache first, which cannot fail. Anything else is a jump to a twin with the
-//! same arguments, so that the warm case sets up no frame for errors.
+//! Each tries its [`Warm`] case first, which cannot fail or panic. Anything else is a jump to a twin with
+//! the same arguments, so that the warm case saves no registers and sets up no frame for errors.
 
 use std::mem::MaybeUninit;
 
 use moorage::Buffer;
-use moorage::pool::Request;
+use moorage::pool::{Request, Warm};
 
 use crate::arguments::{give, required, timeout, unless_zero};
 use crate::block_pool::moorage_block_pool;
 use crate::buffer_handle::OwnedBuffer;
 use crate::pool::moorage_pool;
-use crate::status::{Outcome, destroy, invalid, moorage_status};
+use crate::status::{Outcome, end, invalid, moorage_status};
 use crate::stream_handle::StreamRef;
+use crate::this_thread::{remember, warm};
 
 /// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
 pub const MOORAGE_ALLOC_ZEROED: u32 = 1;
 /// For contents that must last from one launch of a graph to the next, as those of an input do.
 pub const MOORAGE_ALLOC_LASTING: u32 = 2;
 
+/// Tells the compiler that a branch is the rare one, without making it optimise the callee for size.
+macro_rules! rarely {
+    ($call:expr) => {{
+        #[cold]
+        fn mark() {}
+        mark();
+        $call
+    }};
+}
+pub(crate) use rarely;
+
 impl moorage_pool {
     #[inline(always)]
-    pub(crate) fn alloc_cached(
-        &self,
-        size: usize,
-        alignment: usize,
-        stream: StreamRef,
-    ) -> Option<Buffer> {
-        let alignment = alignment.max(1);
-        match stream.is_null() {
-            true => self.pool.alloc_cached(size, alignment, None),
-            false => self.pool.alloc_cached(size, alignment, Some(stream.in_table()?)),
-        }
-    }
-
     pub(crate) fn alloc(
         &self,
         size: usize,
@@ -42,17 +41,33 @@ impl moorage_pool {
         stream: StreamRef,
         flags: u32,
     ) -> Outcome<Buffer> {
+        remember();
         let request = unless_zero(Request::new(size), alignment, Request::aligned);
         let request = stream.optional()?.into_iter().fold(request, Request::on);
         // C writes such memory through a bare pointer, which a graph's temporaries would overwrite.
         let lasts =
             flags & MOORAGE_ALLOC_LASTING != 0 || self.pool.memory_type().is_cpu_accessible();
         let request = if lasts { request.lasting() } else { request };
-        match flags & !MOORAGE_ALLOC_LASTING {
-            0 => Ok(self.pool.alloc_with(request)?),
-            MOORAGE_ALLOC_ZEROED => Ok(self.pool.alloc_with(request.zeroed())?),
-            _ => Err(invalid(format!("{flags} is no combination of MOORAGE_ALLOC flags"))),
-        }
+        let request = match flags & !MOORAGE_ALLOC_LASTING {
+            0 => request,
+            MOORAGE_ALLOC_ZEROED => request.zeroed(),
+            _ => return Err(invalid(format!("{flags} is no combination of MOORAGE_ALLOC flags"))),
+        };
+        Ok(self.pool.alloc_with(request)?)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn alloc_warm(
+    thread: Warm,
+    pool: &moorage_pool,
+    size: usize,
+    alignment: usize,
+    stream: StreamRef,
+) -> Option<Buffer> {
+    match stream.is_null() {
+        true => thread.alloc(&pool.pool, size, alignment, None),
+        false => thread.alloc(&pool.pool, size, alignment, Some(stream.in_table()?)),
     }
 }
 
@@ -68,11 +83,14 @@ pub extern "C" fn moorage_pool_alloc(
     buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
     match (pool, flags, buffer) {
-        (Some(pool), 0, Some(out)) => match pool.alloc_cached(size, alignment, stream) {
+        (Some(pool), 0, Some(out)) => match warm().and_then(
+            #[inline(always)]
+            |it| alloc_warm(it, pool, size, alignment, stream),
+        ) {
             Some(buffer) => hand_over(buffer, out),
-            None => alloc_slowly(Some(pool), size, alignment, stream, 0, Some(out)),
+            None => rarely!(alloc_slowly(Some(pool), size, alignment, stream, 0, Some(out))),
         },
-        (pool, flags, out) => alloc_slowly(pool, size, alignment, stream, flags, out),
+        (pool, flags, out) => rarely!(alloc_slowly(pool, size, alignment, stream, flags, out)),
     }
 }
 
@@ -91,7 +109,11 @@ extern "C" fn alloc_slowly(
     flags: u32,
     buffer: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
-    give(buffer, || required(pool, "pool")?.alloc(size, alignment, stream, flags).map(Into::into))
+    give(
+        buffer,
+        #[inline(always)]
+        || required(pool, "pool")?.alloc(size, alignment, stream, flags).map(Into::into),
+    )
 }
 
 /// Takes a block. At the quota it waits for one: not at all with 0, and for ever if negative. It
@@ -104,11 +126,14 @@ pub extern "C" fn moorage_block_pool_acquire(
     block: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
     match (pool, block) {
-        (Some(pool), Some(out)) => match pool.0.acquire_cached() {
+        (Some(pool), Some(out)) => match warm().and_then(
+            #[inline(always)]
+            |thread| thread.acquire(&pool.0),
+        ) {
             Some(block) => hand_over(block, out),
-            None => acquire_slowly(Some(pool), timeout_ms, Some(out)),
+            None => rarely!(acquire_slowly(Some(pool), timeout_ms, Some(out))),
         },
-        (pool, out) => acquire_slowly(pool, timeout_ms, out),
+        (pool, out) => rarely!(acquire_slowly(pool, timeout_ms, out)),
     }
 }
 
@@ -118,11 +143,29 @@ extern "C" fn acquire_slowly(
     timeout_ms: i64,
     block: Option<&mut MaybeUninit<OwnedBuffer>>,
 ) -> moorage_status {
+    remember();
     give(block, || Ok(required(pool, "pool")?.0.acquire_timeout(timeout(timeout_ms))?.into()))
 }
 
 /// Frees a buffer without blocking. Its bytes are not reused before the work on them has finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_free(buffer: OwnedBuffer) {
-    destroy(buffer);
+    match (buffer.0, warm()) {
+        (Some(buffer), Some(thread)) => _ = free(thread, buffer),
+        (Some(buffer), None) => _ = rarely!(free_slowly(buffer.into())),
+        (None, _) => {}
+    }
+}
+
+#[inline(always)]
+pub(crate) fn free(thread: Warm, buffer: Buffer) -> moorage_status {
+    match thread.free(buffer) {
+        Some(refused) => rarely!(free_slowly(refused.into())),
+        None => moorage_status::MOORAGE_OK,
+    }
+}
+
+#[inline(never)]
+extern "C" fn free_slowly(buffer: OwnedBuffer) -> moorage_status {
+    end(buffer)
 }

@@ -8,10 +8,13 @@ use moorage::device::fences_of_unseen_work;
 pub(crate) use moorage::pool::ByAddress;
 use moorage::{Address, Buffer, Error};
 
+use crate::alloc::{alloc_warm, free, rarely};
 use crate::arguments::{give, required};
+use crate::buffer_handle::OwnedBuffer;
 use crate::pool::moorage_pool;
-use crate::status::{Outcome, end, guard, moorage_status};
+use crate::status::{Outcome, guard, moorage_status};
 use crate::stream_handle::StreamRef;
+use crate::this_thread::warm;
 
 impl moorage_pool {
     /// Runs `work` on the buffer from `moorage_pool_malloc` in which `address` lies, if there is one.
@@ -25,12 +28,6 @@ impl moorage_pool {
     }
 
     #[inline(always)]
-    fn keep(&self, buffer: Buffer) -> *mut c_void {
-        let address = buffer.address();
-        self.by_address.insert(buffer);
-        address.as_ptr()
-    }
-
     pub(crate) fn malloc(
         &self,
         size: usize,
@@ -39,7 +36,12 @@ impl moorage_pool {
         flags: u32,
     ) -> Outcome<*mut c_void> {
         let buffer = self.alloc(size, alignment, stream, flags)?;
-        Ok(if buffer.is_empty() { std::ptr::null_mut() } else { self.keep(buffer) })
+        if buffer.is_empty() {
+            return Ok(std::ptr::null_mut());
+        }
+        let address = buffer.address();
+        self.by_address.insert(buffer);
+        Ok(address.as_ptr())
     }
 
     /// Frees a buffer that was taken from the table, behind what `hold` adds. On failure it goes back.
@@ -47,22 +49,18 @@ impl moorage_pool {
     pub(crate) fn free_behind(
         &self,
         mut buffer: Buffer,
-        hold: impl FnOnce(&mut Buffer) -> moorage::Result<()>,
+        hold: impl FnOnce(&mut Buffer) -> Outcome,
     ) -> Outcome {
         match hold(&mut buffer) {
             Ok(()) => Ok(()),
             Err(cause) => {
                 self.by_address.insert(buffer);
-                Err(cause.into())
+                Err(cause)
             }
         }
     }
 
-    fn release(
-        &self,
-        address: *mut c_void,
-        hold: impl FnOnce(&mut Buffer) -> moorage::Result<()>,
-    ) -> Outcome {
+    fn release(&self, address: *mut c_void, hold: impl FnOnce(&mut Buffer) -> Outcome) -> Outcome {
         if address.is_null() {
             return Ok(());
         }
@@ -74,12 +72,19 @@ impl moorage_pool {
     }
 }
 
+fn hold_for_stream(buffer: &mut Buffer, stream: StreamRef) -> Outcome {
+    Ok(stream.optional()?.map_or(Ok(()), |stream| buffer.hold_for_stream(stream))?)
+}
+
 /// Holds `buffer` for the work that any stream has so far.
-pub(crate) fn hold_for_device(buffer: &mut Buffer) -> moorage::Result<()> {
+pub(crate) fn hold_for_device(buffer: &mut Buffer) -> Outcome {
     match fences_of_unseen_work(buffer.memory_type()) {
         // Static objects are destroyed after the driver, and in forked children. No work is left there.
         Err(Error::ShutDown | Error::Forked) => Ok(()),
-        fences => fences.map(|fences| fences.into_iter().for_each(|it| buffer.hold_until(it))),
+        fences => {
+            fences?.into_iter().for_each(|fence| buffer.hold_until(fence));
+            Ok(())
+        }
     }
 }
 
@@ -94,17 +99,30 @@ pub extern "C" fn moorage_pool_malloc(
     flags: u32,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    match (pool, flags, address) {
-        (Some(pool), 0, Some(address)) => match pool.alloc_cached(size, alignment, stream) {
-            Some(buffer) => give(
-                Some(address),
-                #[inline(always)]
-                || Ok(pool.keep(buffer)),
-            ),
-            None => malloc_slowly(Some(pool), size, alignment, stream, 0, Some(address)),
-        },
-        (pool, flags, address) => malloc_slowly(pool, size, alignment, stream, flags, address),
+    let (pool, address) = match (pool, flags, address) {
+        (Some(pool), 0, Some(address)) => (pool, address),
+        (pool, flags, address) => {
+            return rarely!(malloc_slowly(pool, size, alignment, stream, flags, address));
+        }
+    };
+    if let Some(thread) = warm()
+        && let Some(buffer) = alloc_warm(thread, pool, size, alignment, stream)
+    {
+        address.write(buffer.address().as_ptr());
+        return match thread.insert(&pool.by_address, buffer) {
+            Some(refused) => rarely!(keep_slowly(pool, refused.into())),
+            None => moorage_status::MOORAGE_OK,
+        };
     }
+    rarely!(malloc_slowly(Some(pool), size, alignment, stream, 0, Some(address)))
+}
+
+#[inline(never)]
+extern "C" fn keep_slowly(pool: &moorage_pool, buffer: OwnedBuffer) -> moorage_status {
+    guard(|| {
+        buffer.0.into_iter().for_each(|buffer| pool.by_address.insert(buffer));
+        Ok(())
+    })
 }
 
 #[inline(never)]
@@ -116,7 +134,11 @@ extern "C" fn malloc_slowly(
     flags: u32,
     address: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(address, || required(pool, "pool")?.malloc(size, alignment, stream, flags))
+    give(
+        address,
+        #[inline(always)]
+        || required(pool, "pool")?.malloc(size, alignment, stream, flags),
+    )
 }
 
 /// Frees what moorage_pool_malloc gave, or null. It is reused only after the work that `stream` has
@@ -130,36 +152,28 @@ pub extern "C" fn moorage_pool_release(
     address: *mut c_void,
     stream: StreamRef,
 ) -> moorage_status {
-    if !stream.is_null() {
-        return release_on(pool, address, stream);
+    let (Some(thread), Some(pool)) = (warm(), pool) else {
+        return rarely!(release_slowly(pool, address, stream));
+    };
+    let Some(mut buffer) = thread.remove(&pool.by_address, Address::of(address)) else {
+        return rarely!(release_slowly(Some(pool), address, stream));
+    };
+    if stream.is_null() {
+        return free(thread, buffer);
     }
-    match pool.and_then(|pool| pool.by_address.remove_recent(Address::of(address))) {
-        Some(buffer) => end(buffer),
-        None => release_slowly(pool, address, stream),
+    match stream.in_table() {
+        Some(stream) if thread.hold_for_stream(&mut buffer, stream) => free(thread, buffer),
+        _ => rarely!(free_on_slowly(pool, buffer.into(), stream)),
     }
 }
 
 #[inline(never)]
-extern "C" fn release_on(
-    pool: Option<&moorage_pool>,
-    address: *mut c_void,
+extern "C" fn free_on_slowly(
+    pool: &moorage_pool,
+    buffer: OwnedBuffer,
     stream: StreamRef,
 ) -> moorage_status {
-    if let (Some(pool), Some(stream)) = (pool, stream.in_table())
-        && let Some(buffer) = pool.by_address.remove_recent(Address::of(address))
-    {
-        return guard(
-            #[inline(always)]
-            || {
-                pool.free_behind(
-                    buffer,
-                    #[inline(always)]
-                    |buffer| buffer.hold_for_stream(stream),
-                )
-            },
-        );
-    }
-    release_slowly(pool, address, stream)
+    guard(|| pool.free_behind(required(buffer.0, "buffer")?, |it| hold_for_stream(it, stream)))
 }
 
 #[inline(never)]
@@ -168,10 +182,7 @@ extern "C" fn release_slowly(
     address: *mut c_void,
     stream: StreamRef,
 ) -> moorage_status {
-    guard(|| {
-        let (pool, stream) = (required(pool, "pool")?, stream.optional()?);
-        pool.release(address, |buffer| stream.map_or(Ok(()), |it| buffer.hold_for_stream(it)))
-    })
+    guard(|| required(pool, "pool")?.release(address, |buffer| hold_for_stream(buffer, stream)))
 }
 
 /// As moorage_pool_release, but as safe as cudaFree and hipFree: the memory is reused only after the work

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use moorage::backend::cuda::Cuda;
 use moorage::backend::hip::Hip;
-use moorage::pool::Growth;
+use moorage::pool::{Growth, Warm};
 use moorage::{Address, Buffer, Device, Error, Kind, Pool};
 
 use crate::arguments::{give, lock, offer};
@@ -97,11 +97,10 @@ fn current_pool(kind: u32, is_direct: bool) -> Outcome<&'static moorage_pool> {
 
 /// Takes a buffer from whichever default pool has it.
 fn take(address: Address) -> Outcome<(&'static DefaultPool, Buffer)> {
-    let by = |remove: fn(&ByAddress, Address) -> Option<Buffer>| {
-        all().find_map(|it| Some((it, remove(&it.pool.by_address, address)?)))
-    };
-    // A full search of the wrong pool would disturb other threads.
-    let found = by(ByAddress::remove_recent).or_else(|| by(ByAddress::remove));
+    // A full search of the wrong pool would disturb other threads, so that comes second.
+    let found = (all()
+        .find_map(|it| Some((it, Warm::get().remove(&it.pool.by_address, address)?))))
+    .or_else(|| all().find_map(|it| Some((it, it.pool.by_address.remove(address)?))));
     Ok(found.ok_or(Error::UnknownAddress(address))?)
 }
 

@@ -30,6 +30,7 @@ pub mod torch;
 pub mod transfer;
 
 mod arguments;
+mod this_thread;
 mod torch_pool;
 
 /// The header lets any thread use a handle, and several at once. C has no compiler to check that.

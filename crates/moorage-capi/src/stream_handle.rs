@@ -101,14 +101,21 @@ impl<'a> StreamRef<'a> {
         unsafe { (*TABLE.get(place_of(self.0))?.0.get()).as_ref() }
     }
 
+    #[inline(always)]
     pub(crate) fn optional(self) -> Outcome<Option<&'a Stream>> {
-        let in_overflow = || {
-            let stream = &raw const **lock(&HANDLES).overflow.get(&self.0.addr())?;
-            // SAFETY: the box stays until its handle is destroyed, which is not while a call has it.
-            Some(unsafe { &*stream })
-        };
-        let find = || self.in_table().or_else(in_overflow).ok_or_else(|| self.refusal());
-        (!self.is_null()).then(find).transpose()
+        if self.is_null() {
+            return Ok(None);
+        }
+        self.in_table().map_or_else(|| self.in_overflow(), Ok).map(Some)
+    }
+
+    #[cold]
+    fn in_overflow(self) -> Outcome<&'a Stream> {
+        let handles = lock(&HANDLES);
+        let stream =
+            &raw const **handles.overflow.get(&self.0.addr()).ok_or_else(|| self.refusal())?;
+        // SAFETY: the box stays until its handle is destroyed, which is not while a call has it.
+        Ok(unsafe { &*stream })
     }
 
     pub(crate) fn required(self) -> Outcome<&'a Stream> {

@@ -399,6 +399,7 @@ pub(crate) fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Resul
     Ok(start..end)
 }
 
+#[inline]
 pub(crate) fn check_alignment(alignment: usize) -> Result<()> {
     if alignment.is_power_of_two() { Ok(()) } else { Err(Error::Alignment(alignment)) }
 }

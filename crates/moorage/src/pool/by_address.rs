@@ -6,17 +6,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::Buffer;
 use crate::memory::Address;
-use crate::sync::spin::SpinLock;
-use crate::sync::thread_index;
+use crate::sync::spin::{SpinGuard, SpinLock};
+use crate::sync::thread_index::{self, OwnIndex};
 
 /// Threads beyond this many share shelves.
 const SHELVES: usize = 64;
-const SLOTS: usize = 256;
+const SLOTS: usize = 1024;
 
 /// Buffers, found by their addresses. Any thread may take what another has put in.
 ///
@@ -31,8 +32,15 @@ const SLOTS: usize = 256;
 /// # Ok::<(), moorage::Error>(())
 /// ```
 pub struct ByAddress {
-    shelves: [OnceLock<Box<Shelf>>; SHELVES],
+    /// By thread index. Each is null, or a box that lives as long as this does.
+    shelves: [AtomicPtr<Shelf>; SHELVES],
 }
+
+/// `AtomicPtr` would let any type cross threads.
+const _: () = {
+    const fn for_any_thread<T: Send + Sync>() {}
+    for_any_thread::<Shelf>();
+};
 
 #[repr(align(128))]
 struct Shelf {
@@ -44,55 +52,55 @@ struct Shelf {
 struct Buffers {
     /// The latest buffer for each value of [`slot_of`].
     slots: [Option<Buffer>; SLOTS],
-    /// Those that a later one has displaced.
-    displaced: BTreeMap<Address, Buffer>,
+    /// Whether a slot has been filled since they were last emptied.
+    uses_slots: bool,
+    /// The other buffers.
+    ordered: BTreeMap<Address, Buffer>,
 }
 
 /// Multiplying by the golden ratio spreads addresses of any stride.
 #[inline(always)]
 fn slot_of(address: Address) -> usize {
-    address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOTS.ilog2())
+    ((address.0 as u32).wrapping_mul(0x9e37_79b9) >> (u32::BITS - SLOTS.ilog2())) as usize
 }
 
 impl Buffers {
     #[inline(always)]
     fn remove_from_slot(&mut self, address: Address) -> Option<Buffer> {
-        self.slots[slot_of(address)].take_if(|buffer| buffer.address() == address)
+        let slot = &mut self.slots[slot_of(address)];
+        if slot.as_ref()?.address() == address { slot.take() } else { None }
     }
 
     fn remove(&mut self, address: Address) -> Option<Buffer> {
-        self.remove_from_slot(address).or_else(|| self.displaced.remove(&address))
+        self.remove_from_slot(address).or_else(|| self.ordered.remove(&address))
     }
 
     fn around(&mut self, address: Address) -> Option<&mut Buffer> {
-        let below = self.displaced.range_mut(..=address).next_back().map(|(_, buffer)| buffer);
-        let (before, from) = self.slots.split_at_mut(slot_of(address));
-        let mut all = below.into_iter().chain(from.iter_mut().chain(before).flatten());
-        all.find(|buffer| address.0.wrapping_sub(buffer.address().0) < buffer.len())
+        let slot = slot_of(address);
+        if self.slots[slot].as_ref().is_some_and(|buffer| buffer.address() == address) {
+            return self.slots[slot].as_mut();
+        }
+        // Only order finds a buffer by an inner address. Moving them makes the next search short.
+        if std::mem::take(&mut self.uses_slots) {
+            let slotted = self.slots.iter_mut().filter_map(Option::take);
+            self.ordered.extend(slotted.map(|buffer| (buffer.address(), buffer)));
+        }
+        let (start, below) = self.ordered.range_mut(..=address).next_back()?;
+        (address.0 - start.0 < below.len()).then_some(below)
     }
 }
 
 impl ByAddress {
     /// Keeps a buffer that is not empty. Constant time while a thread has few, and else logarithmic.
-    #[inline(always)]
+    #[inline]
     pub fn insert(&self, buffer: Buffer) {
-        if let Some(mut buffers) = self.own().and_then(|shelf| shelf.buffers.try_lock())
-            && let slot @ None = &mut buffers.slots[slot_of(buffer.address())]
-        {
-            // It was `None`. Forgetting that keeps a destructor out of this path.
-            return std::mem::forget(slot.replace(buffer));
-        }
-        self.insert_slowly(buffer);
-    }
-
-    #[inline(never)]
-    fn insert_slowly(&self, buffer: Buffer) {
         // In a forked child the lock may be held for good, and nothing may reuse the bytes.
         let Ok(mut buffers) = self.own_or_new().buffers.lock() else {
             return std::mem::forget(buffer);
         };
+        buffers.uses_slots = true;
         if let Some(earlier) = buffers.slots[slot_of(buffer.address())].replace(buffer) {
-            buffers.displaced.insert(earlier.address(), earlier);
+            buffers.ordered.insert(earlier.address(), earlier);
         }
     }
 
@@ -102,11 +110,23 @@ impl ByAddress {
         self.search(|buffers| buffers.remove(address))
     }
 
-    /// As [`remove`](Self::remove), but it looks only at the buffers that this thread put in lately. It
-    /// takes constant time, and never waits.
+    /// Gives `buffer` back unless it can go to its slot on this thread's shelf at once.
     #[inline(always)]
-    pub fn remove_recent(&self, address: Address) -> Option<Buffer> {
-        self.own()?.buffers.try_lock()?.remove_from_slot(address)
+    pub(super) fn insert_in_free_slot(&self, thread: OwnIndex, buffer: Buffer) -> Option<Buffer> {
+        if let Some(mut buffers) = self.try_lock_own(thread)
+            && let slot @ None = &mut buffers.slots[slot_of(buffer.address())]
+        {
+            // It was `None`. Forgetting that keeps a destructor out of this path.
+            std::mem::forget(slot.replace(buffer));
+            buffers.uses_slots = true;
+            return None;
+        }
+        Some(buffer)
+    }
+
+    #[inline(always)]
+    pub(super) fn remove_from_slot(&self, thread: OwnIndex, address: Address) -> Option<Buffer> {
+        self.try_lock_own(thread)?.remove_from_slot(address)
     }
 
     /// Runs `work` on the buffer in which `address` lies, if there is one. Other calls may wait meanwhile,
@@ -128,27 +148,60 @@ impl ByAddress {
         }
         let first = own.supplier.load(Relaxed);
         (first..SHELVES).chain(0..first).find_map(|place| {
-            let other = self.shelves[place].get().filter(|shelf| !std::ptr::eq(&***shelf, own))?;
+            let other = self.shelf(place).filter(|&shelf| !std::ptr::eq(shelf, own))?;
             look_on(other).inspect(|_| own.supplier.store(place, Relaxed))
         })
     }
 
     #[inline(always)]
-    fn own(&self) -> Option<&Shelf> {
-        self.shelves.get(thread_index::current())?.get().map(|shelf| &**shelf)
+    fn try_lock_own(&self, thread: OwnIndex) -> Option<SpinGuard<'_, Buffers>> {
+        self.shelf(thread.current())?.buffers.try_lock()
     }
 
+    #[inline(always)]
+    fn shelf(&self, thread: usize) -> Option<&Shelf> {
+        // SAFETY: the pointer is null, or a box that lives as long as `self`.
+        unsafe { self.shelves[thread % SHELVES].load(Acquire).as_ref() }
+    }
+
+    #[inline]
     fn own_or_new(&self) -> &Shelf {
-        self.shelves[thread_index::claim() % SHELVES].get_or_init(|| {
-            let buffers = Buffers { slots: [const { None }; SLOTS], displaced: BTreeMap::new() };
-            Box::new(Shelf { buffers: SpinLock::new(buffers), supplier: AtomicUsize::new(0) })
-        })
+        let thread = thread_index::claim();
+        self.shelf(thread).unwrap_or_else(|| self.make_own(thread))
+    }
+
+    #[cold]
+    fn make_own(&self, thread: usize) -> &Shelf {
+        let buffers =
+            Buffers { slots: [const { None }; SLOTS], uses_slots: false, ordered: BTreeMap::new() };
+        let shelf = Shelf { buffers: SpinLock::new(buffers), supplier: AtomicUsize::new(0) };
+        let ours = Box::into_raw(Box::new(shelf));
+        // SAFETY: whichever box is in place lives as long as `self`, and nobody has seen one that is not.
+        unsafe {
+            match self.shelves[thread % SHELVES].compare_exchange(null_mut(), ours, AcqRel, Acquire)
+            {
+                Ok(_) => &*ours,
+                Err(theirs) => {
+                    drop(Box::from_raw(ours));
+                    &*theirs
+                }
+            }
+        }
     }
 }
 
 impl Default for ByAddress {
     fn default() -> Self {
-        Self { shelves: [const { OnceLock::new() }; SHELVES] }
+        Self { shelves: [const { AtomicPtr::new(null_mut()) }; SHELVES] }
+    }
+}
+
+impl Drop for ByAddress {
+    fn drop(&mut self) {
+        for shelf in self.shelves.iter_mut().map(|it| *it.get_mut()).filter(|it| !it.is_null()) {
+            // SAFETY: it is a box that `make_own` made.
+            drop(unsafe { Box::from_raw(shelf) });
+        }
     }
 }
 

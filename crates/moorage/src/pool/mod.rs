@@ -100,6 +100,7 @@ mod heap;
 mod pool;
 mod request;
 mod stats;
+mod warm;
 
 pub use budget::Budget;
 pub use buffer::{
@@ -113,3 +114,4 @@ pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
 pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use request::Request;
 pub use stats::Stats;
+pub use warm::Warm;

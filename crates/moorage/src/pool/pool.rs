@@ -37,7 +37,7 @@ use crate::stream::Stream;
 /// ```
 #[derive(Clone)]
 pub struct Pool {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     unit_shift: u32,
     _open: Arc<OpenPool>,
 }
@@ -77,36 +77,18 @@ impl Pool {
         }
     }
 
-    /// The first step of an allocation alone: a block from this thread's cache, if one is at hand. It
-    /// takes a few dozen instructions and calls nothing, so a binding can try it before it prepares for
-    /// errors. `None` says nothing about the pool, and is the answer to any bad argument.
-    #[inline(always)]
-    pub fn alloc_cached(
-        &self,
-        len: usize,
-        alignment: usize,
-        stream: Option<&Stream>,
-    ) -> Option<Buffer> {
-        if !alignment.is_power_of_two() || stream.is_some_and(|stream| !stream.is_plain()) {
-            return None;
-        }
-        let stream = stream.map(|stream| &stream.timeline);
-        self.engine.pop_for_len(len, alignment, stream, self.unit_shift).map(Buffer::new)
-    }
-
     /// Allocates with an alignment, a stream or zeroed contents.
+    #[inline(always)]
     pub fn alloc_with(&self, request: Request) -> Result<Buffer> {
         let Request { len, alignment, stream, zeroed, lasting } = request;
         check_alignment(alignment)?;
         stream.map_or(Ok(()), Stream::check)?;
         let mut buffer = match stream {
-            Some(stream) if !lasting => self.checked(len, alignment, stream),
+            Some(stream) if !lasting && !stream.is_plain() => self.checked(len, alignment, stream),
             _ => self.buffer(len, alignment, stream),
         }?;
-        match stream {
-            Some(stream) if zeroed => buffer.fill(0, stream)?,
-            None if zeroed => buffer.as_mut_slice()?.fill(0),
-            _ => {}
+        if zeroed {
+            zero(&mut buffer, stream)?;
         }
         Ok(buffer)
     }
@@ -185,8 +167,16 @@ impl Pool {
     }
 
     /// The memory that it hands out.
+    #[inline]
     pub fn memory_type(&self) -> MemoryType {
         self.engine.settings().memory
+    }
+}
+
+fn zero(buffer: &mut Buffer, stream: Option<&Stream>) -> Result<()> {
+    match stream {
+        Some(stream) => buffer.fill(0, stream),
+        None => buffer.as_mut_slice().map(|bytes| bytes.fill(0)),
     }
 }
 

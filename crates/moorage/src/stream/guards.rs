@@ -58,6 +58,24 @@ impl Uses {
         self.write_or(stream, prompt, |uses| uses.change_writer_alone(stream, prompt))
     }
 
+    /// A whole lazy write at once, if the owner has done nothing else and inherited a point of this plain
+    /// stream. Returns whether that was so.
+    #[inline(always)]
+    pub(crate) fn renew_on(&mut self, stream: &Stream) -> bool {
+        let timeline = &stream.timeline;
+        match &mut self.last {
+            Some(last)
+                if last.is_on(timeline)
+                    && *self.streams.get_mut() == UNTOUCHED
+                    && stream.is_plain() =>
+            {
+                last.epoch = timeline.open_epoch();
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// As [`write_on`](Self::write_on), for one of several uses.
     pub(crate) fn write_at<'a>(
         &'a mut self,

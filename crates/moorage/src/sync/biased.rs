@@ -101,9 +101,46 @@ impl<T, B: Barriers> BiasedLock<T, B> {
         input: I,
         work: impl FnOnce(&mut T, I) -> R,
     ) -> Result<R, I> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.enter_or(
+                input,
+                work,
+                #[inline(always)]
+                || self.is_clear_without_bias(),
+            )
+        }
+    }
+
+    /// As [`enter`](Self::enter), but it also gives `input` back while the lock has no bias. It calls
+    /// nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for `enter`.
+    #[inline(always)]
+    pub(crate) unsafe fn enter_if_biased<I, R>(
+        &self,
+        input: I,
+        work: impl FnOnce(&mut T, I) -> R,
+    ) -> Result<R, I> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enter_or(input, work, || false) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`enter`](Self::enter). `is_clear` says yes only if no visitor is inside.
+    #[inline(always)]
+    unsafe fn enter_or<I, R>(
+        &self,
+        input: I,
+        work: impl FnOnce(&mut T, I) -> R,
+        is_clear: impl FnOnce() -> bool,
+    ) -> Result<R, I> {
         self.busy.store(true, Ordering::Relaxed);
         B::light();
-        let outcome = if self.state.load(Ordering::Acquire) == 0 || self.is_clear_without_bias() {
+        let outcome = if self.state.load(Ordering::Acquire) == 0 || is_clear() {
             // SAFETY: no visitor is inside, and any that comes now sees `busy` and waits.
             Ok(unsafe {
                 self.value.with(

@@ -3,6 +3,7 @@
 //! A thread that ends leaves its number, and so its caches, to a later one.
 
 use std::cell::Cell;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Threads beyond this many at once go without a cache.
@@ -50,7 +51,27 @@ pub(crate) fn current() -> usize {
     INDEX.get()
 }
 
+/// Where this thread keeps its number. It cannot leave the thread.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub(crate) struct OwnIndex(NonNull<Cell<usize>>);
+
+impl OwnIndex {
+    #[inline(always)]
+    pub(crate) fn get() -> Self {
+        Self(INDEX.with(|index| NonNull::from(index)))
+    }
+
+    /// As [`current`].
+    #[inline(always)]
+    pub(crate) fn current(self) -> usize {
+        // SAFETY: `INDEX` has no destructor, so it lasts as long as its thread, which is this one.
+        unsafe { self.0.as_ref() }.get()
+    }
+}
+
 /// As [`current`], but gets a number if the thread never asked for one.
+#[inline]
 pub(crate) fn claim() -> usize {
     if INDEX.get() == UNASKED {
         INDEX.set(RETURN_AT_EXIT.try_with(|_| claim_lowest()).ok().flatten().unwrap_or(NONE));

@@ -58,16 +58,20 @@ impl<T: Cacheable> Cache<T> {
     /// The block that came last, if it `suits`.
     #[inline(always)]
     pub(in crate::pool) fn pop_latest(&mut self, suits: impl Fn(&T) -> bool) -> Option<T> {
-        let block = self.latest.take_if(|block| suits(block))?;
+        // `take_if` is not inlined behind as many branches as a binding has before it.
+        if !suits(self.latest.as_ref()?) {
+            return None;
+        }
         self.hits += 1;
-        Some(block)
+        self.latest.take()
     }
 
     /// The latest block of `class`, if it `suits`.
     #[inline(always)]
     pub(in crate::pool) fn pop(&mut self, class: usize, suits: impl Fn(&T) -> bool) -> Option<T> {
         self.try_stack_latest();
-        let block = self.classes[class % CLASSES].pop_if(|block| suits(block))?;
+        let blocks = &mut self.classes[class % CLASSES];
+        let block = if suits(blocks.last()?) { blocks.pop() } else { None }?;
         (self.room, self.hits) = (self.room + block.size(), self.hits + 1);
         Some(block)
     }

@@ -10,7 +10,7 @@ pub(super) use self::class::{UNCACHED, class_of, size_of_class};
 pub(super) use self::local::{Cache, Cacheable};
 use crate::sync::biased::{Barriers, BiasedLock, Kernel};
 use crate::sync::lock;
-use crate::sync::thread_index::{self, THREADS};
+use crate::sync::thread_index::{self, OwnIndex, THREADS};
 
 /// Aligned so that two threads' caches never share a line.
 #[repr(align(128))]
@@ -43,6 +43,21 @@ impl<T: Cacheable> OwnCache<'_, T> {
         // SAFETY: no other running thread has this index, and the caller promises the rest.
         unsafe { self.0.enter(input, work) }
     }
+
+    /// As [`enter`](Self::enter), but it also gives `input` back where entering would take a barrier.
+    ///
+    /// # Safety
+    ///
+    /// As for `enter`.
+    #[inline(always)]
+    pub(super) unsafe fn enter_if_biased<I, R>(
+        self,
+        input: I,
+        work: impl FnOnce(&mut Cache<T>, I) -> R,
+    ) -> Result<R, I> {
+        // SAFETY: as above.
+        unsafe { self.0.enter_if_biased(input, work) }
+    }
 }
 
 impl<T: Cacheable + Send> Caches<T> {
@@ -61,7 +76,12 @@ impl<T: Cacheable + Send> Caches<T> {
 
     #[inline(always)]
     pub(super) fn own(&self) -> Option<OwnCache<'_, T>> {
-        self.at(thread_index::current()).map(|cache| OwnCache(cache, std::marker::PhantomData))
+        self.of(OwnIndex::get())
+    }
+
+    #[inline(always)]
+    pub(super) fn of(&self, thread: OwnIndex) -> Option<OwnCache<'_, T>> {
+        self.at(thread.current()).map(|cache| OwnCache(cache, std::marker::PhantomData))
     }
 
     /// As [`own`](Self::own), but it makes the cache if that needs no waiting.

@@ -22,6 +22,7 @@ use crate::pool::growth::Shortage;
 use crate::pool::heap::{Effort, Need};
 use crate::stream::Timeline;
 use crate::sync::Deadline;
+use crate::sync::thread_index::OwnIndex;
 
 /// A thread's arena borrows at least this much at a time, and a quarter of what it has.
 const SMALLEST_RUN: usize = 4 << 20;
@@ -67,22 +68,38 @@ impl Engine {
         stream: Option<&Arc<Timeline>>,
         unit_shift: u32,
     ) -> Result<Leased> {
-        if let Some(leased) = self.pop_for_len(len, alignment, stream, unit_shift) {
+        if let Some(class) = class_of(len, unit_shift)
+            && let Some(leased) = self.pop_cached(len, class, alignment, stream)
+        {
             return Ok(leased);
         }
         self.alloc_uncached(len, alignment, stream)
     }
 
-    /// Step 1, in a pool of any size.
+    /// The start of step 1 alone, which calls nothing: the block that this thread dropped last, if it was
+    /// for `len` bytes too.
     #[inline(always)]
-    pub(in crate::pool) fn pop_for_len(
+    pub(in crate::pool) fn pop_latest(
         &self,
+        thread: OwnIndex,
         len: usize,
         alignment: usize,
         stream: Option<&Arc<Timeline>>,
-        unit_shift: u32,
     ) -> Option<Leased> {
-        self.pop_cached(len, class_of(len, unit_shift)?, alignment, stream)
+        // SAFETY: popping neither unwinds nor enters a cache.
+        let popped = unsafe {
+            self.caches.of(thread)?.enter_if_biased(
+                (),
+                #[inline(always)]
+                |cache, ()| {
+                    cache.pop_latest(
+                        #[inline(always)]
+                        |it| it.len == len && it.plainly_suits(alignment, stream),
+                    )
+                },
+            )
+        };
+        popped.ok()?.map(Leased::new)
     }
 
     /// Step 1: the block of `class` that this thread dropped last, if that plainly suits.

@@ -12,11 +12,12 @@ use std::sync::atomic::Ordering;
 
 use super::Engine;
 use super::arena::{Arena, BASE};
-use super::lease::Lease;
+use super::lease::{Lease, Leased};
 use super::parts::free_part;
 use super::trace::Entry;
 use crate::pool::cache::Cache;
 use crate::stream::FenceSet;
+use crate::sync::thread_index::OwnIndex;
 
 /// A full cache makes room for this share of its capacity, so that one lock serves many blocks.
 const EVICTED_DIVISOR: usize = 12;
@@ -41,6 +42,22 @@ pub(super) fn free(mut lease: Box<Lease>) {
         lease = refused;
     }
     free_otherwise(lease);
+}
+
+/// The start of [`free`] alone, which calls nothing. It gives the lease back unless the cache keeps it.
+#[inline(always)]
+pub(in crate::pool) fn free_as_latest(thread: OwnIndex, leased: Leased) -> Option<Leased> {
+    let mut lease = leased.into_lease();
+    // SAFETY: as in `offer_to_cache`.
+    unsafe {
+        match engine_of(&lease).caches.of(thread) {
+            Some(cache) if !lease.is_uncached() && lease.uses.end_if_simple() => {
+                cache.enter_if_biased(lease, Cache::try_keep_as_latest).unwrap_or_else(Some)
+            }
+            _ => Some(lease),
+        }
+    }
+    .map(Leased::new)
 }
 
 #[inline(never)]

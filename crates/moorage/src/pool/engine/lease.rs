@@ -161,8 +161,11 @@ impl Lease {
     #[inline(always)]
     pub(super) fn plainly_suits(&self, alignment: usize, stream: Option<&Arc<Timeline>>) -> bool {
         self.address.0 & (alignment - 1) == 0
-            && (self.uses.last())
-                .is_none_or(|last| stream.is_some_and(|it| last.is_on(it)) || last.has_passed())
+            && match (self.uses.last(), stream) {
+                (None, _) => true,
+                (Some(last), Some(stream)) if last.is_on(stream) => true,
+                (Some(last), _) => last.has_passed(),
+            }
     }
 
     /// Whether a cached block may go to a request at once.
@@ -196,6 +199,7 @@ impl Leased {
     }
 
     /// The lease, whose block the caller frees.
+    #[inline(always)]
     pub(super) fn into_lease(self) -> Box<Lease> {
         // SAFETY: the wrapper is never dropped, so the field is not read again.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }

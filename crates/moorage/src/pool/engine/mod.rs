@@ -53,6 +53,7 @@ use std::time::Duration;
 
 pub(super) use self::alloc::Want;
 use self::arena::Arenas;
+pub(super) use self::free::free_as_latest;
 use self::grow::Grower;
 use self::lease::Lease;
 pub(super) use self::lease::Leased;

@@ -45,7 +45,7 @@ const CLASS: usize = 0;
 /// ```
 #[derive(Clone)]
 pub struct BlockPool {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     len: usize,
     stride: usize,
     quota: usize,
@@ -103,12 +103,6 @@ impl BlockPool {
         self.cached(None).map_or_else(|| self.acquire_or_none(), |block| Ok(Some(block)))
     }
 
-    /// As [`Pool::alloc_cached`](super::Pool::alloc_cached).
-    #[inline(always)]
-    pub fn acquire_cached(&self) -> Option<Buffer> {
-        self.cached(None)
-    }
-
     #[inline(always)]
     fn cached(&self, stream: Option<&Arc<Timeline>>) -> Option<Buffer> {
         self.engine.pop_cached(self.len, CLASS, 1, stream).map(Buffer::new)
@@ -144,6 +138,7 @@ impl BlockPool {
     }
 
     /// The bytes of each block.
+    #[inline]
     pub fn block_len(&self) -> usize {
         self.len
     }
