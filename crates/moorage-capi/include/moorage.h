@@ -28,7 +28,9 @@ typedef struct moorage_buffer moorage_buffer;
 // A queue of asynchronous work. It is not the driver's stream: see moorage_stream_wrap.
 typedef struct moorage_stream moorage_stream;
 
-// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
+// Fill the new memory with zeros: on the stream if there is one, or else by the CPU. A stream's fill is
+// asynchronous and would land over what the CPU writes meanwhile, so for memory that the CPU uses first,
+// give no stream or call moorage_buffer_data.
 #define MOORAGE_ALLOC_ZEROED 1
 
 // For contents that must last from one launch of a graph to the next, as those of an input do.

@@ -16,7 +16,9 @@ use crate::status::{Outcome, end, invalid, moorage_status};
 use crate::stream_handle::StreamRef;
 use crate::this_thread::{remember, warm};
 
-/// Fill the new memory with zeros: on the stream if there is one, or else by the CPU.
+/// Fill the new memory with zeros: on the stream if there is one, or else by the CPU. A stream's fill is
+/// asynchronous and would land over what the CPU writes meanwhile, so for memory that the CPU uses first,
+/// give no stream or call moorage_buffer_data.
 pub const MOORAGE_ALLOC_ZEROED: u32 = 1;
 /// For contents that must last from one launch of a graph to the next, as those of an input do.
 pub const MOORAGE_ALLOC_LASTING: u32 = 2;
