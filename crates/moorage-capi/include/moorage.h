@@ -783,6 +783,21 @@ typedef struct moorage_heap_options {
   const moorage_stream *stream;
 } moorage_heap_options;
 
+// Buffers of any pools and sizes, which cost the driver or the transport what one would. They stay
+// yours. Their order is that of `read`, and then that of `write`.
+typedef struct moorage_batch {
+  // sizeof(moorage_batch).
+  size_t struct_size;
+  // Buffers that are only read, such as frozen ones. Other threads may read them meanwhile.
+  const moorage_buffer *const *read;
+  // How many those are.
+  size_t read_count;
+  // Buffers that may be written. A call needs them to itself, and none may be in the batch twice.
+  moorage_buffer *const *write;
+  // How many those are.
+  size_t write_count;
+} moorage_batch;
+
 // What a peer owes at one moment.
 typedef struct moorage_debts {
   // sizeof(moorage_debts).
@@ -923,21 +938,6 @@ typedef struct moorage_cache_figures {
   // The registrations that could not be ended, whose keys may still work.
   uint64_t failed_deregistrations;
 } moorage_cache_figures;
-
-// Buffers of any pools and sizes, which cost the driver or the transport what one would. They stay
-// yours. Their order is that of `read`, and then that of `write`.
-typedef struct moorage_batch {
-  // sizeof(moorage_batch).
-  size_t struct_size;
-  // Buffers that are only read, such as frozen ones. Other threads may read them meanwhile.
-  const moorage_buffer *const *read;
-  // How many those are.
-  size_t read_count;
-  // Buffers that may be written. A call needs them to itself, and none may be in the batch twice.
-  moorage_buffer *const *write;
-  // How many those are.
-  size_t write_count;
-} moorage_batch;
 
 // What another process needs to map a rank's part. Send it as it is, but `file` over a Unix socket.
 typedef struct moorage_export {
@@ -1773,6 +1773,12 @@ enum moorage_status moorage_heap_descriptor(const struct moorage_heap *heap,
                                             size_t rank,
                                             struct moorage_descriptor **descriptor);
 
+// Notes this rank's own work on the allocation that `address` lies in, such as a kernel. Releasing or
+// resizing that, and destroying the heap, wait for the fence. Its handle stays yours.
+enum moorage_status moorage_heap_hold_until(const struct moorage_heap *heap,
+                                            const void *address,
+                                            const struct moorage_fence *fence);
+
 // Fills the struct with which a kernel does what moorage_heap_ptr does. It knows the segments that
 // the heap has now, so take a new one after the heap has grown. It has room for 16 of them, and for
 // 128 mapped parts that lie at no fixed stride, as those of UCX and of GPU IPC handles do.
@@ -1965,6 +1971,19 @@ enum moorage_status moorage_heap_start_get(const struct moorage_heap *heap,
                                            const void *source,
                                            size_t size,
                                            size_t rank);
+
+// As moorage_heap_start_put, of a batch's buffers one after another. It first waits for their
+// earlier work. They are on loan until moorage_heap_flush, and may be freed at any time.
+enum moorage_status moorage_heap_start_put_batch(const struct moorage_heap *heap,
+                                                 void *target,
+                                                 const struct moorage_batch *batch,
+                                                 size_t rank);
+
+// As moorage_heap_start_put_batch, into buffers that the batch may write.
+enum moorage_status moorage_heap_start_get_batch(const struct moorage_heap *heap,
+                                                 const struct moorage_batch *batch,
+                                                 const void *source,
+                                                 size_t rank);
 
 // shmem_putmem_signal: moorage_heap_put, and then MOORAGE_ATOMIC_SET or MOORAGE_ATOMIC_ADD of
 // `value` on `rank`'s copy of `word`. Whoever sees the signal sees this data. A size of 0 only signals.

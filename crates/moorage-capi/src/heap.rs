@@ -19,6 +19,7 @@ use crate::arguments::{array, create, give, read_versioned, required};
 use crate::descriptor::moorage_descriptor;
 use crate::group::moorage_group;
 use crate::status::{Outcome, guard, invalid, moorage_status};
+use crate::stream::fence::moorage_fence;
 
 /// Memory at the same offset on every rank. Calls that take it without const are collective: if
 /// ranks differ or one fails, all get an error. But a rank that passes a null handle or output, or
@@ -319,6 +320,20 @@ pub extern "C" fn moorage_heap_descriptor(
     create(descriptor, || {
         let it = required(heap, "heap")?;
         Ok(moorage_descriptor(it.heap.descriptor(it.rest(address)?.view(..size)?, rank)?))
+    })
+}
+
+/// Notes this rank's own work on the allocation that `address` lies in, such as a kernel. Releasing or
+/// resizing that, and destroying the heap, wait for the fence. Its handle stays yours.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_heap_hold_until(
+    heap: Option<&moorage_heap>,
+    address: *const c_void,
+    fence: Option<&moorage_fence>,
+) -> moorage_status {
+    guard(|| {
+        let it = required(heap, "heap")?;
+        Ok(it.heap.hold_until(it.rest(address)?, required(fence, "fence")?.0.clone())?)
     })
 }
 

@@ -3,16 +3,17 @@
 use std::ffi::c_void;
 
 use moorage::memory::Span;
-use moorage::symmetric::Signal;
-use moorage::{Address, Device, MemoryType};
+use moorage::symmetric::{Signal, Symmetric, SymmetricHeap};
+use moorage::{Address, Batch, Device, MemoryType};
 
 use super::atomics::{MOORAGE_ATOMIC_ADD, MOORAGE_ATOMIC_SET};
 use super::moorage_heap;
 use crate::arguments::{bytes, bytes_mut, lock, required};
+use crate::request::batch::{Members, moorage_batch};
 use crate::status::{Outcome, guard, invalid, moorage_status};
 
 impl moorage_heap {
-    /// The local side of a transfer. If that is device memory, the heap gets a stream for it.
+    /// The local side of a transfer.
     #[inline]
     fn local(&self, data: *const c_void, len: usize) -> Outcome<Span> {
         if data.is_null() {
@@ -20,24 +21,19 @@ impl moorage_heap {
         }
         let (address, is_promised) = (Address::of(data), self.has_only_host_data);
         let known = if is_promised { Some(MemoryType::HOST) } else { self.heap.memory_at(address) };
-        let memory = match known {
-            Some(memory) => memory,
-            None => match Device::holding(address)? {
-                Some((device, memory)) => self.copy_on(&device, memory).map(|()| memory)?,
-                None => MemoryType::HOST,
-            },
-        };
-        Ok(Span { address, len, memory })
+        Ok(Span { address, len, memory: known.map_or_else(|| self.look_up(address), Ok)? })
     }
 
-    #[inline(never)]
-    fn copy_on(&self, device: &Device, memory: MemoryType) -> Outcome {
+    /// The memory at an address outside the heap. If that is a device's, the heap gets a stream for it.
+    #[inline]
+    fn look_up(&self, address: Address) -> Outcome<MemoryType> {
+        let Some((device, memory)) = Device::holding(address)? else { return Ok(MemoryType::HOST) };
         let mut copied = lock(&self.copied);
         if !copied.contains(&memory) {
             self.heap.copy_with(&device.stream()?);
             copied.push(memory);
         }
-        Ok(())
+        Ok(memory)
     }
 }
 
@@ -128,6 +124,56 @@ pub unsafe extern "C" fn moorage_heap_start_get(
     transfer(heap, data, size, |it, local| unsafe {
         Ok(it.heap.start_get_span(it.rest(source)?, local, rank)?)
     })
+}
+
+/// `batch` is null, or has the size that it states and valid arrays.
+unsafe fn transfer_batch(
+    heap: Option<&moorage_heap>,
+    address: *const c_void,
+    batch: *const moorage_batch,
+    start: impl FnOnce(&SymmetricHeap, Symmetric, Batch) -> moorage::Result<()>,
+) -> moorage_status {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (it, mut members) = (required(heap, "heap")?, unsafe { Members::of(batch) }?);
+        for span in
+            members.batch().spans().into_iter().filter(|span| span.len != 0 && span.memory.is_gpu())
+        {
+            if !lock(&it.copied).contains(&span.memory) {
+                it.look_up(span.address)?;
+            }
+        }
+        Ok(start(&it.heap, it.rest(address)?, members.batch())?)
+    })
+}
+
+/// As moorage_heap_start_put, of a batch's buffers one after another. It first waits for their
+/// earlier work. They are on loan until moorage_heap_flush, and may be freed at any time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_heap_start_put_batch(
+    heap: Option<&moorage_heap>,
+    target: *mut c_void,
+    batch: *const moorage_batch,
+    rank: usize,
+) -> moorage_status {
+    // SAFETY: `batch` is null or valid.
+    unsafe {
+        transfer_batch(heap, target, batch, |it, part, batch| it.start_put_batch(part, batch, rank))
+    }
+}
+
+/// As moorage_heap_start_put_batch, into buffers that the batch may write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_heap_start_get_batch(
+    heap: Option<&moorage_heap>,
+    batch: *const moorage_batch,
+    source: *const c_void,
+    rank: usize,
+) -> moorage_status {
+    // SAFETY: `batch` is null or valid.
+    unsafe {
+        transfer_batch(heap, source, batch, |it, part, batch| it.start_get_batch(part, batch, rank))
+    }
 }
 
 /// shmem_putmem_signal: moorage_heap_put, and then MOORAGE_ATOMIC_SET or MOORAGE_ATOMIC_ADD of

@@ -30,14 +30,14 @@ pub struct moorage_batch {
 
 /// The buffers of a batch, checked so that Rust may borrow them.
 #[derive(Debug)]
-pub(super) struct Members {
+pub(crate) struct Members {
     read: Listed,
     write: Listed,
 }
 
 impl Members {
     /// `batch` is null, or has the size that it states and valid arrays.
-    pub(super) unsafe fn of(batch: *const moorage_batch) -> Outcome<Self> {
+    pub(crate) unsafe fn of(batch: *const moorage_batch) -> Outcome<Self> {
         required(NonNull::new(batch.cast_mut()), "batch")?;
         // SAFETY: the caller's promise.
         let (read, write) = unsafe {
@@ -49,7 +49,7 @@ impl Members {
         Ok(Self { read, write })
     }
 
-    pub(super) fn batch(&mut self) -> Batch<'_> {
+    pub(crate) fn batch(&mut self) -> Batch<'_> {
         // SAFETY: `of` has checked them, and the header gives them to the call.
         Batch::new().read(self.read.iter()).write(unsafe { self.write.iter_mut() })
     }

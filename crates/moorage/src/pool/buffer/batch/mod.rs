@@ -106,7 +106,8 @@ impl<'a> Batch<'a> {
         })
     }
 
-    pub(crate) fn spans(&self) -> Vec<Span> {
+    /// Where its buffers lie, in order.
+    pub fn spans(&self) -> Vec<Span> {
         self.0.iter().map(|member| member.buffer().span()).collect()
     }
 
