@@ -32,7 +32,8 @@ static void allocations_end_with_their_scope(moorage::heap &heap) {
         EXPECT(throws<std::bad_alloc>([&] { numbers.resize(1 << 20); }, "every rank"));
         EXPECT(throws<std::exception>([&] { numbers.resize(SIZE_MAX / 2); }));
         EXPECT(throws<moorage::error>([&] { numbers.resize(1 + rank); }, "rank 1"));
-        EXPECT(numbers.size() == 1000 && heap.get_value(&numbers[3], next_rank) == static_cast<int>(3 + next_rank));
+        EXPECT(numbers.size() == 1000);
+        EXPECT(heap.get_value(&numbers[3], next_rank) == static_cast<int>(3 + next_rank));
         many[0] = std::move(numbers);
         EXPECT(numbers.empty() && many[0][0] == static_cast<int>(rank));
         many[2].free();

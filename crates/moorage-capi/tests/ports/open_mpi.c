@@ -223,10 +223,12 @@ static void update_at_random(void) {
 static void exchange_blocks(void) {
     enum { BLOCK = 5000 };
     static int arrived[PES];
-    long *sent = shmem_calloc(PES * BLOCK, sizeof(long)), *received = shmem_calloc(PES * BLOCK, sizeof(long));
+    long *sent = shmem_calloc(PES * BLOCK, sizeof(long));
+    long *received = shmem_calloc(PES * BLOCK, sizeof(long));
     for (size_t at = 0; at < PES * BLOCK; at++) sent[at] = (long)(at * PES + rank);
     for (size_t pe = 0; pe < PES; pe++) {
-        OK(moorage_heap_start_put(memheap, received + rank * BLOCK, sent + pe * BLOCK, BLOCK * sizeof(long), pe));
+        OK(moorage_heap_start_put(memheap, received + rank * BLOCK, sent + pe * BLOCK,
+                                  BLOCK * sizeof(long), pe));
     }
     shmem_fence();
     for (size_t pe = 0; pe < PES; pe++) shmem_int_p(&arrived[rank], INT_MIN, pe);

@@ -252,7 +252,7 @@ impl SymmetricHeap {
 ///
 /// Both ranges are mapped, and no reference into `target` exists.
 #[inline]
-pub(super) unsafe fn store(target: Address, source: *const u8, len: usize) {
+unsafe fn store(target: Address, source: *const u8, len: usize) {
     // SAFETY: the caller's promise, and each word is aligned.
     unsafe {
         match len {
@@ -271,7 +271,7 @@ pub(super) unsafe fn store(target: Address, source: *const u8, len: usize) {
 ///
 /// As for [`store`].
 #[inline]
-pub(super) unsafe fn load(target: *mut u8, source: Address, len: usize) {
+unsafe fn load(target: *mut u8, source: Address, len: usize) {
     // SAFETY: the caller's promise, and each word is aligned.
     unsafe {
         match len {
@@ -280,6 +280,25 @@ pub(super) unsafe fn load(target: *mut u8, source: Address, len: usize) {
             4 if source.0.is_multiple_of(4) => (target.cast::<u32>())
                 .write_unaligned(AtomicU32::from_ptr(source.as_ptr()).load(Ordering::Acquire)),
             _ => racy_copy(target, source.as_ptr(), len),
+        }
+    }
+}
+
+/// Copies between two ranges that peers may both be writing, such as two parts of the heap.
+///
+/// # Safety
+///
+/// As for [`store`].
+#[inline]
+pub(super) unsafe fn copy_shared(target: Address, source: Address, len: usize) {
+    let mut word = [0; 8];
+    // SAFETY: the caller's promise, and the word is ours and has room.
+    unsafe {
+        if len <= word.len() {
+            load(word.as_mut_ptr(), source, len);
+            store(target, word.as_ptr(), len);
+        } else {
+            racy_copy(target.as_ptr(), source.as_ptr(), len);
         }
     }
 }

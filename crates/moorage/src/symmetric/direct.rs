@@ -3,7 +3,7 @@
 //! The CPU copies at once between host memory and a mapped peer. Otherwise the network or a stream
 //! gets the local span, and has it until the next flush.
 
-use super::access::{Remote, load, store};
+use super::access::{Remote, copy_shared};
 use super::handle::Symmetric;
 use super::heap::SymmetricHeap;
 use super::staging::SLAB;
@@ -12,7 +12,7 @@ use crate::memory::{MemoryType, Span};
 use crate::pool::Batch;
 use crate::region::{Access, Direction};
 use crate::stream::{Stream, zeroed_vec};
-use crate::sync::{lock, racy_copy};
+use crate::sync::lock;
 
 impl SymmetricHeap {
     /// Starts writing all of this rank's copy of `source` to the start of `rank`'s copy of `target`:
@@ -144,18 +144,9 @@ impl SymmetricHeap {
             // SAFETY: the caller's promise.
             return unsafe { self.hand_over(direction, remote, local) };
         };
-        // The local bytes may be the heap's too, which peers write, so a word goes through a copy.
-        let (mut word, len) = ([0; 8], local.len);
         let (target, source) = ends(direction, address, local.address);
         // SAFETY: both ranges are mapped, and no reference into either exists.
-        unsafe {
-            if len <= word.len() {
-                load(word.as_mut_ptr(), source, len);
-                store(target, word.as_ptr(), len);
-            } else {
-                racy_copy(target.as_ptr(), source.as_ptr(), len);
-            }
-        }
+        unsafe { copy_shared(target, source, local.len) };
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::Duration;
 
-use super::access::{load, store};
+use super::access::copy_shared;
 use super::agreement::Council;
 use super::segment::Reach;
 use crate::error::{Error, Result, check_bounds};
@@ -155,7 +155,7 @@ impl ProcessWindow {
     unsafe fn write(&self, local: Span, remote: Address) -> Result<()> {
         let Some(file) = &self.memory else {
             // SAFETY: the caller's promise, and the range is this process's.
-            unsafe { store(remote, local.address.as_ptr(), local.len) };
+            unsafe { copy_shared(remote, local.address, local.len) };
             return Ok(());
         };
         // SAFETY: the kernel reads only what is left of `local`.
@@ -170,7 +170,7 @@ impl ProcessWindow {
     unsafe fn read(&self, local: Span, remote: Address) -> Result<()> {
         let Some(file) = &self.memory else {
             // SAFETY: the caller's promise, and the range is this process's.
-            unsafe { load(local.address.as_ptr(), remote, local.len) };
+            unsafe { copy_shared(local.address, remote, local.len) };
             return Ok(());
         };
         // SAFETY: the kernel writes only what is left of `local`.
