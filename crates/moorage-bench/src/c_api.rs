@@ -28,7 +28,7 @@ fn output_of(command: &mut Command) -> Result<Output> {
 impl Program {
     fn build() -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let header = include_str!("../../moorage-capi/include/moorage.h");
+        let header = include_str!("../peers/moorage.h");
         std::fs::write(folder.path().join("moorage.h"), header)?;
         let this = std::env::current_exe()?;
         let library = this.parent().unwrap_or(Path::new("/")).display();

@@ -1,0 +1,1 @@
+../../moorage-capi/include/moorage.h
