@@ -28,6 +28,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("stream-order", streams::order),
     ("stream-lifetime", streams::lifetime),
     ("stream-cost", streams::cost),
+    ("stream-all", streams::all),
     ("stream-green", streams::green),
     ("copy-pinned", streams::pinned_copy),
     ("copy-upload", streams::upload),

@@ -1,5 +1,6 @@
 //! Owned, foreign and kept streams, and the copies that they make.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -49,6 +50,30 @@ pub(crate) fn green(machine: &Machine) -> Result<String> {
     let stream = unsafe { machine.gpu.foreign_stream(machine.driver.create_green_stream()?) }?;
     check_order(machine, &stream)?;
     Ok("a green context's stream is waited for".into())
+}
+
+/// The GPU's own fence must follow a stream of which it was told nothing.
+pub(crate) fn all(machine: &Machine) -> Result<String> {
+    let stream = machine.stream(Sort::Foreign)?;
+    // A driver may wait for all streams when it first makes such an event.
+    machine.gpu.fence()?.wait()?;
+    let (stall, is_resumed) = (machine.driver.stall(&stream)?, AtomicBool::new(false));
+    let blocked = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(4 * MOMENT);
+            is_resumed.store(true, SeqCst);
+            drop(stall);
+        });
+        let fence = machine.gpu.fence()?;
+        let blocked = is_resumed.load(SeqCst);
+        fence.wait()?;
+        ensure!(is_resumed.load(SeqCst), "the fence passed before the stream's work");
+        Ok(blocked)
+    })?;
+    let start = Instant::now();
+    (0..1000).try_for_each(|_| machine.gpu.fence().map(drop))?;
+    let how = if blocked { "synchronises" } else { "does not block" };
+    Ok(format!("a fence of all streams {how}, and takes {:.1?} when idle", start.elapsed() / 1000))
 }
 
 /// Buffers outlive their streams, whose memory later streams take over and capture with.

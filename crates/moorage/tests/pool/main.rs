@@ -1,6 +1,7 @@
 //! Pools, buffers, loans and block pools, on the simulated device and the host.
 
 mod bad_input;
+mod bindings;
 mod blocks;
 mod budget;
 mod callbacks;

@@ -1,0 +1,81 @@
+//! What bindings to other languages build on: buffers by address, and the warm case of each call.
+
+use moorage::backend::sim::Sim;
+use moorage::pool::{ByAddress, Growth, Warm};
+use moorage::{Address, Pool, Result, Stream, Ticket};
+
+use crate::support::{complete, on_device};
+
+/// A pool whose cache has a block of 4 KiB that `stream` used last, and has won its bias.
+fn warm_pool(sim: &Sim, stream: &Stream) -> Result<(Pool, Address)> {
+    let pool = on_device(sim, Growth::Segments).build()?;
+    for _ in 0..1000 {
+        pool.alloc_on(4096, stream)?.hold_for_stream(stream)?;
+    }
+    let address = pool.alloc_on(4096, stream)?.address();
+    Ok((pool, address))
+}
+
+#[test]
+fn any_byte_of_any_threads_buffer_finds_it() -> Result<()> {
+    let (pool, table) = (on_device(&Sim::new(), Growth::Segments).build()?, ByAddress::default());
+    let keep_many = || -> Vec<Address> {
+        let buffers = (0..1500).map(|_| pool.alloc(300).unwrap());
+        buffers.map(|buffer| (buffer.address(), table.insert(buffer)).0).collect()
+    };
+    let mut starts = std::thread::scope(|scope| scope.spawn(keep_many).join().unwrap());
+    starts.extend(keep_many());
+    for start in starts.into_iter().step_by(7) {
+        let around = |offset| table.with_buffer_around(start.offset(offset), |it| it.address());
+        assert_eq!([around(0), around(299), around(300)], [Some(start), Some(start), None]);
+        assert!(table.remove(start.offset(1)).is_none());
+        assert_eq!(table.remove(start).map(|buffer| buffer.address()), Some(start));
+        assert!(table.remove(start).is_none() && around(1).is_none());
+    }
+    drop(table);
+    assert_eq!(pool.stats().live, 0);
+    Ok(())
+}
+
+#[test]
+fn the_warm_case_keeps_the_reuse_rule() -> Result<()> {
+    let (sim, thread) = (Sim::new(), Warm::get());
+    let (stream, other) = (sim.stream()?, sim.stream()?);
+    let (pool, address) = warm_pool(&sim, &stream)?;
+    let refused = [(4096, 0, None), (4096, 0, Some(&other)), (4000, 0, Some(&stream))];
+    for (len, alignment, on) in refused.into_iter().chain([(4096, 3, Some(&stream))]) {
+        assert!(thread.alloc(&pool, len, alignment, on).is_none());
+    }
+    stream.synchronize()?;
+    let mut buffer = thread.alloc(&pool, 4096, 256, None).expect("its work has passed");
+    assert_eq!(buffer.address(), address);
+
+    sim.enqueue(&stream, || ())?;
+    assert!(!thread.hold_for_stream(&mut buffer, &other));
+    assert!(thread.hold_for_stream(&mut buffer, &stream) && thread.free(buffer).is_none());
+    assert!(thread.alloc(&pool, 4096, 0, None).is_none());
+
+    let mut buffer = thread.alloc(&pool, 4096, 0, Some(&stream)).expect("it is in order");
+    let (ticket, fence) = Ticket::new();
+    buffer.hold_until(fence);
+    assert!(!thread.hold_for_stream(&mut buffer, &stream) && thread.free(buffer).is_some());
+    complete(ticket);
+    Ok(())
+}
+
+#[test]
+fn a_free_on_a_stream_waits_for_no_ticket_and_forgets_none() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_device(&sim, Growth::Segments).build()?, sim.stream()?);
+    let (mut buffer, (ticket, fence)) = (pool.alloc(4096)?, Ticket::new());
+    let address = buffer.address();
+    buffer.hold_until(fence);
+    buffer.hold_for_stream(&stream)?;
+    drop(buffer);
+    stream.synchronize()?;
+    assert_ne!(pool.alloc_on(4096, &stream)?.address(), address);
+    complete(ticket);
+    pool.trim()?;
+    assert_eq!(pool.reserved(), 0);
+    Ok(())
+}
