@@ -519,7 +519,8 @@ typedef struct moorage_adoption {
 } moorage_adoption;
 
 // A use in progress, which you keep and Moorage fills. It owns nothing: end it before you free its
-// buffer or destroy its stream's handle. Do not change its fields.
+// buffer or destroy its stream's handle. Do not change its fields. A call on a use that may write needs
+// that buffer to itself.
 typedef struct moorage_use {
   // Null once the use has ended.
   const moorage_buffer *buffer;
@@ -2756,7 +2757,7 @@ enum moorage_status moorage_shadow_download(struct moorage_shadow_pool *pool,
                                             const moorage_stream *stream);
 
 // As moorage_buffer_begin_use, for every object. It orders kernels after the allocations and
-// transfers of other streams.
+// transfers of other streams. The objects' pool cannot sleep until the use or the shadow pool ends.
 enum moorage_status moorage_shadow_begin_use(struct moorage_shadow_pool *pool,
                                              const moorage_stream *stream);
 

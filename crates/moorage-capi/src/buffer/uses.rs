@@ -13,7 +13,8 @@ use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
 
 /// A use in progress, which you keep and Moorage fills. It owns nothing: end it before you free its
-/// buffer or destroy its stream's handle. Do not change its fields.
+/// buffer or destroy its stream's handle. Do not change its fields. A call on a use that may write needs
+/// that buffer to itself.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_use {
@@ -98,9 +99,10 @@ impl moorage_use {
     }
 }
 
-/// The kernels are launched by the end of a use, and the fence from before them may have passed.
-pub(crate) fn leaves_work_unfenced(ended: &moorage::Result<()>) -> bool {
-    !matches!(ended, Ok(()) | Err(Error::WrongDevice { .. } | Error::WrongThread))
+/// Whether a use that failed to end for this `cause` may have kernels with no fence after them. The
+/// other causes would have kept it from beginning.
+pub(crate) fn leaves_work_unfenced(cause: &Error) -> bool {
+    !matches!(cause, Error::WrongDevice { .. } | Error::WrongThread | Error::Suspended)
 }
 
 /// A fence that quarantines what it holds.
@@ -212,12 +214,10 @@ pub extern "C" fn moorage_buffer_end_use(
     guard(|| {
         let buffer = buffer.writable("buffer")?;
         let fenced = buffer.use_on(stream.required()?).map(drop);
-        match fenced {
+        match &fenced {
             Ok(()) => buffer.keep_awake(false)?,
-            // No use can have begun, so there is no work to fence.
-            Err(Error::Suspended) => {}
-            _ if leaves_work_unfenced(&fenced) => buffer.hold_until(abandoned_fence()),
-            _ => {}
+            Err(cause) if leaves_work_unfenced(cause) => buffer.hold_until(abandoned_fence()),
+            Err(_) => {}
         }
         Ok(fenced?)
     })

@@ -19,18 +19,17 @@ fn end_use<T>(
 ) -> Outcome<T> {
     let pool = required(pool, "pool")?;
     let stream = pool.stream_or_default(stream)?;
-    let cause = match pool.objects.use_on(&stream) {
-        Ok(using) => return Ok(end(using)),
-        Err(cause) => cause,
-    };
-    if leaves_work_unfenced(&Err(cause.clone())) {
-        pool.objects.hold_until(&abandoned_fence());
+    let ended = pool.objects.use_on(&stream).map(end);
+    match &ended {
+        Ok(_) => pool.objects.keep_awake(false)?,
+        Err(cause) if leaves_work_unfenced(cause) => pool.objects.hold_until(&abandoned_fence()),
+        Err(_) => {}
     }
-    Err(cause.into())
+    Ok(ended?)
 }
 
 /// As moorage_buffer_begin_use, for every object. It orders kernels after the allocations and
-/// transfers of other streams.
+/// transfers of other streams. The objects' pool cannot sleep until the use or the shadow pool ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_begin_use(
     pool: Option<&mut moorage_shadow_pool>,
@@ -39,7 +38,8 @@ pub extern "C" fn moorage_shadow_begin_use(
     guard(|| {
         let pool = required(pool, "pool")?;
         let stream = pool.stream_or_default(stream)?;
-        Ok(pool.objects.use_on(&stream).map(drop)?)
+        drop(pool.objects.use_on(&stream)?);
+        Ok(pool.objects.keep_awake(true)?)
     })
 }
 

@@ -102,6 +102,32 @@ static void open_uses_keep_a_pool_awake(void) {
     moorage_pool_destroy(pool);
 }
 
+static void an_open_use_of_shadows_keeps_their_pool_awake(void) {
+    moorage_pool *pool = pool_with((moorage_pool_options){.flags = MOORAGE_POOL_SUSPENDABLE});
+    moorage_shadow_pool *objects;
+    OK(moorage_shadow_pool_create(pool, store, &objects));
+    OK(moorage_shadow_begin_use(objects, stream));
+    OK(moorage_shadow_alloc(objects, 64, 0, stream, NULL, NULL));
+    EXPECT(!can_sleep(pool));
+    OK(moorage_shadow_begin_use(objects, stream));
+    OK(moorage_shadow_end_use(objects, stream));
+
+    /* An end that had no beginning costs nothing. */
+    OK(moorage_pool_suspend(pool, NULL, NULL, NULL));
+    FAILS(moorage_shadow_begin_use(objects, stream), MOORAGE_SUSPENDED, "suspended");
+    FAILS(moorage_shadow_end_use(objects, stream), MOORAGE_SUSPENDED, "suspended");
+    OK(moorage_pool_resume(pool, NULL));
+
+    OK(moorage_shadow_begin_use(objects, stream));
+    EXPECT(!can_sleep(pool));
+    OK(moorage_shadow_finish_use(objects, stream, NULL));
+    EXPECT(can_sleep(pool));
+    OK(moorage_shadow_begin_use(objects, stream));
+    moorage_shadow_pool_destroy(objects);
+    EXPECT(can_sleep(pool) && stats_of(pool).quarantined == 0);
+    moorage_pool_destroy(pool);
+}
+
 static void limits_move(void) {
     moorage_budget *budget;
     size_t released;
@@ -186,6 +212,7 @@ int main(void) {
     OK(moorage_stream_create(gpu, &stream));
     sleep_keeps_contents();
     open_uses_keep_a_pool_awake();
+    an_open_use_of_shadows_keeps_their_pool_awake();
     limits_move();
     caches();
     /* Each would wait for ever but for its second setting. */

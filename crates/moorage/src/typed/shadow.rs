@@ -13,7 +13,7 @@ use super::slabs::Slabs;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Address;
 use crate::pool::{Pool, UseGuard};
-use crate::stream::{Fence, Stream};
+use crate::stream::{Entered, Fence, Stream};
 
 /// Names one object of a [`ShadowPool`]: a `T`, or with `[u8]` some bytes.
 ///
@@ -50,6 +50,8 @@ pub struct ShadowPool {
     objects: HashMap<Address, Object, BuildHasherDefault<AddressHasher>>,
     /// The objects whose twins were borrowed for writing since their last transfer.
     changed: BTreeSet<Address>,
+    /// Set while it keeps the objects' pool awake with no guard.
+    awake: Option<Entered>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,7 +114,7 @@ impl ShadowPool {
             return Err(Error::NotCpuAccessible(host.memory_type()));
         }
         let (objects, changed) = Default::default();
-        Ok(Self { slabs: Slabs::new(device, host), objects, changed })
+        Ok(Self { slabs: Slabs::new(device, host), objects, changed, awake: None })
     }
 
     /// Keeps every freed twin out of use until the work that [`free`](Self::free)'s stream has is
@@ -307,6 +309,13 @@ impl ShadowPool {
             slab.guarded = true;
             slab.device.hold_until(fence.clone());
         }
+    }
+
+    /// As [`Buffer::keep_awake`](crate::Buffer::keep_awake), for the pool of the device halves. That
+    /// covers the objects that are allocated meanwhile too.
+    pub fn keep_awake(&mut self, awake: bool) -> Result<()> {
+        self.awake = if awake { self.slabs.device.stay_awake()? } else { None };
+        Ok(())
     }
 
     /// Blocks until the transfers, and the work under guards, have finished.

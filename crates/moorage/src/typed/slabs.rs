@@ -101,7 +101,7 @@ pub(super) struct Slabs {
     /// An index stays valid for as long as its slab has an object. Dropped before the pools, so
     /// that they can release the slabs if these are their last handles.
     slabs: Vec<Option<Slab>>,
-    device: Pool,
+    pub(super) device: Pool,
     host: Pool,
     /// Known here, so that reading a twin need not look into the pool.
     pub(super) host_can_sleep: bool,

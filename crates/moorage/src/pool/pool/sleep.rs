@@ -2,7 +2,7 @@
 
 use super::Pool;
 use crate::error::{Error, Result};
-use crate::stream::Stream;
+use crate::stream::{Activity, Entered, Stream};
 
 /// What becomes of a pool's bytes while it [sleeps](Pool::suspend).
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +109,11 @@ impl Pool {
 
     pub(crate) fn can_sleep(&self) -> bool {
         self.engine.settings().activity.is_some()
+    }
+
+    /// Counts as an open guard until it is dropped. `None` if the pool cannot sleep.
+    pub(crate) fn stay_awake(&self) -> Result<Option<Entered>> {
+        self.engine.settings().activity.as_ref().map(Activity::enter).transpose()
     }
 
     /// Whether it is asleep, or on its way there. One load.
