@@ -22,5 +22,5 @@ pub extern "C" fn moorage_pool_memory_type(
 /// safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_hold_for_device(mut buffer: BufferMut) -> moorage_status {
-    guard(|| Ok(hold_for_device(buffer.required("buffer")?)?))
+    guard(|| hold_for_device(buffer.required("buffer")?))
 }

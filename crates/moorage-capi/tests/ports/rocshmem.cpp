@@ -99,8 +99,7 @@ template <class T> class ObjectProxy {
 
 struct Backend {
     // Members start empty, and get their memory once the sizes are known.
-    explicit Backend(const moorage_heap *symmetric) {
-        OK(moorage_heap_kernel_view(symmetric, &heap));
+    explicit Backend(const moorage_heap_view &view) : heap(view) {
         puts_to = DeviceProxy<FinegrainedAllocator, uint64_t>(heap.ranks);
         queue = ObjectProxy<Queue>(std::in_place, size_t{4});
     }
@@ -132,16 +131,12 @@ static void run_pe(size_t pe) {
     const Memories all(gpu);
     memories = &all;
 
-    moorage_group *group;
-    moorage_heap *heap;
-    moorage::defaults<moorage_heap_options> options;
+    moorage::heap_options options;
     options.device = gpu;
     options.size = 2 << 20;
-    OK(moorage_group_from_env(&group));
-    OK(moorage_heap_create(group, &options, &heap));
-    void *symmetric;
-    OK(moorage_heap_calloc(heap, 2, sizeof(uint64_t), &symmetric));
-    uint64_t *inbox = static_cast<uint64_t *>(symmetric) + 1;
+    moorage::heap heap(moorage::group::from_env(), options);
+    const moorage::symmetric<uint64_t> words = heap.calloc<uint64_t>(2);
+    uint64_t *inbox = words.data() + 1;
 
     // Recycled bytes must be zeroed too.
     for (const moorage::pool *pool : {&all.fine_grained, &all.uncached, &all.managed}) {
@@ -150,7 +145,7 @@ static void run_pe(size_t pe) {
     all.setup.synchronize();
 
     {
-        ObjectProxy<Backend> proxy(std::in_place, heap);
+        ObjectProxy<Backend> proxy(std::in_place, heap.kernel_view());
         Backend *backend = proxy.get();
         EXPECT(live_queues == 1 && backend->queue.get()->slot(0) == 0);
 
@@ -161,10 +156,10 @@ static void run_pe(size_t pe) {
         launch(stream, PutKernel{backend, inbox, 7, elsewhere});
         launch(stream, PutKernel{backend, inbox, 8, elsewhere});
         stream.synchronize();
-        OK(moorage_heap_barrier(heap));
+        heap.barrier();
 
         uint64_t arrived[2], puts_to[2];
-        OK(moorage_heap_get(heap, arrived, symmetric, sizeof arrived, pe));
+        heap.get(arrived, words.data(), 2, pe);
         EXPECT(arrived[0] == 0 && arrived[1] == 100 + peer);
         backend->puts_to.download(puts_to, stream);
         EXPECT(puts_to[peer] == 1 && puts_to[pe] == 0);
@@ -174,8 +169,6 @@ static void run_pe(size_t pe) {
 
     EXPECT(live_queues == 0 && stats_of(moorage::default_pool<MOORAGE_KIND_PINNED>()).live == 0);
     EXPECT(all.fine_grained.stats().live + all.uncached.stats().live + all.managed.stats().live == 0);
-    OK(moorage_heap_destroy(heap));
-    moorage_group_destroy(group);
 }
 
 int main() {
