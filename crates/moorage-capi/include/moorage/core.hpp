@@ -119,6 +119,12 @@ Output output_of(Function function, Arguments &&...arguments) {
     return output;
 }
 
+// Whether a call succeeded. It throws unless that gave MOORAGE_OK or `expected`.
+inline bool succeeded(moorage_status status, moorage_status expected) {
+    if (status != expected) moorage::check(status);
+    return status == MOORAGE_OK;
+}
+
 // A struct that may grow, with every field at its default.
 template <class Struct> Struct sized() noexcept {
     Struct value{};

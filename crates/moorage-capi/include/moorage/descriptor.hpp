@@ -10,7 +10,7 @@
 
 namespace moorage {
 
-// Bytes that belong to the handle that gave them.
+// Bytes that belong to the handle that gave them, so a temporary gives none.
 struct byte_view {
     const void *data;
     std::size_t size;
@@ -78,9 +78,10 @@ class descriptor : public handle<moorage_descriptor, moorage_descriptor_destroy>
     uint64_t domain_map(const moorage_domains *among) const noexcept {
         return moorage_descriptor_domain_map(get(), among);
     }
-    byte_view key(const char *domain_name) const {
+    byte_view key(const char *domain_name) const & {
         return detail::byte_view_of(moorage_descriptor_key, get(), domain_name);
     }
+    void key(const char *) const && = delete;
 
     [[nodiscard]] descriptor part(std::size_t offset, std::size_t bytes) const {
         return descriptor(

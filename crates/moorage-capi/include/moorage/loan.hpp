@@ -21,12 +21,6 @@ moorage_status give_up(Handle &owner, Function function, Arguments... arguments)
     return status;
 }
 
-// Whether a call succeeded. It throws unless that gave MOORAGE_OK or `expected`.
-inline bool succeeded(moorage_status status, moorage_status expected) {
-    if (status != expected) moorage::check(status);
-    return status == MOORAGE_OK;
-}
-
 } // namespace detail
 
 // A buffer that comes back when its ticket is completed. It may be destroyed at any time: the bytes stay

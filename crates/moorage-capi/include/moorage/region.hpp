@@ -85,14 +85,19 @@ class cached : public handle<moorage_cached, moorage_cached_destroy> {
     // The bytes that were asked for.
     moorage_span span() const { return detail::output_of<moorage_span>(moorage_cached_span, get()); }
     // The whole registration, which lasts as long as this.
-    const moorage_region *whole() const noexcept { return moorage_cached_region(get()); }
+    const moorage_region *whole() const & noexcept { return moorage_cached_region(get()); }
+    void whole() const && = delete;
 
-    void *registration(const moorage_domain *in) const {
+    // The cache may end a handle as soon as this is gone, so a temporary gives none.
+    void *registration(const moorage_domain *in) const & {
         return detail::output_of<void *>(moorage_cached_handle, get(), in);
     }
-    void *registration_or_null(const moorage_domain *in) const noexcept {
+    void *registration_or_null(const moorage_domain *in) const & noexcept {
         return moorage_region_handle_or_null(whole(), in);
     }
+    void registration(const moorage_domain *) const && = delete;
+    void registration_or_null(const moorage_domain *) const && = delete;
+
     range_loan lend(uint32_t access) const {
         return detail::range_loan_of(moorage_cached_lend, get(), access);
     }

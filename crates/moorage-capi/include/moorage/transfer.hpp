@@ -13,16 +13,6 @@
 
 namespace moorage {
 
-namespace detail {
-
-// False for a timeout. Any other failure throws.
-inline bool ended_in_time(moorage_status status) {
-    if (status != MOORAGE_TIMEOUT) moorage::check(status);
-    return status == MOORAGE_OK;
-}
-
-} // namespace detail
-
 // A get or a put of many ranges. Its destructor neither waits for it nor stops it.
 class transfer : public handle<moorage_transfer, moorage_transfer_destroy> {
   public:
@@ -33,7 +23,7 @@ class transfer : public handle<moorage_transfer, moorage_transfer_destroy> {
     void wait() const { moorage::check(moorage_transfer_wait(get(), -1)); }
     // False if the time runs out. It is then still in flight.
     [[nodiscard]] bool wait_for(timeout time) const {
-        return detail::ended_in_time(moorage_transfer_wait(get(), time.milliseconds()));
+        return detail::succeeded(moorage_transfer_wait(get(), time.milliseconds()), MOORAGE_TIMEOUT);
     }
 
     // If this gives false, wake() is called once, when it is worth polling again. That may be on any
@@ -65,7 +55,7 @@ class window : public handle<moorage_window, moorage_window_destroy> {
     void flush() const { moorage::check(moorage_window_flush(get(), -1)); }
     // False if the time runs out. What was started is then still in flight.
     [[nodiscard]] bool flush_for(timeout time) const {
-        return detail::ended_in_time(moorage_window_flush(get(), time.milliseconds()));
+        return detail::succeeded(moorage_window_flush(get(), time.milliseconds()), MOORAGE_TIMEOUT);
     }
 
     // These return what the word held. If the time runs out they throw, and may still happen.
@@ -190,7 +180,8 @@ class ucx_worker : public handle<moorage_ucx, moorage_ucx_destroy> {
         return moorage::source(detail::output_of<moorage_source *>(moorage_ucx_source, get(), access));
     }
 
-    byte_view address() const { return detail::byte_view_of(moorage_ucx_address, get()); }
+    byte_view address() const & { return detail::byte_view_of(moorage_ucx_address, get()); }
+    void address() const && = delete;
     [[nodiscard]] rma connect(byte_view peer) const {
         return rma(detail::output_of<moorage_rma *>(moorage_ucx_connect, get(), peer.data, peer.size));
     }
@@ -205,14 +196,15 @@ class ucx_link : public handle<moorage_link, moorage_link_destroy> {
     explicit ucx_link(const moorage_ucx *beside)
         : handle(detail::output_of<moorage_link *>(moorage_link_create, beside)) {}
 
-    byte_view address() const { return detail::byte_view_of(moorage_link_address, get()); }
+    byte_view address() const & { return detail::byte_view_of(moorage_link_address, get()); }
+    void address() const && = delete;
     // Call it even if you only lend.
     rma connect(byte_view peer) const {
         return rma(detail::output_of<moorage_rma *>(moorage_link_connect, get(), peer.data, peer.size));
     }
     // Whether the peer is cut off. False if its process lives on, and may have mapped our memory.
     [[nodiscard]] bool disconnect(timeout time) const {
-        return detail::ended_in_time(moorage_link_disconnect(get(), time.milliseconds()));
+        return detail::succeeded(moorage_link_disconnect(get(), time.milliseconds()), MOORAGE_TIMEOUT);
     }
 };
 
@@ -244,7 +236,8 @@ class nixl_agent : public handle<moorage_nixl, moorage_nixl_destroy> {
     moorage::domain domain() const {
         return moorage::domain(detail::output_of<moorage_domain *>(moorage_nixl_domain, get()));
     }
-    byte_view address() const { return detail::byte_view_of(moorage_nixl_address, get()); }
+    byte_view address() const & { return detail::byte_view_of(moorage_nixl_address, get()); }
+    void address() const && = delete;
     [[nodiscard]] rma connect(byte_view peer) const {
         return rma(detail::output_of<moorage_rma *>(moorage_nixl_connect, get(), peer.data, peer.size));
     }

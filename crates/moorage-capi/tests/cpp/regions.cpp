@@ -21,6 +21,19 @@ static_assert(only_move<domain, domains, region, descriptor, list_descriptor, re
                         range_loan, extent, key_watch, rma, window, transfer, transport, ucx_worker,
                         ucx_link, ucx_wakeups, nixl_agent, nixl_keys>);
 
+// What a handle owns is not given out by a temporary, with which it would end.
+template <class Handle, class Ask> constexpr bool only_if_named(Ask) {
+    return std::is_invocable_v<Ask, Handle &> && !std::is_invocable_v<Ask, Handle>;
+}
+#define ASKING(call) [](auto &&it) -> decltype(void(std::forward<decltype(it)>(it).call)) {}
+static_assert(only_if_named<descriptor>(ASKING(key(""))));
+static_assert(only_if_named<cached>(ASKING(whole())));
+static_assert(only_if_named<cached>(ASKING(registration(nullptr))));
+static_assert(only_if_named<cached>(ASKING(registration_or_null(nullptr))));
+static_assert(only_if_named<ucx_worker>(ASKING(address())));
+static_assert(only_if_named<ucx_link>(ASKING(address())));
+static_assert(only_if_named<nixl_agent>(ASKING(address())));
+
 constexpr uint32_t read_write = MOORAGE_ACCESS_READ | MOORAGE_ACCESS_WRITE;
 constexpr uint32_t all_rights = read_write | MOORAGE_ACCESS_ATOMIC;
 
@@ -61,7 +74,8 @@ static void regions_and_descriptors(const source &host) {
     EXPECT(theirs.address() == number_of(owned.address()) + 10 && theirs.size() == 20);
     EXPECT(theirs.access() == MOORAGE_ACCESS_READ && theirs.generation() == described.generation());
     EXPECT(theirs.domain_names() == std::vector<std::string>{"a"} && theirs.domain_map(both) == 2);
-    EXPECT(moorage_memory_is_host(theirs.memory_type()) && theirs.renamed("a", "b").key("b").size == 1);
+    const descriptor renamed = theirs.renamed("a", "b");
+    EXPECT(moorage_memory_is_host(theirs.memory_type()) && renamed.key("b").size == 1);
     const domains none;
     EXPECT(throws<error>([&] { owned.set_domains(none); }, "loan"));
     promise.complete();
@@ -113,7 +127,8 @@ static void pointers_of_any_origin(const device &gpu) {
     EXPECT(cache.stats().misses == 1 && counted.live == 2);
 
     cached held = cache.look_up(foreign + 7, 3);
-    EXPECT(cache.look_up(held.span()).registration_or_null(in) == held.registration(in));
+    const cached again = cache.look_up(held.span());
+    EXPECT(again.registration_or_null(in) == held.registration(in));
     held.lend(read_write).ticket.complete();
     cache.invalidate(foreign, sizeof foreign);
     EXPECT(counted.live == 2 && refusals_of(held.whole()).empty());
