@@ -1176,8 +1176,8 @@ enum moorage_status moorage_buffer_adopt(const struct moorage_adoption *adoption
                                          moorage_buffer **buffer);
 
 // Orders `stream` after all earlier work on the buffer, and lets it read and write. Launch kernels,
-// and then end the use. Until then, a call that reaches its bytes or waits for them returns
-// MOORAGE_BUSY, and you must not lend, freeze or split it.
+// and then end the use. Until then, make no call that reaches its bytes, waits for them or takes the
+// buffer, as lending does. Each returns MOORAGE_BUSY, unless the stream is the host's, which keeps no record.
 //
 // On a wrapped stream or in a capture scope, a use that is never ended quarantines its buffer.
 enum moorage_status moorage_buffer_use_on(moorage_buffer *buffer,

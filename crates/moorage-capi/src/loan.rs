@@ -32,7 +32,7 @@ fn lend_by(
     create(loan, || {
         let (place, ticket, access) =
             (required(buffer, "buffer")?, required(ticket, "ticket")?, access_of(access)?);
-        match lend(required(place.0.take(), "*buffer")?, access) {
+        match lend(place.take_writable()?, access) {
             Ok((loan, promised)) => {
                 ticket.write(handle(moorage_ticket(promised)));
                 Ok(moorage_loan(loan))

@@ -9,10 +9,9 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use moorage::Address;
 use moorage::memory::{Chunk, Span};
 use moorage::region::Region;
-use moorage::{Descriptor, Ticket};
+use moorage::{Address, Descriptor, Ticket};
 
 use self::memory::{moorage_span, span_at};
 use crate::arguments::{create, give, handle, required};
@@ -49,7 +48,7 @@ impl moorage_region {
 
 /// Runs the body of a function that lends. Both outputs are checked first, since a ticket that nobody
 /// gets would quarantine its memory.
-fn give_loan(
+pub(crate) fn give_loan(
     descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
     ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
     lend: impl FnOnce() -> Outcome<(Descriptor, Ticket)>,

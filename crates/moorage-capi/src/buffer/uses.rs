@@ -7,7 +7,7 @@ use moorage::stream::OpenUse;
 use moorage::{Buffer, Error, Fence, Stream, Ticket};
 
 use crate::arguments::{give, required};
-use crate::buffer_handle::{BufferMut, BufferRef};
+use crate::buffer_handle::{BufferMut, BufferRef, OwnedBuffer};
 use crate::status::{Outcome, guard, invalid, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
@@ -52,6 +52,16 @@ impl BufferRef<'_> {
     pub(crate) fn readable(&self, name: &str) -> Outcome<&Buffer> {
         let buffer = self.required(name)?;
         if buffer.has_open_write() { Err(OPEN_USE.into()) } else { Ok(buffer) }
+    }
+}
+
+impl OwnedBuffer {
+    /// Takes the buffer from its caller, unless any use of it is open.
+    pub(crate) fn take_writable(&mut self) -> Outcome<Buffer> {
+        if self.0.as_ref().is_some_and(Buffer::has_open_use) {
+            return Err(OPEN_USE.into());
+        }
+        required(self.0.take(), "*buffer")
     }
 }
 
@@ -111,8 +121,8 @@ pub(crate) fn abandoned_fence() -> Fence {
 }
 
 /// Orders `stream` after all earlier work on the buffer, and lets it read and write. Launch kernels,
-/// and then end the use. Until then, a call that reaches its bytes or waits for them returns
-/// MOORAGE_BUSY, and you must not lend, freeze or split it.
+/// and then end the use. Until then, make no call that reaches its bytes, waits for them or takes the
+/// buffer, as lending does. Each returns MOORAGE_BUSY, unless the stream is the host's, which keeps no record.
 ///
 /// On a wrapped stream or in a capture scope, a use that is never ended quarantines its buffer.
 #[unsafe(no_mangle)]

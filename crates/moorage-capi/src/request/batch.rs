@@ -45,7 +45,7 @@ impl Members {
             let read = Listed::new(batch.read, batch.read_count, "read")?;
             (read, Listed::new(batch.write.cast(), batch.write_count, "write")?)
         };
-        write.check_exclusive("write", &read)?;
+        write.check_writable(&read)?;
         Ok(Self { read, write })
     }
 
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn moorage_buffer_copy_batch(
                 Listed::new(sources, count, "sources")?,
             )
         };
-        targets.check_exclusive("targets", &sources)?;
+        targets.check_writable(&sources)?;
         // SAFETY: that check has passed, and the call has the targets to itself.
         let targets = unsafe { targets.iter_mut() };
         Ok(Buffer::copy_batch(targets, sources.iter(), stream.required()?)?)

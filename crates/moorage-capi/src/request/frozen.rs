@@ -3,13 +3,13 @@
 use std::mem::MaybeUninit;
 
 use moorage::pool::Frozen;
-use moorage::{Descriptor, Ticket};
 
 use super::handles::{handle_of, moorage_buffer};
-use crate::arguments::{create, give, handle, required};
+use crate::arguments::{create, give, required};
 use crate::buffer_handle::OwnedBuffer;
 use crate::descriptor::moorage_descriptor;
 use crate::loan::moorage_ticket;
+use crate::region::give_loan;
 use crate::status::{destroy, moorage_status};
 
 /// One holder of a read-only buffer. Streams, peers and the CPU read it side by side. Each waits only
@@ -23,9 +23,7 @@ pub extern "C" fn moorage_buffer_freeze(
     buffer: Option<&mut OwnedBuffer>,
     frozen: Option<&mut MaybeUninit<*mut moorage_frozen>>,
 ) -> moorage_status {
-    create(frozen, || {
-        Ok(moorage_frozen(required(required(buffer, "buffer")?.0.take(), "*buffer")?.freeze()))
-    })
+    create(frozen, || Ok(moorage_frozen(required(buffer, "buffer")?.take_writable()?.freeze())))
 }
 
 /// Makes another holder of the same buffer.
@@ -77,20 +75,6 @@ pub extern "C" fn moorage_frozen_thaw(
     })
 }
 
-fn lend_by(
-    lend: fn(&Frozen) -> moorage::Result<(Descriptor, Ticket)>,
-    frozen: Option<&moorage_frozen>,
-    descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
-    ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
-) -> moorage_status {
-    create(descriptor, || {
-        let ticket = required(ticket, "ticket")?;
-        let (descriptor, promised) = lend(&required(frozen, "frozen")?.0)?;
-        ticket.write(handle(moorage_ticket(promised)));
-        Ok(moorage_descriptor(descriptor))
-    })
-}
-
 /// Waits for the last write, and lends the buffer out with MOORAGE_ACCESS_READ. The loan is not a
 /// holder. Until the ticket is completed, the bytes are neither written nor reused.
 #[unsafe(no_mangle)]
@@ -99,7 +83,7 @@ pub extern "C" fn moorage_frozen_lend(
     descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
     ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
 ) -> moorage_status {
-    lend_by(Frozen::lend, frozen, descriptor, ticket)
+    give_loan(descriptor, ticket, || Ok(required(frozen, "frozen")?.0.lend()?))
 }
 
 /// As moorage_frozen_lend, but returns MOORAGE_BUSY rather than wait.
@@ -109,5 +93,5 @@ pub extern "C" fn moorage_frozen_try_lend(
     descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
     ticket: Option<&mut MaybeUninit<*mut moorage_ticket>>,
 ) -> moorage_status {
-    lend_by(Frozen::try_lend, frozen, descriptor, ticket)
+    give_loan(descriptor, ticket, || Ok(required(frozen, "frozen")?.0.try_lend()?))
 }

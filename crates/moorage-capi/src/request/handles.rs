@@ -6,7 +6,7 @@ use moorage::Buffer;
 
 use crate::arguments::array;
 use crate::buffer_handle::OwnedBuffer;
-use crate::status::{Outcome, invalid};
+use crate::status::{Failure, Outcome, invalid, moorage_status};
 
 /// What a handle points to in C, for arrays of them. The header declares it by itself.
 #[derive(Debug)]
@@ -19,14 +19,18 @@ pub(super) fn handle_of(buffer: &Buffer) -> *const moorage_buffer {
 
 /// Buffers whose handles stay the caller's.
 #[derive(Debug)]
-pub(super) struct Listed(Vec<ManuallyDrop<Buffer>>);
+pub(super) struct Listed {
+    buffers: Vec<ManuallyDrop<Buffer>>,
+    /// The array's name, for errors.
+    name: &'static str,
+}
 
 impl Listed {
     /// `handles` is null, or has `count` elements. Each is null or a handle that outlives the result.
     pub(super) unsafe fn new(
         handles: *const *const moorage_buffer,
         count: usize,
-        name: &str,
+        name: &'static str,
     ) -> Outcome<Self> {
         // SAFETY: the caller's promise.
         let handles = unsafe { array(handles, count, name) }?;
@@ -34,25 +38,39 @@ impl Listed {
             return Err(invalid(format!("{name}[{at}] is null")));
         }
         // SAFETY: a buffer is laid out as its handle, and these copies are never dropped.
-        Ok(Self(handles.iter().map(|handle| unsafe { std::mem::transmute_copy(handle) }).collect()))
+        let buffers = handles.iter().map(|handle| unsafe { std::mem::transmute_copy(handle) });
+        Ok(Self { buffers: buffers.collect(), name })
+    }
+
+    pub(super) const fn none() -> Self {
+        Self { buffers: Vec::new(), name: "" }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Buffer> {
-        self.0.iter().map(|buffer| &**buffer)
+        self.buffers.iter().map(|buffer| &**buffer)
     }
 
-    /// The call has these buffers to itself, and [`check_exclusive`](Self::check_exclusive) has passed.
+    /// The call has these buffers to itself, and [`check_writable`](Self::check_writable) has passed.
     pub(super) unsafe fn iter_mut(&mut self) -> impl Iterator<Item = &mut Buffer> {
-        self.0.iter_mut().map(|buffer| &mut **buffer)
+        self.buffers.iter_mut().map(|buffer| &mut **buffer)
     }
 
     /// As [`iter_mut`](Self::iter_mut). The caller gives up the handles, or else forgets the result.
     pub(super) unsafe fn into_owned(self) -> Vec<Buffer> {
-        self.0.into_iter().map(ManuallyDrop::into_inner).collect()
+        self.buffers.into_iter().map(ManuallyDrop::into_inner).collect()
     }
 
-    pub(super) const fn none() -> Self {
-        Self(Vec::new())
+    /// Checks what the borrow checker would, for a call that writes these buffers and reads `read`.
+    pub(super) fn check_writable(&self, read: &Self) -> Outcome {
+        self.check_exclusive(read)?;
+        self.refuse_open(Buffer::has_open_use)?;
+        read.refuse_open(Buffer::has_open_write)
+    }
+
+    fn refuse_open(&self, is_open: fn(&Buffer) -> bool) -> Outcome {
+        let Some(at) = self.iter().position(is_open) else { return Ok(()) };
+        let message = format!("{}[{at}] has a use that has not ended", self.name);
+        Err(Failure(moorage_status::MOORAGE_BUSY, message))
     }
 
     fn handles(&self) -> impl Iterator<Item = usize> {
@@ -60,7 +78,8 @@ impl Listed {
     }
 
     /// Checks that none of these buffers is listed twice, or is among `others`.
-    pub(super) fn check_exclusive(&self, name: &str, others: &Self) -> Outcome {
+    fn check_exclusive(&self, others: &Self) -> Outcome {
+        let name = self.name;
         let mut sorted: Vec<(usize, usize)> = self.handles().zip(0..).collect();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0].0 == pair[1].0) {

@@ -12,9 +12,9 @@ use crate::buffer_handle::OwnedBuffer;
 use crate::status::{Outcome, guard, invalid, moorage_status};
 
 /// `buffer` is null, or points to null or a handle.
-unsafe fn place_of<'a>(buffer: *mut OwnedBuffer) -> Outcome<&'a mut Option<Buffer>> {
+unsafe fn place_of<'a>(buffer: *mut OwnedBuffer) -> Outcome<&'a mut OwnedBuffer> {
     // SAFETY: the caller's promise.
-    Ok(&mut required(unsafe { buffer.as_mut() }, "buffer")?.0)
+    required(unsafe { buffer.as_mut() }, "buffer")
 }
 
 /// Splits `*buffer` into parts of `size` bytes, of which the last may be shorter, and sets it to null.
@@ -34,15 +34,15 @@ pub unsafe extern "C" fn moorage_buffer_split(
         check_room(parts, capacity, "parts")?;
         // SAFETY: `buffer` is null, or points to null or a handle.
         let place = unsafe { place_of(buffer) }?;
-        let whole = required(place.as_ref(), "*buffer")?.len();
+        let whole = required(place.0.as_ref(), "*buffer")?.len();
         let needed = if size == 0 { 0 } else { whole.div_ceil(size).max(1) };
         if needed > capacity {
             return Err(invalid(format!(
                 "it makes {needed} parts, and the capacity is {capacity}"
             )));
         }
-        let made = required(place.take(), "*buffer")?.split(size).map_err(|refused| {
-            *place = Some(refused.value);
+        let made = place.take_writable()?.split(size).map_err(|refused| {
+            *place = refused.value.into();
             refused.cause
         })?;
         offer(count, made.len());
@@ -66,12 +66,12 @@ pub unsafe extern "C" fn moorage_buffer_split_at(
         }
         // SAFETY: `buffer` is null, or points to null or a handle.
         let place = unsafe { place_of(buffer) }?;
-        let split = required(place.take(), "*buffer")?.split_at(offset);
+        let split = place.take_writable()?.split_at(offset);
         let (first, second) = split.map_err(|refused| {
-            *place = Some(refused.value);
+            *place = refused.value.into();
             refused.cause
         })?;
-        *place = Some(first);
+        *place = first.into();
         // SAFETY: `rest` has room for a handle.
         unsafe { rest.write(second.into()) };
         Ok(())
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn moorage_buffer_join(
         check_room(buffer, 1, "the output")?;
         // SAFETY: `parts` has `count` handles.
         let listed = unsafe { Listed::new(parts.cast(), count, "parts") }?;
-        listed.check_exclusive("parts", &Listed::none())?;
+        listed.check_writable(&Listed::none())?;
         // SAFETY: they differ. On success their handles are cleared, and otherwise they are forgotten.
         let whole = Buffer::join(unsafe { listed.into_owned() }).map_err(|refused| {
             refused.value.into_iter().for_each(std::mem::forget);

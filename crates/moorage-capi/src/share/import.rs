@@ -151,7 +151,7 @@ pub extern "C" fn moorage_buffer_copy_from_import(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (target, source) = (target.required("target")?, &required(source, "source")?.0);
+        let (target, source) = (target.writable("target")?, &required(source, "source")?.0);
         let range = range_in(source.span(), source_offset, size)?;
         Ok(target.copy_from_import(target_offset, source, range, stream.required()?)?)
     })
@@ -169,7 +169,7 @@ pub extern "C" fn moorage_buffer_copy_to_import(
     stream: StreamRef,
 ) -> moorage_status {
     guard(|| {
-        let (target, source) = (&mut required(target, "target")?.0, source.required("source")?);
+        let (target, source) = (&mut required(target, "target")?.0, source.readable("source")?);
         let range = range_in(source.span(), source_offset, size)?;
         Ok(source.copy_to_import(range, target, target_offset, stream.required()?)?)
     })
