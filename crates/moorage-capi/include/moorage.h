@@ -395,7 +395,7 @@ typedef struct moorage_rma moorage_rma;
 
 // Objects in device memory, each with a twin of the same layout on the host. In its calls, a null
 // stream is the default stream of the objects' GPU. Other devices have none, so there it is one
-// that the pool makes.
+// that the pool makes. The output for an object or a twin may be null.
 typedef struct moorage_shadow_pool moorage_shadow_pool;
 
 // One rank's part of a device's own memory, and its mappings of the other ranks' parts. It has no
@@ -915,8 +915,9 @@ typedef struct moorage_cache_options {
   size_t max_bytes;
   // MOORAGE_CACHE flags, combined with |.
   uint64_t flags;
-  // A device whose driver is asked about its memory at each look-up. Its allocations are then
-  // registered whole and need no invalidation, and a look-up need not state the memory's type.
+  // A device whose driver is asked about its memory at each look-up. Its device and managed
+  // allocations are then registered whole and need no invalidation, and a look-up need not state the
+  // memory's type. Pinned memory then counts as host memory, which only the watch covers.
   const struct moorage_device *device;
 } moorage_cache_options;
 
@@ -2408,8 +2409,8 @@ void moorage_cache_destroy(struct moorage_cache *cache);
 // nothing. If `memory` is null, the bytes are the host's unless the cache's device knows them.
 //
 // Keep them mapped while the result lives, and until the tickets of its loans are completed. Call
-// moorage_cache_invalidate before you unmap or free them, unless the cache watches host memory or has
-// their device. For a pool's memory use moorage_pool_lend.
+// moorage_cache_invalidate before you unmap or free them, unless they are host memory that the cache
+// watches, or device or managed memory of its device. For a pool's memory use moorage_pool_lend.
 enum moorage_status moorage_cache_get(const struct moorage_cache *cache,
                                       const void *address,
                                       size_t size,
@@ -2691,18 +2692,20 @@ enum moorage_status moorage_shadow_pool_create(const struct moorage_pool *device
 enum moorage_status moorage_shadow_pool_create_pageable(const struct moorage_pool *device,
                                                         struct moorage_shadow_pool **pool);
 
-// Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
-// their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
-// fails, the objects' memory is never reused.
+// Ends a shadow pool, with all its objects. Their memory is reused only after their transfers and uses.
 //
-// As cudaFree would, that spoils a graph capture on the GPU, unless it is in a capture scope. While one
-// of those is open it does not wait, and the memory stays out of use until that work is over.
+// It does not block if no object is left, or if a use has ended since the last allocation and no other
+// has begun. Otherwise it knows nothing of your kernels, so it waits for all the work that the objects'
+// CUDA or HIP GPU has so far, on any stream. If that fails, their memory is never reused.
+//
+// As cudaFree would, the wait spoils a graph capture on the GPU, unless it is in a capture scope. While
+// one of those is open it does not wait, and the memory stays out of use until that work is over.
 void moorage_shadow_pool_destroy(struct moorage_shadow_pool *pool);
 
 // Allocates an object with both halves zeroed, the device's by `stream`. It waits for no transfer.
 // Both are aligned to 16 bytes, or to `alignment` if that is more. Size 0 gives null for both.
 //
-// `object` and `twin` may be null. Asking for the twin marks it as changed, as moorage_shadow_edit does.
+// Asking for the twin marks it as changed, as moorage_shadow_edit does.
 enum moorage_status moorage_shadow_alloc(struct moorage_shadow_pool *pool,
                                          size_t size,
                                          size_t alignment,

@@ -26,7 +26,7 @@ const LEAST_ALIGNMENT: usize = 16;
 
 /// Objects in device memory, each with a twin of the same layout on the host. In its calls, a null
 /// stream is the default stream of the objects' GPU. Other devices have none, so there it is one
-/// that the pool makes.
+/// that the pool makes. The output for an object or a twin may be null.
 #[derive(Debug)]
 pub struct moorage_shadow_pool {
     objects: ShadowPool,
@@ -35,8 +35,8 @@ pub struct moorage_shadow_pool {
     memory: MemoryType,
     /// Made by the first call with a null stream.
     default_stream: Option<Stream>,
-    /// Whether it has ever had an object.
-    was_used: bool,
+    /// Whether a use has ended, with no allocation or other use since. Such a caller tells of its kernels.
+    knows_of_kernels: bool,
 }
 
 impl moorage_shadow_pool {
@@ -47,7 +47,7 @@ impl moorage_shadow_pool {
             kept: KeptTwins::default(),
             memory: device.memory_type(),
             default_stream: None,
-            was_used: false,
+            knows_of_kernels: false,
         })
     }
 
@@ -72,13 +72,16 @@ impl moorage_shadow_pool {
     }
 
     /// Kernels follow pointers to the objects from streams that the pool has never seen.
-    fn wait_for_all_work(&mut self) -> moorage::Result<()> {
+    fn wait_for_unseen_work(&mut self) -> moorage::Result<()> {
+        // A kernel that runs until this thread stops it would make the wait endless, so it needs a cause.
+        if self.knows_of_kernels || self.objects.is_empty() {
+            return Ok(());
+        }
         let fences = fences_of_unseen_work(self.memory);
         let fences = fences.inspect_err(|_| self.objects.hold_until(&abandoned_fence()))?;
         // If the wait fails, these fences go back to the pools with the objects.
         fences.iter().for_each(|fence| self.objects.hold_until(fence));
-        fences.iter().try_for_each(Fence::wait)?;
-        self.objects.wait()
+        fences.iter().try_for_each(Fence::wait)
     }
 }
 
@@ -109,24 +112,23 @@ pub extern "C" fn moorage_shadow_pool_create_pageable(
     })
 }
 
-/// Ends a shadow pool, with all its objects. If it ever had one, it first waits for all the work that
-/// their GPU has so far, on any stream. On OpenCL it waits only for transfers and uses. If the wait
-/// fails, the objects' memory is never reused.
+/// Ends a shadow pool, with all its objects. Their memory is reused only after their transfers and uses.
 ///
-/// As cudaFree would, that spoils a graph capture on the GPU, unless it is in a capture scope. While one
-/// of those is open it does not wait, and the memory stays out of use until that work is over.
+/// It does not block if no object is left, or if a use has ended since the last allocation and no other
+/// has begun. Otherwise it knows nothing of your kernels, so it waits for all the work that the objects'
+/// CUDA or HIP GPU has so far, on any stream. If that fails, their memory is never reused.
+///
+/// As cudaFree would, the wait spoils a graph capture on the GPU, unless it is in a capture scope. While
+/// one of those is open it does not wait, and the memory stays out of use until that work is over.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_pool_destroy(pool: Option<Box<moorage_shadow_pool>>) {
-    guard(|| {
-        let used = pool.filter(|pool| pool.was_used);
-        Ok(used.map_or(Ok(()), |mut pool| pool.wait_for_all_work())?)
-    });
+    guard(|| Ok(pool.map_or(Ok(()), |mut pool| pool.wait_for_unseen_work())?));
 }
 
 /// Allocates an object with both halves zeroed, the device's by `stream`. It waits for no transfer.
 /// Both are aligned to 16 bytes, or to `alignment` if that is more. Size 0 gives null for both.
 ///
-/// `object` and `twin` may be null. Asking for the twin marks it as changed, as moorage_shadow_edit does.
+/// Asking for the twin marks it as changed, as moorage_shadow_edit does.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_shadow_alloc(
     pool: Option<&mut moorage_shadow_pool>,
@@ -146,7 +148,7 @@ pub extern "C" fn moorage_shadow_alloc(
             let stream = pool.stream_or_default(stream)?;
             let alignment = alignment.max(LEAST_ALIGNMENT);
             let address = pool.objects.alloc_bytes(size, alignment, &stream)?.address();
-            pool.was_used = true;
+            pool.knows_of_kernels = false;
             on_device = address.as_ptr();
             if twin.is_some() {
                 on_host = pool.objects.twin_ptr(address)?.cast();
@@ -198,6 +200,14 @@ pub extern "C" fn moorage_shadow_size(
     })
 }
 
+/// Runs the body of a function whose output may be null.
+fn offer_twin<T>(
+    twin: Option<&mut MaybeUninit<T>>,
+    find: impl FnOnce() -> Outcome<T>,
+) -> moorage_status {
+    guard(|| find().map(|found| offer(twin, found)))
+}
+
 /// An object's twin once its downloads have finished, or null for a null object.
 fn downloaded_twin(
     pool: Option<&moorage_shadow_pool>,
@@ -218,7 +228,7 @@ pub extern "C" fn moorage_shadow_twin(
     object: *const c_void,
     twin: Option<&mut MaybeUninit<*const c_void>>,
 ) -> moorage_status {
-    give(twin, || Ok(downloaded_twin(pool, object)?.cast_const()))
+    offer_twin(twin, || Ok(downloaded_twin(pool, object)?.cast_const()))
 }
 
 /// As ncclShadowPoolToHost: an object's twin, for you to write and to copy to the device yourself.
@@ -229,7 +239,7 @@ pub extern "C" fn moorage_shadow_to_host(
     object: *const c_void,
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(twin, || downloaded_twin(pool, object))
+    offer_twin(twin, || downloaded_twin(pool, object))
 }
 
 /// An object's twin, to write. It waits for transfers, and marks the twin as changed, so the next
@@ -243,7 +253,7 @@ pub extern "C" fn moorage_shadow_edit(
     object: *const c_void,
     twin: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> moorage_status {
-    give(twin, || {
+    offer_twin(twin, || {
         let (objects, address) = (&mut required(pool, "pool")?.objects, Address::of(object));
         if object.is_null() {
             return Ok(null_mut());
@@ -282,13 +292,9 @@ pub extern "C" fn moorage_shadow_download(
     guard(|| {
         let pool = required(pool, "pool")?;
         let stream = pool.stream_or_default(stream)?;
-        // Even a download that fails may write twins, which must not pass for the caller's changes.
-        if object.is_null() {
-            pool.kept = KeptTwins::default();
-            return Ok(pool.objects.download_all(&stream)?);
+        match object.is_null() {
+            true => pool.kept.download_all(&mut pool.objects, &stream),
+            false => pool.kept.download(&mut pool.objects, Address::of(object), &stream),
         }
-        let shadow = pool.objects.find(Address::of(object))?;
-        pool.kept.forget(shadow.address());
-        Ok(pool.objects.download(shadow, &stream)?)
     })
 }

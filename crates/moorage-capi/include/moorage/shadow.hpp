@@ -49,7 +49,8 @@ class shadow_guard {
 };
 
 // Objects are known by their device pointers. A null one has a null twin, and nothing to free or to
-// copy. A null stream is the GPU's default stream. The destructor waits for the GPU.
+// copy. A null stream is the GPU's default stream. The destructor may wait for the GPU, as
+// moorage_shadow_pool_destroy says.
 class shadow_pool : public handle<moorage_shadow_pool, moorage_shadow_pool_destroy> {
   public:
     using handle::handle;

@@ -63,8 +63,9 @@ pub struct moorage_cache_options {
     pub max_bytes: usize,
     /// MOORAGE_CACHE flags, combined with |.
     pub flags: u64,
-    /// A device whose driver is asked about its memory at each look-up. Its allocations are then
-    /// registered whole and need no invalidation, and a look-up need not state the memory's type.
+    /// A device whose driver is asked about its memory at each look-up. Its device and managed
+    /// allocations are then registered whole and need no invalidation, and a look-up need not state the
+    /// memory's type. Pinned memory then counts as host memory, which only the watch covers.
     pub device: *const moorage_device,
 }
 
@@ -191,8 +192,8 @@ pub extern "C" fn moorage_cache_destroy(cache: Option<Box<moorage_cache>>) {
 /// nothing. If `memory` is null, the bytes are the host's unless the cache's device knows them.
 ///
 /// Keep them mapped while the result lives, and until the tickets of its loans are completed. Call
-/// moorage_cache_invalidate before you unmap or free them, unless the cache watches host memory or has
-/// their device. For a pool's memory use moorage_pool_lend.
+/// moorage_cache_invalidate before you unmap or free them, unless they are host memory that the cache
+/// watches, or device or managed memory of its device. For a pool's memory use moorage_pool_lend.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_cache_get(
     cache: Option<&moorage_cache>,

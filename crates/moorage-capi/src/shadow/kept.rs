@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use moorage::typed::ShadowPool;
 use moorage::{Address, Stream};
 
+use crate::buffer::leaves_work_unfenced;
 use crate::status::{Failure, Outcome, moorage_status};
 
 /// What each twin that C may still write held at its last upload.
@@ -18,6 +19,11 @@ pub(super) struct KeptTwins(HashMap<Address, Vec<u8>>);
 unsafe fn bytes_of(objects: &ShadowPool, address: Address) -> Outcome<&[u8]> {
     // SAFETY: no download writes such a twin, and C writes none during a call on its pool.
     Ok(unsafe { &*objects.twin_ptr(address)? })
+}
+
+/// Even a download that fails may write twins, which must not pass for the caller's changes.
+fn may_have_begun(download: &moorage::Result<()>) -> bool {
+    download.as_ref().err().is_none_or(leaves_work_unfenced)
 }
 
 impl KeptTwins {
@@ -43,6 +49,27 @@ impl KeptTwins {
         self.0.keys().try_for_each(|&address| self.mark_if_written(objects, address))?;
         objects.changed().try_for_each(|address| self.remember(objects, address))?;
         Ok(objects.upload_changed(stream).map(drop)?)
+    }
+
+    pub(super) fn download(
+        &mut self,
+        objects: &mut ShadowPool,
+        address: Address,
+        stream: &Stream,
+    ) -> Outcome {
+        let download = objects.download(objects.find(address)?, stream);
+        if may_have_begun(&download) {
+            self.forget(address);
+        }
+        Ok(download?)
+    }
+
+    pub(super) fn download_all(&mut self, objects: &mut ShadowPool, stream: &Stream) -> Outcome {
+        let download = objects.download_all(stream);
+        if may_have_begun(&download) {
+            self.0.clear();
+        }
+        Ok(download?)
     }
 
     fn mark_if_written(&self, objects: &mut ShadowPool, address: Address) -> Outcome {

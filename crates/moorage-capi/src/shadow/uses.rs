@@ -20,6 +20,7 @@ fn end_use<T>(
     let pool = required(pool, "pool")?;
     let stream = pool.stream_or_default(stream)?;
     let ended = pool.objects.use_on(&stream).map(end);
+    pool.knows_of_kernels = ended.is_ok();
     match &ended {
         Ok(_) => pool.objects.keep_awake(false)?,
         Err(cause) if leaves_work_unfenced(cause) => pool.objects.hold_until(&abandoned_fence()),
@@ -39,6 +40,7 @@ pub extern "C" fn moorage_shadow_begin_use(
         let pool = required(pool, "pool")?;
         let stream = pool.stream_or_default(stream)?;
         drop(pool.objects.use_on(&stream)?);
+        pool.knows_of_kernels = false;
         Ok(pool.objects.keep_awake(true)?)
     })
 }

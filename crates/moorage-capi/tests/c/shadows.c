@@ -97,6 +97,93 @@ static void an_upload_finds_the_writes_through_a_kept_pointer(void) {
     moorage_shadow_pool_destroy(pool);
 }
 
+static void a_refused_download_loses_no_write(void) {
+    moorage_shadow_pool *pool = new_pool();
+    moorage_device *host;
+    moorage_stream *on_host;
+    int *twin, *object = new_int(pool, &twin);
+    OK(moorage_device_open("host", &host));
+    OK(moorage_stream_create(host, &on_host));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    for (int value = 1; value <= 2; value++) {
+        OK(moorage_stream_synchronize(stream));
+        *twin = value;
+        FAILS(moorage_shadow_download(pool, value == 1 ? object : NULL, on_host), MOORAGE_INVALID, "");
+        OK(moorage_shadow_upload(pool, NULL, stream));
+        EXPECT(on_device(object) == value);
+    }
+    moorage_stream_destroy(on_host);
+    moorage_device_destroy(host);
+    moorage_shadow_pool_destroy(pool);
+}
+
+static void the_output_for_a_twin_may_be_null(void) {
+    moorage_shadow_pool *pool = new_pool();
+    void *object, *twin;
+    OK(moorage_shadow_alloc(pool, sizeof(int), 0, stream, &object, NULL));
+    OK(moorage_shadow_twin(pool, object, NULL));
+    OK(moorage_shadow_to_host(pool, object, NULL));
+    OK(moorage_shadow_to_host(pool, object, &twin));
+    *(int *)twin = 4;
+    OK(moorage_shadow_edit(pool, object, NULL));
+    OK(moorage_shadow_upload(pool, NULL, stream));
+    EXPECT(on_device(object) == 4);
+    moorage_shadow_pool_destroy(pool);
+}
+
+static size_t pending_bytes(void) {
+    moorage_stats stats = {.struct_size = sizeof stats};
+    OK(moorage_pool_trim(pools[0], NULL));
+    OK(moorage_pool_stats(pools[0], &stats));
+    return stats.pending;
+}
+
+static void destruction_waits_for_no_work_that_it_knows_of(void) {
+    for (int is_empty = 0; is_empty < 2; is_empty++) {
+        moorage_shadow_pool *pool = new_pool();
+        int *twin, *object = new_int(pool, &twin);
+        sem_t *stall = gpu_stall(raw);
+        if (!is_empty) OK(moorage_shadow_begin_use(pool, stream));
+        gpu_memset_async(object, 1, sizeof *object, raw);
+        OK(is_empty ? moorage_shadow_release(pool, object, stream) : moorage_shadow_end_use(pool, stream));
+        moorage_shadow_pool_destroy(pool);
+        EXPECT(pending_bytes() == 64 << 10);
+        gpu_resume(stall);
+        OK(moorage_stream_synchronize(stream));
+    }
+}
+
+static void destruction_waits_for_no_ticket(void) {
+    moorage_shadow_pool *pool = new_pool();
+    moorage_ticket *ticket;
+    moorage_fence *end;
+    int *twin;
+    new_int(pool, &twin);
+    OK(moorage_ticket_create(&ticket, &end));
+    OK(moorage_shadow_hold_until(pool, end));
+    moorage_shadow_pool_destroy(pool);
+    EXPECT(pending_bytes() == 64 << 10);
+    OK(moorage_ticket_complete(ticket));
+    EXPECT(pending_bytes() == 0);
+    moorage_fence_destroy(end);
+}
+
+/* A use tells nothing of a later one that never ends, or of a later object. */
+static void destruction_waits_for_the_gpu_after_a_later_beginning_or_allocation(void) {
+    for (int allocates = 0; allocates < 2; allocates++) {
+        moorage_shadow_pool *pool = new_pool();
+        int *twin;
+        new_int(pool, &twin);
+        OK(moorage_shadow_begin_use(pool, stream));
+        OK(moorage_shadow_end_use(pool, stream));
+        if (allocates) new_int(pool, &twin);
+        else OK(moorage_shadow_begin_use(pool, stream));
+        const size_t before = gpu_calls("CtxRecordEvent") + gpu_calls("DeviceSynchronize");
+        moorage_shadow_pool_destroy(pool);
+        EXPECT(gpu_calls("CtxRecordEvent") + gpu_calls("DeviceSynchronize") == before + 1);
+    }
+}
+
 static void bad_arguments(void) {
     moorage_shadow_pool *pool = new_pool();
     void *object = NULL;
@@ -116,7 +203,6 @@ static void bad_arguments(void) {
 static void a_capture_scope_puts_off_the_wait_and_the_reuse(void) {
     moorage_shadow_pool *pool = new_pool();
     moorage_capture_scope *scope;
-    moorage_stats stats = {.struct_size = sizeof stats};
     void *unseen = gpu_stream_create();
     int *twin, *object = new_int(pool, &twin);
     OK(moorage_stream_synchronize(stream));
@@ -124,9 +210,7 @@ static void a_capture_scope_puts_off_the_wait_and_the_reuse(void) {
     gpu_memset_async(object, 1, sizeof *object, unseen);
     OK(moorage_stream_capture_scope(stream, &scope));
     moorage_shadow_pool_destroy(pool);
-    OK(moorage_pool_trim(pools[0], NULL));
-    OK(moorage_pool_stats(pools[0], &stats));
-    EXPECT(stats.pending == 64 << 10 && stats.quarantined == 0);
+    EXPECT(pending_bytes() == 64 << 10);
     moorage_capture_scope_destroy(scope);
     gpu_resume(stall);
     gpu_stream_synchronize(unseen);
@@ -161,6 +245,11 @@ int main(void) {
     allocating_waits_for_no_transfer();
     a_freed_twin_stays_until_the_callers_own_copy_has_run();
     an_upload_finds_the_writes_through_a_kept_pointer();
+    a_refused_download_loses_no_write();
+    the_output_for_a_twin_may_be_null();
+    destruction_waits_for_no_work_that_it_knows_of();
+    destruction_waits_for_no_ticket();
+    destruction_waits_for_the_gpu_after_a_later_beginning_or_allocation();
     bad_arguments();
     a_capture_scope_puts_off_the_wait_and_the_reuse();
     a_failed_wait_quarantines_the_objects();

@@ -127,8 +127,9 @@ static void pointers_of_any_origin(const device &gpu) {
     EXPECT(cache.stats().misses == 1 && counted.live == 2);
 
     cached held = cache.look_up(foreign + 7, 3);
-    const cached again = cache.look_up(held.span());
+    cached again = cache.look_up(held.span());
     EXPECT(again.registration_or_null(in) == held.registration(in));
+    again.reset();
     held.lend(read_write).ticket.complete();
     cache.invalidate(foreign, sizeof foreign);
     EXPECT(counted.live == 2 && refusals_of(held.whole()).empty());
