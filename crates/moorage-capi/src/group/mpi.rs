@@ -64,8 +64,8 @@ pub unsafe extern "C" fn moorage_group_from_mpi(
     timeout_ms: i64,
     group: Option<&mut MaybeUninit<*mut moorage_group>>,
 ) -> moorage_status {
-    // SAFETY: the number is a communicator's.
     create(group, || {
+        // SAFETY: the number is a communicator's.
         Ok(unsafe { MpiGroup::from_fortran(communicator, timeout(timeout_ms)) }?.into())
     })
 }
