@@ -2,9 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::buffer::adoption::Release;
 use crate::status::{Outcome, guard, invalid, moorage_status};
 
 #[inline]
@@ -149,6 +151,39 @@ impl Context {
     /// A method, so that closures capture the wrapper and not its field.
     pub(crate) fn get(self) -> *mut c_void {
         self.0
+    }
+}
+
+/// A user's table of callbacks. Its context is released once nothing can call them any more.
+#[derive(Debug)]
+pub(crate) struct Callbacks<T> {
+    table: T,
+    _context: Release,
+}
+
+// SAFETY: the promise of `new`.
+unsafe impl<T> Send for Callbacks<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Callbacks<T> {}
+
+impl<T> Callbacks<T> {
+    /// The callbacks may run on any thread, and no other pointer in `table` is followed again.
+    pub(crate) unsafe fn new(
+        context: *mut c_void,
+        release: Option<unsafe extern "C" fn(*mut c_void)>,
+        table: T,
+    ) -> Arc<Self> {
+        let context = Release::of(context);
+        context.clone().arm(release);
+        Arc::new(Self { table, _context: context })
+    }
+}
+
+impl<T> Deref for Callbacks<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.table
     }
 }
 

@@ -45,6 +45,9 @@ impl From<Arc<dyn Rma>> for moorage_rma {
 #[derive(Debug)]
 pub struct moorage_transfer(pub(crate) Transfer);
 
+/// The address for a peer to connect to, which a handle keeps so that C can borrow it.
+type KeptAddress = Vec<u8>;
+
 /// Runs the body of a function that gives the address for a peer to connect to.
 fn give_address<'a>(
     address: Option<&mut MaybeUninit<*const c_void>>,

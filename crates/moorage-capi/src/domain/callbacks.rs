@@ -2,14 +2,14 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use moorage::memory::Span;
 use moorage::region::{Domain, Registration};
 use moorage::{Access, Error, MemoryType};
 
 use super::moorage_domain;
-use crate::arguments::{Context, create, read_versioned, required, text};
+use crate::arguments::{Callbacks, Context, create, lock, read_versioned, required, text};
 use crate::device::KINDS;
 use crate::status::{callback_outcome, moorage_status};
 
@@ -55,23 +55,13 @@ pub struct moorage_domain_callbacks {
     pub allows_overlap: u64,
 }
 
+type Table = Callbacks<moorage_domain_callbacks>;
+
 #[derive(Debug)]
-struct Table(moorage_domain_callbacks);
-
-// SAFETY: the header says that callbacks may run on any thread, and `name` is not read again.
-unsafe impl Send for Table {}
-// SAFETY: as above.
-unsafe impl Sync for Table {}
-
-impl Drop for Table {
-    fn drop(&mut self) {
-        // SAFETY: the user's own callback, with its context.
-        self.0.release.inspect(|release| unsafe { release(self.0.context) });
-    }
+struct UserDomain {
+    name: String,
+    table: Arc<Table>,
 }
-
-#[derive(Debug)]
-struct UserDomain(String, Arc<Table>);
 
 #[derive(Debug)]
 pub(super) struct UserRegistration {
@@ -84,21 +74,21 @@ pub(super) struct UserRegistration {
 // SAFETY: the callbacks keep the trait's promises, as the header asks.
 unsafe impl Domain for UserDomain {
     fn name(&self) -> &str {
-        &self.0
+        &self.name
     }
 
     fn supports(&self, memory: MemoryType) -> bool {
-        let kinds = self.1.0.kinds;
+        let kinds = self.table.kinds;
         kinds == 0
             || KINDS.iter().position(|&it| it == memory.kind).is_some_and(|it| kinds >> it & 1 == 1)
     }
 
     fn max_registration(&self) -> usize {
-        Some(self.1.0.max_registration).filter(|&most| most != 0).unwrap_or(usize::MAX)
+        Some(self.table.max_registration).filter(|&most| most != 0).unwrap_or(usize::MAX)
     }
 
     fn allows_overlap(&self) -> bool {
-        self.1.0.allows_overlap != 0
+        self.table.allows_overlap != 0
     }
 
     unsafe fn register(
@@ -107,7 +97,7 @@ unsafe impl Domain for UserDomain {
         access: Access,
     ) -> moorage::Result<Box<dyn Registration>> {
         let (table, mut handle, mut key, mut key_size) =
-            (&self.1.0, std::ptr::null_mut(), [0; MOORAGE_MAX_KEY], 0);
+            (&self.table, std::ptr::null_mut(), [0; MOORAGE_MAX_KEY], 0);
         let (address, access) = (span.address.as_ptr(), access.bits().into());
         // SAFETY: the user's own callback, with its context and the room that it was promised.
         let code = table.register_memory.map_or(-1, |register| unsafe {
@@ -122,7 +112,7 @@ unsafe impl Domain for UserDomain {
             )
         });
         callback_outcome("register_memory", span.len, code)?;
-        let (table, key) = (Arc::clone(&self.1), key[..key_size.min(MOORAGE_MAX_KEY)].into());
+        let (table, key) = (Arc::clone(&self.table), key[..key_size.min(MOORAGE_MAX_KEY)].into());
         let (handle, has_ended) = (Context(handle), Mutex::new(false));
         let registration = Box::new(UserRegistration { table, handle, key, has_ended });
         if key_size > MOORAGE_MAX_KEY {
@@ -150,11 +140,11 @@ impl Registration for UserRegistration {
     }
 
     fn revoke(&self) -> moorage::Result<()> {
-        let mut has_ended = self.has_ended.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut has_ended = lock(&self.has_ended);
         if *has_ended {
             return Ok(());
         }
-        let table = &self.table.0;
+        let table = &self.table;
         // SAFETY: the user's own callback, with its context and the handle that it made.
         let code =
             table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) });
@@ -177,7 +167,9 @@ pub unsafe extern "C" fn moorage_domain_create(
         };
         required(table.register_memory, "register_memory")?;
         required(table.deregister_memory, "deregister_memory")?;
-        Ok(moorage_domain(Arc::new(UserDomain(name.into(), Arc::new(Table(table))))))
+        // SAFETY: the header says that callbacks may run on any thread, and the name is copied.
+        let table = unsafe { Table::new(table.context, table.release, table) };
+        Ok(moorage_domain(Arc::new(UserDomain { name: name.into(), table })))
     })
 }
 
@@ -196,12 +188,14 @@ mod tests {
     #[test]
     fn revoking_calls_back_until_it_has_succeeded() {
         let calls = AtomicUsize::new(0);
-        let table = Arc::new(Table(moorage_domain_callbacks {
+        let table = moorage_domain_callbacks {
             context: (&raw const calls).cast_mut().cast(),
             deregister_memory: Some(fail_once),
             // SAFETY: zeros are a table without callbacks.
             ..unsafe { std::mem::zeroed() }
-        }));
+        };
+        // SAFETY: its one callback only counts.
+        let table = unsafe { Table::new(table.context, None, table) };
         let (handle, has_ended) = (Context(std::ptr::null_mut()), Mutex::new(false));
         let registration = UserRegistration { table, handle, key: vec![7], has_ended };
         assert_eq!([(); 3].map(|()| registration.revoke().is_ok()), [false, true, true]);

@@ -10,7 +10,7 @@ use moorage::region::{Rma, Window};
 use moorage::{Error, MemoryType};
 
 use super::moorage_rma;
-use crate::arguments::{Context, create, read_versioned, required, text};
+use crate::arguments::{Callbacks, Context, create, read_versioned, required, text};
 use crate::region::memory::moorage_span;
 use crate::status::{callback_outcome, moorage_status};
 
@@ -90,23 +90,13 @@ pub struct moorage_rma_callbacks {
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 
+type Table = Callbacks<moorage_rma_callbacks>;
+
 #[derive(Debug)]
-struct Table(moorage_rma_callbacks);
-
-// SAFETY: the header says that callbacks may run on any thread, and `domain_name` is not read again.
-unsafe impl Send for Table {}
-// SAFETY: as above.
-unsafe impl Sync for Table {}
-
-impl Drop for Table {
-    fn drop(&mut self) {
-        // SAFETY: the user's own callback, with its context.
-        self.0.release.inspect(|release| unsafe { release(self.0.context) });
-    }
+struct UserRma {
+    domain_name: String,
+    table: Arc<Table>,
 }
-
-#[derive(Debug)]
-struct UserRma(String, Arc<Table>);
 
 #[derive(Debug)]
 struct UserWindow {
@@ -139,7 +129,7 @@ fn timed(
 // SAFETY: the callbacks keep the trait's promises, as the header asks.
 unsafe impl Rma for UserRma {
     fn domain_name(&self) -> &str {
-        &self.0
+        &self.domain_name
     }
 
     unsafe fn open(
@@ -148,7 +138,7 @@ unsafe impl Rma for UserRma {
         start: RemoteAddress,
         len: usize,
     ) -> moorage::Result<Box<dyn Window>> {
-        let (table, mut unpacked) = (&self.1.0, std::ptr::null_mut());
+        let (table, mut unpacked) = (&self.table, std::ptr::null_mut());
         let open = present(table.open, "open")?;
         // SAFETY: the user's own callback, with its context.
         let code = unsafe {
@@ -156,7 +146,7 @@ unsafe impl Rma for UserRma {
         };
         callback_outcome("open", len, code)?;
         Ok(Box::new(UserWindow {
-            table: Arc::clone(&self.1),
+            table: Arc::clone(&self.table),
             unpacked: Context(unpacked),
             start,
             len,
@@ -164,7 +154,7 @@ unsafe impl Rma for UserRma {
     }
 
     fn progress(&self) -> moorage::Result<()> {
-        let table = &self.1.0;
+        let table = &self.table;
         // SAFETY: the user's own callback, with its context.
         callback_outcome("progress", 0, table.progress.map_or(0, |it| unsafe { it(table.context) }))
     }
@@ -198,8 +188,7 @@ impl UserWindow {
             return Ok(());
         }
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
-        let code =
-            unsafe { callback(self.table.0.context, self.unpacked.0, &local.into(), address) };
+        let code = unsafe { callback(self.table.context, self.unpacked.0, &local.into(), address) };
         callback_outcome(name, local.len, code)
     }
 }
@@ -207,11 +196,11 @@ impl UserWindow {
 // SAFETY: the callbacks keep the trait's promises, as the header asks.
 unsafe impl Window for UserWindow {
     unsafe fn put(&self, local: Span, offset: usize) -> moorage::Result<()> {
-        self.copy("put", self.table.0.put, local, offset)
+        self.copy("put", self.table.put, local, offset)
     }
 
     unsafe fn get(&self, local: Span, offset: usize) -> moorage::Result<()> {
-        self.copy("get", self.table.0.get, local, offset)
+        self.copy("get", self.table.get, local, offset)
     }
 
     unsafe fn fetch_add(
@@ -220,7 +209,7 @@ unsafe impl Window for UserWindow {
         value: u64,
         timeout: Duration,
     ) -> moorage::Result<u64> {
-        let (table, address, mut before) = (&self.table.0, self.address_of_word(offset)?, 0);
+        let (table, address, mut before) = (&self.table, self.address_of_word(offset)?, 0);
         let add = present(table.fetch_add, "fetch_add")?;
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
         timed("fetch_add", timeout, |wait| unsafe {
@@ -236,7 +225,7 @@ unsafe impl Window for UserWindow {
         new: u64,
         timeout: Duration,
     ) -> moorage::Result<u64> {
-        let (table, address, mut before) = (&self.table.0, self.address_of_word(offset)?, 0);
+        let (table, address, mut before) = (&self.table, self.address_of_word(offset)?, 0);
         let swap = present(table.compare_swap, "compare_swap")?;
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
         timed("compare_swap", timeout, |wait| unsafe {
@@ -246,7 +235,7 @@ unsafe impl Window for UserWindow {
     }
 
     fn flush(&self, timeout: Duration) -> moorage::Result<()> {
-        let table = &self.table.0;
+        let table = &self.table;
         let Some(flush) = table.flush else { return Ok(()) };
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
         timed("flush", timeout, |wait| unsafe { flush(table.context, self.unpacked.0, wait) })
@@ -255,7 +244,7 @@ unsafe impl Window for UserWindow {
 
 impl Drop for UserWindow {
     fn drop(&mut self) {
-        let table = &self.table.0;
+        let table = &self.table;
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
         table.close.inspect(|close| unsafe { close(table.context, self.unpacked.0) });
     }
@@ -277,7 +266,9 @@ pub unsafe extern "C" fn moorage_rma_create(
         required(table.open, "open")?;
         required(table.put, "put")?;
         required(table.get, "get")?;
-        let rma: Arc<dyn Rma> = Arc::new(UserRma(name.into(), Arc::new(Table(table))));
+        // SAFETY: the header says that callbacks may run on any thread, and the name is copied.
+        let table = unsafe { Table::new(table.context, table.release, table) };
+        let rma: Arc<dyn Rma> = Arc::new(UserRma { domain_name: name.into(), table });
         Ok(rma.into())
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use moorage::backend::nixl::{LoadedKeys, Nixl};
 use moorage::region::Rma;
 
-use super::{give_address, moorage_rma};
+use super::{KeptAddress, give_address, moorage_rma};
 use crate::arguments::{bytes, create, give, required, text, timeout};
 use crate::descriptor::{descriptors_at, moorage_descriptor};
 use crate::domain::moorage_domain;
@@ -15,7 +15,7 @@ use crate::status::{destroy, guard, invalid, moorage_status};
 
 /// A NIXL agent. The library is MOORAGE_NIXL_LIBRARY, or else libnixl_capi.so.
 #[derive(Debug)]
-pub struct moorage_nixl(Nixl, Vec<u8>);
+pub struct moorage_nixl(Nixl, KeptAddress);
 
 /// Keeps a peer's keys with the agent. None of them can be replaced meanwhile.
 #[derive(Debug)]

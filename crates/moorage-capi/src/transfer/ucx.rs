@@ -9,7 +9,7 @@ use std::time::Duration;
 use moorage::Access;
 use moorage::backend::ucx::{Link, Ucx, UcxBuilder, Wakeups};
 
-use super::{give_address, moorage_rma};
+use super::{KeptAddress, give_address, moorage_rma};
 use crate::arguments::{bytes, create, give, read_versioned, required, timeout};
 use crate::device::moorage_source;
 use crate::domain::{access_of, moorage_domain};
@@ -28,11 +28,11 @@ pub const MOORAGE_UCX_SURVIVE_TCP_RESETS: u64 = 8;
 
 /// A UCX context with one worker. One lock serialises all calls on it.
 #[derive(Debug)]
-pub struct moorage_ucx(pub(crate) Ucx, Vec<u8>);
+pub struct moorage_ucx(pub(crate) Ucx, KeptAddress);
 
 /// A UCX worker that serves one peer, and can be cut off from it with proof.
 #[derive(Debug)]
-pub struct moorage_link(Link, Vec<u8>);
+pub struct moorage_link(Link, KeptAddress);
 
 /// A file descriptor by which an event loop drives a UCX worker and its links.
 #[derive(Debug)]
