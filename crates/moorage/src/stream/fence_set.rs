@@ -105,8 +105,9 @@ impl FenceSet {
         self.tickets.last().cloned().map(Fence::of_ticket)
     }
 
-    pub(super) fn take_tickets(&mut self) -> impl Iterator<Item = Fence> {
-        self.tickets.drain(..).map(Fence::of_ticket)
+    pub(super) fn take_tickets(&mut self) -> Vec<Fence> {
+        let all = self.tickets.drain(..).map(Fence::of_ticket);
+        all.filter(|fence| fence.state() != State::Passed).collect()
     }
 
     /// One of the fences that have not passed. Constant time on average.

@@ -53,6 +53,13 @@ pub(super) struct Others {
     pub(super) awake: Option<Entered>,
 }
 
+/// A buffer's tickets, set aside so that a use does not wait for them.
+#[must_use = "nothing holds the buffer for them until they are put back"]
+pub(crate) struct TakenTickets {
+    writes: Vec<Fence>,
+    reads: Vec<Fence>,
+}
+
 impl Others {
     #[inline]
     fn add_writes_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
@@ -191,10 +198,17 @@ impl Uses {
         self.others.get().is_some()
     }
 
-    /// Takes out the tickets that have not passed, which the caller must [`hold`](Self::hold) again.
-    pub(crate) fn take_tickets(&mut self) -> Vec<Fence> {
+    pub(crate) fn take_tickets(&mut self) -> TakenTickets {
         let Others { writes, reads, .. } = self.others_mut();
-        writes.take_tickets().chain(reads.take_tickets()).collect()
+        TakenTickets { writes: writes.take_tickets(), reads: reads.take_tickets() }
+    }
+
+    pub(crate) fn put_back(&mut self, TakenTickets { writes, reads }: TakenTickets) {
+        if !(writes.is_empty() && reads.is_empty()) {
+            let mut others = self.lock_others();
+            others.writes.extend(writes);
+            others.reads.extend(reads);
+        }
     }
 
     /// Notes work outside any guard, which the launches of the buffer's graphs must follow too.

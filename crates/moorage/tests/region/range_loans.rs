@@ -40,6 +40,30 @@ fn overlapping_loans_keep_the_bytes_and_their_keys_until_the_last_ends() -> Resu
 }
 
 #[test]
+fn a_hold_for_a_stream_keeps_each_ticket_what_it_was() -> Result<()> {
+    let (sim, (writing, written)) = (Sim::new(), Ticket::new());
+    let pool = Pool::builder(sim.source(Kind::Device)?).domains(exposing(&sim.domain())).build()?;
+    let mut buffer = pool.alloc(4096)?;
+    let (_, first, _) = lend(&buffer, 0, 1)?;
+    buffer.hold_until(written);
+    let refused = buffer.hold_for_stream(&Sim::new().stream()?);
+    assert!(matches!(refused, Err(Error::WrongDevice { .. })));
+    let (_, second, earlier) = lend(&buffer, 0, 1)?;
+    assert_eq!(earlier.unfinished().count(), 1);
+    [writing, second].into_iter().for_each(complete);
+    assert_eq!(earlier.unfinished().count(), 0);
+
+    let stream = sim.stream()?;
+    buffer.hold_for_stream(&stream)?;
+    stream.synchronize()?;
+    drop(buffer);
+    pool.trim()?;
+    assert_eq!(pool.stats().pending, 4096);
+    complete(first);
+    Ok(())
+}
+
+#[test]
 fn a_loan_names_the_writes_before_it_and_keeps_its_pool_awake() -> Result<()> {
     let sim = Sim::new();
     let builder = Pool::builder(sim.source(Kind::Device)?).domains(exposing(&sim.domain()));

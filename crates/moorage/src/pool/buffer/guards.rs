@@ -60,7 +60,7 @@ impl Buffer {
     fn hold_beside_tickets(&mut self, stream: &Stream) -> Result<()> {
         let tickets = self.lease.uses.take_tickets();
         let held = self.use_on(stream).map(drop);
-        tickets.into_iter().for_each(|ticket| self.lease.uses.hold(ticket));
+        self.lease.uses.put_back(tickets);
         held
     }
 
