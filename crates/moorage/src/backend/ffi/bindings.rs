@@ -1,7 +1,6 @@
 //! Declaring a C library's constants, structs and functions, once for both calling and checking.
 
-use libloading::Library;
-
+use super::Loaded;
 use crate::error::{Error, Result};
 
 /// Declares what a backend uses of a C library. Items have their C names unless `=> "name"` gives
@@ -93,14 +92,14 @@ macro_rules! bindings {
             /// The library's functions have the declared signatures.
             pub(crate) unsafe fn load(
                 backend: &str,
-                library: &'static ::libloading::Library,
+                library: $crate::backend::ffi::Loaded,
             ) -> $crate::error::Result<Self> {
                 use $crate::backend::ffi::bindings::function;
                 // SAFETY: each field has its declared signature, for which the caller vouches.
                 unsafe {
                     Ok(Self {
-                        $($required: function(backend, library, stringify!($required))?,)*
-                        $($optional: function(backend, library, stringify!($optional)).ok(),)*
+                        $($required: function(backend, &library, stringify!($required))?,)*
+                        $($optional: function(backend, &library, stringify!($optional)).ok(),)*
                     })
                 }
             }
@@ -141,13 +140,9 @@ pub(crate) use bindings;
 /// # Safety
 ///
 /// `F` is a pointer to a function with the symbol's signature.
-pub(crate) unsafe fn function<F: Copy>(
-    backend: &str,
-    library: &'static Library,
-    name: &str,
-) -> Result<F> {
+pub(crate) unsafe fn function<F: Copy>(backend: &str, library: &Loaded, name: &str) -> Result<F> {
     // SAFETY: the caller vouches for the type, and the library outlives the copied pointer.
-    unsafe { library.get::<F>(name) }.map(|symbol| *symbol).map_err(|error| Error::Unavailable {
+    unsafe { library.0.get::<F>(name) }.map(|symbol| *symbol).map_err(|error| Error::Unavailable {
         name: backend.to_owned(),
         reason: format!("its library lacks {name} ({})", super::dlerror(&error)),
     })

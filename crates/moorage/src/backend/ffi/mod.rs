@@ -5,25 +5,34 @@ pub(crate) mod bindings;
 pub(crate) mod headers;
 
 use std::ffi::OsStr;
+use std::mem::ManuallyDrop;
 
 use libloading::Library;
 
 use crate::error::{Error, Result};
 
+/// A library that is never unloaded, since drivers leave threads and exit handlers behind. So its
+/// functions outlive this.
+#[derive(Debug)]
+pub(crate) struct Loaded(ManuallyDrop<Library>);
+
+impl Loaded {
+    pub(crate) fn for_good(library: Library) -> Self {
+        Self(ManuallyDrop::new(library))
+    }
+}
+
 /// Opens the first of `files` that loads. If none does, `backend` is unavailable.
-///
-/// The library is never unloaded, since drivers leave threads and exit handlers behind. Each
-/// success leaks a word, so callers keep the result.
 ///
 /// # Safety
 ///
 /// Loading runs the library's initialisers, so each name must mean the vendor's library.
-pub(crate) unsafe fn open(backend: &str, files: &[impl AsRef<OsStr>]) -> Result<&'static Library> {
+pub(crate) unsafe fn open(backend: &str, files: &[impl AsRef<OsStr>]) -> Result<Loaded> {
     let mut failures = Vec::new();
     for file in files.iter().map(AsRef::as_ref) {
         // SAFETY: the caller vouches for the initialisers, and no finaliser runs before exit.
         match unsafe { Library::new(file) } {
-            Ok(library) => return Ok(Box::leak(Box::new(library))),
+            Ok(library) => return Ok(Loaded::for_good(library)),
             Err(error) => {
                 let (file, why) = (file.display(), dlerror(&error));
                 let why = why.strip_prefix(&format!("{file}: ")).unwrap_or(&why);
@@ -51,7 +60,7 @@ mod tests {
         // SAFETY: one name means nothing, and the other the C library.
         let library = unsafe { open("c", &["libmoorage-absent.so", "libc.so.6"]) }.unwrap();
         // SAFETY: the symbol is only looked up.
-        assert!(unsafe { library.get::<*const ()>("getpid") }.is_ok());
+        assert!(unsafe { library.0.get::<*const ()>("getpid") }.is_ok());
     }
 
     #[test]

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
+use crate::backend::ffi::Loaded;
 use crate::backend::ffi::bindings::bindings;
 use crate::backend::gpu::driver::{Located, output};
 use crate::error::{Error, Result};
@@ -64,7 +65,7 @@ impl Rocr {
         // libraries, whose header the declarations match.
         let find = |file| unsafe {
             let library = Library::open(Some(file), RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
-            Self::load("hip", Box::leak(Box::new(library.into()))).ok()
+            Self::load("hip", Loaded::for_good(library.into())).ok()
         };
         ROCR.get_or_init(|| FILES.into_iter().find_map(find)).as_ref()
     }
