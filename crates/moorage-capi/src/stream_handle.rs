@@ -7,6 +7,8 @@ use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use moorage::Stream;
 
@@ -24,24 +26,27 @@ pub struct moorage_stream;
 #[repr(transparent)]
 pub struct StreamRef<'a>(*const moorage_stream, PhantomData<&'a Stream>);
 
-/// Its size is a power of two, for [`place_of`].
-#[repr(align(32))]
-struct Slot(UnsafeCell<Option<Stream>>);
+#[repr(C, align(32))]
+struct Slot {
+    stream: UnsafeCell<Option<Stream>>,
+    /// Set from before `stream` is filled until after it is emptied.
+    is_taken: AtomicBool,
+}
+
+const _: () = assert!(size_of::<Slot>().is_power_of_two(), "`place_of` divides by rotating");
 
 // SAFETY: a slot is written only as its handle is made or destroyed, when no other call has it.
 unsafe impl Sync for Slot {}
 
-static TABLE: [Slot; TABLE_LEN] = [const { Slot(UnsafeCell::new(None)) }; TABLE_LEN];
+/// It has no lock, which a forked child could inherit held.
+static TABLE: [Slot; TABLE_LEN] =
+    [const { Slot { stream: UnsafeCell::new(None), is_taken: AtomicBool::new(false) } }; TABLE_LEN];
 
-/// Its lock is held to write the table.
-static HANDLES: Mutex<Handles> = Mutex::new(Handles { made: 0, overflow: BTreeMap::new() });
+/// Slots are taken in turn, so that a destroyed handle stays invalid for as long as can be.
+static TURN: AtomicUsize = AtomicUsize::new(0);
 
-struct Handles {
-    /// Slots are taken in turn, so that a destroyed handle stays invalid for as long as can be.
-    made: usize,
-    /// The streams that found the table full, by their handles.
-    overflow: BTreeMap<usize, Box<Stream>>,
-}
+/// The streams that found the table full, by their handles.
+static OVERFLOW: Mutex<BTreeMap<usize, Box<Stream>>> = Mutex::new(BTreeMap::new());
 
 /// The index of a slot of the table, and for any other address one beyond its end.
 #[inline(always)]
@@ -51,21 +56,15 @@ fn place_of(handle: *const moorage_stream) -> usize {
 
 /// Makes a handle, which lasts until [`take_stream`].
 pub(crate) fn stream_handle(stream: Stream) -> *mut moorage_stream {
-    let mut handles = lock(&HANDLES);
-    for _ in 0..TABLE_LEN {
-        let slot = &TABLE[handles.made % TABLE_LEN];
-        handles.made += 1;
-        // SAFETY: the lock keeps other writers out, and an empty slot has no handle.
-        unsafe {
-            if (*slot.0.get()).is_none() {
-                slot.0.get().write(Some(stream));
-                return std::ptr::from_ref(slot).cast_mut().cast();
-            }
-        }
+    let mut in_turn = (0..TABLE_LEN).map(|_| &TABLE[TURN.fetch_add(1, Relaxed) % TABLE_LEN]);
+    if let Some(slot) = in_turn.find(|slot| !slot.is_taken.swap(true, Acquire)) {
+        // SAFETY: this thread has just taken the slot, which has no handle yet.
+        unsafe { slot.stream.get().write(Some(stream)) };
+        return std::ptr::from_ref(slot).cast_mut().cast();
     }
     let stream = Box::new(stream);
     let handle = &raw const *stream;
-    handles.overflow.insert(handle.addr(), stream);
+    lock(&OVERFLOW).insert(handle.addr(), stream);
     handle.cast_mut().cast()
 }
 
@@ -73,11 +72,15 @@ pub(crate) fn stream_handle(stream: Stream) -> *mut moorage_stream {
 ///
 /// No other call has it.
 pub(crate) unsafe fn take_stream(handle: *mut moorage_stream) -> Option<Stream> {
-    let mut handles = lock(&HANDLES);
     match TABLE.get(place_of(handle)) {
-        // SAFETY: the caller's promise, and the lock.
-        Some(slot) => unsafe { (*slot.0.get()).take() },
-        None => handles.overflow.remove(&handle.addr()).map(|stream| *stream),
+        Some(slot) => {
+            // SAFETY: the caller's promise.
+            let stream = unsafe { (*slot.stream.get()).take() }?;
+            slot.is_taken.store(false, Release);
+            Some(stream)
+        }
+        None if handle.is_null() => None,
+        None => lock(&OVERFLOW).remove(&handle.addr()).map(|stream| *stream),
     }
 }
 
@@ -98,7 +101,7 @@ impl<'a> StreamRef<'a> {
     #[inline(always)]
     pub(crate) fn in_table(self) -> Option<&'a Stream> {
         // SAFETY: C destroys no handle while a call has it.
-        unsafe { (*TABLE.get(place_of(self.0))?.0.get()).as_ref() }
+        unsafe { (*TABLE.get(place_of(self.0))?.stream.get()).as_ref() }
     }
 
     #[inline(always)]
@@ -111,9 +114,8 @@ impl<'a> StreamRef<'a> {
 
     #[cold]
     fn in_overflow(self) -> Outcome<&'a Stream> {
-        let handles = lock(&HANDLES);
-        let stream =
-            &raw const **handles.overflow.get(&self.0.addr()).ok_or_else(|| self.refusal())?;
+        let overflow = lock(&OVERFLOW);
+        let stream = &raw const **overflow.get(&self.0.addr()).ok_or_else(|| self.refusal())?;
         // SAFETY: the box stays until its handle is destroyed, which is not while a call has it.
         Ok(unsafe { &*stream })
     }
@@ -140,6 +142,16 @@ mod tests {
     #[test]
     fn only_live_handles_are_followed_however_many_there_are() -> moorage::Result<()> {
         let stream = Sim::new().stream()?;
+        // A forked child may find the lock held, and must not need it.
+        let held = lock(&OVERFLOW);
+        for (handle, is_one) in
+            [(stream_handle(stream.clone()), true), (std::ptr::null_mut(), false)]
+        {
+            // SAFETY: no call has it.
+            assert_eq!(unsafe { take_stream(handle) }.is_some(), is_one);
+        }
+        drop(held);
+
         let is_live = |handle: *mut _| StreamRef(handle, PhantomData).required().is_ok();
         let handles: Vec<_> = (0..TABLE_LEN + 2).map(|_| stream_handle(stream.clone())).collect();
         assert!(handles.iter().all(|&it| is_live(it) && !is_live(it.wrapping_byte_add(8))));
