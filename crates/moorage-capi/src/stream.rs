@@ -23,8 +23,12 @@ pub extern "C" fn moorage_stream_create(
     give(stream, || Ok(stream_handle(required(device, "device")?.0.stream()?)))
 }
 
-/// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
-/// GPU, null is the default stream.
+/// Wraps your cudaStream_t, hipStream_t or cl_command_queue. On a GPU, null is the default stream.
+///
+/// It must outlive the handle, its clones, their capture scopes and launches, and a sleep that copies on
+/// it. A CUDA stream may go before the handles, if they are then only destroyed, unless a use that began
+/// outside a graph capture ended inside one. Fences and buffers may outlive any stream. A green context
+/// must outlive all of these, and a moorage_device_trim after them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_stream_wrap(
     device: Option<&moorage_device>,
@@ -33,7 +37,7 @@ pub unsafe extern "C" fn moorage_stream_wrap(
 ) -> moorage_status {
     give(stream, || {
         let device = &required(device, "device")?.0;
-        // SAFETY: `raw` is a stream of this device that outlives the handle.
+        // SAFETY: `raw` is a stream of this device. The comment above has the other promises.
         let wrapped = unsafe {
             match (device.as_gpu(), device.as_opencl()) {
                 (Some(gpu), _) => gpu.foreign_stream(raw as usize),

@@ -216,6 +216,32 @@ static void survey(void) {
     moorage_survey_destroy(all);
 }
 
+/* A cache of wrappers relies on this, since it never learns that a stream is gone. */
+static void a_cuda_stream_may_go_before_its_wrapper(void) {
+    moorage_pool *pool;
+    moorage_stream *wrapped;
+    void *raw = gpu_stream_create(), *address, *other, *graph;
+    OK(pool_with(gpu, (moorage_pool_options){0}, &pool));
+    OK(moorage_stream_wrap(gpu, raw, &wrapped));
+    OK(moorage_pool_malloc(pool, 64, 0, wrapped, 0, &address));
+    OK(moorage_pool_malloc(pool, 64, 0, wrapped, 0, &other));
+    sem_t *stall = gpu_stall(raw);
+    OK(moorage_pool_release(pool, address, wrapped));
+    EXPECT(!GPU_CALL("cuStreamBeginCapture_v2", "", (void *, int))(raw, 0));
+    OK(moorage_pool_release(pool, other, wrapped));
+    EXPECT(!GPU_CALL("cuStreamEndCapture", "", (void *, void **))(raw, &graph));
+    EXPECT(!GPU_CALL("cuGraphDestroy", "", (void *))(graph));
+    gpu_stream_destroy(raw);
+
+    size_t calls = gpu_calls("cuStream") + gpu_calls("EventRecord");
+    OK(moorage_pool_malloc(pool, 64, 0, NULL, 0, &other));
+    OK(moorage_pool_trim(pool, NULL));
+    moorage_stream_destroy(wrapped);
+    EXPECT(other != address && gpu_calls("cuStream") + gpu_calls("EventRecord") == calls);
+    gpu_resume(stall);
+    moorage_pool_destroy(pool);
+}
+
 int main(void) {
     gpu_set_device(0);
     OK(moorage_device_open(gpu_name(0), &gpu));
@@ -229,6 +255,7 @@ int main(void) {
     pages();
     EXPECT(events_in_a_shared_use(0) == 1 && events_in_a_shared_use(MOORAGE_POOL_LAZY_FENCES) == 0);
     the_current_gpu();
+    if (!gpu_is_hip()) a_cuda_stream_may_go_before_its_wrapper();
     moorage_stream_destroy(stream);
     moorage_stream_destroy(peer_stream);
     moorage_device_destroy(gpu);

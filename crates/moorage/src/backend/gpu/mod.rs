@@ -233,6 +233,9 @@ impl Gpu {
     /// `raw` is one of those handles, or a stream of this driver that is not destroyed while the
     /// result or a clone of it lives. Its fences may outlive it, but not its green context if it has
     /// one: destroy that only after they are dropped and [`trim`](Self::trim) has been called.
+    ///
+    /// A CUDA stream may also go first if its wrappers are then only dropped, unless a use that began
+    /// outside a graph capture ended inside one.
     pub unsafe fn foreign_stream(&self, raw: usize) -> Result<Stream> {
         // SAFETY: the caller keeps the stream alive.
         unsafe { GpuQueue::borrow(self.0, raw) }.map(Stream::new)

@@ -17,7 +17,7 @@ use crate::stream::{Event, Fence, Ownership, Queue, StagingBlocks, Stream};
 
 #[derive(Debug)]
 pub(super) struct GpuQueue {
-    /// Valid while this queue lives.
+    /// Valid for every call on this queue. Dropping the queue uses it only if it is ours.
     stream: StreamHandle,
     raw: usize,
     ownership: Ownership,
@@ -45,7 +45,7 @@ impl GpuQueue {
 
     /// # Safety
     ///
-    /// `raw` is a default stream, or a stream of this driver that outlives the queue.
+    /// `raw` is a default stream, or a stream of this driver that outlives every call on the queue.
     pub(super) unsafe fn borrow(context: &'static Context, raw: usize) -> Result<Self> {
         // SAFETY: the caller vouches for the stream.
         let stream = unsafe { StreamHandle::new(context, raw) };
