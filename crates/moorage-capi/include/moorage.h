@@ -1222,6 +1222,10 @@ enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage
 enum moorage_status moorage_buffer_hold_until(moorage_buffer *buffer,
                                               const struct moorage_fence *fence);
 
+// Notes the work that every stream has so far as work on the buffer. A moorage_buffer_free after it is as
+// safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
+enum moorage_status moorage_buffer_hold_for_device(moorage_buffer *buffer);
+
 // As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in
 // that stream's order. A size of 0 gives null.
 enum moorage_status moorage_pool_malloc(const struct moorage_pool *pool,
@@ -1258,9 +1262,6 @@ enum moorage_status moorage_default_pool(uint32_t kind,
 
 // Whether moorage_default_pool gave it.
 bool moorage_pool_is_default(const struct moorage_pool *pool);
-
-// Whether the CPU can reach its memory. Null gives false.
-bool moorage_pool_is_cpu_accessible(const struct moorage_pool *pool);
 
 // moorage_pool_malloc on moorage_default_pool(kind). Free it with moorage_default_release.
 enum moorage_status moorage_default_malloc(uint32_t kind,
@@ -2008,14 +2009,6 @@ enum moorage_status moorage_heap_flush(const struct moorage_heap *heap);
 // Serves peers without blocking. Over UCX, call it in a loop that spins on memory by itself.
 enum moorage_status moorage_heap_progress(const struct moorage_heap *heap);
 
-// The type of the memory that it hands out.
-enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
-                                             struct moorage_memory_type *memory);
-
-// Notes the work that every stream has so far as work on the buffer. A moorage_buffer_free after it is as
-// safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
-enum moorage_status moorage_buffer_hold_for_device(moorage_buffer *buffer);
-
 // Waits for the work on `*buffer`, and lends it out with MOORAGE_ACCESS rights. On success the loan
 // has the buffer, and `*buffer` is null. On failure `*buffer` is still yours.
 enum moorage_status moorage_buffer_lend(moorage_buffer **buffer,
@@ -2110,8 +2103,13 @@ enum moorage_status moorage_pool_create(const struct moorage_source *source,
                                         struct moorage_pool **pool);
 
 // Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
-// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds.
+// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds. A default
+// pool is left as it is.
 void moorage_pool_destroy(struct moorage_pool *pool);
+
+// The type of the memory that it hands out.
+enum moorage_status moorage_pool_memory_type(const struct moorage_pool *pool,
+                                             struct moorage_memory_type *memory);
 
 // Makes sure that a run of `size` bytes is free.
 enum moorage_status moorage_pool_warm_up(const struct moorage_pool *pool, size_t size);
@@ -2891,8 +2889,12 @@ const char *moorage_version(void);
 enum moorage_status moorage_stream_create(const struct moorage_device *device,
                                           moorage_stream **stream);
 
-// Wraps your cudaStream_t, hipStream_t or cl_command_queue, which must outlive the handle. On a
-// GPU, null is the default stream.
+// Wraps your cudaStream_t, hipStream_t or cl_command_queue. On a GPU, null is the default stream.
+//
+// It must outlive the handle, its clones, their capture scopes and launches, and a sleep that copies on
+// it. A CUDA stream may go before the handles, if they are then only destroyed, unless a use that began
+// outside a graph capture ended inside one. Fences and buffers may outlive any stream. A green context
+// must outlive all of these, and a moorage_device_trim after them.
 enum moorage_status moorage_stream_wrap(const struct moorage_device *device,
                                         void *raw,
                                         moorage_stream **stream);

@@ -13,9 +13,9 @@ use moorage::{Address, Buffer, Device, Error, Kind, Pool};
 
 use crate::arguments::{give, lock, offer};
 use crate::by_address::{ByAddress, hold_for_device, moorage_pool_malloc};
-use crate::device::KINDS;
+use crate::device::kind_of;
 use crate::pool::moorage_pool;
-use crate::status::{Outcome, guard, invalid, moorage_status};
+use crate::status::{Outcome, guard, moorage_status};
 use crate::stream_handle::StreamRef;
 
 /// Where default memory comes from. It is chosen once.
@@ -67,9 +67,7 @@ fn all() -> impl Iterator<Item = &'static DefaultPool> {
 /// The pool of the GPU that is current now.
 fn current_pool(kind: u32, is_direct: bool) -> Outcome<&'static moorage_pool> {
     static MAKING: Mutex<()> = Mutex::new(());
-    let kind =
-        *KINDS.get(kind as usize).ok_or_else(|| invalid(format!("{kind} is no MOORAGE_KIND")))?;
-    let choice = Choice::get()?;
+    let (kind, choice) = (kind_of(kind.into())?, Choice::get()?);
     let gpu = match choice {
         Choice::CurrentGpu { current, .. } if kind != Kind::Host => current()?,
         _ => 0,
@@ -98,9 +96,10 @@ fn current_pool(kind: u32, is_direct: bool) -> Outcome<&'static moorage_pool> {
 /// Takes a buffer from whichever default pool has it.
 fn take(address: Address) -> Outcome<(&'static DefaultPool, Buffer)> {
     // A full search of the wrong pool would disturb other threads, so that comes second.
-    let found = (all()
-        .find_map(|it| Some((it, Warm::get().remove(&it.pool.by_address, address)?))))
-    .or_else(|| all().find_map(|it| Some((it, it.pool.by_address.remove(address)?))));
+    let on_own_shelf =
+        |it: &'static DefaultPool| Some((it, Warm::get().remove(&it.pool.by_address, address)?));
+    let anywhere = |it: &'static DefaultPool| Some((it, it.pool.by_address.remove(address)?));
+    let found = all().find_map(on_own_shelf).or_else(|| all().find_map(anywhere));
     Ok(found.ok_or(Error::UnknownAddress(address))?)
 }
 
@@ -119,12 +118,6 @@ pub extern "C" fn moorage_default_pool(
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_is_default(pool: *const moorage_pool) -> bool {
     all().any(|it| std::ptr::eq(&it.pool, pool))
-}
-
-/// Whether the CPU can reach its memory. Null gives false.
-#[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_is_cpu_accessible(pool: Option<&moorage_pool>) -> bool {
-    pool.is_some_and(|pool| pool.pool.memory_type().is_cpu_accessible())
 }
 
 /// moorage_pool_malloc on moorage_default_pool(kind). Free it with moorage_default_release.

@@ -15,7 +15,6 @@ pub mod domain;
 pub mod graph;
 pub mod group;
 pub mod heap;
-pub mod kernels;
 pub mod loan;
 pub mod pool;
 pub mod range;

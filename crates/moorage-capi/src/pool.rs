@@ -16,9 +16,11 @@ pub(crate) use self::options::configure;
 pub use self::options::{MOORAGE_GROWTH_PAGES, moorage_pool_options};
 pub use self::stats::moorage_stats;
 pub(crate) use self::stats::write_stats;
-use crate::arguments::{create, offer, required};
+use crate::arguments::{create, give, offer, required};
 use crate::by_address::ByAddress;
+use crate::default_pool::moorage_pool_is_default;
 use crate::device::{moorage_device, moorage_source};
+use crate::region::memory::moorage_memory_type;
 use crate::status::{destroy, guard, moorage_status};
 
 /// Hands out buffers of any size, and reuses each only when that is safe.
@@ -47,10 +49,23 @@ pub unsafe extern "C" fn moorage_pool_create(
 }
 
 /// Ends a pool, and the memory that came from moorage_pool_malloc, on which your work must have
-/// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds.
+/// finished. Buffers may outlive it. It waits for streams: by default, up to two seconds. A default
+/// pool is left as it is.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_pool_destroy(pool: Option<Box<moorage_pool>>) {
-    destroy(pool);
+pub unsafe extern "C" fn moorage_pool_destroy(pool: *mut moorage_pool) {
+    if !pool.is_null() && !moorage_pool_is_default(pool) {
+        // SAFETY: any other pool is a box that `create` made, and this call has it to itself.
+        destroy(unsafe { Box::from_raw(pool) });
+    }
+}
+
+/// The type of the memory that it hands out.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_memory_type(
+    pool: Option<&moorage_pool>,
+    memory: Option<&mut MaybeUninit<moorage_memory_type>>,
+) -> moorage_status {
+    give(memory, || Ok(required(pool, "pool")?.pool.memory_type().into()))
 }
 
 /// Makes sure that a run of `size` bytes is free.

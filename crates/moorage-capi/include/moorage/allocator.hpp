@@ -17,6 +17,13 @@ template <uint32_t Kind> const moorage_pool *default_pool() {
 
 namespace detail {
 
+inline moorage_memory_type memory_of(const moorage_pool *pool) {
+    return output_of<moorage_memory_type>(moorage_pool_memory_type, pool);
+}
+
+// As moorage_memory_is_cpu_accessible, without a second call.
+inline bool cpu_reaches(const moorage_pool *pool) { return memory_of(pool).kind != MOORAGE_KIND_DEVICE; }
+
 // What keeps containers from touching memory that the CPU cannot reach.
 template <uint32_t Kind> struct container_rules {};
 
@@ -57,7 +64,7 @@ template <class T, uint32_t Kind> class allocator : public detail::container_rul
 
     T *allocate(std::size_t count) {
         constexpr bool is_for_cpu = Kind != MOORAGE_KIND_DEVICE;
-        if (is_for_cpu && pool_ && !moorage_pool_is_cpu_accessible(pool_)) {
+        if (is_for_cpu && pool_ && !detail::cpu_reaches(pool_)) {
             throw error(MOORAGE_INVALID, "this allocator's kind is for the CPU, and its pool has device memory");
         }
         // The CPU uses its memory at once, so that must not inherit work from the stream.

@@ -39,7 +39,7 @@ template <class T> class array {
     array(any_stream_t, const moorage_pool *pool, std::size_t count,
           const moorage_stream *stream = nullptr)
         : array(pool, count, stream) {
-        if (!moorage_pool_is_cpu_accessible(pool)) moorage::check(moorage_stream_synchronize(stream));
+        if (!detail::cpu_reaches(pool)) moorage::check(moorage_stream_synchronize(stream));
         is_for_any_stream_ = true;
     }
 
@@ -97,7 +97,7 @@ template <class T> class array {
 
     static moorage_buffer *alloc_zeroed(const moorage_pool *pool, std::size_t bytes,
                                         const moorage_stream *stream) {
-        if (!moorage_pool_is_cpu_accessible(pool)) return alloc(pool, bytes, stream, MOORAGE_ALLOC_ZEROED);
+        if (!detail::cpu_reaches(pool)) return alloc(pool, bytes, stream, MOORAGE_ALLOC_ZEROED);
         // A fill on the stream would land over what the CPU writes next, and in a graph at every launch.
         try {
             return alloc(pool, bytes, nullptr, MOORAGE_ALLOC_ZEROED);

@@ -9,10 +9,6 @@
 
 namespace moorage::detail {
 
-inline moorage_memory_type memory_of(const moorage_pool *pool) {
-    return output_of<moorage_memory_type>(moorage_pool_memory_type, pool);
-}
-
 // A pool, or else the default pool of one MOORAGE_KIND of whichever GPU is current.
 //
 // The libraries that it serves cannot say when their work is over. So unlike in `allocator`, a free with

@@ -8,6 +8,7 @@ use moorage::{Buffer, Error, Fence, Stream, Ticket};
 
 use crate::arguments::{give, required};
 use crate::buffer_handle::{BufferMut, BufferRef, OwnedBuffer};
+use crate::by_address::hold_for_device;
 use crate::status::{Outcome, guard, invalid, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
@@ -244,6 +245,13 @@ pub extern "C" fn moorage_buffer_hold_until(
         buffer.required("buffer")?.hold_until(required(fence, "fence")?.0.clone());
         Ok(())
     })
+}
+
+/// Notes the work that every stream has so far as work on the buffer. A moorage_buffer_free after it is as
+/// safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_hold_for_device(mut buffer: BufferMut) -> moorage_status {
+    guard(|| hold_for_device(buffer.required("buffer")?))
 }
 
 #[cfg(test)]

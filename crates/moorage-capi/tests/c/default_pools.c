@@ -27,6 +27,14 @@ static void a_named_device_overrides_the_current_one(void) {
     FAILS(moorage_default_pool(9, &first), MOORAGE_INVALID, "MOORAGE_KIND");
 }
 
+static void a_default_pool_cannot_be_destroyed(void) {
+    const moorage_pool *pool;
+    void *address = device_malloc();
+    OK(moorage_default_pool(MOORAGE_KIND_DEVICE, &pool));
+    moorage_pool_destroy((moorage_pool *)pool);
+    OK(moorage_default_release(address, NULL));
+}
+
 static void an_unused_gpu_is_left_alone(void) {
     unsigned flags;
     int is_active;
@@ -98,6 +106,7 @@ static void a_free_in_a_capture_scope_leaves_the_capture_whole(void) {
 int main(void) {
     void (*const cases[])(void) = {
         a_named_device_overrides_the_current_one,
+        a_default_pool_cannot_be_destroyed,
         an_unused_gpu_is_left_alone,
         a_driver_without_the_fence_synchronises,
         a_free_with_a_stream_waits_for_no_other,
