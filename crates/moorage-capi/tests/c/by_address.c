@@ -39,9 +39,18 @@ static void one_of_several_threads_frees_each(void) {
     EXPECT(total == COUNT);
 }
 
-/* Each round but the first takes the warm path, which must refuse what the other does. */
+/* The warm path opens after 256 calls in which nothing has looked into the thread's cache. */
+static void open_warm_path(const moorage_pool *pool, const moorage_stream *stream) {
+    for (int round = 0; round < 200; round++) {
+        void *address;
+        OK(moorage_pool_malloc(pool, 4096, 0, stream, 0, &address));
+        OK(moorage_pool_release(pool, address, stream));
+    }
+}
+
+/* The second round takes the warm path, which must refuse what the other does. */
 static void wrong_calls_are_refused(const moorage_stream *stream) {
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < 2; round++) {
         void *address, *untouched = NULL;
         moorage_buffer *buffer = NULL;
         OK(moorage_pool_malloc(pools[0], 4096, 0, stream, 0, &address));
@@ -61,6 +70,7 @@ static void wrong_calls_are_refused(const moorage_stream *stream) {
         FAILS(moorage_pool_alloc(pools[0], 4096, 3, stream, 0, &buffer), MOORAGE_INVALID, "alignment");
         FAILS(moorage_pool_alloc(pools[0], 4096, 0, stream, 0, NULL), MOORAGE_INVALID, "null");
         EXPECT(!untouched && !buffer);
+        open_warm_path(pools[0], stream);
     }
 }
 
@@ -77,6 +87,20 @@ static void a_release_fences_its_stream(const moorage_stream *stream) {
     }
 }
 
+static void a_warm_release_fences_its_stream(const moorage_stream *stream) {
+    void *first, *elsewhere;
+    moorage_buffer *buffer;
+    open_warm_path(pools[1], stream);
+    OK(moorage_pool_malloc(pools[1], 4096, 0, stream, 0, &first));
+    OK(moorage_stream_synchronize(stream));
+    OK(moorage_pool_release(pools[1], first, stream));
+    OK(moorage_pool_alloc(pools[1], 4096, 0, stream, 0, &buffer));
+    EXPECT(moorage_buffer_address(buffer) == first && moorage_buffer_size(buffer) == 4096);
+    moorage_buffer_free(buffer);
+    OK(moorage_pool_malloc(pools[1], 4096, 0, NULL, 0, &elsewhere));
+    EXPECT(elsewhere != first);
+}
+
 int main(void) {
     moorage_device *device;
     moorage_source *source;
@@ -89,6 +113,7 @@ int main(void) {
     wrong_calls_are_refused(NULL);
     wrong_calls_are_refused(stream);
     a_release_fences_its_stream(stream);
+    a_warm_release_fences_its_stream(stream);
     moorage_stream_destroy(stream);
     FAILS(moorage_stream_synchronize(stream), MOORAGE_INVALID, "destroyed");
     for (int it = 0; it < 2; it++) moorage_pool_destroy(pools[it]);
