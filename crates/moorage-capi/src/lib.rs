@@ -40,5 +40,7 @@ const _: fn() = || {
     for_any_thread::<(device::moorage_device, device::moorage_source, moorage::Stream)>();
     for_any_thread::<(domain::moorage_domain, domain::moorage_domains, region::moorage_region)>();
     for_any_thread::<(group::moorage_group, heap::moorage_heap, range::moorage_range)>();
+    for_any_thread::<(stream::fence::moorage_fence, device::source::moorage_chunk)>();
+    for_any_thread::<(graph::moorage_capture_scope, graph::moorage_graph_pool)>();
     for_any_thread::<(descriptor::moorage_descriptor, shadow::moorage_shadow_pool)>();
 };

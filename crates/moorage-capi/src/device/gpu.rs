@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::thread::{self, ThreadId};
 
 use moorage::Error;
 use moorage::backend::gpu::{CurrentGpu, Gpu};
@@ -16,8 +15,7 @@ use crate::status::{Outcome, guard, invalid, moorage_status};
 #[derive(Debug)]
 pub struct moorage_current_gpu {
     /// `None` for a device that is no GPU.
-    _current: Option<CurrentGpu>,
-    thread: ThreadId,
+    gpu: Option<CurrentGpu>,
 }
 
 fn gpu_of(device: Option<&moorage_device>) -> Outcome<Option<&Gpu>> {
@@ -32,17 +30,16 @@ pub extern "C" fn moorage_device_make_current(
     current: Option<&mut MaybeUninit<*mut moorage_current_gpu>>,
 ) -> moorage_status {
     create(current, || {
-        let _current = gpu_of(device)?.map(Gpu::make_current).transpose()?;
-        Ok(moorage_current_gpu { _current, thread: thread::current().id() })
+        Ok(moorage_current_gpu { gpu: gpu_of(device)?.map(Gpu::make_current).transpose()? })
     })
 }
 
 /// Makes current again what was so before. On another thread it changes neither thread's GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_current_gpu_destroy(current: Option<Box<moorage_current_gpu>>) {
-    guard(|| match current {
-        Some(current) if current.thread != thread::current().id() => {
-            std::mem::forget(*current);
+    guard(|| match current.and_then(|current| current.gpu) {
+        Some(gpu) if !gpu.is_for_this_thread() => {
+            std::mem::forget(gpu);
             Err(invalid("another thread made that GPU current, and it stays so there"))
         }
         _ => Ok(()),

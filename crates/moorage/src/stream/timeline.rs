@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
-use std::thread::{self, ThreadId};
 
 use super::alarm::{Alarm, wake_by};
 use super::fence::State;
@@ -20,8 +19,8 @@ use super::queue::{Event, Ownership, Queue};
 use crate::deferred::Deferred;
 use crate::error::{Error, Result};
 use crate::process::Origin;
-use crate::sync::Deadline;
 use crate::sync::modelled::{AtomicU64, Lock};
+use crate::sync::{Deadline, ThreadId};
 
 /// An event, and the epoch that it closes.
 pub(super) type Recorded = (u64, Arc<dyn Event>);
@@ -73,8 +72,7 @@ impl Timeline {
         };
         let mut timeline = Self::in_mode(mode);
         timeline.queue = Some(Arc::downgrade(queue));
-        timeline.thread =
-            (queue.ownership() == Ownership::PerThread).then(|| thread::current().id());
+        timeline.thread = (queue.ownership() == Ownership::PerThread).then(ThreadId::current);
         timeline
     }
 
@@ -173,7 +171,7 @@ impl Timeline {
     }
 
     pub(super) fn is_for_this_thread(&self) -> bool {
-        self.thread.is_none_or(|only| only == thread::current().id())
+        self.thread.is_none_or(|only| only == ThreadId::current())
     }
 
     #[inline]

@@ -5,6 +5,7 @@ mod ceiling;
 pub(crate) mod modelled;
 mod racy_copy;
 pub(crate) mod spin;
+mod thread_id;
 pub(crate) mod thread_index;
 pub(crate) mod wait_queue;
 mod wakers;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::ceiling::Ceiling;
 pub(crate) use self::racy_copy::racy_copy;
+pub(crate) use self::thread_id::ThreadId;
 pub(crate) use self::wakers::{Seat, Wakers, collect_wakes, wake};
 use crate::error::{Error, Result};
 

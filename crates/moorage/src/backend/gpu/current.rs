@@ -6,6 +6,7 @@ use super::Gpu;
 use super::context::Context;
 use crate::error::Result;
 use crate::memory::{MemoryType, Vendor};
+use crate::sync::ThreadId;
 
 /// While this lives, a GPU is current on this thread. See [`Gpu::make_current`].
 #[derive(Debug)]
@@ -13,12 +14,19 @@ use crate::memory::{MemoryType, Vendor};
 pub struct CurrentGpu {
     context: &'static Context,
     previous: i32,
-    thread: PhantomData<*const ()>,
+    thread: ThreadId,
+    stays_on_thread: PhantomData<*const ()>,
 }
 
 impl CurrentGpu {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
-        Ok(Self { context, previous: context.enter()?, thread: PhantomData })
+        let (previous, thread) = (context.enter()?, ThreadId::current());
+        Ok(Self { context, previous, thread, stays_on_thread: PhantomData })
+    }
+
+    /// Whether the calling thread made it, for a binding whose callers can move it.
+    pub fn is_for_this_thread(&self) -> bool {
+        self.thread == ThreadId::current()
     }
 }
 

@@ -6,13 +6,12 @@
 //! relay. A relay serves one stream at a time, or that stream's fences would wait for another's work.
 
 use std::sync::{Arc, Mutex};
-use std::thread::{self, ThreadId};
 
 use super::context::Context;
 use super::driver::{Driver, Handle};
 use super::handle::PER_THREAD_STREAM;
 use crate::error::Result;
-use crate::sync::lock;
+use crate::sync::{ThreadId, lock};
 
 #[derive(Debug)]
 pub(super) struct Relay(Handle);
@@ -48,7 +47,7 @@ fn is_idle(driver: &dyn Driver, relay: &Arc<Relay>) -> bool {
 impl Relays {
     /// The relay that serves `stream` already, or else an idle or a new one.
     pub(super) fn serving(&self, context: &Context, stream: Handle) -> Result<Arc<Relay>> {
-        let served = (stream, (stream.0 == PER_THREAD_STREAM).then(|| thread::current().id()));
+        let served = (stream, (stream.0 == PER_THREAD_STREAM).then(ThreadId::current));
         context.call(|driver| {
             let mut relays = lock(&self.0);
             let found = (relays.iter().position(|(known, _)| *known == served))

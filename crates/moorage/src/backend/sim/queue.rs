@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
-use std::thread::{self, ThreadId};
+use std::thread;
 use std::time::Duration;
 
 use super::calls::{Call, refusal};
@@ -18,7 +18,7 @@ use super::work::Work;
 use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::stream::{Event, Fence, Ownership, Queue};
-use crate::sync::{Deadline, lock};
+use crate::sync::{Deadline, ThreadId, lock};
 
 /// What CUDA and HIP call the per-thread default stream.
 const PER_THREAD_HANDLE: usize = 2;
@@ -44,7 +44,7 @@ pub struct SimQueue {
 impl SimQueue {
     pub(super) fn new(device: &Arc<Device>, ownership: Ownership) -> Result<Self> {
         device.enter(Call::CreateStream, 0)?;
-        let thread = thread::current().id();
+        let thread = ThreadId::current();
         let mut schedule = lock(&device.schedule);
         let (line, raw) = if ownership == Ownership::PerThread {
             (THREAD_LINE.with(|&line| line), PER_THREAD_HANDLE)
@@ -75,7 +75,7 @@ impl SimQueue {
         let line = lock(&device.schedule).lines_by_handle.get(&raw).copied();
         let unknown =
             || Error::invalid("stream", format!("{raw:#x} is no stream of {device} to keep"));
-        let (thread, open) = (thread::current().id(), Arc::default());
+        let (thread, open) = (ThreadId::current(), Arc::default());
         let (device, line) = (Arc::clone(device), line.ok_or_else(unknown)?);
         Ok(Self { device, line, ownership: Ownership::Kept, raw, thread, open })
     }
@@ -95,7 +95,7 @@ impl SimQueue {
 
     fn enter(&self, call: Call, spans: &[Span]) -> Result<()> {
         self.device.enter(call, spans.first().map_or(0, |span| span.len))?;
-        if self.ownership == Ownership::PerThread && thread::current().id() != self.thread {
+        if self.ownership == Ownership::PerThread && ThreadId::current() != self.thread {
             self.device.violation(call.name(), "a per-thread stream was used on another thread");
             return Err(Error::WrongThread);
         }

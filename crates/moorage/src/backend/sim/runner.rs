@@ -2,12 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, MutexGuard, PoisonError};
-use std::thread;
 
 use super::device::Device;
 use super::schedule::{LineId, Mark, Obstacle, Schedule};
 use crate::error::{Error, Result};
-use crate::sync::{Deadline, lock};
+use crate::sync::{Deadline, ThreadId, lock};
 
 impl Device {
     /// Runs the next work of a line on this thread, if nothing holds it up.
@@ -40,7 +39,7 @@ impl Device {
                     drop(schedule);
                     self.step(line);
                 }
-                Some(Obstacle::Running(thread)) if thread == thread::current().id() => {
+                Some(Obstacle::Running(thread)) if thread == ThreadId::current() => {
                     return Err(Error::Busy("the kernel that is waiting for it"));
                 }
                 Some(Obstacle::Stall) if patience.is_none() => return Ok(false),

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::task::Waker;
-use std::thread::{self, ThreadId};
 
 use super::capture::Captures;
 use super::cover::Cover;
 use super::work::Work;
 use crate::error::{Error, Result};
+use crate::sync::ThreadId;
 
 /// The identity of a stream, which unlike its handle is never used again.
 pub(super) type LineId = u64;
@@ -171,7 +171,7 @@ impl Schedule {
     pub(super) fn start(&mut self, id: LineId) -> Option<(u64, Work)> {
         let line = self.can_start(id).then(|| self.lines.get_mut(&id))??;
         let (serial, Entry::Work(work)) = line.entries.pop_front()? else { return None };
-        line.running = Some((serial, thread::current().id()));
+        line.running = Some((serial, ThreadId::current()));
         work.spans().into_iter().flatten().for_each(|span| self.named.remove(span));
         Some((serial, work))
     }
