@@ -1,7 +1,7 @@
 //! Status codes, the last error, and the boundary that no panic crosses.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -95,7 +95,13 @@ pub(crate) fn callback_outcome(
     }
 }
 
-thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+const LATE_ERROR_LEN: usize = 192;
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// The start of the cause, once `LAST_ERROR` is destroyed. C++ destroys its static objects after that.
+    static LATE_ERROR: Cell<[u8; LATE_ERROR_LEN]> = const { Cell::new([0; LATE_ERROR_LEN]) };
+}
 
 /// Runs the body of an exported function.
 #[inline(always)]
@@ -118,10 +124,13 @@ fn report_panic(panic: Box<dyn Any + Send>) -> moorage_status {
 #[cold]
 #[inline(never)]
 fn report(Failure(status, message): Failure) -> moorage_status {
-    // A thread that is ending has nowhere to keep it.
-    let _ = LAST_ERROR.try_with(|last| {
-        last.replace(CString::new(message.replace('\0', " ")).unwrap_or_default())
-    });
+    let message = message.replace('\0', " ");
+    let keep = |last: &RefCell<_>| last.replace(CString::new(&*message).unwrap_or_default());
+    if LAST_ERROR.try_with(keep).is_err() {
+        let (mut start, len) = ([0; LATE_ERROR_LEN], message.len().min(LATE_ERROR_LEN - 1));
+        start[..len].copy_from_slice(&message.as_bytes()[..len]);
+        LATE_ERROR.set(start);
+    }
     status
 }
 
@@ -146,7 +155,8 @@ pub(crate) fn end<T>(value: T) -> moorage_status {
 /// The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    let late = |_| LATE_ERROR.with(|late| late.as_ptr().cast_const().cast());
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or_else(late)
 }
 
 /// The library's version, such as "0.1.0".

@@ -6,7 +6,7 @@ pub mod notice;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::Error;
+use moorage::{Error, Stream};
 
 use self::fence::moorage_fence;
 use crate::arguments::{create, give, required};
@@ -91,10 +91,13 @@ pub unsafe extern "C" fn moorage_stream_destroy(stream: *mut moorage_stream) {
     destroy(unsafe { take_stream(stream) });
 }
 
-/// The driver's handle, to launch kernels on. Null gives null.
+/// The driver's handle, to launch kernels on. Null gives null. So does anything else that is no live
+/// handle, which moorage_last_error then says.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_stream_raw(stream: StreamRef) -> *mut c_void {
-    stream.required().map_or(0, |stream| stream.raw()) as *mut c_void
+    let mut raw = 0;
+    guard(|| stream.optional().map(|stream| raw = stream.map_or(0, Stream::raw)));
+    raw as *mut c_void
 }
 
 /// Makes every use on the stream end with an event, or no longer. Whoever then waits for a buffer

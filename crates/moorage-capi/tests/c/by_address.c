@@ -115,6 +115,7 @@ int main(void) {
     a_release_fences_its_stream(stream);
     a_warm_release_fences_its_stream(stream);
     moorage_stream_destroy(stream);
+    EXPECT(!moorage_stream_raw(stream) && strstr(moorage_last_error(), "destroyed"));
     FAILS(moorage_stream_synchronize(stream), MOORAGE_INVALID, "destroyed");
     for (int it = 0; it < 2; it++) moorage_pool_destroy(pools[it]);
     moorage_source_destroy(source);

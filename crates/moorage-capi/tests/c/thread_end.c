@@ -30,6 +30,7 @@ static void free_under_work(const moorage_stream *stream) {
 /* Setting the key again gives it another round, after those of the other keys. */
 static void at_thread_end(void *stream) {
     free_under_work(stream);
+    FAILS(moorage_pool_release(pool, &rounds, stream), MOORAGE_INVALID, "no live object");
     if (++rounds < 3) {
         EXPECT(!pthread_setspecific(key, stream));
     } else {
@@ -42,6 +43,7 @@ static void *wrap_own_stream(void *unused) {
     gpu_set_device(0);
     OK(moorage_stream_wrap(gpu, PER_THREAD_STREAM, &stream));
     free_under_work(stream);
+    FAILS(moorage_pool_trim(NULL, NULL), MOORAGE_INVALID, "null");
     EXPECT(!pthread_key_create(&key, at_thread_end) && !pthread_setspecific(key, stream));
     return unused;
 }
