@@ -150,6 +150,8 @@ class buffer : public handle<moorage_buffer, moorage_buffer_free> {
         moorage::check(moorage_buffer_hold_until(get(), end));
     }
     void hold_until(const fence &end) { hold_until(end.get()); }
+    // The same for all the work that any stream has so far. See moorage_buffer_hold_for_device.
+    void hold_for_device() { moorage::check(moorage_buffer_hold_for_device(get())); }
 
     // These are asynchronous. Offsets and sizes are in bytes.
     void fill(uint8_t byte, const moorage_stream *on) {

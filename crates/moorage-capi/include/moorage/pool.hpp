@@ -91,6 +91,11 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
         moorage::check(moorage_pool_release(get(), address, after));
     }
 
+    // As safe as cudaFree. See moorage_pool_release_after_device for the cost.
+    void deallocate_after_device(void *address) const {
+        moorage::check(moorage_pool_release_after_device(get(), address));
+    }
+
     void warm_up(std::size_t bytes) const { moorage::check(moorage_pool_warm_up(get(), bytes)); }
 
     // These return the bytes that went back to the driver.
@@ -130,6 +135,9 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
 
 // Releases idle memory that outlived its pool or region, and returns its size.
 inline std::size_t collect() { return detail::output_of<std::size_t>(moorage_collect); }
+
+// Trims every default pool, and returns the bytes that went back to the driver.
+inline std::size_t default_trim() { return detail::output_of<std::size_t>(moorage_default_trim); }
 
 // Hands out buffers of one size. Its blocks may outlive it.
 class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy> {

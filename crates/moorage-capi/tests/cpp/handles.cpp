@@ -2,6 +2,7 @@
 // Runs on: sim cuda
 
 #include <future>
+#include <moorage/allocator.hpp>
 #include <moorage/pool.hpp>
 
 #include "expect.h"
@@ -179,6 +180,25 @@ static void adoption(const rig &rig) {
     moorage::collect();
 }
 
+static void frees_after_the_device(const rig &rig) {
+    auto filled = rig.pinned.alloc(64), unseen = rig.pinned.alloc(64);
+    const auto *bytes = static_cast<const volatile char *>(filled.address());
+    filled.fill(1, rig.stream);
+    unseen.hold_for_device();
+    unseen.wait();
+    EXPECT(bytes[63] == 1);
+
+    void *address = rig.pinned.allocate(64);
+    rig.pinned.deallocate_after_device(address);
+    EXPECT(throws<error>([&] { rig.pinned.deallocate_after_device(address); }, "no live object"));
+
+    moorage::pinned_allocator<char> by_default;
+    by_default.deallocate(by_default.allocate(1), 1);
+    unseen.hold_for_device();
+    unseen.wait();
+    EXPECT(moorage::default_trim() > 0 && moorage_pool_reserved(by_default.pool()) == 0);
+}
+
 int main() {
     const rig rig;
     // It loads every driver that is installed, and those are not clean under valgrind.
@@ -186,6 +206,7 @@ int main() {
     devices(rig);
     fences(rig);
     guards(rig);
+    frees_after_the_device(rig);
     limits(rig);
     sleeping(rig);
     blocks(rig);
