@@ -2915,7 +2915,8 @@ enum moorage_status moorage_stream_clone(const moorage_stream *stream, moorage_s
 // Ends a stream's handle. Work that is on it still runs, and its buffers stay fenced.
 void moorage_stream_destroy(moorage_stream *stream);
 
-// The driver's handle, to launch kernels on. Null gives null.
+// The driver's handle, to launch kernels on. Null gives null. So does anything else that is no live
+// handle, which moorage_last_error then says.
 void *moorage_stream_raw(const moorage_stream *stream);
 
 // Makes every use on the stream end with an event, or no longer. Whoever then waits for a buffer
