@@ -1976,7 +1976,8 @@ enum moorage_status moorage_heap_start_get(const struct moorage_heap *heap,
                                            size_t rank);
 
 // As moorage_heap_start_put, of a batch's buffers one after another. It first waits for their
-// earlier work. They are on loan until moorage_heap_flush, and may be freed at any time.
+// earlier work, and flushes if that is a loan. They are on loan until moorage_heap_flush, and may be
+// freed at any time.
 enum moorage_status moorage_heap_start_put_batch(const struct moorage_heap *heap,
                                                  void *target,
                                                  const struct moorage_batch *batch,

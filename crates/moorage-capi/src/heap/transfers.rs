@@ -148,7 +148,8 @@ unsafe fn transfer_batch(
 }
 
 /// As moorage_heap_start_put, of a batch's buffers one after another. It first waits for their
-/// earlier work. They are on loan until moorage_heap_flush, and may be freed at any time.
+/// earlier work, and flushes if that is a loan. They are on loan until moorage_heap_flush, and may be
+/// freed at any time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_start_put_batch(
     heap: Option<&moorage_heap>,

@@ -1,7 +1,7 @@
 //! Telling whether a bare address is device memory, cheaply enough to ask on every put.
 //!
 //! Asking a GPU's driver would start it, and make a context. So that comes last, and only for an
-//! address that the kernel says the CPU cannot read. No answer is cached, since an address that was the
+//! address that the kernel refuses to read. No answer is cached, since an address that was the
 //! host's can be unmapped and become a device's.
 
 use std::cell::Cell;
@@ -15,7 +15,7 @@ use rustix::param::page_size;
 use super::handle::Device;
 use crate::backend::sim;
 use crate::error::{Error, Result};
-use crate::memory::{Address, MemoryType, Vendor};
+use crate::memory::{Address, MemoryType, Span, Vendor};
 
 /// Each GPU backend, with how its library's file name starts.
 const DRIVERS: [(&str, &str); 2] = [("cuda", "libcuda.so"), ("hip", "libamdhip64")];
@@ -108,8 +108,12 @@ fn search(address: Address) -> Result<Option<(Device, MemoryType)>> {
             }
         }
     }
-    let reason = format!("the CPU cannot read {address}, and no driver knows it");
-    if *CAN_PROBE { Err(Error::invalid("address", reason)) } else { Ok(None) }
+    // The probe also fails on bare page frames, such as a card's or XPMEM's.
+    let byte = Span { address, len: 1, memory: MemoryType::HOST };
+    if !*CAN_PROBE || byte.is_mapped_with("r") != Some(false) {
+        return Ok(None);
+    }
+    Err(Error::invalid("address", format!("the CPU cannot read {address}, and no driver knows it")))
 }
 
 fn is_readable(address: Address) -> bool {

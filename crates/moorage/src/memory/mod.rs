@@ -4,6 +4,7 @@ mod address;
 mod chunk;
 mod inspect;
 mod kind;
+mod process_maps;
 mod sharing;
 mod source;
 

@@ -127,3 +127,26 @@ impl Atomic {
         }
     }
 }
+
+/// Writes `fetch_add` and `compare_swap` for a [`Window`](super::Window) that has its own `atomic`.
+macro_rules! forward_to_atomic {
+    () => {
+        unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
+            // SAFETY: the contract is the same.
+            unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
+        }
+
+        unsafe fn compare_swap(
+            &self,
+            offset: usize,
+            expected: u64,
+            new: u64,
+            timeout: Duration,
+        ) -> Result<u64> {
+            let operation = Atomic::CompareSwap { expected, new };
+            // SAFETY: the contract is the same.
+            unsafe { self.atomic(offset, Width::Bits64, operation, timeout) }
+        }
+    };
+}
+pub(crate) use forward_to_atomic;

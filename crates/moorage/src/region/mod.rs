@@ -30,6 +30,7 @@ pub use transfer::{Completion, Direction, Transfer};
 pub use crate::memory::access::Access;
 pub use crate::memory::registration::{Adopted, Domain, Registration};
 
+pub(crate) use atomic::forward_to_atomic;
 pub(crate) use descriptor::Keyring;
 pub(crate) use list::ListBuilder;
 pub(crate) use registered::{new_generation, release_returned_regions};

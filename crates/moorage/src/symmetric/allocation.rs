@@ -4,6 +4,7 @@
 //! allocators in another state than the rest.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use bytemuck::Pod;
 use moorage_range::Block;
@@ -15,7 +16,7 @@ use crate::error::{Error, Result, byte_count, check_alignment, round_up};
 use crate::memory::Span;
 use crate::size::ByteSize;
 use crate::stream::{Fence, FenceSet};
-use crate::sync::{Deadline, lock};
+use crate::sync::{Deadline, lock, racy_copy};
 
 /// Enough for any of C's types.
 pub(super) const LEAST_ALIGNMENT: usize = 16;
@@ -288,18 +289,21 @@ impl SymmetricHeap {
     }
 
     pub(super) fn await_fences(&self, fences: &FenceSet) -> Result<()> {
-        const TURN: std::time::Duration = std::time::Duration::from_micros(100);
         let after = self.council.timeout;
         for fence in fences.unfinished() {
-            if !Deadline::after(after)
-                .poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))?
-            {
+            if !self.serve_until(&fence, Deadline::after(after))? {
                 return Err(self
                     .council
                     .poisoned_by(Error::Timeout { what: "a fence on the heap", after }));
             }
         }
         Ok(())
+    }
+
+    /// Serves peers until `fence` has passed, and says whether that was in time.
+    pub(super) fn serve_until(&self, fence: &Fence, deadline: Deadline) -> Result<bool> {
+        const TURN: Duration = Duration::from_micros(100);
+        deadline.poll(|| self.progress().and_then(|()| fence.wait_timeout(TURN)))
     }
 
     /// This rank's copy of a live handle.
@@ -311,8 +315,13 @@ impl SymmetricHeap {
 
     fn zero(&self, span: Span) -> Result<()> {
         if span.memory.is_cpu_accessible() {
-            // SAFETY: the span lies in a segment, into which no reference exists.
-            unsafe { span.address.as_ptr::<u8>().write_bytes(0, span.len) };
+            // Another thread's put may still be writing an allocation that lay here.
+            static ZEROS: [u8; 8192] = [0; _];
+            for offset in (0..span.len).step_by(ZEROS.len()) {
+                let len = ZEROS.len().min(span.len - offset);
+                // SAFETY: the span lies in a segment, into which no reference exists.
+                unsafe { racy_copy(span.address.offset(offset).as_ptr(), ZEROS.as_ptr(), len) };
+            }
             return Ok(());
         }
         // SAFETY: as above, and the segment stays until the stream is known to have finished.
@@ -322,7 +331,7 @@ impl SymmetricHeap {
     fn copy_within(&self, target: Span, source: Span) -> Result<()> {
         if target.memory.is_cpu_accessible() {
             // SAFETY: the spans are of one length and lie in segments, into which no reference exists.
-            unsafe { target.address.as_ptr::<u8>().copy_from(source.address.as_ptr(), source.len) };
+            unsafe { racy_copy(target.address.as_ptr(), source.address.as_ptr(), source.len) };
             return Ok(());
         }
         // SAFETY: as above, and the segments stay until the stream is known to have finished.

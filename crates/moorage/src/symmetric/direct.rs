@@ -11,8 +11,8 @@ use crate::error::{Error, Result};
 use crate::memory::{MemoryType, Span};
 use crate::pool::Batch;
 use crate::region::{Access, Direction};
-use crate::stream::{Stream, zeroed_vec};
-use crate::sync::lock;
+use crate::stream::{FenceSet, Stream, zeroed_vec};
+use crate::sync::{Deadline, lock};
 
 impl SymmetricHeap {
     /// Starts writing all of this rank's copy of `source` to the start of `rank`'s copy of `target`:
@@ -41,7 +41,7 @@ impl SymmetricHeap {
     }
 
     /// As [`start_put`](Self::start_put), of the buffers of a batch one after another. It first blocks
-    /// until the batch is [`ready`](Batch::ready).
+    /// until the batch is [`ready`](Batch::ready), and flushes if a loan stands in its way.
     ///
     /// The buffers are on loan until a [`flush`](Self::flush), so whatever conflicts with that waits
     /// for one. A card copies nothing if their pool is registered with the network's domain.
@@ -119,12 +119,13 @@ impl SymmetricHeap {
         &self,
         direction: Direction,
         part: Symmetric<T>,
-        batch: Batch<'_>,
+        mut batch: Batch<'_>,
         rank: usize,
     ) -> Result<()> {
         let spans = batch.spans();
         let len = spans.iter().map(|span| span.len).fold(0, usize::saturating_add);
         let remote = self.begin(part.raw, len, rank)?;
+        self.await_ready(&mut batch)?;
         let (_, ticket) = batch.lend(Access::LOCAL)?;
         let outcome = spans.into_iter().try_fold(remote, |rest, local| {
             // SAFETY: the buffers are idle, and held until a flush has completed the ticket.
@@ -132,6 +133,17 @@ impl SymmetricHeap {
         });
         self.shared.in_flight.add()?.tickets.push(ticket);
         outcome.map(drop)
+    }
+
+    /// As the batch's own wait, but it serves peers.
+    fn await_ready(&self, batch: &mut Batch<'_>) -> Result<()> {
+        let mut earlier = FenceSet::default();
+        batch.add_earlier_work_to(&mut earlier, None)?;
+        if earlier.unfinished_ticket().is_some() {
+            // The loan may be this heap's own, which only a flush ends.
+            self.complete_transfers()?;
+        }
+        earlier.unfinished().try_for_each(|it| self.serve_until(&it, Deadline::NEVER).map(drop))
     }
 
     /// # Safety

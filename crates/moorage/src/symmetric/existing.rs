@@ -1,7 +1,5 @@
 //! Making a range of the program's own memory symmetric.
 
-use std::fs;
-
 use super::agreement::mix;
 use super::allocation::LEAST_ALIGNMENT;
 use super::handle::Symmetric;
@@ -56,24 +54,9 @@ impl SymmetricHeap {
         if self.segments().any(|segment| meets(segment.span)) {
             return refusal("overlap memory that is symmetric already");
         }
-        if is_on_host && is_writable(span) == Some(false) {
+        if is_on_host && span.is_mapped_with("rw") == Some(false) {
             return refusal("are not all mapped and writable");
         }
         Ok(())
     }
-}
-
-/// `None` where `/proc` is hidden.
-fn is_writable(span: Span) -> Option<bool> {
-    let maps = fs::read("/proc/thread-self/maps").ok()?;
-    let mut reached = span.address.0;
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let (range, rights) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
-        if (start?..end?).contains(&reached) && rights.starts_with("rw") {
-            reached = end?;
-        }
-    }
-    Some(reached >= span.address.0 + span.len)
 }

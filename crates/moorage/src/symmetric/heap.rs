@@ -173,7 +173,7 @@ impl SymmetricHeap {
 
     /// Adds a segment, which is registered once and whose keys are exchanged once. Collective.
     pub fn grow(&mut self, size: ByteSize) -> Result<()> {
-        let size = match self.council.check().and(self.segment_size(size.0)) {
+        let size = match self.complete_transfers().and(self.segment_size(size.0)) {
             Ok(size) => size,
             refused => return self.council.agree(Call::Grow, [0; 2], refused.map(drop)),
         };

@@ -55,7 +55,7 @@ impl KernelView {
             0 => *self.parts.get(segment.first_part as usize + index).filter(|&&it| it != 0)?,
             _ => strided(segment.start, segment.size, self.rank as usize, rank),
         };
-        Some(Address(part).offset(address.addr() - segment.start).as_ptr())
+        Some(Address(part).offset(address.addr().wrapping_sub(segment.start)).as_ptr())
     }
 }
 

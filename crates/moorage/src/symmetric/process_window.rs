@@ -6,12 +6,14 @@
 //!
 //! The kernel's copy of a word is not atomic. Each rank therefore has a page of locks that all map,
 //! and whoever reads or writes a single word of its range, the owner too, holds that word's lock.
+//! A lock names its holder, so that the others can take it from a rank that has died.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::Duration;
 
@@ -20,26 +22,31 @@ use super::agreement::Council;
 use super::segment::Reach;
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, Span};
-use crate::region::{Atomic, Width, Window};
+use crate::region::{Atomic, Width, Window, forward_to_atomic};
 use crate::sync::Deadline;
 
 /// The bytes of a rank's locks.
 pub(super) const LOCKS: usize = 4096;
 /// Each lock has a cache line.
 const LOCK_SPACING: usize = 64;
+/// A lock that is held has its holder's rank plus one.
+const FREE: u64 = 0;
 /// Where among its locks a rank leaves a random word, by which a peer knows its process.
 const TOKEN: usize = 8;
 
 #[derive(Debug)]
 struct ProcessWindow {
-    /// `None` for this rank's own range.
-    memory: Option<File>,
+    /// Each rank's memory, with `None` for this rank's.
+    memories: Arc<[Option<File>]>,
+    own_rank: usize,
+    /// The rank whose range it is.
+    target: usize,
     /// The range's address in its own process.
     start: Address,
     len: usize,
     /// Mapped for as long as the window lasts.
     locks: Address,
-    /// How long a put or get waits for a lock, whose holder may have died.
+    /// How long a put or get waits for a lock, whose holder may have been stopped.
     timeout: Duration,
 }
 
@@ -61,16 +68,23 @@ pub(super) fn open_all(
     let locks: Vec<_> = reach.iter_mut().enumerate().map(locks_of).collect();
     // SAFETY: the locks are this rank's, and no peer uses them before the next collective.
     unsafe { own_locks.as_ptr::<u8>().write_bytes(0, LOCKS) };
-    let files = match passes_files {
+    let memories = Arc::<[_]>::from(match passes_files {
         true => exchange_files(council),
         false => open_by_pid(council, own_locks, &locks),
-    }?;
-    for (rank, (memory, locks)) in files.into_iter().zip(locks).enumerate() {
-        let locks = locks.filter(|_| memory.is_some() || rank == own_rank);
+    }?);
+    for (rank, locks) in locks.into_iter().enumerate() {
+        let locks = locks.filter(|_| memories[rank].is_some() || rank == own_rank);
         let locks =
             locks.ok_or_else(|| Error::Peer { rank, reason: "cannot be reached".into() })?;
-        let (start, timeout) = (Address(reach[rank].start as usize), council.timeout);
-        reach[rank].window = Some(Box::new(ProcessWindow { memory, start, len, locks, timeout }));
+        reach[rank].window = Some(Box::new(ProcessWindow {
+            memories: Arc::clone(&memories),
+            own_rank,
+            target: rank,
+            start: Address(reach[rank].start as usize),
+            len,
+            locks,
+            timeout: council.timeout,
+        }));
     }
     Ok(())
 }
@@ -140,20 +154,33 @@ impl ProcessWindow {
         let lock = self.locks.offset(address.0 / 8 % (LOCKS / LOCK_SPACING) * LOCK_SPACING);
         // SAFETY: the word is aligned and mapped, and is only ever used as an atomic.
         let lock = unsafe { AtomicU64::from_ptr(lock.as_ptr()) };
-        let take = || lock.compare_exchange(0, 1, Ordering::SeqCst, Ordering::Relaxed).is_ok();
-        if !take() && !Deadline::after(timeout).poll(|| Ok(take()))? {
+        let own = self.own_rank as u64 + 1;
+        let take_from =
+            |held| lock.compare_exchange(held, own, Ordering::SeqCst, Ordering::Relaxed);
+        let take = || match take_from(FREE) {
+            Ok(_) => Ok(true),
+            Err(held) => Ok(self.has_ended(held as usize - 1) && take_from(held).is_ok()),
+        };
+        if take_from(FREE).is_err() && !Deadline::after(timeout).poll(take)? {
             return Err(Error::Timeout { what: "the lock of a symmetric word", after: timeout });
         }
         let outcome = work(address);
-        lock.store(0, Ordering::SeqCst);
+        lock.store(FREE, Ordering::SeqCst);
         outcome
+    }
+
+    /// A read gives no bytes, and no error, only once the last thread of its process has gone. So
+    /// no copy by that rank is still running.
+    fn has_ended(&self, rank: usize) -> bool {
+        let memory = self.memories.get(rank).and_then(Option::as_ref);
+        memory.is_some_and(|it| matches!(it.read_at(&mut [0], 0), Ok(0)))
     }
 
     /// # Safety
     ///
     /// `local` is memory that the CPU can read, and `remote` starts as many bytes of the range.
     unsafe fn write(&self, local: Span, remote: Address) -> Result<()> {
-        let Some(file) = &self.memory else {
+        let Some(file) = &self.memories[self.target] else {
             // SAFETY: the caller's promise, and the range is this process's.
             unsafe { copy_shared(remote, local.address, local.len) };
             return Ok(());
@@ -168,7 +195,7 @@ impl ProcessWindow {
     ///
     /// As for [`write`](Self::write), and the CPU can write `local`.
     unsafe fn read(&self, local: Span, remote: Address) -> Result<()> {
-        let Some(file) = &self.memory else {
+        let Some(file) = &self.memories[self.target] else {
             // SAFETY: the caller's promise, and the range is this process's.
             unsafe { copy_shared(local.address, remote, local.len) };
             return Ok(());
@@ -225,23 +252,7 @@ unsafe impl Window for ProcessWindow {
         self.with_range((offset, local.len), self.timeout, |at| unsafe { self.read(local, at) })
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
-    }
-
-    unsafe fn compare_swap(
-        &self,
-        offset: usize,
-        expected: u64,
-        new: u64,
-        timeout: Duration,
-    ) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe {
-            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
-        }
-    }
+    forward_to_atomic!();
 
     unsafe fn atomic(
         &self,
@@ -272,5 +283,38 @@ unsafe impl Window for ProcessWindow {
     fn flush(&self, _: Duration) -> Result<()> {
         fence(Ordering::SeqCst);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_lock_is_taken_from_a_dead_rank_and_not_from_a_live_one() {
+        let mut peer =
+            Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        // Its echo shows that it has its own memory by now.
+        peer.stdin.as_ref().unwrap().write_all(b"x").unwrap();
+        peer.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let memory = open(&format!("/proc/{}/mem", peer.id())).unwrap();
+        let (word, held_by_rank_1) = (AtomicU64::new(5), [const { AtomicU64::new(2) }; LOCKS / 8]);
+        let window = ProcessWindow {
+            memories: [None, Some(memory)].into(),
+            own_rank: 0,
+            target: 0,
+            start: Address::of(&word),
+            len: 8,
+            locks: Address::of(&held_by_rank_1),
+            timeout: Duration::ZERO,
+        };
+        // SAFETY: the word is this test's.
+        let add = |timeout| unsafe { window.fetch_add(0, 1, timeout) };
+        assert!(matches!(add(Duration::ZERO), Err(Error::Timeout { .. })));
+        peer.kill().and_then(|()| peer.wait()).unwrap();
+        assert_eq!([add(Duration::from_secs(30)), add(Duration::ZERO)], [Ok(5), Ok(6)]);
     }
 }

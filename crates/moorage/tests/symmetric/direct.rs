@@ -1,9 +1,14 @@
 //! Puts and gets that take the local bytes where they lie.
 
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+use std::{fs, thread};
+
+use moorage::backend::host::HostSourceBuilder;
 use moorage::backend::sim::{Call, Sim};
 use moorage::memory::Span;
 use moorage::symmetric::{Signal, SymmetricHeap};
-use moorage::{Batch, Error, Kind, Pool};
+use moorage::{Access, Address, Batch, ByteSize, Device, Error, Kind, Pool, Result};
 
 use crate::support::*;
 
@@ -47,7 +52,7 @@ fn a_network_gets_the_callers_own_bytes_and_nothing_waits_before_the_flush() {
             heap.start_put(target, source, 0).unwrap();
             assert_eq!(calls(), [before[0] + 1, before[1], before[2], before[3]]);
             // The simulated card reads at the flush, so a copy would have missed this.
-            let address = moorage::Address::of(heap.ptr(source, 0).unwrap().unwrap());
+            let address = Address::of(heap.ptr(source, 0).unwrap().unwrap());
             // SAFETY: the allocation is live, and nothing else touches it now.
             unsafe { sim.write(address, b"late") }.unwrap();
             heap.flush().unwrap();
@@ -67,7 +72,7 @@ fn send_buffers(heap: &mut SymmetricHeap, sim: &Sim) {
     heap.start_put_batch(block, Batch::new().read([&first, &second]), next(heap)).unwrap();
     heap.fence().unwrap();
     heap.start_get_batch(block, Batch::new().write([&mut back]), next(heap)).unwrap();
-    let busy = Batch::new().read([&back]).try_lend(moorage::Access::LOCAL).map(drop);
+    let busy = Batch::new().read([&back]).try_lend(Access::LOCAL).map(drop);
     assert!(matches!(busy, Err(Error::Busy(_))));
     heap.flush().unwrap();
     let mut bytes = vec![0; MIB + 5];
@@ -138,5 +143,78 @@ fn a_buffer_whose_transfer_may_still_run_is_never_reused() {
         let address = buffer.address();
         drop((heap, buffer));
         assert_ne!(pool.alloc(64).unwrap().address(), address);
+    });
+}
+
+#[test]
+fn a_batch_that_follows_the_heaps_own_loan_needs_no_flush_between() {
+    on_every_carrier(|heap| {
+        let pool = Pool::builder(HostSourceBuilder::new().build().unwrap()).build().unwrap();
+        let [own, sent] = [(); 2].map(|()| heap.calloc::<u8>(8).unwrap());
+        let mut buffer = pool.alloc(8).unwrap();
+        heap.put(own, &[heap.rank() as u8 + 1; 8], heap.rank()).unwrap();
+        heap.barrier().unwrap();
+        heap.start_get_batch(own, Batch::new().write([&mut buffer]), next(heap)).unwrap();
+        heap.start_put_batch(sent, Batch::new().read([&buffer]), heap.rank()).unwrap();
+        heap.flush().unwrap();
+        assert_eq!(heap.to_vec(sent, heap.rank()).unwrap(), [next(heap) as u8 + 1; 8]);
+    });
+}
+
+#[test]
+fn a_rank_serves_its_peers_while_it_waits_for_a_batch() {
+    let sim = Sim::new();
+    let network = SimNetwork::new(sim.domain(), Kind::Host);
+    in_threads(1, |group| {
+        run(on_network(group, &network), |heap| {
+            let block = heap.malloc::<u8>(8).unwrap();
+            let mut buffer = pool_of(&sim, Kind::Pinned).alloc(8).unwrap();
+            let (_, ticket) = Batch::new().write([&mut buffer]).lend(Access::LOCAL).unwrap();
+            let served = || network.progress_calls.load(Ordering::Relaxed);
+            let (enough, start) = (served() + 10, Instant::now());
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    while served() < enough && start.elapsed() < LONG {
+                        thread::yield_now();
+                    }
+                    // SAFETY: nothing has used the loan.
+                    unsafe { ticket.complete() };
+                });
+                heap.start_put_batch(block, Batch::new().read([&buffer]), 0).unwrap();
+            });
+            assert!(served() >= enough);
+        });
+    });
+}
+
+#[test]
+fn a_mapping_of_bare_page_frames_is_host_memory() {
+    let _driver = Sim::new();
+    // The kernel maps its clock as it does a card's pages or XPMEM's.
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    for line in maps.lines().filter(|line| line.contains("[vvar")) {
+        let start = usize::from_str_radix(line.split_once('-').unwrap().0, 16).unwrap();
+        assert!(Device::holding(Address(start)).unwrap().is_none());
+    }
+}
+
+#[test]
+fn every_collective_ends_the_loans_of_earlier_transfers() {
+    let collectives: [fn(&mut SymmetricHeap) -> Result<()>; 4] = [
+        SymmetricHeap::barrier,
+        |heap| heap.malloc::<u8>(1).map(drop),
+        |heap| heap.alloc_many(&[]).map(drop),
+        |heap| heap.grow(ByteSize(1)),
+    ];
+    with_heaps(2, |heap| {
+        let pool = Pool::builder(HostSourceBuilder::new().build().unwrap()).build().unwrap();
+        let (block, mut buffer) = (heap.malloc::<u8>(8).unwrap(), pool.alloc(8).unwrap());
+        for collective in collectives {
+            heap.start_get_batch(block, Batch::new().write([&mut buffer]), next(heap)).unwrap();
+            collective(heap).unwrap();
+            let (_, ticket) = Batch::new().read([&buffer]).try_lend(Access::LOCAL).unwrap();
+            // SAFETY: nothing has used the loan.
+            unsafe { ticket.complete() };
+        }
     });
 }

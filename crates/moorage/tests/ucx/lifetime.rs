@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::{env, fs, ptr};
 
 use libloading::Library;
+use moorage::backend::shm::LocalGroup;
 use moorage::backend::ucx::{Ucx, UcxRegistration};
 use moorage::memory::Span;
-use moorage::{Access, Error};
+use moorage::symmetric::SymmetricHeap;
+use moorage::{Access, ByteSize, Error};
 
 use crate::harness::*;
 
@@ -103,6 +105,27 @@ fn the_users_context_is_used_and_given_back(settings: Settings) {
             drop(memory);
             assert_eq!(Arc::strong_count(&owner), 1);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn an_atomic_that_the_users_context_lacks_leaves_a_heap_whole() {
+    // UCX logs its refusal.
+    isolated_with_output(SHM, || {
+        let (context, group) = (UsersContext::new(), LocalGroup::threads(1).unwrap().remove(0));
+        // SAFETY: the context outlives the heap, and only this thread uses it. Without the feature,
+        // the UCX releases under test either refuse the operation or do it.
+        let ucx = unsafe { Ucx::from_raw(context.handle, ()) }.unwrap();
+        let builder = SymmetricHeap::on_network(Arc::new(group), Arc::new(ucx));
+        let mut heap = builder.size(ByteSize::mib(2)).build().unwrap();
+        let (narrow, wide) = (heap.calloc::<u32>(1).unwrap(), heap.calloc::<u64>(1).unwrap());
+        match heap.atomic_add(narrow, 1, 0) {
+            Err(Error::Unsupported(reason)) => assert!(reason.contains("UCP_FEATURE_AMO32")),
+            done => assert_eq!(done, Ok(0)),
+        }
+        assert_eq!(heap.atomic_add(wide, 1, 0), Ok(0));
+        heap.destroy().unwrap();
     });
 }
 

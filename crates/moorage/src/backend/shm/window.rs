@@ -14,7 +14,7 @@ use crate::backend::host::Mapping;
 use crate::backend::host::memfd::{self, READ_WRITE};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
-use crate::region::{Access, Atomic, Rma, Width, Window};
+use crate::region::{Access, Atomic, Rma, Width, Window, forward_to_atomic};
 
 #[derive(Debug)]
 pub(super) struct Mapper;
@@ -103,23 +103,7 @@ unsafe impl Window for Mapped {
         Ok(())
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
-    }
-
-    unsafe fn compare_swap(
-        &self,
-        offset: usize,
-        expected: u64,
-        new: u64,
-        timeout: Duration,
-    ) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe {
-            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
-        }
-    }
+    forward_to_atomic!();
 
     unsafe fn atomic(
         &self,

@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::memory::{MemoryType, RemoteAddress, Span};
 use crate::region::{
     Access, Atomic, Completion, Direction, Domain, ListDescriptor, Rma, Width, Window,
+    forward_to_atomic,
 };
 use crate::stream::Ticket;
 use crate::sync::lock;
@@ -143,23 +144,7 @@ unsafe impl Window for SimWindow {
         self.start(Call::Get, local, offset)
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
-    }
-
-    unsafe fn compare_swap(
-        &self,
-        offset: usize,
-        expected: u64,
-        new: u64,
-        timeout: Duration,
-    ) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe {
-            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
-        }
-    }
+    forward_to_atomic!();
 
     unsafe fn atomic(
         &self,

@@ -20,6 +20,7 @@ bindings! {
         const UCS_INPROGRESS: Status = 1;
         const UCS_ERR_IO_ERROR: Status = -3;
         const UCS_ERR_NO_MEMORY: Status = -4;
+        const UCS_ERR_INVALID_PARAM: Status = -5;
         const UCS_ERR_NO_PROGRESS: Status = -10;
         const UCS_ERR_CANCELED: Status = -16;
         const UCS_ERR_EXCEEDS_LIMIT: Status = -21;

@@ -132,6 +132,11 @@ impl Context {
         }
     }
 
+    /// Whether the user made it, and so chose its features.
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.owner.is_some()
+    }
+
     /// A bit for each UCX memory type that it can handle.
     pub(super) fn memory_types(&self) -> Result<u64> {
         Ok(self.attributes()?.memory_types | 1 << UCS_MEMORY_TYPE_HOST)

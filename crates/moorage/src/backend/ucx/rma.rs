@@ -14,7 +14,9 @@ use super::worker::{State, Worker};
 use super::{NAME, lists};
 use crate::error::{Error, Result, check_bounds};
 use crate::memory::{Address, RemoteAddress, Span};
-use crate::region::{Atomic, Completion, Direction, ListDescriptor, Rma, Width, Window};
+use crate::region::{
+    Atomic, Completion, Direction, ListDescriptor, Rma, Width, Window, forward_to_atomic,
+};
 use crate::stream::Ticket;
 use crate::sync::Deadline;
 
@@ -269,6 +271,7 @@ impl UcxWindow {
         };
         let (mut state, index) = self.enter(ATOMIC)?;
         let key = state.keys[self.key].unpacked();
+        let may_lack_feature = state.context.is_borrowed();
         let peer = &mut state.peers[index];
         if peer.is_watched && api.version() >= [1, 16, 0] {
             return Err(Error::Unsupported(format!(
@@ -283,7 +286,14 @@ impl UcxWindow {
             let (operand, key) = (operand.as_ptr().cast(), key.handle);
             (api.ucp_atomic_op_nbx)(peer.endpoint, operation, operand, 1, remote, key, &params)
         };
-        if let Some(handle) = peer.started(outcome).map_err(|status| api.error(ATOMIC, status))? {
+        let explain = |status| match status {
+            UCS_ERR_INVALID_PARAM if may_lack_feature => Error::Unsupported(format!(
+                "UCX refused an atomic operation; make its context with UCP_FEATURE_AMO{}",
+                8 * width.bytes()
+            )),
+            _ => api.error(ATOMIC, status),
+        };
+        if let Some(handle) = peer.started(outcome).map_err(explain)? {
             let _operands = Some(operands.clone());
             let mark =
                 peer.track(handle, Uses { _key: Some(key), _operands, ..Default::default() });
@@ -338,23 +348,7 @@ unsafe impl Window for UcxWindow {
         unsafe { self.transfer(Direction::Get, local, offset) }
     }
 
-    unsafe fn fetch_add(&self, offset: usize, value: u64, timeout: Duration) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe { self.atomic(offset, Width::Bits64, Atomic::Add(value), timeout) }
-    }
-
-    unsafe fn compare_swap(
-        &self,
-        offset: usize,
-        expected: u64,
-        new: u64,
-        timeout: Duration,
-    ) -> Result<u64> {
-        // SAFETY: the contract is the same.
-        unsafe {
-            self.atomic(offset, Width::Bits64, Atomic::CompareSwap { expected, new }, timeout)
-        }
-    }
+    forward_to_atomic!();
 
     unsafe fn atomic(
         &self,

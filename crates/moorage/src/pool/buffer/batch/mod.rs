@@ -99,7 +99,11 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds the fences that it must follow, on `stream` or else on the CPU.
-    fn add_earlier_work_to(&mut self, all: &mut FenceSet, stream: Option<&Stream>) -> Result<()> {
+    pub(crate) fn add_earlier_work_to(
+        &mut self,
+        all: &mut FenceSet,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
         self.0.iter_mut().try_for_each(|member| match member {
             Member::Read(buffer) => buffer.lease.uses.add_writes_to(all, stream),
             Member::Write(buffer) => buffer.lease.uses.add_all_to(all, stream),
