@@ -7,8 +7,8 @@
 // Lifetimes. A handle keeps alive what it needs, so handles may be destroyed in any order.
 //
 // Threads. Any thread may call any function. Calls may overlap in time on a handle that they all
-// take as const; a call that takes it without const needs it to itself. Callbacks may run on any
-// thread, and must not throw or jump out.
+// take as const; a call that takes it without const needs it to itself, unless the handle's
+// comment allows more. Callbacks may run on any thread, and must not throw or jump out.
 //
 // Structs with a struct_size field may grow. Zero them, and set it to their sizeof. A field that
 // is zero has its default.

@@ -10,19 +10,14 @@
 
 namespace moorage {
 
-// The process's pool of one MOORAGE_KIND, for the GPU that is current. See moorage_default_pool.
-template <uint32_t Kind> const moorage_pool *default_pool() {
-    return detail::output_of<const moorage_pool *>(moorage_default_pool, Kind);
+inline moorage_memory_type memory_type_of(const moorage_pool *of) {
+    return detail::output_of<moorage_memory_type>(moorage_pool_memory_type, of);
 }
 
 namespace detail {
 
-inline moorage_memory_type memory_of(const moorage_pool *pool) {
-    return output_of<moorage_memory_type>(moorage_pool_memory_type, pool);
-}
-
 // As moorage_memory_is_cpu_accessible, without a second call.
-inline bool cpu_reaches(const moorage_pool *pool) { return memory_of(pool).kind != MOORAGE_KIND_DEVICE; }
+inline bool cpu_reaches(const moorage_pool *pool) { return memory_type_of(pool).kind != MOORAGE_KIND_DEVICE; }
 
 // What keeps containers from touching memory that the CPU cannot reach.
 template <uint32_t Kind> struct container_rules {};
@@ -38,6 +33,14 @@ template <> struct container_rules<MOORAGE_KIND_DEVICE> {
 };
 
 } // namespace detail
+
+// These worked differently inside in release 0.1.0. This keeps the linker from mixing the two.
+inline namespace v2 {
+
+// The process's pool of one MOORAGE_KIND, for the GPU that is current. See moorage_default_pool.
+template <uint32_t Kind> const moorage_pool *default_pool() {
+    return detail::output_of<const moorage_pool *>(moorage_default_pool, Kind);
+}
 
 // Allocates from a pool. The pool and the stream must outlive it.
 //
@@ -115,6 +118,8 @@ template <class T, uint32_t Kind> class allocator : public detail::container_rul
     const moorage_pool *pool_ = nullptr;
     const moorage_stream *stream_ = nullptr;
 };
+
+} // namespace v2
 
 template <class T> using pinned_allocator = allocator<T, MOORAGE_KIND_PINNED>;
 

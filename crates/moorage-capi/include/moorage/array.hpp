@@ -18,7 +18,7 @@ inline constexpr struct any_stream_t {
 } any_stream{};
 
 // Release 0.1.0 laid the array out differently. This keeps the linker from mixing the two.
-inline namespace array_v2 {
+inline namespace v2 {
 
 // Zeroed elements in any pool's memory. It moves and is never copied, and a moved-from one is empty.
 //
@@ -130,7 +130,7 @@ template <class T> class array {
     bool is_for_any_stream_ = false;
 };
 
-} // namespace array_v2
+} // namespace v2
 
 } // namespace moorage
 

@@ -34,7 +34,7 @@ template <uint32_t Kind> class cuda_resource {
 
     // The pool must outlive every copy, and the memory that they gave.
     explicit cuda_resource(const moorage_pool *pool) : from_(pool) {
-        const moorage_memory_type memory = detail::memory_of(pool);
+        const moorage_memory_type memory = moorage::memory_type_of(pool);
         if (memory.vendor != MOORAGE_VENDOR_CUDA || memory.kind != Kind) {
             throw error(MOORAGE_INVALID, "the pool must have CUDA memory of the resource's kind");
         }
@@ -78,7 +78,7 @@ template <uint32_t Kind> class cuda_resource {
   private:
     detail::cuda_streams::shared_stream wrapped(cuda::stream_ref stream) const {
         return detail::cuda_streams::instance().wrap(stream.get(),
-                                                     detail::memory_of(from_.pool()).device);
+                                                     moorage::memory_type_of(from_.pool()).device);
     }
 
     detail::pool_or_default<Kind> from_;

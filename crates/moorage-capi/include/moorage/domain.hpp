@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "allocator.hpp"
 #include "device.hpp"
 
 namespace moorage {
@@ -22,9 +23,6 @@ inline moorage_span span_of(const moorage_buffer *whole) {
 
 inline moorage_memory_type memory_type_of(const moorage_buffer *of) {
     return detail::output_of<moorage_memory_type>(moorage_buffer_memory_type, of);
-}
-inline moorage_memory_type memory_type_of(const moorage_pool *of) {
-    return detail::output_of<moorage_memory_type>(moorage_pool_memory_type, of);
 }
 inline moorage_memory_type memory_type_of(const moorage_source *of) {
     return detail::output_of<moorage_memory_type>(moorage_source_memory_type, of);

@@ -22,7 +22,7 @@ class memory_resource final : public std::pmr::memory_resource {
     // what they allocate.
     explicit memory_resource(const moorage_pool *pool, const moorage_stream *stream = nullptr)
         : from_(pool), stream_(stream) {
-        if (!moorage_memory_is_cpu_accessible(detail::memory_of(pool))) {
+        if (!moorage_memory_is_cpu_accessible(moorage::memory_type_of(pool))) {
             throw error(MOORAGE_INVALID, "a std::pmr resource needs memory that the CPU can reach, "
                                          "and this pool has device memory");
         }

@@ -37,7 +37,7 @@ template <class T> class thrust_allocator {
     // The pool and the stream must outlive it. Pageable memory is an error.
     explicit thrust_allocator(const moorage_pool *pool, const moorage_stream *stream = nullptr)
         : from_(pool), stream_(stream) {
-        if (detail::memory_of(pool).kind == MOORAGE_KIND_HOST) {
+        if (moorage::memory_type_of(pool).kind == MOORAGE_KIND_HOST) {
             throw error(MOORAGE_INVALID, "Thrust needs memory that kernels can reach, "
                                          "and this pool has pageable memory");
         }
