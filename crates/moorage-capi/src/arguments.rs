@@ -54,6 +54,7 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> Outcome<Option<&'a str>
     text.transpose().map_err(|_| invalid("a string is not UTF-8"))
 }
 
+#[inline]
 fn checked(pointer: *const c_void, len: usize) -> Outcome<*mut [u8]> {
     match len {
         0 => Ok(std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0)),

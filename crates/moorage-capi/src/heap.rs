@@ -78,7 +78,7 @@ impl moorage_heap {
     }
 
     /// From `address` to the end of its allocation.
-    #[inline]
+    #[inline(always)]
     fn rest(&self, address: *const c_void) -> Outcome<Symmetric> {
         Ok(self.addresses.rest(address)?)
     }

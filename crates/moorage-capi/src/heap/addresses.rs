@@ -72,7 +72,7 @@ impl Addresses {
     }
 
     /// From `address` to the end of its allocation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rest(&self, address: *const c_void) -> Result<Symmetric> {
         let generation = self.generation.load(Ordering::Relaxed);
         let is_wanted = |it: &Found| it.holds(address.addr()) && it.generation == generation;

@@ -14,19 +14,24 @@ use crate::status::{Outcome, guard, invalid, moorage_status};
 
 impl moorage_heap {
     /// The local side of a transfer.
-    #[inline]
+    #[inline(always)]
     fn local(&self, data: *const c_void, len: usize) -> Outcome<Span> {
-        if data.is_null() {
-            return Err(invalid(format!("{len} bytes at {data:p} are no array")));
+        let address = Address::of(data);
+        if !data.is_null() && (self.has_only_host_data || Device::is_plainly_host(address)) {
+            return Ok(Span { address, len, memory: MemoryType::HOST });
         }
-        let (address, is_promised) = (Address::of(data), self.has_only_host_data);
-        let known = if is_promised { Some(MemoryType::HOST) } else { self.heap.memory_at(address) };
-        Ok(Span { address, len, memory: known.map_or_else(|| self.look_up(address), Ok)? })
+        Ok(Span { address, len, memory: self.look_up(address, len)? })
     }
 
-    /// The memory at an address outside the heap. If that is a device's, the heap gets a stream for it.
-    #[inline]
-    fn look_up(&self, address: Address) -> Outcome<MemoryType> {
+    /// The memory at any address. If that is a device's and outside the heap, the heap gets a stream for it.
+    #[inline(never)]
+    fn look_up(&self, address: Address, len: usize) -> Outcome<MemoryType> {
+        if address.0 == 0 {
+            return Err(invalid(format!("{len} bytes at {address} are no array")));
+        }
+        if let Some(memory) = self.heap.memory_at(address) {
+            return Ok(memory);
+        }
         let Some((device, memory)) = Device::holding(address)? else { return Ok(MemoryType::HOST) };
         let mut copied = lock(&self.copied);
         if !copied.contains(&memory) {
@@ -38,17 +43,20 @@ impl moorage_heap {
 }
 
 /// Runs the body of a put or a get, unless it has no bytes.
-#[inline]
+#[inline(always)]
 fn transfer(
     heap: Option<&moorage_heap>,
     data: *const c_void,
     size: usize,
     body: impl FnOnce(&moorage_heap, Span) -> Outcome,
 ) -> moorage_status {
-    guard(|| {
-        let it = required(heap, "heap")?;
-        if size == 0 { Ok(()) } else { body(it, it.local(data, size)?) }
-    })
+    guard(
+        #[inline(always)]
+        || {
+            let it = required(heap, "heap")?;
+            if size == 0 { Ok(()) } else { body(it, it.local(data, size)?) }
+        },
+    )
 }
 
 /// shmem_putmem, within one allocation. A size of 0 does nothing. `data` is free again when it
@@ -65,13 +73,19 @@ pub unsafe extern "C" fn moorage_heap_put(
     rank: usize,
 ) -> moorage_status {
     // SAFETY: `data` has `size` bytes, which stay until the flush.
-    transfer(heap, data, size, |it, local| unsafe {
-        if local.memory.is_cpu_accessible() {
-            return Ok(it.heap.put(it.rest(target)?, bytes(data, size)?, rank)?);
-        }
-        it.heap.start_put_span(it.rest(target)?, local, rank)?;
-        Ok(it.heap.flush()?)
-    })
+    transfer(
+        heap,
+        data,
+        size,
+        #[inline(always)]
+        |it, local| unsafe {
+            if local.memory.is_cpu_accessible() {
+                return Ok(it.heap.put(it.rest(target)?, bytes(data, size)?, rank)?);
+            }
+            it.heap.start_put_span(it.rest(target)?, local, rank)?;
+            Ok(it.heap.flush()?)
+        },
+    )
 }
 
 /// shmem_getmem, within one allocation. A size of 0 does nothing. `data` may be device memory, as
@@ -85,13 +99,19 @@ pub unsafe extern "C" fn moorage_heap_get(
     rank: usize,
 ) -> moorage_status {
     // SAFETY: `data` has `size` bytes, which stay until the flush.
-    transfer(heap, data, size, |it, local| unsafe {
-        if local.memory.is_cpu_accessible() {
-            return Ok(it.heap.get(it.rest(source)?, bytes_mut(data, size)?, rank)?);
-        }
-        it.heap.start_get_span(it.rest(source)?, local, rank)?;
-        Ok(it.heap.flush()?)
-    })
+    transfer(
+        heap,
+        data,
+        size,
+        #[inline(always)]
+        |it, local| unsafe {
+            if local.memory.is_cpu_accessible() {
+                return Ok(it.heap.get(it.rest(source)?, bytes_mut(data, size)?, rank)?);
+            }
+            it.heap.start_get_span(it.rest(source)?, local, rank)?;
+            Ok(it.heap.flush()?)
+        },
+    )
 }
 
 /// shmem_putmem_nbi: as moorage_heap_put, but `data` is read where it lies. Leave it alone until
@@ -140,7 +160,7 @@ unsafe fn transfer_batch(
             members.batch().spans().into_iter().filter(|span| span.len != 0 && span.memory.is_gpu())
         {
             if !lock(&it.copied).contains(&span.memory) {
-                it.look_up(span.address)?;
+                it.look_up(span.address, span.len)?;
             }
         }
         Ok(start(&it.heap, it.rest(address)?, members.batch())?)

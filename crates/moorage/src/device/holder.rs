@@ -32,7 +32,13 @@ impl Device {
     /// [`Error::Invalid`] if it has found that nothing can reach the address.
     #[inline]
     pub fn holding(address: Address) -> Result<Option<(Self, MemoryType)>> {
-        if Bounds::of_this_thread().contain(address) { Ok(None) } else { search(address) }
+        if Self::is_plainly_host(address) { Ok(None) } else { search(address) }
+    }
+
+    /// The few comparisons with which [`holding`](Self::holding) begins. `false` proves nothing.
+    #[inline(always)]
+    pub fn is_plainly_host(address: Address) -> bool {
+        Bounds::of_this_thread().contain(address)
     }
 }
 

@@ -75,19 +75,23 @@ impl<'a> Remote<'a> {
     }
 }
 
+#[cold]
+fn no_such_rank(rank: usize, ranks: usize) -> Error {
+    Error::invalid("rank", format!("{rank} is not below {ranks}"))
+}
+
 impl SymmetricHeap {
-    #[inline]
+    #[inline(always)]
     fn remote(&self, part: Raw, rank: usize) -> Result<Remote<'_>> {
         self.council.check()?;
         self.slot(part)?;
         let segment = self.segment(part.segment());
-        let beyond =
-            || Error::invalid("rank", format!("{rank} is not below {}", segment.reach.len()));
+        let beyond = || no_such_rank(rank, segment.reach.len());
         Ok(Remote { part, rank, segment, reach: segment.reach.get(rank).ok_or_else(beyond)? })
     }
 
     /// Begins an operation on the first `len` bytes of `rank`'s copy of `part`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&self, part: Raw, len: usize, rank: usize) -> Result<Remote<'_>> {
         let remote = self.remote(part, rank)?;
         check_bounds(0, len, part.bytes)?;

@@ -111,7 +111,6 @@ impl Engine {
         alignment: usize,
         stream: Option<&Arc<Timeline>>,
     ) -> Option<Leased> {
-        let suits = |lease: &Lease| lease.plainly_suits(alignment, stream);
         // SAFETY: popping neither unwinds nor enters a cache.
         let popped = unsafe {
             self.caches.own()?.enter(
@@ -119,10 +118,17 @@ impl Engine {
                 #[inline(always)]
                 |cache, ()| {
                     // Where the length repeats, the class is never worked out.
-                    if let Some(lease) = cache.pop_latest(|it| it.len == len && suits(it)) {
+                    if let Some(lease) = cache.pop_latest(
+                        #[inline(always)]
+                        |it| it.len == len && it.plainly_suits(alignment, stream),
+                    ) {
                         return Some(lease);
                     }
-                    let mut lease = cache.pop(class, |it| suits(it))?;
+                    let mut lease = cache.pop(
+                        class,
+                        #[inline(always)]
+                        |it| it.plainly_suits(alignment, stream),
+                    )?;
                     // Not writing here lets this thread share the cache line with one that frees.
                     if lease.len != len {
                         lease.len = len;
