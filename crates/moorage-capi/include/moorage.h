@@ -831,6 +831,8 @@ typedef struct moorage_pool_options {
   const struct moorage_budget *budget;
   // A file in which to record allocations and frees.
   const char *trace;
+  // Zero. Programs that were built against 0.1.0 may count on any other value being refused here.
+  uint64_t reserved;
   // MOORAGE_POOL flags. Combine them with |.
   uint64_t flags;
   // The bytes of freed buffers that each thread may keep. The default is 4 MiB.

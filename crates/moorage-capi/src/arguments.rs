@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::buffer::adoption::Release;
-use crate::status::{Outcome, guard, invalid, moorage_status};
+use crate::status::{Failure, Outcome, guard, invalid, moorage_status};
 
 #[inline]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Outcome<T> {
@@ -90,6 +90,10 @@ unsafe fn stated_size<T>(pointer: *const T) -> Outcome<usize> {
     }
 }
 
+pub(crate) fn unknown_field() -> Failure {
+    invalid("a struct sets a field that this release of Moorage does not know")
+}
+
 /// Reads a struct of any release. Fields that it lacks are zero, and so are all if it is null.
 ///
 /// `T` starts with its size and is valid when zero. `pointer` is null, or has that many bytes.
@@ -101,9 +105,7 @@ pub(crate) unsafe fn read_versioned<T>(pointer: *const T) -> Outcome<T> {
             let size = stated_size(pointer)?;
             let known = size.min(size_of::<T>());
             if bytes(pointer.byte_add(known).cast(), size - known)?.iter().any(|&byte| byte != 0) {
-                return Err(invalid(
-                    "a struct sets a field that this release of Moorage does not know",
-                ));
+                return Err(unknown_field());
             }
             value.as_mut_ptr().cast::<u8>().copy_from(pointer.cast(), known);
         }

@@ -7,7 +7,7 @@ use moorage::ByteSize;
 use moorage::pool::{Growth, PoolBuilder};
 
 use super::moorage_budget;
-use crate::arguments::{read_versioned, text, timeout, unless_zero};
+use crate::arguments::{read_versioned, text, timeout, unknown_field, unless_zero};
 use crate::domain::moorage_domains;
 use crate::status::{Outcome, invalid};
 
@@ -61,6 +61,8 @@ pub struct moorage_pool_options {
     pub budget: *const moorage_budget,
     /// A file in which to record allocations and frees.
     pub trace: *const c_char,
+    /// Zero. Programs that were built against 0.1.0 may count on any other value being refused here.
+    pub reserved: u64,
     /// MOORAGE_POOL flags. Combine them with |.
     pub flags: u64,
     /// The bytes of freed buffers that each thread may keep. The default is 4 MiB.
@@ -131,6 +133,9 @@ pub(crate) unsafe fn configure(
         let options = read_versioned(options)?;
         (options.domains.as_ref(), options.budget.as_ref(), text(options.trace)?, options)
     };
+    if options.reserved != 0 {
+        return Err(unknown_field());
+    }
     let moorage_pool_options { flags, thread_cache, patience_ms, ticket_patience_ms, .. } = options;
     let tuning = Tuning::new(flags, thread_cache, patience_ms, ticket_patience_ms)?;
     builder = apply_flags(builder, flags)?;

@@ -316,7 +316,7 @@ impl SymmetricHeap {
     fn zero(&self, span: Span) -> Result<()> {
         if span.memory.is_cpu_accessible() {
             // Another thread's put may still be writing an allocation that lay here.
-            static ZEROS: [u8; 8192] = [0; _];
+            static ZEROS: [u8; 8192] = [0; 8192];
             for offset in (0..span.len).step_by(ZEROS.len()) {
                 let len = ZEROS.len().min(span.len - offset);
                 // SAFETY: the span lies in a segment, into which no reference exists.
