@@ -38,11 +38,14 @@ fn fences_of_gpus(
     in_use: fn() -> Result<Vec<u32>>,
     open: fn(u32) -> Result<Gpu>,
 ) -> Result<Vec<Fence>> {
-    let mut ordinals = match memory.is_cpu_accessible() {
-        true => in_use()?,
-        false if current()? == memory.device => Vec::new(),
-        // A thread that has chosen no GPU has the first, and opening that would take its memory.
-        false => Vec::from_iter(in_use()?.into_iter().find(|&it| current() == Ok(it))),
+    let mut ordinals = if memory.is_cpu_accessible() {
+        in_use()?
+    } else {
+        match current()? {
+            current if current == memory.device => Vec::new(),
+            // A thread that has chosen no GPU has the first, and opening that would take its memory.
+            current => Vec::from_iter(in_use()?.into_iter().find(|&it| it == current)),
+        }
     };
     if !ordinals.contains(&memory.device) {
         ordinals.push(memory.device);
