@@ -2,6 +2,7 @@
 
 mod exercise;
 
+use std::io;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -61,7 +62,12 @@ struct Plan {
     device: Device,
 }
 
-pub(crate) fn run(args: &Args, output: Output) -> Result<()> {
+/// `again` gives the command that repeats this one.
+pub(crate) fn run(
+    args: &Args,
+    again: impl FnOnce() -> io::Result<Command>,
+    output: Output,
+) -> Result<()> {
     // A launcher that tells the size to MPI alone leaves no job to read.
     let (job, needs_mpi) = match Job::from_env() {
         Ok(job) => (job.clone(), job.is_some_and(|job| !job.is_local)),
@@ -88,7 +94,9 @@ pub(crate) fn run(args: &Args, output: Output) -> Result<()> {
             return Err(bad_input("--group mpi needs mpirun"));
         }
         None if plan.device.as_sim().is_some() => plan.on_threads(ranks.unwrap_or(2))?,
-        None => return plan.launch(ranks.unwrap_or(2)),
+        None => {
+            return plan.launch(again().context("cannot find this program")?, ranks.unwrap_or(2));
+        }
     };
     report.map_or(Ok(()), |report| output.print(&report))
 }
@@ -111,14 +119,11 @@ impl Args {
 
 impl Plan {
     /// Runs this command again as each rank, after the checks that would fail on all of them.
-    fn launch(&self, ranks: usize) -> Result<()> {
+    fn launch(&self, command: Command, ranks: usize) -> Result<()> {
         match self.transport {
             Transport::Shm => self.sharing(true).map(drop)?,
             Transport::Ucx => Ucx::version().map(drop)?,
         }
-        let mut command =
-            Command::new(std::env::current_exe().context("cannot find this program")?);
-        command.args(std::env::args_os().skip(1));
         Ok(launch(command, ranks)?)
     }
 

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use crate::trace::Trace;
 use anyhow::{Context, Result};
-use moorage_cli::trace::Trace;
 
 use super::player::History;
 use crate::output::bad_input;

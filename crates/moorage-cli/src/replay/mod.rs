@@ -9,12 +9,12 @@ mod report;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::trace::Trace;
 use anyhow::Result;
 use moorage::backend::sim::Sim;
 use moorage::device::Transport;
 use moorage::pool::Growth;
 use moorage::{ByteSize, Device, Kind, Pool};
-use moorage_cli::trace::Trace;
 
 use self::files::OutputFile;
 use self::player::Player;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::trace::{Op, Trace};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use moorage::pool::Stats;
 use moorage::region::Domain;
 use moorage::{Buffer, Device, Pool, Stream};
-use moorage_cli::trace::{Op, Trace};
 
 use super::keys::{KeyMeter, Registered};
 

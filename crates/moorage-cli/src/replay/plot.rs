@@ -3,8 +3,8 @@
 use std::io::{Result, Write};
 use std::ops::Range;
 
+use crate::trace::Trace;
 use moorage::ByteSize;
-use moorage_cli::trace::Trace;
 
 use super::player::History;
 

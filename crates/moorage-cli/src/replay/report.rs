@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::trace::Trace;
 use moorage::region::Domain;
 use moorage::{ByteSize, Device, Pool};
-use moorage_cli::trace::Trace;
 use serde::Serialize;
 
 use super::player::Played;

@@ -31,6 +31,18 @@ pub struct moorage_pool {
     pub(crate) pool: Pool,
 }
 
+impl From<Pool> for moorage_pool {
+    fn from(pool: Pool) -> Self {
+        Self { by_address: ByAddress::default(), pool }
+    }
+}
+
+impl AsRef<Pool> for moorage_pool {
+    fn as_ref(&self) -> &Pool {
+        &self.pool
+    }
+}
+
 /// Makes a pool. `options` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_pool_create(
@@ -40,11 +52,8 @@ pub unsafe extern "C" fn moorage_pool_create(
 ) -> moorage_status {
     create(pool, || {
         let builder = Pool::builder(Arc::clone(&required(source, "source")?.0));
-        Ok(moorage_pool {
-            by_address: ByAddress::default(),
-            // SAFETY: `options` is null or valid.
-            pool: unsafe { configure(builder, options) }?.build()?,
-        })
+        // SAFETY: `options` is null or valid.
+        Ok(unsafe { configure(builder, options) }?.build()?.into())
     })
 }
 

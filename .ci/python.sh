@@ -1,0 +1,25 @@
+# Python environments for the package's tests. Source it after lib.sh. Each function prints an interpreter.
+
+# pip_python NAME REQUIREMENT...: a virtual environment, made on first use.
+pip_python() {
+  local prefix=$CI_CACHE/$1
+  if [ ! -e "$prefix/.complete" ]; then
+    python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "${@:2}" >&2 &&
+      touch "$prefix/.complete" || return
+  fi
+  echo "$prefix/bin/python"
+}
+
+# The oldest Python that the wheel supports, with no PyTorch.
+python_with_numpy() { pip_python python-numpy numpy pytest 'maturin>=1.9.4,<2' mypy; }
+
+python_with_cpu_torch() {
+  local prefix
+  prefix=$(conda_prefix torch-cpu python=3.12 pytorch-cpu=2.14 numpy pytest) && echo "$prefix/bin/python"
+}
+
+# python_with_cuda_torch RELEASE: 3 GB to fetch. The runtime's wheel lacks some of CUDA's headers.
+python_with_cuda_torch() {
+  local -A cuda=([2.11]=13.0 [2.16]=13.2)
+  pip_python "torch-$1" "torch==$1.*" "nvidia-cuda-crt==${cuda[$1]}.*" numpy pytest
+}
