@@ -108,6 +108,24 @@ impl State {
     }
 }
 
+/// It lists no dependencies, so their pointers and their count all get zero.
+fn describe_capture<const N: usize>(
+    stream: usize,
+    status: Out<u32>,
+    id: Out<u64>,
+    graph: Out<usize>,
+    dependencies: [Out<usize>; N],
+) -> Outcome {
+    let mut state = state();
+    let branch = state.line(stream)?.capture.as_ref();
+    if let Some(capture) = branch.map(|it| &it.capture).filter(|it| !it.is_spoiled()) {
+        id.offer(capture.id as u64);
+        graph.offer(capture.id);
+        dependencies.into_iter().for_each(|it| it.offer(0));
+    }
+    status.set(status_of(branch))
+}
+
 entries! {
     fn cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode(
         mode: Option<&mut u32>,
@@ -147,14 +165,18 @@ entries! {
         dependencies: Out<usize>,
         count: Out<usize>,
     ) {
-        let mut state = state();
-        let branch = state.line(stream)?.capture.as_ref();
-        if let Some(capture) = branch.map(|it| &it.capture).filter(|it| !it.is_spoiled()) {
-            id.offer(capture.id as u64);
-            graph.offer(capture.id);
-            dependencies.offer(0);
-            count.offer(0);
-        }
-        status.set(status_of(branch))
+        describe_capture(stream, status, id, graph, [dependencies, count])
+    }
+
+    fn cuStreamGetCaptureInfo_v3(
+        stream: usize,
+        status: Out<u32>,
+        id: Out<u64>,
+        graph: Out<usize>,
+        dependencies: Out<usize>,
+        edges: Out<usize>,
+        count: Out<usize>,
+    ) {
+        describe_capture(stream, status, id, graph, [dependencies, edges, count])
     }
 }

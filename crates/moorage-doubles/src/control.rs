@@ -1,12 +1,16 @@
 //! Functions that no driver has, with which a test counts calls and makes them fail.
+//! The last one serves the double of the runtime.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 
 use crate::access::Sort;
+use crate::device::gpu_numbered;
+use crate::entry::entries;
 use crate::state::{lock, state};
 use crate::status::{Outcome, Status};
+use crate::stream::synchronize_device;
 
 struct Ledger {
     calls: BTreeMap<&'static str, usize>,
@@ -68,4 +72,11 @@ extern "C" fn moorage_double_live() -> usize {
     let blocks = state.blocks.values().filter(|block| block.sort != Sort::Freeing).count();
     let memory = blocks + state.ranges.len() + state.physicals.len();
     memory + state.streams.len() - state.default_streams.len() + state.events.len()
+}
+
+entries! {
+    // Waits for a GPU's work as a free may. Unlike `cuCtxSynchronize`, it spoils no capture.
+    fn moorage_double_drain(device: i32) {
+        synchronize_device(gpu_numbered(device)?)
+    }
 }

@@ -71,6 +71,12 @@ entries! {
         Ok(())
     }
 
+    fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) {
+        let mut bytes = *b"moorage double 0";
+        bytes[15] += gpu_numbered(device)? as u8;
+        uuid.set(bytes)
+    }
+
     fn cuDeviceTotalMem_v2 | hipDeviceTotalMem(bytes: Out<usize>, device: i32) {
         gpu_numbered(device)?;
         bytes.set(SETTINGS.memory)
@@ -89,8 +95,28 @@ entries! {
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
         gpu_numbered(device)?;
         value.set(match attribute {
-            // Threads in a block.
-            1 => 1024,
+            // Threads in a block: in all, and along x, y and z.
+            1..=3 => 1024,
+            4 => 64,
+            // Blocks in a grid, along x, y and z.
+            5 => i32::MAX,
+            6 | 7 => 65_535,
+            // Shared memory: of a block, of one that asks for more, and of a multiprocessor.
+            8 => 48 << 10,
+            97 => 227 << 10,
+            81 => 228 << 10,
+            // Threads in a warp.
+            10 => 32,
+            // Registers of a block and of a multiprocessor.
+            12 | 82 => 65_536,
+            // Multiprocessors, and the threads and blocks of each.
+            16 => 8,
+            39 => 2048,
+            106 => 32,
+            // The clocks of cores and of memory in kHz, the bus in bits, and the L2 cache in bytes.
+            13 | 36 => 1_000_000,
+            37 => 1024,
+            38 => 4 << 20,
             18 => Quirk::Integrated.is_on().into(),
             // Compute capability, major and minor.
             75 => 9,

@@ -1,16 +1,19 @@
 //! Events. HIP's keep a bare pointer to the stream on which they were last recorded.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use moorage::stream::{Event, Queue};
 
 use crate::capture::Branch;
 use crate::context::gpu_of;
 use crate::entry::{Out, entries};
-use crate::settings::{SETTINGS, rocm};
+use crate::settings::{SETTINGS, is_cuda, rocm};
 use crate::state::{State, state};
 use crate::status::*;
 use crate::stream::Line;
+
+const DISABLE_TIMING: u32 = 2;
 
 #[derive(Clone)]
 enum Recorded {
@@ -25,6 +28,9 @@ pub(crate) struct EventRecord {
     recorded: Recorded,
     /// The id of the stream that HIP looks at whenever it is given the event.
     follows: Option<usize>,
+    is_timed: bool,
+    /// When the stream reached it, if it is timed and its last record was outside a capture.
+    reached: Option<Arc<OnceLock<Instant>>>,
 }
 
 /// What the CPU does with an event.
@@ -42,6 +48,14 @@ impl State {
     fn event(&mut self, handle: usize) -> &mut EventRecord {
         let event = self.events.get_mut(&handle);
         event.unwrap_or_else(|| crash(format!("event {handle:#x} was destroyed, or never made")))
+    }
+
+    /// The time at which the stream finishes its work so far, once it has.
+    fn enqueue_clock_reading(&mut self, stream: usize) -> Outcome<Arc<OnceLock<Instant>>> {
+        let reached = Arc::new(OnceLock::new());
+        let written = Arc::clone(&reached);
+        self.enqueue(stream, move || _ = written.set(Instant::now()))?;
+        Ok(reached)
     }
 
     fn line_with_id(&mut self, id: usize) -> Option<&mut Line> {
@@ -91,10 +105,12 @@ impl State {
 }
 
 entries! {
-    fn cuEventCreate | hipEventCreateWithFlags(out: Out<usize>, _flags: u32) {
+    fn cuEventCreate | hipEventCreateWithFlags(out: Out<usize>, flags: u32) {
         let mut state = state();
         let (context, handle) = (state.current_context()?, state.handle());
-        let event = EventRecord { context, recorded: Recorded::Never, follows: None };
+        let is_timed = is_cuda() && flags & DISABLE_TIMING == 0;
+        let (recorded, follows, reached) = (Recorded::Never, None, None);
+        let event = EventRecord { context, recorded, follows, is_timed, reached };
         state.events.insert(handle, event);
         out.set(handle)
     }
@@ -108,21 +124,30 @@ entries! {
 
     fn cuEventRecord | hipEventRecord(handle: usize, stream: usize) {
         let mut state = state();
-        let context = state.event(handle).context;
+        let EventRecord { context, is_timed, .. } = *state.event(handle);
         let line = state.ordered(stream)?;
         require(line.context == context, INVALID_HANDLE)?;
-        let follows = (rocm().is_some() && !line.is_legacy()).then_some(line.id);
-        let event = match &line.capture {
-            Some(branch) => {
-                EventRecord { context, recorded: Recorded::InCapture(branch.clone()), follows: None }
-            }
+        let (recorded, follows, reached) = match &line.capture {
+            Some(branch) => (Recorded::InCapture(branch.clone()), None, None),
             None => {
-                let recorded = Recorded::At(simulated(line.queue().record())?);
-                EventRecord { context, recorded, follows }
+                let follows = (rocm().is_some() && !line.is_legacy()).then_some(line.id);
+                let reached = is_timed.then(|| state.enqueue_clock_reading(stream)).transpose()?;
+                let point = simulated(state.line(stream)?.queue().record())?;
+                (Recorded::At(point), follows, reached)
             }
         };
-        *state.event(handle) = event;
+        *state.event(handle) = EventRecord { context, recorded, follows, is_timed, reached };
         Ok(())
+    }
+
+    fn cuEventElapsedTime | cuEventElapsedTime_v2(out: Out<f32>, start: usize, end: usize) {
+        let mut state = state();
+        let mut clock = |handle| state.event(handle).reached.clone().ok_or(INVALID_HANDLE);
+        let (start, end) = (clock(start)?, clock(end)?);
+        let (&start, &end) = start.get().zip(end.get()).ok_or(NOT_READY)?;
+        // A difference of instants stops at zero, so one of these is zero.
+        let seconds = (end - start).as_secs_f32() - (start - end).as_secs_f32();
+        out.set(seconds * 1000.0)
     }
 
     fn cuCtxRecordEvent(context: usize, handle: usize) {
@@ -132,6 +157,7 @@ entries! {
         require(state.event(handle).context == context, INVALID_HANDLE)?;
         state.refuse_if_any_captures(gpu)?;
         state.event(handle).recorded = Recorded::At(state.end_of_device(gpu)?);
+        state.event(handle).reached = None;
         Ok(())
     }
 

@@ -126,6 +126,16 @@ entries! {
         out.set(executable)
     }
 
+    fn cuGraphGetNodes(graph: usize, nodes: usize, count: Out<usize>) {
+        // Nodes have no handles, so they can only be counted.
+        require(nodes == 0, NOT_SUPPORTED)?;
+        let state = state();
+        count.set(match state.capture_of(graph) {
+            Some(capture) => lock(&capture.graph).nodes.len(),
+            None => state.graphs.get(&graph).ok_or(INVALID_VALUE)?.nodes.len(),
+        })
+    }
+
     fn cuGraphLaunch | hipGraphLaunch(executable: usize, stream: usize) {
         let mut state = state();
         let recording = Arc::clone(state.graphs.get(&executable).ok_or(INVALID_VALUE)?);

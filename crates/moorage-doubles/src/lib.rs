@@ -3,6 +3,9 @@
 //! One shared library exports both sets of functions. Put it in a driver's place with
 //! `scripts/with-double`, or from a test with [`Double::apply`].
 //!
+//! The folder `runtime` holds a double of `libcudart` over this one, on which PyTorch's CUDA build
+//! runs. It is C, and `scripts/with-runtime-double` builds it.
+//!
 //! Each stream runs on a thread of its own. Device memory starts dirty, and faults when the CPU
 //! touches it. A call that breaks a driver's rule gets that driver's status. Where a driver would
 //! crash or corrupt memory instead, the double says why and aborts the process.
@@ -41,6 +44,7 @@ mod graph;
 mod install;
 mod ipc;
 mod kernel;
+mod lookup;
 mod mapping;
 mod peers;
 mod pointer;

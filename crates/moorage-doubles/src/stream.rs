@@ -16,6 +16,9 @@ use crate::status::*;
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
+/// Lower numbers are more urgent. A priority is remembered, and changes no order.
+const LEAST_PRIORITY: i32 = 0;
+const GREATEST_PRIORITY: i32 = -5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Ordering {
@@ -33,6 +36,7 @@ pub(crate) struct Line {
     stream: Stream,
     pub(crate) capture: Option<Branch>,
     ordering: Ordering,
+    priority: i32,
 }
 
 fn queue_of(stream: &Stream) -> &SimQueue {
@@ -71,10 +75,17 @@ impl Drop for ThreadEnd {
 
 impl State {
     /// The handle is the simulated stream's, so that of a destroyed stream is soon used again.
-    fn create_stream(&mut self, context: usize, ordering: Ordering) -> Outcome<usize> {
+    fn create_stream(
+        &mut self,
+        context: usize,
+        ordering: Ordering,
+        priority: i32,
+    ) -> Outcome<usize> {
         let (gpu, stream) = (gpu_of(context)?, simulated(SIM.stream())?);
         let (id, handle) = (self.handle(), stream.raw());
-        self.streams.insert(handle, Line { id, gpu, context, stream, capture: None, ordering });
+        let priority = priority.clamp(GREATEST_PRIORITY, LEAST_PRIORITY);
+        let line = Line { id, gpu, context, stream, capture: None, ordering, priority };
+        self.streams.insert(handle, line);
         Ok(handle)
     }
 
@@ -90,7 +101,7 @@ impl State {
         if let Some(&key) = self.default_streams.get(&(gpu, thread)) {
             return Ok(key);
         }
-        let key = self.create_stream(context_of(gpu), ordering)?;
+        let key = self.create_stream(context_of(gpu), ordering, LEAST_PRIORITY)?;
         self.default_streams.insert((gpu, thread), key);
         if thread.is_some() && !is_cuda() {
             let _ = THREAD_END.try_with(|_| ());
@@ -199,30 +210,45 @@ pub(crate) fn synchronize_device(gpu: usize) -> Outcome {
     simulated(end.wait(None)).map(drop)
 }
 
-fn create(flags: u32) -> Outcome<usize> {
+fn create(flags: u32, priority: i32) -> Outcome<usize> {
     let mut state = state();
     let context = state.current_context()?;
     require(flags <= 1, INVALID_VALUE)?;
     let ordering = if flags == 1 { Ordering::NonBlocking } else { Ordering::Blocking };
-    state.create_stream(context, ordering)
+    state.create_stream(context, ordering, priority)
 }
 
 entries! {
     fn cuStreamCreate | hipStreamCreateWithFlags(handle: Out<usize>, flags: u32) {
-        handle.set(create(flags)?)
+        handle.set(create(flags, LEAST_PRIORITY)?)
     }
 
     fn cuStreamCreateWithPriority | hipStreamCreateWithPriority(
         handle: Out<usize>,
         flags: u32,
-        _priority: i32,
+        priority: i32,
     ) {
-        handle.set(create(flags)?)
+        handle.set(create(flags, priority)?)
     }
 
-    fn cuGreenCtxStreamCreate(handle: Out<usize>, green: usize, flags: u32, _priority: i32) {
+    fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) {
+        state().current()?;
+        least.offer(LEAST_PRIORITY);
+        greatest.offer(GREATEST_PRIORITY);
+        Ok(())
+    }
+
+    fn cuStreamGetPriority(handle: usize, priority: Out<i32>) {
+        priority.set(state().line(handle)?.priority)
+    }
+
+    fn cuStreamGetFlags(handle: usize, flags: Out<u32>) {
+        flags.set((state().line(handle)?.ordering == Ordering::NonBlocking).into())
+    }
+
+    fn cuGreenCtxStreamCreate(handle: Out<usize>, green: usize, flags: u32, priority: i32) {
         require(is_green(green) && flags == 1, INVALID_VALUE)?;
-        handle.set(state().create_stream(green, Ordering::NonBlocking)?)
+        handle.set(state().create_stream(green, Ordering::NonBlocking, priority)?)
     }
 
     fn cuStreamDestroy_v2 | hipStreamDestroy(handle: usize) {

@@ -43,13 +43,15 @@ impl State {
     }
 }
 
-fn fill(start: usize, value: u8, len: usize, stream: usize) -> Outcome {
+/// Writes `count` copies of a value of `N` bytes, to an address that is aligned for it.
+fn fill<const N: usize>(start: usize, value: [u8; N], count: usize, stream: usize) -> Outcome {
+    let len = count.checked_mul(N).filter(|_| start.is_multiple_of(N)).ok_or(INVALID_VALUE)?;
     let mut locked = state();
     locked.current()?;
     let gpu = locked.line(stream)?.gpu;
     locked.check_fill(gpu, start, len)?;
     locked.enqueue_touching(stream, Footprint::writing(start, len), move || {
-        let bytes = vec![value; len.min(STEP)];
+        let bytes = value.repeat(len.min(STEP) / N);
         steps(len).for_each(|step| state().write(start + step.start, &bytes[..step.len()]));
     })
 }
@@ -162,15 +164,25 @@ unsafe fn copy_batch(
 
 entries! {
     fn cuMemsetD8Async(start: usize, value: u8, len: usize, stream: usize) {
-        fill(start, value, len, stream)
+        fill(start, [value], len, stream)
+    }
+
+    fn cuMemsetD32Async(start: usize, value: u32, count: usize, stream: usize) {
+        fill(start, value.to_ne_bytes(), count, stream)
+    }
+
+    fn cuStreamWriteValue32_v2(stream: usize, at: usize, value: u32, flags: u32) {
+        // The one flag drops a memory barrier.
+        require(flags <= 1, INVALID_VALUE)?;
+        fill(at, value.to_ne_bytes(), 1, stream)
     }
 
     fn hipMemsetAsync(start: usize, value: i32, len: usize, stream: usize) {
-        fill(start, value as u8, len, stream)
+        fill(start, [value as u8], len, stream)
     }
 
     fn cuMemsetD8_v2(start: usize, value: u8, len: usize) {
-        fill(start, value, len, 0)
+        fill(start, [value], len, 0)
     }
 
     fn cuMemcpyAsync | cuMemcpyHtoDAsync_v2 | cuMemcpyDtoHAsync_v2 | cuMemcpyDtoDAsync_v2(

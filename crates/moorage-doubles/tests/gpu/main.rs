@@ -27,6 +27,7 @@ mod quirks;
 mod registered_pages;
 mod rig;
 mod rules;
+mod runtime_support;
 mod shared_pools;
 mod sharing;
 mod sleep;
