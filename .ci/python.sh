@@ -15,7 +15,7 @@ python_with_numpy() { pip_python python-numpy numpy pytest 'maturin>=1.9.4,<2' m
 
 python_with_cpu_torch() {
   local prefix
-  prefix=$(conda_prefix torch-cpu python=3.12 pytorch-cpu=2.14 numpy pytest) && echo "$prefix/bin/python"
+  prefix=$(conda_prefix torch-cpu python=3.13 pytorch-cpu=2.14 numpy pytest) && echo "$prefix/bin/python"
 }
 
 # python_with_cuda_torch RELEASE: 3 GB to fetch. The runtime's wheel lacks some of CUDA's headers.
