@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use moorage::device::fences_of_unseen_work;
 pub(crate) use moorage::pool::ByAddress;
-use moorage::{Address, Buffer, Error};
+use moorage::{Address, Buffer, Error, Fence};
 
 use crate::alloc::{alloc_warm, free, rarely};
 use crate::arguments::{give, required};
@@ -76,16 +76,18 @@ fn hold_for_stream(buffer: &mut Buffer, stream: StreamRef) -> Outcome {
     Ok(stream.optional()?.map_or(Ok(()), |stream| buffer.hold_for_stream(stream))?)
 }
 
-/// Holds `buffer` for the work that any stream has so far.
-pub(crate) fn hold_for_device(buffer: &mut Buffer) -> Outcome {
+/// The ends of the work that any stream has so far.
+pub(crate) fn fences_of_device(buffer: &Buffer) -> moorage::Result<Vec<Fence>> {
     match fences_of_unseen_work(buffer.memory_type()) {
         // Static objects are destroyed after the driver, and in forked children. No work is left there.
-        Err(Error::ShutDown | Error::Forked) => Ok(()),
-        fences => {
-            fences?.into_iter().for_each(|fence| buffer.hold_until(fence));
-            Ok(())
-        }
+        Err(Error::ShutDown | Error::Forked) => Ok(Vec::new()),
+        fences => fences,
     }
+}
+
+pub(crate) fn hold_for_device(buffer: &mut Buffer) -> Outcome {
+    fences_of_device(buffer)?.into_iter().for_each(|fence| buffer.hold_until(fence));
+    Ok(())
 }
 
 /// As moorage_pool_alloc, for callers who keep only the address. With a `stream`, use the memory in

@@ -157,6 +157,10 @@ pub enum Error {
         after: Duration,
     },
 
+    /// A wait was [told to stop](crate::interruptible).
+    #[error("the wait was interrupted")]
+    Interrupted,
+
     /// Another rank of the job died, or did not arrive in time.
     #[error("rank {rank} {reason}")]
     Peer {

@@ -63,3 +63,4 @@ pub use pool::{Batch, Buffer, Frozen, Pool, collect};
 pub use region::{Access, Descriptor, ListDescriptor};
 pub use size::ByteSize;
 pub use stream::{Fence, Peer, Stream, Ticket};
+pub use sync::interrupt::interruptible;

@@ -8,7 +8,7 @@ use moorage::{Buffer, Error, Fence, Stream, Ticket};
 
 use crate::arguments::{give, required};
 use crate::buffer_handle::{BufferMut, BufferRef, OwnedBuffer};
-use crate::by_address::hold_for_device;
+use crate::by_address::{fences_of_device, hold_for_device};
 use crate::status::{Outcome, guard, invalid, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
@@ -244,6 +244,29 @@ pub extern "C" fn moorage_buffer_hold_until(
     guard(|| {
         buffer.required("buffer")?.hold_until(required(fence, "fence")?.0.clone());
         Ok(())
+    })
+}
+
+/// Notes that the work which `stream` has so far may touch the buffer, as a stream-ordered free does. It
+/// is a use with nothing in it, except that it waits for no ticket.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_hold_for_stream(
+    mut buffer: BufferMut,
+    stream: StreamRef,
+) -> moorage_status {
+    guard(|| Ok(buffer.writable("buffer")?.hold_for_stream(stream.required()?)?))
+}
+
+/// Frees a buffer as safely as cudaFree and hipFree, or quarantines it if that fails.
+/// moorage_pool_release_after_device says which streams count, and the cost. A graph's temporary can
+/// then serve the later graphs of its pool, which it cannot after moorage_buffer_hold_for_device.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_free_after_device(buffer: OwnedBuffer) -> moorage_status {
+    guard(|| {
+        let Some(buffer) = buffer.0 else { return Ok(()) };
+        let fences = fences_of_device(&buffer);
+        buffer.drop_after(fences.clone().unwrap_or_else(|_| vec![abandoned_fence()]));
+        Ok(fences.map(drop)?)
     })
 }
 

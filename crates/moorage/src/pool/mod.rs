@@ -105,7 +105,7 @@ mod warm;
 pub use budget::Budget;
 pub use buffer::{
     Batch, BatchGuard, BatchLoan, BatchLoanFuture, Buffer, Frozen, Loan, LoanFuture, OpenBatchUse,
-    ReadGuard, UseGuard,
+    RangeLending, ReadGuard, UseGuard,
 };
 pub use builder::{Growth, PoolBuilder};
 pub use by_address::ByAddress;

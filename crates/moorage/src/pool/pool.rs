@@ -61,6 +61,13 @@ impl Pool {
         self.buffer(len, 1, None)
     }
 
+    /// As [`alloc`](Self::alloc), if the thread's cache or the pool's free space has the bytes at hand.
+    /// It never waits, and calls no driver and no domain. `None` says nothing about the pool.
+    #[inline]
+    pub fn alloc_if_warm(&self, len: usize) -> Option<Buffer> {
+        self.engine.alloc_if_warm(len, self.unit_shift).map(Buffer::new)
+    }
+
     /// As [`alloc`](Self::alloc), but it may reuse bytes whose unfinished work is on `stream`, or
     /// is work that `stream` has [waited for](Stream::wait). The buffer inherits those fences, so
     /// using it anywhere else is still safe.

@@ -7,7 +7,7 @@ use crate::error::{Error, Result, check_bounds};
 use crate::memory::ExportedPart;
 use crate::os::socket::{Answer, Line, Peer, Received};
 use crate::process::Origin;
-use crate::sync::Deadline;
+use crate::sync::{Deadline, interrupt};
 
 /// How long a drop waits for the owner to take note.
 const DROP_PATIENCE: Duration = Duration::from_secs(1);
@@ -43,13 +43,13 @@ impl Connection {
                     ));
                 }
                 Answer::Busy if deadline.has_passed() => return Err(late()),
-                Answer::Busy => std::thread::sleep(NAP),
+                Answer::Busy => interrupt::check().map(|()| std::thread::sleep(NAP))?,
             }
         };
         let mut connection = Self { line, is_owner_late: false, origin: Origin::here() };
-        let parts = connection.fetch(wanted, deadline)?;
-        connection.is_owner_late = parts.is_none();
-        Ok((connection, parts.ok_or_else(late)?))
+        let parts = connection.fetch(wanted, deadline);
+        connection.is_owner_late = matches!(parts, Ok(None) | Err(Error::Interrupted));
+        Ok((connection, parts?.ok_or_else(late)?))
     }
 
     /// `None` at the deadline.
@@ -63,7 +63,10 @@ impl Connection {
                     protocol::decode_answer(&answer, file, wanted.len)?
                 }
                 Received::Nothing if deadline.has_passed() => return Ok(None),
-                Received::Nothing if self.await_owner(deadline) => continue,
+                Received::Nothing if self.await_owner(deadline) => {
+                    interrupt::check()?;
+                    continue;
+                }
                 Received::Nothing | Received::Closed => {
                     return Err(unavailable("its owner ended, or hung up, before it had answered"));
                 }

@@ -9,7 +9,7 @@ use super::graph::Capture;
 use super::ticket::{Signal, Watcher};
 use super::timeline::Point;
 use crate::error::{Error, Result};
-use crate::sync::{Deadline, Seat};
+use crate::sync::{Deadline, Seat, interrupt};
 
 /// A point on a [`Stream`](super::Stream), or the completion of a [`Ticket`](super::Ticket).
 ///
@@ -63,11 +63,11 @@ impl Fence {
     }
 
     pub(crate) fn wait_until(&self, deadline: Deadline) -> Result<bool> {
-        match &self.0 {
+        interrupt::wait_in_turns(deadline, |deadline| match &self.0 {
             Target::Passed => Ok(true),
             Target::Stream(point) => point.wait(deadline),
             Target::Ticket(signal) => ticket_outcome(signal.wait(deadline)),
-        }
+        })
     }
 
     /// Has `waker` woken once it is worth asking again. For a ticket that is only when it has settled.
@@ -97,7 +97,7 @@ impl Fence {
     }
 
     /// Whether it passed because its [`Peer`](super::Peer) was recalled.
-    pub(crate) fn was_recalled(&self) -> bool {
+    pub fn was_recalled(&self) -> bool {
         matches!(&self.0, Target::Ticket(signal) if signal.was_recalled())
     }
 

@@ -11,7 +11,7 @@ use super::queue::{Ownership, Queue};
 use super::timeline::{Point, Timeline, destroy_stray_events};
 use crate::error::{Error, Result};
 use crate::memory::MemoryType;
-use crate::sync::{Deadline, lock};
+use crate::sync::lock;
 
 pub(super) const CAPTURING: Error = Error::Busy("a graph capture on this stream");
 
@@ -203,7 +203,7 @@ impl Stream {
             self.timeline.order.note_wait(&point.timeline, closed);
             return Ok(());
         }
-        point.wait(Deadline::NEVER).map(drop)
+        Fence::from(point.clone()).wait()
     }
 }
 

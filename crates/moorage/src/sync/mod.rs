@@ -2,6 +2,7 @@
 
 pub(crate) mod biased;
 mod ceiling;
+pub(crate) mod interrupt;
 pub(crate) mod modelled;
 mod racy_copy;
 pub(crate) mod spin;

@@ -32,9 +32,14 @@ impl Lending {
         Ok(())
     }
 
+    /// Lets the pools that it has entered so far sleep once `end` has passed.
+    pub(super) fn keep_awake_until(&mut self, end: &Fence) {
+        self.entered.drain(..).for_each(|entered| entered.leave(end.clone()));
+    }
+
     /// Call it once its buffers are held until `end`, which does not pass before the ticket's fence.
     pub(super) fn begin(mut self, end: &Fence) -> Ticket {
-        self.entered.drain(..).for_each(|entered| entered.leave(end.clone()));
+        self.keep_awake_until(end);
         self.ticket.take().expect("only this call takes it")
     }
 }

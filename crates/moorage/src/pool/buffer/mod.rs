@@ -18,6 +18,7 @@ pub use self::batch::{Batch, BatchGuard, BatchLoan, BatchLoanFuture, OpenBatchUs
 pub use self::frozen::Frozen;
 pub use self::guards::{ReadGuard, UseGuard};
 pub use self::loan::{Loan, LoanFuture};
+pub use self::range_loan::RangeLending;
 use super::engine::Leased;
 use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryType, Span};
@@ -198,6 +199,12 @@ impl Buffer {
             self.activity().inspect(|activity| activity.note(fence.clone()));
         }
         self.lease.uses.hold(fence);
+    }
+
+    /// Drops it, and keeps its bytes from a new owner until `fences` have passed too. Unlike after
+    /// [`hold_until`](Self::hold_until), a graph's temporary can then serve the later graphs of its pool.
+    pub fn drop_after(mut self, fences: impl IntoIterator<Item = Fence>) {
+        fences.into_iter().for_each(|fence| self.hold_reuse_until(fence));
     }
 
     /// Where its work is reported, if its pool can sleep.

@@ -1,5 +1,6 @@
 //! Loans of ranges of a buffer whose owner knows it by its address, and orders its own work.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::Buffer;
@@ -7,7 +8,82 @@ use super::keys::Term;
 use super::lending::Lending;
 use crate::error::Result;
 use crate::region::{Access, Descriptor, Domain, Registration};
-use crate::stream::{FenceSet, Ticket};
+use crate::stream::{Fence, FenceSet, Ticket};
+
+/// Ranges of any buffers that are being lent under one ticket, each as by [`Buffer::lend_range`].
+///
+/// Dropping it before [`begin`](Self::begin) ends their loans.
+///
+/// ```
+/// use moorage::{Access, Kind, Pool, backend::host::Host, pool::RangeLending};
+///
+/// let pool = Pool::builder(Host::source(Kind::Host)?).build()?;
+/// let (keys, values) = (pool.alloc(4096)?, pool.alloc(4096)?);
+/// let mut lending = RangeLending::new(2 * 512);
+/// for buffer in [&keys, &values] {
+///     // SAFETY: the descriptors go unused.
+///     let _ = unsafe { lending.add(buffer, 1024, 512, Access::LOCAL) }?;
+/// }
+/// let (ticket, _earlier_work) = lending.begin();
+/// drop((keys, values));
+/// assert_eq!(pool.stats().pending, 8192);
+/// // SAFETY: nobody was told of the loan.
+/// unsafe { ticket.complete() };
+/// # Ok::<(), moorage::Error>(())
+/// ```
+pub struct RangeLending {
+    lending: Lending,
+    writes: FenceSet,
+}
+
+impl RangeLending {
+    /// `bytes` is what its ticket counts for in a [`Peer`](crate::Peer)'s debts.
+    pub fn new(bytes: usize) -> Self {
+        Self { lending: Lending::new(bytes), writes: FenceSet::default() }
+    }
+
+    /// The fence of its ticket.
+    pub fn fence(&self) -> &Fence {
+        self.lending.fence()
+    }
+
+    /// Adds the `len` bytes at `offset`, without blocking. The fence passes when the ticket is completed
+    /// and no other process maps them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffer::lend_range`], with the set that `begin` gives.
+    pub unsafe fn add(
+        &mut self,
+        buffer: &Buffer,
+        offset: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<(Descriptor, Fence)> {
+        buffer.span().part(offset, len)?;
+        self.lending.enter(buffer)?;
+        let ticket = self.lending.fence();
+        let describe = |access| buffer.describe_until(ticket, access)?.0.part(offset, len);
+        let descriptor = buffer.describe_loan(access, describe)?;
+        // SAFETY: the buffer is held until that fence has passed, or else nobody learns of the offer.
+        let (descriptor, end) = unsafe { buffer.offer(descriptor, ticket) }?;
+        buffer.lease.uses.hold_read(&end, &mut self.writes)?;
+        self.lending.keep_awake_until(&end);
+        Ok((descriptor, end))
+    }
+
+    /// The ticket, and the earlier work that may write any of the buffers.
+    pub fn begin(self) -> (Ticket, FenceSet) {
+        let ticket = self.fence().clone();
+        (self.lending.begin(&ticket), self.writes)
+    }
+}
+
+impl fmt::Debug for RangeLending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RangeLending").finish_non_exhaustive()
+    }
+}
 
 impl Buffer {
     /// Lends the `len` bytes at `offset` for `access`, without blocking. Such loans may overlap, and none
@@ -25,15 +101,11 @@ impl Buffer {
         len: usize,
         access: Access,
     ) -> Result<(Descriptor, Ticket, FenceSet)> {
-        let mut lending = Lending::new(self.span().part(offset, len)?.len);
-        lending.enter(self)?;
-        let describe = |access| self.describe_until(lending.fence(), access)?.0.part(offset, len);
-        let descriptor = self.describe_loan(access, describe)?;
-        // SAFETY: the buffer is held until that fence has passed, or else nobody learns of the offer.
-        let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
-        let mut writes = FenceSet::default();
-        self.lease.uses.hold_read(&fence, &mut writes)?;
-        Ok((descriptor, lending.begin(&fence), writes))
+        let mut lending = RangeLending::new(len);
+        // SAFETY: the caller's promise.
+        let (descriptor, _) = unsafe { lending.add(self, offset, len, access) }?;
+        let (ticket, writes) = lending.begin();
+        Ok((descriptor, ticket, writes))
     }
 
     /// As [`registration`](Self::registration), but it never registers pages anew. So it calls no domain

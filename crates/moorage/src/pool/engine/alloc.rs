@@ -147,20 +147,42 @@ impl Engine {
         alignment: usize,
         stream: Option<&Arc<Timeline>>,
     ) -> Result<Leased> {
-        let unit = self.settings.alignment;
-        let (unit_shift, alignment) = (unit.trailing_zeros(), alignment.max(unit));
+        let alignment = alignment.max(self.settings.alignment);
+        if len == 0 {
+            return self.alloc_empty(alignment);
+        }
+        self.alloc_patiently(&self.want(len, alignment, stream)?)
+    }
+
+    /// Steps 1 and 2, with no stream.
+    #[inline]
+    pub(in crate::pool) fn alloc_if_warm(
+        self: &Arc<Self>,
+        len: usize,
+        unit_shift: u32,
+    ) -> Option<Leased> {
+        let cached = class_of(len, unit_shift).and_then(|it| self.pop_cached(len, it, 1, None));
+        if cached.is_some() || len == 0 {
+            return cached;
+        }
+        self.alloc_warm(&self.want(len, self.settings.alignment, None).ok()?).ok()?
+    }
+
+    /// `len` is not 0, and `alignment` is at least the pool's.
+    #[inline(always)]
+    fn want<'a>(
+        &self,
+        len: usize,
+        alignment: usize,
+        stream: Option<&'a Arc<Timeline>>,
+    ) -> Result<Want<'a>> {
+        let unit_shift = self.settings.alignment.trailing_zeros();
         let (class, size) = match class_of(len, unit_shift) {
-            _ if len == 0 => return self.alloc_empty(alignment),
             _ if !self.settings.reuses => (UNCACHED, len),
             Some(class) => (class, size_of_class(class, unit_shift)),
             None => (UNCACHED, round_up(len, 1 << unit_shift)?),
         };
-        self.alloc_patiently(&Want {
-            need: Need { size, alignment, stream, is_reserve: false },
-            len,
-            class,
-            count: 1,
-        })
+        Ok(Want { need: Need { size, alignment, stream, is_reserve: false }, len, class, count: 1 })
     }
 
     /// An empty buffer's address is aligned, and points at nothing.

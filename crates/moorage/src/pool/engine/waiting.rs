@@ -13,7 +13,7 @@ use crate::error::Awaited;
 use crate::pool::growth::Shortage;
 use crate::stream::{Point, State};
 use crate::sync::wait_queue::Turn;
-use crate::sync::{Deadline, is_inside_backend_call, wake};
+use crate::sync::{Deadline, interrupt, is_inside_backend_call, wake};
 
 /// The wait for streams whose memory is too little to serve the request. It is short, and not none,
 /// because finishing work often drops more.
@@ -205,7 +205,10 @@ impl Engine {
         loop {
             match waiter.step(|| Waker::from(Arc::new(Unpark(thread::current())))) {
                 Step::Done(grant) => return grant,
-                Step::Asleep(blocked) => waiter.rest(&blocked),
+                Step::Asleep(blocked) => {
+                    waiter.rest(&blocked);
+                    interrupt::check()?;
+                }
                 Step::Again => {}
             }
         }

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::stream::mode::Mode;
 use crate::stream::stream::CAPTURING;
 use crate::stream::{Fence, Point, State, Stream};
-use crate::sync::{Deadline, lock};
+use crate::sync::lock;
 
 /// The capture scopes of all streams.
 static OPEN_SCOPES: AtomicUsize = AtomicUsize::new(0);
@@ -76,7 +76,7 @@ impl Stream {
     fn prepare_for_capture(&self) -> Result<()> {
         let epoch = self.timeline.close(self.queue())?;
         if self.queue().captures_hide_events() {
-            Point { timeline: Arc::clone(&self.timeline), epoch }.wait(Deadline::NEVER)?;
+            Fence::from(Point { timeline: Arc::clone(&self.timeline), epoch }).wait()?;
         }
         Ok(())
     }

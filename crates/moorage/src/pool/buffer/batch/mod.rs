@@ -98,6 +98,12 @@ impl<'a> Batch<'a> {
         await_all(|fences| self.add_earlier_work_to(fences, None)).await.map(|()| self)
     }
 
+    /// That earlier work, for a caller that must not keep the buffers borrowed while it waits.
+    pub fn earlier_work(mut self) -> Result<FenceSet> {
+        let mut fences = FenceSet::default();
+        self.add_earlier_work_to(&mut fences, None).map(|()| fences)
+    }
+
     /// Adds the fences that it must follow, on `stream` or else on the CPU.
     pub(crate) fn add_earlier_work_to(
         &mut self,
