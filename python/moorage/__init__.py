@@ -1,6 +1,89 @@
-"""The memory layer for programs that move data between GPUs, CPUs and network cards."""
+"""The memory layer for programs that move data between GPUs, CPUs and network cards.
 
+Start with `Pool`. The modules `moorage.torch`, `moorage.cupy` and `moorage.nixl` join it to those
+libraries, and are imported when you first name them.
+"""
+
+import importlib
+from types import ModuleType
+
+from moorage._batch import Batch
 from moorage._c_api import get_include, get_library
-from moorage._native import Pool, __version__
+from moorage._domain import Domain
+from moorage._errors import (
+    Abandoned,
+    Busy,
+    DriverError,
+    Error,
+    Forked,
+    InvalidArgument,
+    NotViewable,
+    OutOfMemory,
+    Recalled,
+    Suspended,
+    Timeout,
+    Unavailable,
+    Unsupported,
+)
+from moorage._native import (
+    Budget,
+    Buffer,
+    CaptureScope,
+    Descriptor,
+    Fence,
+    ListDescriptor,
+    Loan,
+    Peer,
+    Pool,
+    Stream,
+    Ticket,
+    Use,
+    __version__,
+    collect,
+    import_buffer,
+)
+from moorage._records import Debts, Span, Stats
 
-__all__ = ["Pool", "__version__", "get_include", "get_library"]
+__all__ = [
+    "Abandoned",
+    "Batch",
+    "Budget",
+    "Buffer",
+    "Busy",
+    "CaptureScope",
+    "Debts",
+    "Descriptor",
+    "Domain",
+    "DriverError",
+    "Error",
+    "Fence",
+    "Forked",
+    "InvalidArgument",
+    "ListDescriptor",
+    "Loan",
+    "NotViewable",
+    "OutOfMemory",
+    "Peer",
+    "Pool",
+    "Recalled",
+    "Span",
+    "Stats",
+    "Stream",
+    "Suspended",
+    "Ticket",
+    "Timeout",
+    "Unavailable",
+    "Unsupported",
+    "Use",
+    "__version__",
+    "collect",
+    "get_include",
+    "get_library",
+    "import_buffer",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("cupy", "nixl", "torch"):
+        return importlib.import_module(f"moorage.{name}")
+    raise AttributeError(f"module 'moorage' has no attribute {name!r}")

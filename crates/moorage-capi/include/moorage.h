@@ -1224,6 +1224,16 @@ enum moorage_status moorage_buffer_end_use(moorage_buffer *buffer, const moorage
 enum moorage_status moorage_buffer_hold_until(moorage_buffer *buffer,
                                               const struct moorage_fence *fence);
 
+// Notes that the work which `stream` has so far may touch the buffer, as a stream-ordered free does. It
+// is a use with nothing in it, except that it waits for no ticket.
+enum moorage_status moorage_buffer_hold_for_stream(moorage_buffer *buffer,
+                                                   const moorage_stream *stream);
+
+// Frees a buffer as safely as cudaFree and hipFree, or quarantines it if that fails.
+// moorage_pool_release_after_device says which streams count, and the cost. A graph's temporary can
+// then serve the later graphs of its pool, which it cannot after moorage_buffer_hold_for_device.
+enum moorage_status moorage_buffer_free_after_device(moorage_buffer *buffer);
+
 // Notes the work that every stream has so far as work on the buffer. A moorage_buffer_free after it is as
 // safe as cudaFree and hipFree. moorage_pool_release_after_device says which streams count, and the cost.
 enum moorage_status moorage_buffer_hold_for_device(moorage_buffer *buffer);
