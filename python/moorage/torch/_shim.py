@@ -20,6 +20,8 @@ import moorage
 
 _SOURCES = Path(__file__).with_name("shim")
 _TORCH = Path(torch.__file__).parent
+# They lie beside the libraries: in the package for pip, and in the prefix for conda.
+_HEADERS = (_TORCH / "lib/libc10.so").resolve().parents[1] / "include"
 _OLDEST_TORCH = (2, 11)
 
 
@@ -36,7 +38,7 @@ def for_cuda() -> ctypes.CDLL:
     """The pinned and CUDA allocators."""
     if not has_cuda():
         raise moorage.Unsupported(f"PyTorch {torch.__version__} was not built for CUDA")
-    libraries = [for_cpu()._name, "-ltorch_python", "-ltorch_cpu", "-lc10_cuda", "-lc10"]
+    libraries = [for_cpu()._name, "-ltorch_cuda", "-ltorch_cpu", "-lc10_cuda", "-lc10"]
     headers = [f"-isystem{folder}" for folder in _cuda_headers()]
     return _load("cuda", ["pinned.cpp", "cuda.cpp"], libraries, headers)
 
@@ -93,7 +95,7 @@ def _load(
         *("-std=c++20", "-O2", "-shared", "-fPIC", "-DNDEBUG"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{folder}" for folder in (_SOURCES, moorage.get_include())),
-        f"-isystem{_TORCH / 'include'}",
+        f"-isystem{_HEADERS}",
         *(headers or []),
         # As one unit, PyTorch's headers are read once.
         *(argument for source in sources[:-1] for argument in ("-include", str(_SOURCES / source))),
@@ -121,8 +123,8 @@ def _build(library: Path, arguments: list[str]) -> None:
             f"moorage.torch needs a C++20 compiler, and there is no {shlex.join(compiler)}: "
             "install g++, or set CXX"
         )
-    if not (_TORCH / "include/c10/core/Allocator.h").exists():
-        raise moorage.Unavailable(f"moorage.torch needs PyTorch's headers, in {_TORCH}/include")
+    if not (_HEADERS / "c10/core/Allocator.h").exists():
+        raise moorage.Unavailable(f"moorage.torch needs PyTorch's headers, in {_HEADERS}")
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=library.parent)

@@ -3,7 +3,6 @@
 Kernels compute nothing there, so data is checked by copies alone.
 """
 
-import contextlib
 import ctypes
 import io
 import os
@@ -12,27 +11,14 @@ import sys
 
 import pytest
 import torch
+from stalls import driver, stalled
 
 MIB = 1 << 20
 DATA = torch.arange(MIB, dtype=torch.int32)
-driver = ctypes.CDLL("libcuda.so.1")
-libc = ctypes.CDLL(None)
 
 
 def handle(stream):
     return ctypes.c_void_p(stream.cuda_stream)
-
-
-@contextlib.contextmanager
-def stalled(stream):
-    gate = (ctypes.c_uint64 * 4)()
-    libc.sem_init(gate, 0, 0)
-    assert driver.cuLaunchHostFunc(handle(stream), libc.sem_wait, gate) == 0
-    try:
-        yield
-    finally:
-        libc.sem_post(gate)
-        stream.synchronize()
 
 
 def test_data_survives_copies_between_devices_dlpack_and_files():
