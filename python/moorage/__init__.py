@@ -6,6 +6,7 @@ libraries, and are imported when you first name them.
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from moorage._batch import Batch
 from moorage._c_api import get_include, get_library
@@ -43,6 +44,11 @@ from moorage._native import (
     import_buffer,
 )
 from moorage._records import Debts, Span, Stats
+
+if TYPE_CHECKING:
+    from moorage import cupy as cupy
+    from moorage import nixl as nixl
+    from moorage import torch as torch
 
 __all__ = [
     "Abandoned",

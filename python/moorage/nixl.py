@@ -160,8 +160,10 @@ class Domain(moorage.Domain):
             entries = [(descriptor.address, descriptor.nbytes, 0)]
         else:
             entries = descriptor.entries
-        if len({memory for memory, _ in places}) != 1:
-            raise moorage.InvalidArgument("a transfer list has host memory or a GPU's, and not none")
+        if not entries:
+            raise moorage.InvalidArgument("NIXL takes no transfer list that is empty")
+        if any(memory != places[0][0] for memory, _ in places):
+            raise moorage.InvalidArgument("a transfer list cannot have both host and GPU memory")
         ranges = [(address, nbytes, places[group][1]) for address, nbytes, group in entries]
         return self.agent.get_xfer_descs(ranges, places[0][0])
 

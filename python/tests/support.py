@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import moorage
 
@@ -35,6 +36,14 @@ class Card(moorage.Domain):
     def covers(self, descriptor):
         span = self.spans[int(descriptor.keys["card"])]
         return 0 <= descriptor.address - span.address <= span.nbytes - descriptor.nbytes
+
+
+def run_example(name, *arguments):
+    """Gives the lines that it prints."""
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
 
 
 def run_python(code, *arguments, **environment):

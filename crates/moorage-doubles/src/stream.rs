@@ -73,8 +73,11 @@ impl Drop for ThreadEnd {
     }
 }
 
+/// A driver's handles are addresses, so none is a small number.
+const LOWEST_HANDLE: usize = 1 << 20;
+
 impl State {
-    /// The handle is the simulated stream's, so that of a destroyed stream is soon used again.
+    /// The handle follows the simulated stream's, so that of a destroyed stream is soon used again.
     fn create_stream(
         &mut self,
         context: usize,
@@ -82,7 +85,7 @@ impl State {
         priority: i32,
     ) -> Outcome<usize> {
         let (gpu, stream) = (gpu_of(context)?, simulated(SIM.stream())?);
-        let (id, handle) = (self.handle(), stream.raw());
+        let (id, handle) = (self.handle(), LOWEST_HANDLE + stream.raw());
         let priority = priority.clamp(GREATEST_PRIORITY, LEAST_PRIORITY);
         let line = Line { id, gpu, context, stream, capture: None, ordering, priority };
         self.streams.insert(handle, line);

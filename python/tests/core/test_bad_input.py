@@ -58,7 +58,17 @@ def test_no_arguments_make_a_public_call_panic_or_crash():
         freed.free()
         batch, listed = moorage.Batch([local.alloc(8)]), loan.descriptor
         others = [moorage.Peer(), moorage.Ticket(), moorage.Budget(0), moorage.Stream("host")]
-        return [local, local.alloc(8), local.alloc(0), freed, batch, loan, listed, listed[0], *others]
+        return [
+            local,
+            local.alloc(8),
+            local.alloc(0),
+            freed,
+            batch,
+            loan,
+            listed,
+            listed[0],
+            *others,
+        ]
 
     odd = [None, -1, 0, 3, (1 << 63) - 1, (1 << 64) - 1, 1e300, "", "\udc80", "int8", b"\0", [1, 0]]
     calls = 0

@@ -91,7 +91,9 @@ def test_the_c_api_has_the_same_pools():
     pool, library = moorage.Pool("host"), ctypes.CDLL(moorage.get_library())
     address, handle = ctypes.c_void_p(), ctypes.c_void_p(pool.c_handle)
     size = ctypes.c_size_t
-    assert library.moorage_pool_malloc(handle, size(MIB), size(), None, 0, ctypes.byref(address)) == 0
+    assert (
+        library.moorage_pool_malloc(handle, size(MIB), size(), None, 0, ctypes.byref(address)) == 0
+    )
     assert pool.stats().live == MIB
     assert {"moorage.h", "moorage.hpp"} <= set(os.listdir(moorage.get_include()))
 

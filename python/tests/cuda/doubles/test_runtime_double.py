@@ -11,7 +11,7 @@ import sys
 
 import pytest
 import torch
-from stalls import driver, stalled
+from stalls import driver, libc, stalled
 
 MIB = 1 << 20
 DATA = torch.arange(MIB, dtype=torch.int32)
