@@ -24,6 +24,10 @@ def new_domain(name: str) -> moorage.nixl.Domain:
     return moorage.nixl.Domain(nixl_agent(name, nixl_agent_config(backends=["UCX"])))
 
 
+def checksum(blocks: list[torch.Tensor]) -> float:
+    return float(torch.stack(blocks).double().sum())
+
+
 def wait_until(is_over: Callable[[], bool]) -> None:
     deadline = time.monotonic() + 60
     while not is_over():
@@ -33,7 +37,7 @@ def wait_until(is_over: Callable[[], bool]) -> None:
 
 
 def read(nixl: moorage.nixl.Domain, theirs: moorage.ListDescriptor) -> float:
-    """Reads the lent blocks into tensors of this process, and returns their sum."""
+    """Reads the lent blocks into tensors of this process, and returns their checksum."""
     with moorage.torch.use(moorage.Pool("host", domains=[nixl])):
         blocks = [torch.empty(BLOCK_SHAPE, dtype=torch.bfloat16) for _ in range(len(theirs))]
     with moorage.torch.lend(blocks, "local") as ours:
@@ -43,7 +47,7 @@ def read(nixl: moorage.nixl.Domain, theirs: moorage.ListDescriptor) -> float:
         nixl.agent.transfer(transfer)
         wait_until(lambda: bool(nixl.agent.check_xfer_state(transfer) == "DONE"))
         transfer.release()
-    return torch.stack(blocks).double().sum().item()
+    return checksum(blocks)
 
 
 def reader(owner: Connection) -> None:
@@ -58,7 +62,7 @@ def serve(nixl: moorage.nixl.Domain, cache: list[torch.Tensor], peer: Connection
     with moorage.torch.lend(blocks, "read") as loan:
         peer.send(loan.descriptor)
         wait_until(lambda: bool(nixl.agent.get_new_notifs()))
-    if peer.recv() != torch.stack(blocks).double().sum().item():
+    if peer.recv() != checksum(blocks):
         raise RuntimeError("the reader got other bytes")
     print(f"the reader got {len(blocks)} blocks")
 

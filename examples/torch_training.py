@@ -34,7 +34,7 @@ def train(device: str) -> None:
             predicted = model(batch.to(device, non_blocking=True))
             loss = nn.functional.cross_entropy(predicted, expected.to(device))
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call,unused-ignore]
+            loss.backward()
             optimizer.step()
             print(f"epoch {epoch}: loss {loss.item()!r}")
 

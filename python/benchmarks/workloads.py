@@ -32,9 +32,9 @@ def training(device: str, batch: int, steps: int) -> float:
         tokens = torch.randint(words, (batch, random.randint(128, 256)), device=device)
         loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call,unused-ignore]
+        loss.backward()
         optimizer.step()
-    return loss.item()
+    return float(loss.detach())
 
 
 def decoding() -> float:
@@ -46,12 +46,12 @@ def decoding() -> float:
         for cache in caches:
             cache[:] = keys, values = [torch.cat([past, token], dim=2) for past in cache]
             token = (token @ keys.transpose(2, 3) / size).softmax(dim=3) @ values
-    return token.sum().item()
+    return float(token.sum())
 
 
 def small_cuda_tensors() -> float:
     sizes = [random.randint(1, 1 << 18) for _ in range(1000)]
-    return sum(torch.empty(size, device="cuda").numel() for _ in range(300) for size in sizes)
+    return float(sum(torch.empty(size, device="cuda").numel() for size in sizes * 300))
 
 
 def timed(loop: Callable[[], float]) -> Figures:
@@ -73,7 +73,7 @@ def timed_on_gpu(loop: Callable[[], float]) -> Figures:
 
 
 def pinning() -> Figures:
-    torch.cuda.init()  # type: ignore[no-untyped-call,unused-ignore]
+    torch.cuda.init()
     sizes = [random.randint(1 << 20, 100 << 20) for _ in range(50)]
     tensors = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]

@@ -41,7 +41,7 @@ class Card(moorage.Domain):
 def run_example(name, *arguments):
     """Gives the lines that it prints."""
     command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -50,7 +50,12 @@ def run_python(code, *arguments, **environment):
     """Runs code in a new interpreter, which must end well. Gives its output."""
     command = [sys.executable, "-c", textwrap.dedent(code), *arguments]
     done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+        command,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

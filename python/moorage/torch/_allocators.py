@@ -29,7 +29,7 @@ def install(
             wanted &= {"cpu"}
     wanted -= installed
     # All that is likely to fail comes before the first change.
-    if "cuda" in wanted and torch.cuda.is_initialized():  # type: ignore[no-untyped-call,unused-ignore]
+    if "cuda" in wanted and torch.cuda.is_initialized():
         raise moorage.Busy(
             "PyTorch has started CUDA, and keeps its allocator: call install() before the first "
             "use of a GPU, or with cuda=False"
@@ -99,7 +99,7 @@ def empty_cache() -> None:
     `use` blocks.
     """
     _mem_pools.release(everything=True)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call,unused-ignore]
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
     if "cpu" in installed:

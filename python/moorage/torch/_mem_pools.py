@@ -51,7 +51,7 @@ def release(*, everything: bool = False) -> None:
 @contextlib.contextmanager
 def routed_to(pool: moorage.Pool) -> Iterator[None]:
     allocator = _allocator()
-    torch.cuda.init()  # type: ignore[no-untyped-call,unused-ignore]
+    torch.cuda.init()
     with _lock:
         release()
         route = next((it for it in _routes if it.pool() is pool and not it.is_in_use), None)

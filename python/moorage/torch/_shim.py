@@ -135,7 +135,9 @@ def _build(library: Path, arguments: list[str]) -> None:
     with scratch as folder:
         built = Path(folder, library.name)
         command = [*compiler, *arguments, "-o", str(built)]
-        outcome = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        outcome = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
         if outcome.returncode != 0:
             raise moorage.Unavailable(
                 f"moorage.torch does not compile against PyTorch {torch.__version__}:\n"

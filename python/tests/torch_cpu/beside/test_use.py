@@ -129,7 +129,19 @@ def test_threads_that_hold_the_gil_as_they_allocate_do_not_deadlock_with_a_domai
 
 @pytest.mark.parametrize(
     "name",
-    ["bool", "uint16", "int64", "float16", "complex64", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"],
+    [
+        "bool",
+        "uint16",
+        "int64",
+        "float16",
+        "complex64",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float8_e4m3fnuz",
+        "float8_e5m2",
+        "float8_e5m2fnuz",
+        "float8_e8m0fnu",
+    ],
 )
 def test_dlpack_gives_a_tensor_of_each_type(name):
     pool, dtype = moorage.Pool("host"), getattr(torch, name)
