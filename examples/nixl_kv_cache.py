@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-import torch
+# NIXL's wheel crashes if it is imported after conda's PyTorch.
 from nixl_cu12._api import nixl_agent, nixl_agent_config
+
+# isort: split
+import torch
 
 import moorage
 
