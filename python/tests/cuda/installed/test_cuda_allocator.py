@@ -30,7 +30,7 @@ def test_a_tensor_dropped_during_a_stalled_copy_goes_only_to_its_own_stream():
             with torch.cuda.stream(side):
                 target.copy_(source, non_blocking=True)
             del source
-            with pytest.raises(torch.OutOfMemoryError, match="streams were still busy"):
+            with pytest.raises(torch.OutOfMemoryError, match="pending 4.00 MiB"):
                 empty(4)
             with torch.cuda.stream(side):
                 assert empty(4).data_ptr() == address
