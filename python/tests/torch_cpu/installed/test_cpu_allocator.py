@@ -73,7 +73,8 @@ def test_tensors_are_saved_loaded_copied_resized_and_shared(pool):
 
 
 def test_the_profiler_sees_the_memory():
-    with torch.profiler.profile(profile_memory=True) as profile:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         torch.empty(MIB, dtype=torch.uint8)
     changes = {event.name: event.cpu_memory_usage for event in profile.events()}
     assert (changes["aten::empty"], changes["[memory]"]) == (MIB, -MIB)
