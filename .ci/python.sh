@@ -11,7 +11,7 @@ pip_python() {
 }
 
 # The oldest Python that the wheel supports, with no PyTorch.
-python_with_numpy() { pip_python python-numpy numpy pytest 'maturin>=1.9.4,<2' mypy; }
+python_with_numpy() { pip_python python-numpy numpy pytest 'maturin>=1.17,<2' mypy; }
 
 python_with_cpu_torch() {
   local prefix
