@@ -5,6 +5,9 @@
 //! pool is locked. And a Python program stands in for the `unsafe` caller of the Rust API: the docstrings
 //! say what it promises when it exposes memory or completes a ticket.
 
+// Its tests are in Python, and a test program would have no interpreter to link with.
+#![cfg(not(test))]
+
 mod arguments;
 mod buffer;
 mod command;

@@ -150,6 +150,10 @@ class buffer : public handle<moorage_buffer, moorage_buffer_free> {
         moorage::check(moorage_buffer_hold_until(get(), end));
     }
     void hold_until(const fence &end) { hold_until(end.get()); }
+    // The same for the work that one stream has so far, as a stream-ordered free does.
+    void hold_for_stream(const moorage_stream *on) {
+        moorage::check(moorage_buffer_hold_for_stream(get(), on));
+    }
     // The same for all the work that any stream has so far. See moorage_buffer_hold_for_device.
     void hold_for_device() { moorage::check(moorage_buffer_hold_for_device(get())); }
 

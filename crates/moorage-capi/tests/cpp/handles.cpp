@@ -188,6 +188,11 @@ static void frees_after_the_device(const rig &rig) {
     unseen.wait();
     EXPECT(bytes[63] == 1);
 
+    filled.fill(2, rig.stream);
+    unseen.hold_for_stream(rig.stream);
+    unseen.wait();
+    EXPECT(bytes[63] == 2);
+
     void *address = rig.pinned.allocate(64);
     rig.pinned.deallocate_after_device(address);
     EXPECT(throws<error>([&] { rig.pinned.deallocate_after_device(address); }, "no live object"));

@@ -327,3 +327,20 @@ fn temporaries_outlive_their_pool_until_the_graph_is_gone() -> Result<()> {
     assert_all_released(&sim);
     Ok(())
 }
+
+#[test]
+fn an_output_that_is_dropped_after_a_fence_serves_its_graph_pool_once_that_has_passed() -> Result<()>
+{
+    let sim = Sim::new();
+    let (pool, stream) = (fixed(&sim, Growth::Pages, 4 * MIB), sim.stream()?);
+    let (shared, (ticket, fence)) = (GraphPool::new(), moorage::Ticket::new());
+    let next = || capture_in(&shared, &sim, &stream, || Ok(filled(&pool, 2 * MIB, 1, &stream)));
+    let (_first, output) = next()?;
+    let address = output.address();
+    output.drop_after([fence]);
+    let (_second, other) = next()?;
+    assert_ne!(other.address(), address);
+    complete(ticket);
+    assert_eq!(next()?.1.address(), address);
+    Ok(())
+}

@@ -1,10 +1,10 @@
 //! What bindings to other languages build on: buffers by address, and the warm case of each call.
 
 use moorage::backend::sim::Sim;
-use moorage::pool::{ByAddress, Growth, Warm};
-use moorage::{Address, Pool, Result, Stream, Ticket};
+use moorage::pool::{ByAddress, Contents, Growth, RangeLending, Warm};
+use moorage::{Access, Address, Error, Pool, Result, Stream, Ticket};
 
-use crate::support::{complete, on_device};
+use crate::support::{MIB, complete, filled, on_device};
 
 /// A pool whose cache has a block of 4 KiB that `stream` used last, and has won its bias.
 fn warm_pool(sim: &Sim, stream: &Stream) -> Result<(Pool, Address)> {
@@ -78,4 +78,50 @@ fn a_free_on_a_stream_waits_for_no_ticket_and_forgets_none() -> Result<()> {
     pool.trim()?;
     assert_eq!(pool.reserved(), 0);
     Ok(())
+}
+
+#[test]
+fn a_warm_allocation_takes_only_clean_bytes_and_calls_no_driver() -> Result<()> {
+    for len in [4096, 8 * MIB] {
+        let sim = Sim::new();
+        let (pool, stream) = (on_device(&sim, Growth::Pages).build()?, sim.stream()?);
+        assert!(pool.alloc_if_warm(len).is_none() && pool.reserved() == 0);
+        let address = pool.alloc(len)?.address();
+        let mut buffer = pool.alloc_if_warm(len).expect("its bytes are free");
+        assert_eq!((buffer.address(), buffer.len()), (address, len));
+        buffer.fill(1, &stream)?;
+        drop(buffer);
+        let calls = sim.calls();
+        assert!(pool.alloc_if_warm(len).is_none_or(|it| it.address() != address));
+        assert!(pool.alloc_if_warm(0).is_none() && pool.alloc_if_warm(usize::MAX).is_none());
+        assert_eq!(sim.calls(), calls);
+    }
+    Ok(())
+}
+
+#[test]
+fn ranges_under_one_ticket_keep_their_pools_awake_unless_the_lending_is_dropped() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_device(&sim, Growth::Pages).suspendable().build()?, sim.stream()?);
+    let (written, plain) = (filled(&pool, 4096, 1, &stream), pool.alloc(4096)?);
+    // SAFETY: the descriptors go unused.
+    let add = |lending: &mut RangeLending, buffer, len| unsafe {
+        lending.add(buffer, 96, len, Access::LOCAL)
+    };
+
+    let mut failed = RangeLending::new(0);
+    let (_, end) = add(&mut failed, &plain, 4000)?;
+    assert!(matches!(add(&mut failed, &written, 4001), Err(Error::OutOfBounds { .. })));
+    drop(failed);
+    assert_eq!(end.poll(), Ok(true));
+
+    let mut lending = RangeLending::new(8000);
+    let (descriptor, _) = add(&mut lending, &written, 4000)?;
+    add(&mut lending, &plain, 4000)?;
+    let (ticket, earlier) = lending.begin();
+    assert_eq!(descriptor.address().0 as usize, written.address().0 + 96);
+    assert_eq!(earlier.unfinished().count(), 1);
+    assert!(matches!(pool.suspend(Contents::Discard), Err(Error::CannotSuspend(_))));
+    complete(ticket);
+    pool.suspend(Contents::Discard).map(drop)
 }

@@ -12,6 +12,7 @@ mod forgetting;
 mod guards;
 mod headroom;
 mod idle;
+mod interrupts;
 mod large_pages;
 mod loans;
 mod loops;
