@@ -4,10 +4,12 @@ Start with `Pool`. The modules `moorage.torch`, `moorage.cupy` and `moorage.nixl
 libraries, and are imported when you first name them.
 """
 
+import atexit
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from moorage import _native
 from moorage._batch import Batch
 from moorage._c_api import get_include, get_library
 from moorage._domain import Domain
@@ -87,6 +89,8 @@ __all__ = [
     "get_library",
     "import_buffer",
 ]
+
+atexit.register(_native.prepare_to_exit)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -11,6 +11,7 @@ class Domain(ABC):
 
     The pool calls it on whichever thread makes it grow, shrink, sleep or wake, and is locked
     meanwhile. A key opens a whole span, so peers must touch only what is on loan to them.
+    The pool keeps it alive unseen by the garbage collector, so refer to the pool only weakly.
     """
 
     name: str = "python"
@@ -29,7 +30,10 @@ class Domain(ABC):
 
     @abstractmethod
     def deregister(self, registration: Any) -> None:
-        """Ends a registration. If it raises, that memory is never released."""
+        """Ends a registration. If it raises, that memory is never released.
+
+        After a Ctrl-C has cut it short, it is called once more.
+        """
 
     def key(self, registration: Any) -> bytes:
         """What a peer needs to reach the span, in at most 65,535 bytes."""

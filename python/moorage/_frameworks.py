@@ -26,9 +26,14 @@ def describe_stream(stream: Any) -> tuple[int, int | None, bool]:
 
 
 def is_capturing() -> bool:
-    """Whether either library's current stream is capturing a graph."""
+    """Whether a graph is being captured, as far as either library shows it."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return True
+    if torch and torch.cuda.is_initialized():
+        if torch.cuda.is_current_stream_capturing():
+            return True
+        # Another thread's capture is on this stream, unless it names one.
+        with torch.cuda.stream(torch.cuda.graph.default_capture_stream):
+            if torch.cuda.is_current_stream_capturing():
+                return True
     stream = cupy.cuda.get_current_stream() if cupy else None
     return bool(stream and stream.ptr and stream.is_capturing())

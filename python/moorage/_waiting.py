@@ -25,9 +25,10 @@ def lend(ranges: Sequence[Any], access: str, is_batch: bool, after: Sequence[Fen
         for fence in (earlier, *after):
             fence.wait()
     except BaseException:
-        # Nobody has been told of the loan.
+        # Nobody has been told of the loan, and the traceback would keep it.
         loan.ticket.complete()
         raise
+    loan._hand_out()
     return loan
 
 
@@ -41,4 +42,5 @@ async def lend_async(
     except BaseException:
         loan.ticket.complete()
         raise
+    loan._hand_out()
     return loan

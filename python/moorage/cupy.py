@@ -1,5 +1,6 @@
 """CuPy's arrays in Moorage's pools."""
 
+import contextlib
 import functools
 import threading
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import cupy
 
 import moorage
+
+_OUT_OF_MEMORY = 2
 
 _default_pools: dict[tuple[str, int], moorage.Pool] = {}
 _making = threading.Lock()
@@ -36,7 +39,7 @@ def default_pool(kind: str = "device") -> moorage.Pool:
 def allocator(pool: moorage.Pool) -> Any:
     """An allocator of `pool`'s memory, for `cupy.cuda.set_allocator` or `using_allocator`.
 
-    As with CuPy's own pool, an array is reused in the order of the stream that was current when it
+    An array's memory is reused after the work of the stream that was current when it
     was made. Keep it alive until its work on other streams is over.
     """
     if pool.kind not in ("device", "managed") or ":" not in pool.device:
@@ -58,7 +61,9 @@ class _DeviceMemory:
         self.buffer, self.stream = buffer, stream
 
     def __del__(self) -> None:
-        self.buffer.free(self.stream)
+        # If the stream cannot be asked, as during some captures, the drop waits for the whole GPU.
+        with contextlib.suppress(moorage.Error):
+            self.buffer.free(self.stream)
 
 
 class _PinnedMemory:
@@ -93,4 +98,8 @@ def _allocate(pool: moorage.Pool, nbytes: int) -> Any:
 
 
 def _allocate_pinned(pool: moorage.Pool, nbytes: int) -> Any:
-    return cupy.cuda.PinnedMemoryPointer(_PinnedMemory(pool.alloc(nbytes)), 0)
+    try:
+        return cupy.cuda.PinnedMemoryPointer(_PinnedMemory(pool.alloc(nbytes)), 0)
+    except moorage.OutOfMemory as cause:
+        # On this error alone, CuPy copies without pinned memory.
+        raise cupy.cuda.runtime.CUDARuntimeError(_OUT_OF_MEMORY) from cause

@@ -72,5 +72,15 @@ def soon(action):
         timer.join()
 
 
+def run_threads(*works):
+    """Fails, rather than hang, if they deadlock."""
+    threads = [threading.Thread(target=work, daemon=True) for work in works]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert not any(thread.is_alive() for thread in threads)
+
+
 def press_ctrl_c():
     os.kill(os.getpid(), signal.SIGINT)

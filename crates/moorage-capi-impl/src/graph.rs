@@ -6,7 +6,8 @@ use std::sync::Arc;
 use moorage::stream::{CaptureScope, GraphPool, LaunchGuard};
 use moorage::{Error, Stream};
 
-use crate::arguments::{create, required};
+use crate::arguments::{create, give, required};
+use crate::buffer_handle::BufferMut;
 use crate::status::{destroy, guard, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
@@ -77,6 +78,18 @@ pub extern "C" fn moorage_graph_pool_capture_on(
         let _scope = required(graphs, "graphs")?.0.capture_on(stream.required()?)?;
         Ok(moorage_capture_scope { _scope })
     })
+}
+
+/// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
+/// graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
+/// launch the earlier graph before each launch of this one.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_buffer_pass_to_capture(
+    mut buffer: BufferMut,
+    stream: StreamRef,
+    is_passed: Option<&mut MaybeUninit<bool>>,
+) -> moorage_status {
+    give(is_passed, || Ok(buffer.writable("buffer")?.pass_to_capture(stream.required()?)?))
 }
 
 /// Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'

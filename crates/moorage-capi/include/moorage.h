@@ -1637,6 +1637,13 @@ enum moorage_status moorage_graph_pool_capture_on(const struct moorage_graph_poo
                                                   const moorage_stream *stream,
                                                   struct moorage_capture_scope **scope);
 
+// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
+// graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
+// launch the earlier graph before each launch of this one.
+enum moorage_status moorage_buffer_pass_to_capture(moorage_buffer *buffer,
+                                                   const moorage_stream *stream,
+                                                   bool *is_passed);
+
 // Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'
 // buffers. Launch graphs through the driver, and then call moorage_launch_finish. Until then, a
 // conflicting use by another stream or by the CPU returns MOORAGE_BUSY.

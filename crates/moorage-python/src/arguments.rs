@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::error::{OrRaise, invalid};
+use crate::interpreter::running_python;
 
 /// A count of bytes: an integer, or text such as "64MiB".
 #[derive(Clone, Copy, Default)]
@@ -103,7 +104,7 @@ impl FromPyObject<'_, '_> for DeviceName {
     type Error = PyErr;
 
     fn extract(device: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let name = device.str()?.to_string();
+        let name = running_python(|| device.str())?.to_string();
         Ok(Self(if name == "cpu" { "host".into() } else { name }))
     }
 }

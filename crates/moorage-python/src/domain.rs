@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use moorage::device::Transport;
 use moorage::memory::Span;
 use moorage::region::{Domain, Domains, Registration};
-use moorage::{Access, Device, Error, MemoryType};
-use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use moorage::{Access, Device, Error, Kind, MemoryType};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
 
 use crate::arguments::{access_named, name_of_device};
 use crate::error::OrRaise;
-use crate::interpreter::{lock, note_raised, python_item, with_interpreter};
+use crate::interpreter::{call_python, lock, note_raised, with_interpreter};
 
 static HAS_PYTHON_DOMAINS: AtomicBool = AtomicBool::new(false);
 
@@ -37,7 +37,7 @@ impl FromPyObject<'_, '_> for Wanted {
         if let Ok(name) = domain.extract() {
             return Ok(Self::Named(name));
         }
-        if !domain.is_instance(&python_item(py, "moorage._domain", "Domain")?)? {
+        if !domain.is_instance(&py.import("moorage._domain")?.getattr("Domain")?)? {
             let given = domain.get_type().name()?;
             return Err(PyTypeError::new_err(format!(
                 "a domain is a name or a moorage.Domain, not {given}"
@@ -69,6 +69,18 @@ pub(crate) fn open_domains(wanted: Vec<Wanted>, device: &Device) -> moorage::Res
         // SAFETY: the program's promise, in the docstring of `Domain`.
         Ok(unsafe { set.expose(domain, access) })
     })
+}
+
+/// The pinned memory that host memory becomes under a GPU's domain, if one is wanted.
+pub(crate) fn pinned_as(wanted: &[Wanted], device: &Device) -> moorage::Result<Option<MemoryType>> {
+    let mut names = wanted.iter().filter_map(|it| match it {
+        Wanted::Named(name) => Some(name.trim().to_ascii_lowercase()),
+        Wanted::Written(..) => None,
+    });
+    let Some(vendor) = names.find(|name| name == "cuda" || name == "hip") else { return Ok(None) };
+    let gpu =
+        if device.name().starts_with(&vendor) { device.clone() } else { Device::open(&vendor)? };
+    Ok(Some(gpu.source(Kind::Pinned)?.memory_type()))
 }
 
 #[derive(Debug)]
@@ -128,9 +140,9 @@ unsafe impl Domain for PythonDomain {
                 name_of_device(span.memory),
                 span.memory.kind.to_string(),
             );
-            let span = python_item(py, "moorage._records", "Span")?.call1(fields)?;
-            let registered = python_item(py, "moorage._domain", "register_with_key")?;
-            registered.call1((&*self.object, span))?.extract::<(Py<PyAny>, Vec<u8>)>()
+            let span = call_python(py, "moorage._records", "Span", fields)?;
+            call_python(py, "moorage._domain", "register_with_key", (&*self.object, span))?
+                .extract::<(Py<PyAny>, Vec<u8>)>()
         })?;
         let (domain, registration) = (Arc::clone(&self.object), Some(registration).into());
         Ok(Box::new(PythonRegistration { domain, registration, key }))
@@ -153,9 +165,18 @@ impl Registration for PythonRegistration {
     fn revoke(&self) -> moorage::Result<()> {
         let registration = &mut *lock(&self.registration);
         call_back("deregister", 0, |py| {
-            if let Some(live) = registration.as_ref() {
-                self.domain.call_method1(py, "deregister", (live,))?;
-            }
+            let Some(live) = registration.as_ref() else { return Ok(()) };
+            let deregister = || self.domain.call_method1(py, "deregister", (live,));
+            deregister().or_else(|raised| {
+                if !raised.is_instance_of::<PyKeyboardInterrupt>(py) {
+                    return Err(raised);
+                }
+                // Giving up would quarantine the memory. The program gets its Ctrl-C afterwards.
+                let second_try = deregister();
+                // SAFETY: it only sets a flag.
+                unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+                second_try
+            })?;
             *registration = None;
             Ok(())
         })

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use moorage::{Error, OutOfMemory};
 use pyo3::prelude::*;
 
-use crate::interpreter::python_item;
+use crate::interpreter::call_python;
 
 pub(crate) fn invalid(what: &'static str, reason: impl Display) -> Error {
     Error::Invalid { what, reason: reason.to_string() }
@@ -13,8 +13,7 @@ pub(crate) fn invalid(what: &'static str, reason: impl Display) -> Error {
 
 /// An exception of one of the package's classes.
 pub(crate) fn exception_of_class(py: Python<'_>, class: &str, message: impl Display) -> PyErr {
-    let made =
-        python_item(py, "moorage._errors", class).and_then(|it| it.call1((message.to_string(),)));
+    let made = call_python(py, "moorage._errors", class, (message.to_string(),));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
 

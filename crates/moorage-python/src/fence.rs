@@ -9,7 +9,7 @@ use moorage::Error;
 use pyo3::prelude::*;
 
 use crate::arguments::Seconds;
-use crate::interpreter::{blocking, lock_interruptibly, python_item, with_interpreter};
+use crate::interpreter::{blocking, call_python, lock_interruptibly, with_interpreter};
 
 type Waiting = Pin<Box<dyn Future<Output = moorage::Result<()>> + Send>>;
 
@@ -79,9 +79,7 @@ impl Fence {
     }
 
     fn __await__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        python_item(slf.py(), "moorage._waiting", "passing")?
-            .call1((slf,))?
-            .call_method0("__await__")
+        call_python(slf.py(), "moorage._waiting", "passing", (slf,))?.call_method0("__await__")
     }
 
     /// Has `wake` called, on any thread, whenever the result is worth polling again.

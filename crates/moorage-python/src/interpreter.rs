@@ -6,10 +6,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
 use moorage::Error;
-use pyo3::exceptions::PyException;
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::{PyException, PySystemExit};
 use pyo3::prelude::*;
 
 use crate::error::exception;
+use crate::exit::unless_exiting;
 
 /// Between two looks at a lock that another thread has. That thread may be waiting for a ticket.
 const LOCK_PAUSE: Duration = Duration::from_micros(200);
@@ -52,14 +54,15 @@ fn has_signal_raised() -> bool {
 }
 
 /// Runs Python code from any thread, even in a destructor while an exception is on its way up. `None` if
-/// the interpreter has shut down.
+/// the interpreter is ending.
 pub(crate) fn with_interpreter<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
-    Python::try_attach(|py| {
+    let attached = |py: Python<'_>| {
         let on_its_way = PyErr::take(py);
         let outcome = work(py);
         on_its_way.into_iter().for_each(|error| error.restore(py));
         outcome
-    })
+    };
+    unless_exiting(|| Python::try_attach(attached)).flatten()
 }
 
 /// For a lock that is never held across a wait.
@@ -81,7 +84,7 @@ pub(crate) fn lock_interruptibly<T>(mutex: &Mutex<T>) -> moorage::Result<MutexGu
 
 /// Drops a value whose drop may block, while other Python threads run.
 pub(crate) fn drop_detached(value: impl Send) {
-    with_interpreter(|py| py.detach(|| drop(value)));
+    Python::try_attach(|py| py.detach(|| drop(value)));
 }
 
 /// A field that is dropped by [`drop_detached`].
@@ -107,11 +110,17 @@ impl<T: Send> Drop for DropsDetached<T> {
     }
 }
 
-/// A function or a class of the package's Python half.
-pub(crate) fn python_item<'py>(
+/// Runs `work`, which may call Python code. A daemon thread that is too late for that ends quietly.
+pub(crate) fn running_python<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    unless_exiting(work).unwrap_or_else(|| Err(PySystemExit::new_err(())))
+}
+
+/// Calls a function or a class of the package's Python half.
+pub(crate) fn call_python<'py>(
     py: Python<'py>,
     module: &str,
     name: &str,
+    arguments: impl PyCallArgs<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    py.import(module)?.getattr(name)
+    running_python(|| py.import(module)?.getattr(name)?.call1(arguments))
 }

@@ -14,6 +14,7 @@ mod command;
 mod descriptor;
 mod domain;
 mod error;
+mod exit;
 mod fence;
 mod interpreter;
 mod loan;
@@ -33,6 +34,7 @@ mod native {
         buffer::{Buffer, Use, begin_use, copy_batch, import_buffer},
         command::run_command,
         descriptor::{Descriptor, ListDescriptor},
+        exit::prepare_to_exit,
         fence::{Fence, Watch},
         loan::{Loan, Peer, Ticket, begin_loan},
         pool::{Budget, Pool, collect},

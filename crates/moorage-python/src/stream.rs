@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{DeviceName, name_of_device, open_device};
 use crate::fence::Fence;
-use crate::interpreter::{DropsDetached, blocking, lock, python_item};
+use crate::interpreter::{DropsDetached, blocking, call_python, lock};
 
 /// A new line of asynchronous work on a device: by default, the best one.
 ///
@@ -81,8 +81,7 @@ impl Stream {
             return Ok(ours.clone());
         }
         let py = stream.py();
-        let described =
-            python_item(py, "moorage._frameworks", "describe_stream")?.call1((stream,))?;
+        let described = call_python(py, "moorage._frameworks", "describe_stream", (stream,))?;
         let (handle, ordinal, is_permanent): (usize, Option<u32>, bool) = described.extract()?;
         let borrowed = blocking(py, || {
             let gpu = gpu_for(memory, ordinal)?;

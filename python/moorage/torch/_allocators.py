@@ -53,11 +53,12 @@ def use(pool: moorage.Pool) -> Iterator[moorage.Pool]:
 
     A pool of host memory takes CPU tensors, and one of pinned memory takes pinned ones too. They
     can then be lent, and do not keep the pool from sleeping. Touching one while it sleeps is
-    invalid, and may crash the process.
+    invalid, and may crash the process. That goes for what PyTorch itself keeps from inside, such
+    as the workspace of a stream's first matrix product.
     """
     if not isinstance(pool, moorage.Pool):
         raise TypeError(f"use() takes a moorage.Pool, not {type(pool).__name__}")
-    is_of_cuda, is_for_cpu = pool.device.startswith("cuda"), pool.kind in ("host", "pinned")
+    is_of_cuda, is_for_cpu = pool._is_of_cuda, pool.kind in ("host", "pinned")
     if not (is_of_cuda or pool.device == "host"):
         raise moorage.Unsupported(f"moorage.torch has no tensors of {pool.device}")
     if pool.is_suspended:

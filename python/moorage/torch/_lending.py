@@ -1,5 +1,6 @@
 """Loans of tensors."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -37,7 +38,10 @@ class _Lending:
     def finish(self, loan: moorage.Loan) -> moorage.Loan:
         # Moorage holds only the segment then, and PyTorch would give the bytes to another tensor.
         if "cuda" not in _allocators.installed:
-            loan._keep([storage for storage in self.storages if storage.device.type == "cuda"])
+            storages = [storage for storage in self.storages if storage.device.type == "cuda"]
+            for storage in storages:
+                _shim.for_cuda().moorage_shim_fix_size(ctypes.c_void_p(storage._cdata))
+            loan._keep(storages)
         return loan
 
 

@@ -52,6 +52,9 @@ def release(*, everything: bool = False) -> None:
 def routed_to(pool: moorage.Pool) -> Iterator[None]:
     allocator = _allocator()
     torch.cuda.init()
+    # The MemPool would come before the graph's own, and give its temporaries to other tensors.
+    if torch.cuda.is_current_stream_capturing():
+        raise moorage.Unsupported("use() inside a graph capture needs install(cuda=True)")
     with _lock:
         release()
         route = next((it for it in _routes if it.pool() is pool and not it.is_in_use), None)

@@ -1,7 +1,7 @@
-import threading
+import time
 
 import pytest
-from support import MIB, Card, run_python
+from support import MIB, Card, run_python, run_threads
 
 import moorage
 
@@ -76,12 +76,7 @@ def test_threads_that_grow_and_trim_one_pool_do_not_deadlock():
             pool.alloc(size << 14).lend().ticket.complete()
             pool.trim()
 
-    threads = [threading.Thread(target=churn, daemon=True) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(60)
-    assert not any(thread.is_alive() for thread in threads)
+    run_threads(*[churn] * 4)
     assert pool.stats().allocations == 4 * 199 and card.serial > 100
 
 
@@ -100,6 +95,38 @@ def test_the_interpreter_ends_well_with_everything_alive():
         view, loan = memoryview(pool.alloc(64)), pool.alloc(64).lend()
         capsule, use = pool.alloc(64).__dlpack__(), pool.alloc(64).use_on(moorage.Stream("host"))
         threading.Thread(target=loan.wait, daemon=True).start()
+        print("end")
+    """
+    assert run_python(code) == "end\n"
+
+
+def test_ctrl_c_inside_deregister_loses_no_memory_and_is_not_lost():
+    class Interrupted(Card):
+        def deregister(self, registration):
+            self.deregister = super().deregister
+            raise KeyboardInterrupt
+
+    card = Interrupted()
+    pool = moorage.Pool("host", domains=[card])
+    pool.alloc(MIB)
+    with pytest.raises(KeyboardInterrupt):
+        pool.trim()
+        time.sleep(5)
+    assert pool.stats().reserved == 0 and not card.spans
+
+
+@pytest.mark.parametrize("attempt", range(5))
+def test_the_interpreter_ends_well_while_a_daemon_thread_is_in_a_domain(attempt):
+    code = """
+        import threading, time, moorage
+        class Slow(moorage.Domain):
+            def register(self, span): time.sleep(0.001)
+            def deregister(self, registration): time.sleep(0.001)
+        pool = moorage.Pool("host", domains=[Slow()])
+        def churn():
+            while True: pool.alloc("1MiB"); pool.trim(); pool.stats()
+        threading.Thread(target=churn, daemon=True).start()
+        time.sleep(0.05)
         print("end")
     """
     assert run_python(code) == "end\n"

@@ -65,3 +65,15 @@ def test_ctrl_c_ends_the_wait_for_a_stopped_owner():
                 moorage.import_buffer(descriptor, timeout=FOREVER)
         finally:
             owner.kill()
+
+
+def test_a_loan_that_ctrl_c_drops_before_it_is_handed_out_holds_nothing(monkeypatch):
+    def interrupted(*arguments):
+        moorage._native.begin_loan(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(moorage._waiting, "begin_loan", interrupted)
+    buffer = moorage.Pool("host").alloc(64)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.lend("local")
+    assert buffer.fence().done()

@@ -1,9 +1,10 @@
 import asyncio
 import pickle
+import time
 
 import numpy
 import pytest
-from support import MIB, Card, soon
+from support import MIB, Card, run_threads, soon
 
 import moorage
 
@@ -130,3 +131,33 @@ def test_a_ticket_of_your_own_holds_a_buffer(pool):
     assert pool.trim() < MIB
     ticket.complete()
     assert pool.trim() >= MIB
+
+
+def test_threads_that_lend_the_same_buffers_in_either_order_take_turns(pool):
+    buffers, writers, most = [pool.alloc(64) for _ in range(200)], set(), []
+
+    def lend(order):
+        for _ in range(50):
+            with moorage.Batch(buffers[::order]).lend("write"):
+                writers.add(order)
+                time.sleep(0)
+                most.append(len(writers))
+                writers.remove(order)
+
+    run_threads(lambda: lend(1), lambda: lend(-1))
+    assert most == [1] * 100
+    with pytest.raises(moorage.InvalidArgument, match="given twice"):
+        moorage.Batch([buffers[0]] * 2).lend("write")
+
+
+def test_a_call_that_waits_for_a_loan_lets_the_borrower_use_the_buffer(pool):
+    buffer, seen = pool.zeros(4, "uint8"), []
+    loan = buffer.lend()
+
+    def borrow():
+        time.sleep(0.1)
+        with loan:
+            seen.append(bytes(buffer))
+
+    run_threads(borrow, lambda: buffer.fill(1, moorage.Stream("sim")))
+    assert (seen, bytes(buffer)) == ([bytes(4)], b"\1" * 4)

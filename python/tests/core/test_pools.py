@@ -87,6 +87,11 @@ def test_with_frees_a_buffer_unless_it_has_a_view():
         memoryview(buffer)
 
 
+def test_a_view_that_an_exception_leaves_behind_does_not_hide_it():
+    with pytest.raises(KeyboardInterrupt), moorage.Pool("host").alloc(64) as buffer:
+        raise KeyboardInterrupt(memoryview(buffer))
+
+
 def test_the_c_api_has_the_same_pools():
     pool, library = moorage.Pool("host"), ctypes.CDLL(moorage.get_library())
     address, handle = ctypes.c_void_p(), ctypes.c_void_p(pool.c_handle)

@@ -47,6 +47,12 @@ def test_an_open_use_refuses_what_conflicts(pool):
     assert buffer.download() == b"\1" * 64
 
 
+def test_a_view_inside_a_use_that_reads_is_read_only():
+    buffer = moorage.Pool("host").zeros(4, "uint8")
+    with buffer.read_on(moorage.Stream("sim")):
+        assert memoryview(buffer).readonly and bytes(buffer) == bytes(4)
+
+
 def test_a_batch_is_used_and_copied_together(pool):
     stream, host = moorage.Stream("sim"), moorage.Pool("sim", kind="pinned")
     blocks = moorage.Batch(pool.alloc(4096) for _ in range(8))

@@ -1,9 +1,9 @@
 import hashlib
 import io
-import threading
 
 import numpy
 import pytest
+from support import run_threads
 
 import moorage
 
@@ -67,9 +67,7 @@ def test_a_buffer_lives_until_its_last_view_goes_on_any_thread(pool, view):
     views = [view(buffer), view(buffer)]
     del buffer, views[0]
     assert pool.stats().live == 4096
-    thread = threading.Thread(target=views.clear)
-    thread.start()
-    thread.join()
+    run_threads(views.clear)
     assert pool.stats().live == 0
 
 
@@ -112,6 +110,7 @@ def test_what_has_no_such_view_says_so(pool):
     on_device, on_host = moorage.Pool("sim").alloc(64), pool.alloc(64)
     for refused in (
         lambda: memoryview(on_device),
+        lambda: numpy.asarray(on_device),
         on_device.__dlpack__,
         lambda: on_host.__dlpack__(copy=True),
         lambda: on_host.__dlpack__(dl_device=(2, 0)),

@@ -42,6 +42,9 @@ int main(void) {
     OK(moorage_buffer_hold_for_stream(lent, stream));
     OK(moorage_buffer_hold_for_stream(on_stream, stream));
     FAILS(moorage_buffer_hold_for_stream(on_stream, NULL), MOORAGE_INVALID, "null");
+    bool is_passed = true;
+    OK(moorage_buffer_pass_to_capture(on_stream, stream, &is_passed));
+    EXPECT(!is_passed);
     moorage_buffer_free(lent);
     moorage_buffer_free(on_stream);
     OK(moorage_buffer_free_after_device(on_any));

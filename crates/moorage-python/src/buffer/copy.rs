@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::Buffer;
-use super::state::{Locked, Memory, Touch, lock_all};
+use super::state::{Locked, Memory, Touch, lock_when_ready};
 use crate::arguments::{Bytes, Size};
 use crate::error::{OrRaise, invalid};
 use crate::interpreter::blocking;
@@ -19,27 +19,18 @@ fn transfer(
     enqueue: impl FnOnce(&mut [Locked], &mut [Locked], &moorage::Stream) -> moorage::Result<()> + Send,
 ) -> PyResult<()> {
     let all = [targets, sources].concat();
-    let touch_at = |place| if place < targets.len() { Touch::Write } else { Touch::Read };
     // The stream must be of a device that has some of the memory.
     let memory =
         all.iter().map(|it| it.span.memory).max_by_key(|it| (it.is_gpu(), *it != MemoryType::HOST));
     let memory = memory.unwrap_or(MemoryType::HOST);
     let given = Stream::optional(stream, memory)?;
     blocking(py, || {
-        let stream = match &given {
-            Some(given) => given.get().stream.clone(),
-            None => {
-                all.iter()
-                    .enumerate()
-                    .try_for_each(|(place, it)| it.await_earlier_work(touch_at(place)))?;
-                own_stream(memory)?
-            }
-        };
-        let mut locked = lock_all(&all)?;
-        for (place, buffer) in locked.iter_mut().enumerate() {
-            buffer.check_allows(touch_at(place))?;
-            given.iter().try_for_each(|_| buffer.note_unseen_work(Some(&stream)))?;
-        }
+        let given = given.as_ref().map(|it| &*it.get().stream);
+        let stream = given.map_or_else(|| own_stream(memory), |it| Ok(it.clone()))?;
+        let mut locked = lock_when_ready(&all, given, |place, buffer| {
+            let touch = if place < targets.len() { Touch::Write } else { Touch::Read };
+            buffer.check_allows(touch).map(|()| touch)
+        })?;
         let (targets, sources) = locked.split_at_mut(targets.len());
         enqueue(targets, sources, &stream)?;
         drop(locked);

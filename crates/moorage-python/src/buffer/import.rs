@@ -7,6 +7,7 @@ use moorage::{Access, Device, Kind};
 use pyo3::prelude::*;
 
 use super::state::{Memory, State};
+use super::unseen::GpuMemory;
 use super::{Buffer, Layout};
 use crate::arguments::{DeviceName, Seconds, name_of_device, open_device};
 use crate::descriptor::Descriptor;
@@ -56,5 +57,12 @@ pub(crate) fn import_buffer(
     })?;
     let (span, is_frozen) = (import.span(), !import.access().contains(Access::REMOTE_WRITE));
     let state = State { is_frozen, ..State::new(Memory::Imported(Box::new(import))) };
-    Ok(Buffer { span, layout, wakefulness: None, views: AtomicUsize::new(0), state: state.into() })
+    Ok(Buffer {
+        span,
+        layout,
+        wakefulness: None,
+        gpu_memory: GpuMemory::of(span.memory),
+        views: AtomicUsize::new(0),
+        state: state.into(),
+    })
 }

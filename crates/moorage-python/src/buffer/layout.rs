@@ -8,6 +8,7 @@ use pyo3::types::PyType;
 
 use crate::arguments::{choose, count};
 use crate::error::{OrRaise, invalid};
+use crate::interpreter::running_python;
 
 /// As many as the buffer protocol allows.
 const MOST_DIMENSIONS: usize = 64;
@@ -123,7 +124,9 @@ impl Layout {
 
 /// NumPy's scalar types are classes. Its dtypes and PyTorch's print as their names.
 fn name_of_dtype(dtype: &Bound<'_, PyAny>) -> PyResult<String> {
-    let name =
-        dtype.cast::<PyType>().map_or_else(|_| dtype.str(), |class| class.name())?.to_string();
+    let name = dtype
+        .cast::<PyType>()
+        .map_or_else(|_| running_python(|| dtype.str()), |class| class.name())?
+        .to_string();
     Ok(name.strip_prefix("torch.").unwrap_or(&name).into())
 }

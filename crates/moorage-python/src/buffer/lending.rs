@@ -6,10 +6,14 @@ use moorage::{Access, Descriptor, Fence};
 use pyo3::prelude::*;
 
 use super::Buffer;
-use super::state::Touch;
+use super::state::{Touch, lock_all};
 use crate::arguments::Size;
 use crate::error::OrRaise;
-use crate::interpreter::python_item;
+use crate::interpreter::call_python;
+
+/// With its offset and its length.
+#[derive(FromPyObject)]
+pub(crate) struct BufferRange(Py<Buffer>, Size, pub(crate) Size);
 
 /// A local transport may write, unless the buffer is frozen.
 fn touch_of(access: Access, is_frozen: bool) -> Touch {
@@ -17,43 +21,42 @@ fn touch_of(access: Access, is_frozen: bool) -> Touch {
     if only_reads { Touch::Read } else { Touch::Write }
 }
 
-impl Buffer {
-    pub(crate) fn work_before_loan(&self, access: Access) -> moorage::Result<FenceSet> {
-        let mut locked = self.lock_unchecked()?;
-        let touch = touch_of(access, locked.is_frozen);
-        locked.check_allows(touch)?;
-        locked.own()?;
-        locked.earlier_work(touch)
-    }
-
-    /// Returns the descriptor, and the fence at which this range's loan ends.
-    pub(crate) fn add_to_loan(
-        &self,
-        lending: &mut RangeLending,
-        offset: usize,
-        len: usize,
-        access: Access,
-    ) -> moorage::Result<(Descriptor, Fence)> {
-        let mut locked = self.lock_unchecked()?;
-        let touch = touch_of(access, locked.is_frozen);
-        locked.check_allows(touch)?;
+/// Adds the work that the loan must wait for to `earlier`, and gives each range's descriptor and end.
+///
+/// All are locked at once, so that two loans of the same buffers cannot wait for each other.
+pub(crate) fn add_to_loan(
+    ranges: &[BufferRange],
+    lending: &mut RangeLending,
+    access: Access,
+    earlier: &mut FenceSet,
+) -> moorage::Result<Vec<(Descriptor, Fence)>> {
+    let locked = lock_all(&ranges.iter().map(|range| range.0.get()).collect::<Vec<_>>())?;
+    let mut added = Vec::with_capacity(ranges.len());
+    for (mut buffer, BufferRange(_, offset, len)) in locked.into_iter().zip(ranges) {
+        let touch = touch_of(access, buffer.is_frozen);
+        buffer.check_allows(touch)?;
+        buffer.note_unseen_work(None)?;
+        earlier.extend(buffer.earlier_work(touch)?.unfinished());
         // SAFETY: the loan is handed out after the earlier work. If it may write, `hold_until` makes later
         // slices wait for it.
-        let (descriptor, end) = unsafe { lending.add(locked.own()?, offset, len, access) }?;
+        let (descriptor, end) = unsafe { lending.add(buffer.own()?, offset.0, len.0, access) }?;
         match touch {
-            Touch::Read => locked.read_loans.insert(end.clone()),
-            Touch::Write => locked.own()?.hold_until(end.clone()),
+            Touch::Read => buffer.read_loans.insert(end.clone()),
+            Touch::Write => buffer.own()?.hold_until(end.clone()),
         }
-        Ok((descriptor, end))
+        added.push((descriptor, end));
     }
+    Ok(added)
+}
 
+impl Buffer {
     fn lend_by<'py>(
         slf: &Bound<'py, Self>,
         function: &str,
         (access, offset, nbytes): (&str, Size, Option<Size>),
     ) -> PyResult<Bound<'py, PyAny>> {
         let ranges = [(slf, offset.0, slf.get().len_from(offset, nbytes).or_raise(slf.py())?)];
-        python_item(slf.py(), "moorage._waiting", function)?.call1((ranges, access, false))
+        call_python(slf.py(), "moorage._waiting", function, (ranges, access, false))
     }
 }
 

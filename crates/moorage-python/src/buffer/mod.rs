@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use moorage::Error;
 use moorage::memory::Span;
+use moorage::stream::FenceSet;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -26,7 +27,9 @@ use pyo3::types::PyTuple;
 pub(crate) use self::copy::copy_batch;
 pub(crate) use self::import::import_buffer;
 pub(crate) use self::layout::Layout;
+pub(crate) use self::lending::{BufferRange, add_to_loan};
 use self::state::{Exposure, Memory, State, Touch};
+use self::unseen::GpuMemory;
 pub(crate) use self::uses::{Use, begin_use};
 use crate::arguments::name_of_device;
 use crate::fence::Fence;
@@ -44,6 +47,7 @@ pub(crate) struct Buffer {
     /// `None` for plain bytes.
     layout: Option<Box<Layout>>,
     wakefulness: Option<Arc<Wakefulness>>,
+    gpu_memory: GpuMemory,
     /// It rises only under the lock of `state`.
     views: AtomicUsize,
     state: Mutex<State>,
@@ -55,9 +59,10 @@ impl Buffer {
         buffer: moorage::Buffer,
         layout: Option<Box<Layout>>,
         wakefulness: Option<Arc<Wakefulness>>,
+        gpu_memory: GpuMemory,
     ) -> Self {
         let (span, state) = (buffer.span(), State::new(Memory::Own(buffer)).into());
-        Self { span, layout, wakefulness, views: AtomicUsize::new(0), state }
+        Self { span, layout, wakefulness, gpu_memory, views: AtomicUsize::new(0), state }
     }
 
     fn layout(&self) -> Cow<'_, Layout> {
@@ -74,10 +79,19 @@ impl Buffer {
         }
     }
 
+    fn all_work(&self) -> moorage::Result<FenceSet> {
+        let mut locked = self.lock(Touch::Read)?;
+        locked.note_unseen_work(None)?;
+        locked.earlier_work(Touch::Write)
+    }
+
     fn set_frozen(&self, is_frozen: bool) -> moorage::Result<()> {
         let mut locked = self.lock(Touch::Read)?;
         self.check_has_no_views()?;
         locked.check_no_use_conflicts(Touch::Write)?;
+        if locked.has_endless_view {
+            return Err(Error::Busy("a view through `__cuda_array_interface__`"));
+        }
         locked.own()?;
         locked.note_unseen_work(None)?;
         locked.is_frozen = is_frozen;
@@ -143,16 +157,12 @@ impl Buffer {
 
     /// A `Fence` after all work on it so far, loans included.
     fn fence(&self, py: Python<'_>) -> PyResult<Fence> {
-        blocking(py, || self.lock(Touch::Read)?.earlier_work(Touch::Write))
-            .map(|it| Fence::after(it.unfinished()))
+        blocking(py, || self.all_work()).map(|it| Fence::after(it.unfinished()))
     }
 
     /// Blocks until all work on it is over, loans included.
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        blocking(py, || {
-            let earlier = self.lock(Touch::Read)?.earlier_work(Touch::Write)?;
-            earlier.unfinished().try_for_each(|fence| fence.wait())
-        })
+        blocking(py, || self.all_work()?.unfinished().try_for_each(|fence| fence.wait()))
     }
 
     /// Notes work that Moorage did not see, and that ends with `fence`. Later work and reuse come after it.
@@ -177,12 +187,17 @@ impl Buffer {
             let mut state = lock_interruptibly(&self.state)?;
             self.check_has_no_views()?;
             state.check_no_use_conflicts(Touch::Write)?;
-            if let (Some(stream), Some(memory)) = (&stream, &mut state.memory) {
-                memory.hold_for_stream(&stream.get().stream)?;
+            if let (Some(stream), Some(memory)) = (&stream, &mut state.memory)
+                && let Err(cause) = memory.hold_for_stream(&stream.get().stream)
+            {
+                // The caller is about to drop it all the same.
+                state.exposure = state.exposure.max(Exposure::ToCopies);
+                return Err(cause);
             }
-            Ok((state.memory.take(), state.exposure))
+            let may_go = !state.has_endless_view;
+            Ok((state.memory.take_if(|_| may_go), state.exposure))
         })?;
-        memory.into_iter().for_each(|memory| memory.release(exposure));
+        memory.into_iter().for_each(|memory| memory.release(exposure, self.gpu_memory));
         Ok(())
     }
 
@@ -190,9 +205,16 @@ impl Buffer {
         slf
     }
 
-    #[pyo3(signature = (*_details))]
-    fn __exit__(&self, py: Python<'_>, _details: &Bound<'_, PyAny>) -> PyResult<()> {
+    #[pyo3(signature = (exception_type, *_details))]
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        exception_type: Option<&Bound<'_, PyAny>>,
+        _details: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        // A view that an exception has left behind must not hide that exception.
         self.free(py, None)
+            .or_else(|error| if exception_type.is_some() { Ok(()) } else { Err(error) })
     }
 
     fn __len__(&self) -> PyResult<usize> {
@@ -216,7 +238,7 @@ impl Drop for Buffer {
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
         match (state.memory.take(), state.exposure) {
             (Some(Memory::Own(_)), Exposure::None) | (None, _) => {}
-            (Some(memory), exposure) => memory.release(exposure),
+            (Some(memory), exposure) => memory.release(exposure, self.gpu_memory),
         }
     }
 }

@@ -5,11 +5,13 @@ use std::sync::MutexGuard;
 
 use moorage::share::Import;
 use moorage::stream::FenceSet;
-use moorage::{Batch, Error, Fence, MemoryType, Stream};
+use moorage::{Batch, Error, Fence, Stream};
+use pyo3::Python;
 
-use super::{Buffer, unseen};
+use super::Buffer;
+use super::unseen::{self, GpuMemory};
 use crate::error::invalid;
-use crate::interpreter::{lock_interruptibly, with_interpreter};
+use crate::interpreter::lock_interruptibly;
 use crate::pool::{Awake, Wakefulness};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +40,8 @@ pub(super) struct State {
     pub(super) memory: Option<Memory>,
     pub(super) is_frozen: bool,
     pub(super) exposure: Exposure,
+    /// Whether it has given a view that never says when it ends.
+    pub(super) has_endless_view: bool,
     /// The uses that have not ended: one that writes, or any number that read.
     pub(super) open_uses: Option<(Touch, usize)>,
     /// The ends of the loans that only read.
@@ -47,7 +51,7 @@ pub(super) struct State {
 /// A buffer that one call has to itself.
 pub(super) struct Locked<'a> {
     state: MutexGuard<'a, State>,
-    memory_type: MemoryType,
+    gpu_memory: GpuMemory,
     pub(super) awake: Option<Awake>,
 }
 
@@ -71,18 +75,18 @@ impl Memory {
     }
 
     /// Call it with the interpreter.
-    pub(super) fn release(self, exposure: Exposure) {
+    pub(super) fn release(self, exposure: Exposure, gpu_memory: GpuMemory) {
         match self {
             Self::Own(_) if exposure == Exposure::None => {}
-            Self::Own(buffer) => unseen::drop_later(buffer),
+            Self::Own(buffer) => unseen::drop_later(buffer, gpu_memory),
             Self::Imported(mut import) => {
                 let unmap = move || {
                     if exposure != Exposure::None {
-                        let ends = unseen::fences_for_drop(import.span().memory);
+                        let ends = gpu_memory.fences_for_drop();
                         ends.into_iter().for_each(|end| import.hold_until(end));
                     }
                 };
-                with_interpreter(|py| py.detach(unmap));
+                Python::try_attach(|py| py.detach(unmap));
             }
         }
     }
@@ -92,7 +96,14 @@ impl State {
     #[inline]
     pub(super) fn new(memory: Memory) -> Self {
         let (exposure, read_loans) = (Exposure::None, FenceSet::default());
-        Self { memory: Some(memory), is_frozen: false, exposure, open_uses: None, read_loans }
+        Self {
+            memory: Some(memory),
+            is_frozen: false,
+            exposure,
+            has_endless_view: false,
+            open_uses: None,
+            read_loans,
+        }
     }
 
     pub(super) fn memory(&mut self) -> moorage::Result<&mut Memory> {
@@ -115,9 +126,11 @@ impl State {
         }
     }
 
-    /// The most that a new view may do. Writing would have to wait for the loans that read.
+    /// The most that a new view may do. Writing would conflict with the loans and the uses that read.
     pub(super) fn touch_of_view(&self) -> Touch {
-        let is_read_only = self.is_frozen || self.read_loans.unfinished().next().is_some();
+        let is_read_only = self.is_frozen
+            || matches!(self.open_uses, Some((Touch::Read, _)))
+            || self.read_loans.unfinished().next().is_some();
         if is_read_only { Touch::Read } else { Touch::Write }
     }
 }
@@ -127,18 +140,12 @@ impl Buffer {
     pub(super) fn lock_unchecked(&self) -> moorage::Result<Locked<'_>> {
         let state = lock_interruptibly(&self.state)?;
         let awake = Wakefulness::stay_awake(&self.wakefulness)?;
-        Ok(Locked { state, memory_type: self.span.memory, awake })
+        Ok(Locked { state, gpu_memory: self.gpu_memory, awake })
     }
 
     pub(super) fn lock(&self, touch: Touch) -> moorage::Result<Locked<'_>> {
         let locked = self.lock_unchecked()?;
         locked.check_allows(touch).map(|()| locked)
-    }
-
-    /// Waits for the work that a `touch` must follow. Other threads may use the buffer meanwhile.
-    pub(super) fn await_earlier_work(&self, touch: Touch) -> moorage::Result<()> {
-        let earlier = self.lock(touch)?.earlier_work(touch)?;
-        earlier.unfinished().try_for_each(|fence| fence.wait())
     }
 }
 
@@ -156,6 +163,33 @@ pub(super) fn lock_all<'a>(buffers: &[&'a Buffer]) -> moorage::Result<Vec<Locked
     Ok(locked.into_iter().map(|(_, locked)| locked).collect())
 }
 
+/// Locks several once nothing is left that `stream`, or else the CPU, would have to block for. `touch_of`
+/// gets each one's place. No lock is held meanwhile, since whoever completes a ticket may need one first.
+pub(super) fn lock_when_ready<'a>(
+    buffers: &[&'a Buffer],
+    stream: Option<&Stream>,
+    touch_of: impl Fn(usize, &Locked) -> moorage::Result<Touch>,
+) -> moorage::Result<Vec<Locked<'a>>> {
+    let mut is_first_round = true;
+    loop {
+        let (mut locked, mut in_the_way) = (lock_all(buffers)?, FenceSet::default());
+        for (place, buffer) in locked.iter_mut().enumerate() {
+            let touch = touch_of(place, buffer)?;
+            if is_first_round {
+                buffer.note_unseen_work(stream)?;
+            }
+            let earlier = buffer.earlier_work(touch)?;
+            in_the_way.extend(earlier.unfinished().filter(|it| stream.is_none() || it.is_ticket()));
+        }
+        if in_the_way.unfinished().next().is_none() {
+            return Ok(locked);
+        }
+        drop(locked);
+        in_the_way.unfinished().try_for_each(|fence| fence.wait())?;
+        is_first_round = false;
+    }
+}
+
 impl Locked<'_> {
     pub(super) fn check_allows(&self, touch: Touch) -> moorage::Result<()> {
         if self.is_frozen && touch == Touch::Write {
@@ -170,15 +204,14 @@ impl Locked<'_> {
         if self.exposure == Exposure::ToKernels
             && !stream.map_or(Ok(false), Stream::is_capturing)?
         {
-            let (ends, memory) = (unseen::fences(self.memory_type)?, self.memory()?);
+            let (ends, memory) = (self.gpu_memory.fences()?, self.memory()?);
             ends.into_iter().for_each(|end| memory.hold_until(end));
         }
         Ok(())
     }
 
-    /// The work that the CPU or a peer must wait for before a `touch`.
+    /// The work that a `touch` must follow, as far as it has been noted.
     pub(super) fn earlier_work(&mut self, touch: Touch) -> moorage::Result<FenceSet> {
-        self.note_unseen_work(None)?;
         match (self.memory()?, touch) {
             (Memory::Own(buffer), Touch::Read) => Batch::new().read([&*buffer]).earlier_work(),
             (Memory::Own(buffer), Touch::Write) => Batch::new().write([buffer]).earlier_work(),

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use moorage::{Batch, Error, MemoryType};
 use pyo3::prelude::*;
 
-use super::state::{Locked, Touch, lock_all};
+use super::state::{Locked, Touch, lock_all, lock_when_ready};
 use super::{Buffer, unseen};
 use crate::fence::Fence;
 use crate::interpreter::{blocking, lock, with_interpreter};
@@ -45,14 +45,13 @@ pub(crate) fn begin_use(
     let memory = all.iter().map(|it| it.span.memory).max_by_key(|it| it.is_gpu());
     let stream = Stream::of(stream, memory.unwrap_or(MemoryType::HOST))?.unbind();
     let (touches, awake) = blocking(py, || {
-        let (mut locked, stream) = (lock_all(&all)?, &*stream.get().stream);
+        let stream = &*stream.get().stream;
         let touch_of =
             |it: &Locked| if writes && !it.is_frozen { Touch::Write } else { Touch::Read };
+        let mut locked = lock_when_ready(&all, Some(stream), |_, buffer| {
+            buffer.check_allows(touch_of(buffer)).map(|()| touch_of(buffer))
+        })?;
         let touches: Vec<_> = locked.iter().map(touch_of).collect();
-        for (buffer, &touch) in locked.iter_mut().zip(&touches) {
-            buffer.check_allows(touch)?;
-            buffer.note_unseen_work(Some(stream))?;
-        }
         drop(batch_of(&mut locked, &touches)?.use_on(stream)?);
         for (buffer, &touch) in locked.iter_mut().zip(&touches) {
             buffer.open_uses.get_or_insert((touch, 0)).1 += 1;

@@ -8,10 +8,10 @@ use moorage::{Error, Kind, Stream};
 use pyo3::exceptions::PyAttributeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyMemoryView, PyTuple};
 
-use super::state::{Exposure, Memory, Touch};
-use super::{Buffer, Layout, unseen};
+use super::state::{Exposure, Locked, Memory, Touch, lock_when_ready};
+use super::{Buffer, Layout};
 use crate::error::exception_of_class;
 use crate::interpreter::blocking;
 use crate::pool::Awake;
@@ -20,8 +20,8 @@ use crate::pool::Awake;
 #[derive(Clone, Copy)]
 pub(super) enum Viewer<'a> {
     Cpu,
-    /// A GPU, on streams that are not known. The CPU waits for it.
-    Gpu,
+    /// A GPU, through the array interface. Its streams are not known, so the CPU waits.
+    ArrayInterface,
     GpuStream(&'a Stream),
     /// A GPU whose program orders its work by itself.
     UnorderedGpu,
@@ -67,17 +67,19 @@ impl Buffer {
         if is_for_cpu && !memory_type.is_cpu_accessible() {
             return Err(Error::NotCpuAccessible(memory_type));
         }
-        let touch = if must_write { Touch::Write } else { self.lock_unchecked()?.touch_of_view() };
-        if matches!(viewer, Viewer::Cpu | Viewer::Gpu) {
-            self.await_earlier_work(touch)?;
-        }
-        let mut locked = self.lock_unchecked()?;
-        if locked.is_frozen && touch == Touch::Write {
-            return Err(Error::Busy("a thread that froze the buffer"));
-        }
-        if let Viewer::GpuStream(stream) = viewer {
-            locked.note_unseen_work(Some(stream))?;
-        }
+        let touch_of = |it: &Locked| if must_write { Touch::Write } else { it.touch_of_view() };
+        let mut locked = match viewer {
+            Viewer::Cpu | Viewer::ArrayInterface => lock_when_ready(&[self], None, |_, buffer| {
+                buffer.check_allows(touch_of(buffer)).map(|()| touch_of(buffer))
+            })?
+            .remove(0),
+            // It may be for the kernels of a use that is open.
+            Viewer::GpuStream(stream) => {
+                lock_when_ready(&[self], Some(stream), |_, buffer| Ok(touch_of(buffer)))?.remove(0)
+            }
+            Viewer::UnorderedGpu => self.lock_unchecked()?,
+        };
+        let touch = touch_of(&locked);
         match (locked.memory()?, viewer, touch) {
             // Each of these also refuses a pool that is asleep.
             (Memory::Own(buffer), Viewer::Cpu, Touch::Read) => _ = buffer.as_slice()?,
@@ -89,14 +91,17 @@ impl Buffer {
             }
             (Memory::Imported(import), ..) => import.wait()?,
         }
-        if unseen::is_of_gpu(memory_type) {
+        if self.gpu_memory.0.is_some() {
             locked.exposure = locked.exposure.max(if is_for_cpu {
                 Exposure::ToCopies
             } else {
                 Exposure::ToKernels
             });
         }
-        self.views.fetch_add(1, Ordering::Relaxed);
+        match viewer {
+            Viewer::ArrayInterface => locked.has_endless_view = true,
+            _ => _ = self.views.fetch_add(1, Ordering::Relaxed),
+        }
         Ok((touch, locked.awake.take().filter(|_| is_for_cpu)))
     }
 }
@@ -157,9 +162,21 @@ impl Buffer {
         drop(unsafe { Box::from_raw((*filled).internal.cast::<Exported>()) });
     }
 
+    /// NumPy asks this only when it got no view, and would otherwise hide the reason.
+    #[pyo3(signature = (*arguments, **options))]
+    fn __array__<'py>(
+        slf: &Bound<'py, Self>,
+        arguments: &Bound<'py, PyTuple>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let array =
+            slf.py().import("numpy")?.call_method1("asarray", (PyMemoryView::from(slf)?,))?;
+        array.call_method("__array__", arguments, options)
+    }
+
     /// For the memory of CUDA and HIP. Reading it waits for the earlier work, which DLPack does not.
     ///
-    /// This protocol has no end, so from then on the buffer counts as having a view.
+    /// This protocol has no end, so the memory then lasts as long as this object, even after `free`.
     #[getter]
     fn __cuda_array_interface__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyDict>> {
         let (py, this, memory) = (slf.py(), slf.get(), slf.get().span.memory);
@@ -171,8 +188,7 @@ impl Buffer {
                 "{memory} memory has no __cuda_array_interface__"
             )));
         }
-        // Its consumer keeps the buffer object, so only the count must last.
-        let (touch, _) = blocking(py, || this.begin_view(Viewer::Gpu, false))?;
+        let (touch, _) = blocking(py, || this.begin_view(Viewer::ArrayInterface, false))?;
         let (layout, interface) = (this.layout(), PyDict::new(py));
         let address = if this.span.len == 0 { 0 } else { this.span.address.0 };
         interface.set_item("version", 3)?;

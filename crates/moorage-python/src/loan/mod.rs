@@ -12,8 +12,8 @@ use pyo3::prelude::*;
 use self::keeper::Keeper;
 use self::tensor::TensorRange;
 pub(crate) use self::ticket::{Peer, Ticket};
-use crate::arguments::{Size, access_named};
-use crate::buffer::Buffer;
+use crate::arguments::access_named;
+use crate::buffer::{BufferRange, add_to_loan};
 use crate::descriptor::{Descriptor, ListDescriptor};
 use crate::fence::Fence;
 use crate::interpreter::blocking;
@@ -51,6 +51,11 @@ impl Loan {
         }
     }
 
+    /// From now on the program may know of it, so dropping its ticket no longer ends it.
+    fn _hand_out(&self) {
+        self.ticket.get().hand_out();
+    }
+
     /// Keeps `object` alive until the loan has ended, or for good if it never does.
     fn _keep(slf: &Bound<'_, Self>, object: &Bound<'_, PyAny>) {
         for part in slf.as_super().get().parts() {
@@ -60,17 +65,16 @@ impl Loan {
 }
 
 #[derive(FromPyObject)]
-pub(crate) enum Range {
-    /// With its offset and its length.
-    OfBuffer(Py<Buffer>, Size, Size),
-    OfTensor(TensorRange),
+pub(crate) enum Ranges {
+    OfBuffers(Vec<BufferRange>),
+    OfTensors(Vec<TensorRange>),
 }
 
-impl Range {
-    fn len(&self) -> usize {
+impl Ranges {
+    fn bytes(&self) -> usize {
         match self {
-            Self::OfBuffer(_, _, len) => len.0,
-            Self::OfTensor(tensor) => tensor.nbytes,
+            Self::OfTensors(all) => all.iter().map(|it| it.nbytes).fold(0, usize::saturating_add),
+            Self::OfBuffers(all) => all.iter().map(|it| it.2.0).fold(0, usize::saturating_add),
         }
     }
 }
@@ -79,32 +83,20 @@ impl Range {
 #[pyfunction]
 pub(crate) fn begin_loan<'py>(
     py: Python<'py>,
-    ranges: Vec<Range>,
+    ranges: Ranges,
     access: &str,
     is_batch: bool,
 ) -> PyResult<(Bound<'py, Loan>, Fence)> {
     let (list, single, ticket, ends, earlier) = blocking(py, || {
         let access = access_named(access)?;
-        let mut lending =
-            RangeLending::new(ranges.iter().map(Range::len).fold(0, usize::saturating_add));
-        let (mut descriptors, mut ends, mut earlier) =
-            (Vec::new(), FenceSet::default(), FenceSet::default());
-        // Asked first, or the loan would be among the work that it waits for.
-        for range in &ranges {
-            if let Range::OfBuffer(buffer, ..) = range {
-                earlier.extend(buffer.get().work_before_loan(access)?.unfinished());
+        let (mut lending, mut earlier) = (RangeLending::new(ranges.bytes()), FenceSet::default());
+        let added = match &ranges {
+            Ranges::OfBuffers(all) => add_to_loan(all, &mut lending, access, &mut earlier),
+            Ranges::OfTensors(all) => {
+                all.iter().map(|it| it.add_to_loan(&mut lending, access)).collect()
             }
-        }
-        for range in &ranges {
-            let (descriptor, end) = match range {
-                Range::OfBuffer(buffer, offset, len) => {
-                    buffer.get().add_to_loan(&mut lending, offset.0, len.0, access)
-                }
-                Range::OfTensor(tensor) => tensor.add_to_loan(&mut lending, access),
-            }?;
-            descriptors.push(descriptor);
-            ends.insert(end);
-        }
+        };
+        let (mut descriptors, mut ends): (Vec<_>, FenceSet) = added?.into_iter().unzip();
         let list =
             is_batch.then(|| moorage::ListDescriptor::from_descriptors(access, &descriptors));
         let list = list.transpose()?;
@@ -112,7 +104,7 @@ pub(crate) fn begin_loan<'py>(
         let fence = lending.fence().clone();
         let (ticket, writes) = lending.begin();
         earlier.extend(writes.unfinished());
-        Ok((list, descriptors.pop(), Ticket::of(ticket, fence), ends, earlier))
+        Ok((list, descriptors.pop(), Ticket::of_unknown_loan(ticket, fence), ends, earlier))
     })?;
     let descriptor = match list {
         Some(list) => ListDescriptor(list).into_py_any(py),

@@ -1,12 +1,13 @@
 //! `moorage.Ticket` and `moorage.Peer`.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 
 use crate::error::{OrRaise, invalid};
 use crate::fence::Fence;
-use crate::interpreter::{lock, python_item};
+use crate::interpreter::{call_python, lock};
 
 /// A promise to say when some work on memory is over. A loan has one, and you can make your own for
 /// `Buffer.hold_until`.
@@ -17,11 +18,25 @@ pub(crate) struct Ticket {
     /// `None` once it is completed.
     ticket: Mutex<Option<moorage::Ticket>>,
     fence: moorage::Fence,
+    /// Until then only Moorage knows of its loan, which a Ctrl-C may drop at any moment.
+    is_handed_out: AtomicBool,
 }
 
 impl Ticket {
-    pub(super) fn of(ticket: moorage::Ticket, fence: moorage::Fence) -> Self {
-        Self { ticket: Some(ticket).into(), fence }
+    pub(super) fn of_unknown_loan(ticket: moorage::Ticket, fence: moorage::Fence) -> Self {
+        Self { ticket: Some(ticket).into(), fence, is_handed_out: false.into() }
+    }
+
+    pub(super) fn hand_out(&self) {
+        self.is_handed_out.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let unknown = lock(&self.ticket).take_if(|_| !self.is_handed_out.load(Ordering::Relaxed));
+        // SAFETY: nobody was told of its loan.
+        unknown.into_iter().for_each(|ticket| unsafe { ticket.complete() });
     }
 }
 
@@ -30,7 +45,7 @@ impl Ticket {
     #[new]
     fn new() -> Self {
         let (ticket, fence) = moorage::Ticket::new();
-        Self::of(ticket, fence)
+        Self { ticket: Some(ticket).into(), fence, is_handed_out: true.into() }
     }
 
     /// The `Fence` that passes when it is completed.
@@ -92,11 +107,11 @@ impl Peer {
     fn debts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let debts = self.0.debts();
         let oldest = debts.oldest.map(|age| age.as_secs_f64());
-        python_item(py, "moorage._records", "Debts")?.call1((
-            debts.tickets,
-            debts.dropped,
-            debts.bytes,
-            oldest,
-        ))
+        call_python(
+            py,
+            "moorage._records",
+            "Debts",
+            (debts.tickets, debts.dropped, debts.bytes, oldest),
+        )
     }
 }

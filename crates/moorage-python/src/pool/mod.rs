@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use moorage::memory::Vendor;
 use moorage::pool::{Growth, PoolBuilder, Request};
 use moorage::{ByteSize, Kind};
 use moorage_capi_impl::pool::moorage_pool;
@@ -15,10 +16,11 @@ use pyo3::prelude::*;
 pub(crate) use self::budget::Budget;
 pub(crate) use self::sleep::{Awake, Wakefulness};
 use crate::arguments::{DeviceName, Seconds, Size, choose, name_of_device, open_device};
-use crate::buffer::{Buffer, Layout, unseen};
+use crate::buffer::unseen::{self, GpuMemory};
+use crate::buffer::{Buffer, Layout};
 use crate::descriptor::Descriptor;
-use crate::domain::{Wanted, open_domains};
-use crate::interpreter::{DropsDetached, blocking, python_item, with_interpreter};
+use crate::domain::{Wanted, open_domains, pinned_as};
+use crate::interpreter::{DropsDetached, blocking, call_python, with_interpreter};
 use crate::stream::Stream;
 
 const KINDS: [(&str, Kind); 4] = [
@@ -57,6 +59,7 @@ pub(crate) struct Pool {
     handle: DropsDetached<Box<moorage_pool>>,
     /// `None` if it cannot sleep.
     wakefulness: Option<Arc<Wakefulness>>,
+    gpu_memory: GpuMemory,
     patience: Option<Duration>,
 }
 
@@ -98,7 +101,7 @@ impl Pool {
             Some(buffer) => buffer,
             None => self.allocate_slowly(py, len, stream, zeroed)?,
         };
-        Ok(Buffer::own(buffer, layout, self.wakefulness.clone()))
+        Ok(Buffer::own(buffer, layout, self.wakefulness.clone(), self.gpu_memory))
     }
 
     fn allocate_slowly(
@@ -165,13 +168,16 @@ impl Pool {
         trace: Option<PathBuf>,
     ) -> PyResult<Self> {
         let patience = patience.map(|it| it.0);
-        let pool = blocking(py, || {
+        let (pool, gpu_memory) = blocking(py, || {
             let device = open_device(device)?;
             let kind =
                 kind.map_or(Ok(device.native_kind()), |name| choose("kind", name, &KINDS))?;
             let growth = growth.map(|name| choose("growth", name, &GROWTHS)).transpose()?;
-            let mut builder = moorage::Pool::builder(device.source(kind)?);
-            builder = builder.domains(open_domains(domains.unwrap_or_default(), &device)?);
+            let (source, domains) = (device.source(kind)?, domains.unwrap_or_default());
+            let gpu_memory =
+                GpuMemory(GpuMemory::of(source.memory_type()).0.or(pinned_as(&domains, &device)?));
+            let mut builder = moorage::Pool::builder(source);
+            builder = builder.domains(open_domains(domains, &device)?);
             builder = with(builder, limit.map(Into::into), PoolBuilder::limit);
             builder = with(builder, budget, |it, budget| it.budget(&budget.0));
             builder = with(builder, suspendable.then_some(()), |it, ()| it.suspendable());
@@ -183,10 +189,15 @@ impl Pool {
             builder = with(builder, step.map(Into::into), PoolBuilder::step);
             builder = with(builder, patience, PoolBuilder::patience);
             builder = with(builder, ticket_patience.map(|it| it.0), PoolBuilder::ticket_patience);
-            with(builder, trace, PoolBuilder::trace).build()
+            Ok((with(builder, trace, PoolBuilder::trace).build()?, gpu_memory))
         })?;
         let wakefulness = suspendable.then(Arc::default);
-        Ok(Self { handle: Box::new(moorage_pool::from(pool)).into(), wakefulness, patience })
+        Ok(Self {
+            handle: Box::new(moorage_pool::from(pool)).into(),
+            wakefulness,
+            gpu_memory,
+            patience,
+        })
     }
 
     /// Another handle of a pool that PyTorch's shim made, which cannot sleep.
@@ -195,7 +206,12 @@ impl Pool {
         // SAFETY: `moorage.torch` passes a pool that the shim never destroys.
         let pool = unsafe { &*std::ptr::with_exposed_provenance::<moorage_pool>(c_handle) };
         let handle = Box::new(moorage_pool::from(pool.as_ref().clone()));
-        Self { handle: handle.into(), wakefulness: None, patience: None }
+        Self {
+            handle: handle.into(),
+            wakefulness: None,
+            gpu_memory: GpuMemory::of(pool.as_ref().memory_type()),
+            patience: None,
+        }
     }
 
     /// A `Buffer` of `nbytes` with unspecified contents, or with zeros.
@@ -249,6 +265,12 @@ impl Pool {
         self.pool().memory_type().kind.to_string()
     }
 
+    /// Whether CUDA can touch its memory, as it can host memory that a domain has pinned.
+    #[getter]
+    fn _is_of_cuda(&self) -> bool {
+        self.gpu_memory.0.is_some_and(|memory| memory.vendor == Vendor::Cuda)
+    }
+
     /// The most that it may reserve, or None.
     #[getter]
     fn limit(&self) -> Option<usize> {
@@ -264,20 +286,25 @@ impl Pool {
     /// Its figures, as `Stats`.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let it = self.call(py, |pool| Ok(pool.stats()))?;
-        python_item(py, "moorage._records", "Stats")?.call1((
-            it.live,
-            it.pending,
-            it.quarantined,
-            it.cached,
-            it.reserved,
-            it.suspended,
-            it.peak_reserved,
-            it.largest_gap,
-            it.allocations,
-            it.cache_hits,
-            it.driver_calls,
-            it.registrations,
-        ))
+        call_python(
+            py,
+            "moorage._records",
+            "Stats",
+            (
+                it.live,
+                it.pending,
+                it.quarantined,
+                it.cached,
+                it.reserved,
+                it.suspended,
+                it.peak_reserved,
+                it.largest_gap,
+                it.allocations,
+                it.cache_hits,
+                it.driver_calls,
+                it.registrations,
+            ),
+        )
     }
 
     /// Makes sure that a run of `nbytes` is free, so that requests up to that total call no driver.

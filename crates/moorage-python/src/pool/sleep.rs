@@ -10,7 +10,6 @@ use pyo3::prelude::*;
 
 use super::Pool;
 use crate::arguments::name_of_device;
-use crate::buffer::unseen;
 use crate::error::{OrRaise, exception_of_class};
 use crate::fence::wait_for_all;
 use crate::stream::own_stream;
@@ -87,7 +86,7 @@ impl Pool {
         self.call(py, |pool| {
             let (memory, patience) =
                 (pool.memory_type(), self.patience.unwrap_or(DEFAULT_PATIENCE));
-            wait_for_all(&unseen::fences(memory)?, "the work on the pool's GPU", patience)?;
+            wait_for_all(&self.gpu_memory.fences()?, "the work on the pool's GPU", patience)?;
             let store =
                 keep.then(|| store.map_or_else(|| new_store(memory), |it| Ok(it.pool().clone())));
             let (store, stream) = (store.transpose()?, own_stream(memory)?);

@@ -96,6 +96,11 @@ impl Fence {
         matches!(&self.0, Target::Ticket(signal) if signal.is_stranded())
     }
 
+    /// Whether it is a ticket's, for which no stream can wait without blocking the CPU.
+    pub fn is_ticket(&self) -> bool {
+        matches!(self.0, Target::Ticket(_))
+    }
+
     /// Whether it passed because its [`Peer`](super::Peer) was recalled.
     pub fn was_recalled(&self) -> bool {
         matches!(&self.0, Target::Ticket(signal) if signal.was_recalled())

@@ -13,6 +13,7 @@ use super::staging_blocks::{HALF, Passage};
 use super::stream::Stream;
 use crate::error::{Error, Result};
 use crate::memory::Span;
+use crate::sync::interrupt::uninterrupted;
 
 /// `len` zeroed elements. A device may hold more than the host can, which must not abort.
 pub(crate) fn zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
@@ -86,7 +87,7 @@ impl Stream {
         let passage = Passage::new(queue.staging_blocks(), len)?;
         let copied = copy(queue, &passage);
         if copied.is_err() {
-            self.synchronize()?;
+            uninterrupted(|| self.synchronize())?;
         }
         // SAFETY: one way or the other, the stream has passed the copies.
         unsafe { passage.finish() };

@@ -273,6 +273,11 @@ impl Uses {
         self.others_mut().graphs = Graphs::of_temporary(track, steps);
     }
 
+    /// Returns whether it was a temporary of an earlier graph in the pool of `track`.
+    pub(crate) fn pass_to(&mut self, track: &Track) -> bool {
+        self.others.get_mut().is_some_and(|others| unshared(others).graphs.pass_to(track))
+    }
+
     /// Gives a block that has no fence the one of `epoch` on `timeline`.
     #[inline(always)]
     pub(crate) fn inherit(&mut self, timeline: &Arc<Timeline>, epoch: u64) {

@@ -30,6 +30,11 @@ pub fn interruptible<T>(should_stop: fn() -> bool, work: impl FnOnce() -> T) -> 
     asking(Some(should_stop), work)
 }
 
+/// Runs `work`, whose waits must not be cut short.
+pub(crate) fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
+    asking(None, work)
+}
+
 fn asking<T>(question: Option<Question>, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Question>);
 
@@ -50,7 +55,7 @@ fn question() -> Option<Question> {
 
 pub(crate) fn check() -> Result<()> {
     // The answer may come from a signal's handler, which can wait in turn.
-    match question().is_some_and(|should_stop| asking(None, should_stop)) {
+    match question().is_some_and(uninterrupted) {
         true => Err(Error::Interrupted),
         false => Ok(()),
     }

@@ -344,3 +344,27 @@ fn an_output_that_is_dropped_after_a_fence_serves_its_graph_pool_once_that_has_p
     assert_eq!(next()?.1.address(), address);
     Ok(())
 }
+
+#[test]
+fn a_later_graph_reuses_an_output_only_if_that_is_passed_to_it_in_one_pool() -> Result<()> {
+    for (is_passed, is_one_pool) in [(true, true), (false, true), (true, false)] {
+        let sim = Sim::new();
+        let (pool, stream) = (fixed(&sim, Growth::Pages, 6 * MIB), sim.stream()?);
+        let first = GraphPool::new();
+        let second = if is_one_pool { first.clone() } else { GraphPool::new() };
+        let (forward, mut saved) =
+            capture_in(&first, &sim, &stream, || Ok(filled(&pool, 2 * MIB, 1, &stream)))?;
+        let address = saved.address();
+        let (backward, (result, next)) = capture_in(&second, &sim, &stream, || {
+            assert!(!is_passed || saved.pass_to_capture(&stream)? == is_one_pool);
+            let result = copy_of(&pool, &saved, &stream)?;
+            drop(saved);
+            Ok((result, filled(&pool, 2 * MIB, 2, &stream)))
+        })?;
+        assert_eq!(next.address() == address, is_passed && is_one_pool);
+        [&forward, &backward].into_iter().try_for_each(|graph| launch(graph, &stream))?;
+        assert_eq!(first_byte(&result, &stream)?, 1);
+        assert_clean(&sim);
+    }
+    Ok(())
+}

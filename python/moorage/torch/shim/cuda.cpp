@@ -1,4 +1,5 @@
 // CUDA tensors. What this does not override, its base class refuses with an error.
+#include <c10/core/StorageImpl.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
@@ -71,8 +72,13 @@ void free_behind_its_work(const Block &block) {
     Streams &streams = Streams::of(own.device_index());
     bool may_be_gone = is_external(own) && own != current;
     Capturing capturing = may_be_gone ? Capturing{} : streams.capturing(own);
+    bool is_temporary = capturing && block.capture == capturing.id;
+    // A backward pass's graph drops what the forward pass's has saved.
+    if (capturing && block.capture != 0 && !is_temporary) {
+        check(moorage_buffer_pass_to_capture(block.buffer, capturing.handle.get(), &is_temporary));
+    }
     // A graph's output is used on any stream, with no record_stream.
-    bool has_unknown_streams = block.capture != 0 ? block.capture != capturing.id : is_external(own);
+    bool has_unknown_streams = block.capture != 0 ? !is_temporary : is_external(own);
     if (capturing) {
         hold_for_graph(block.buffer, capturing.handle.get());
     } else {
@@ -110,7 +116,7 @@ struct CudaAllocator final : pluggable::CUDAPluggableAllocator {
         return {address, address, release_cuda, stream.device()};
     }
 
-    // These are libraries' workspaces, which must not sleep with a chosen pool.
+    // These make no tensors, so no chosen pool is meant for them.
     void *raw_alloc(size_t size) override {
         return allocate_on(c10::cuda::getCurrentCUDAStream(), size, nullptr);
     }
@@ -253,6 +259,9 @@ const char *moorage_shim_install_cuda() {
 const char *moorage_shim_default_cuda_pool(int index, const moorage_pool **pool) {
     return report_failure([&] { *pool = default_cuda_pool(index); });
 }
+
+// A resize would free the bytes of a tensor that is on loan, though its storage is kept.
+void moorage_shim_fix_size(c10::StorageImpl *storage) { storage->set_resizable(false); }
 
 // These two serve a MemPool of PyTorch's own allocator, which places tensors in the segments itself.
 void *moorage_shim_allocate_segment(size_t size, int index, cudaStream_t) {

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #include "blocks.hpp"
 
@@ -43,7 +44,13 @@ public:
         return handle_locked(stream);
     }
 
-    bool has_captures() const { return route_count_ > 0; }
+    bool has_captures() {
+        if (route_count_ == 0) return false;
+        std::lock_guard held(lock_);
+        // PyTorch 2.11 does not end the route of a capture that has failed.
+        routes_.remove_if([](Route &route) { return route.has_ended(); });
+        return (route_count_ = routes_.size()) > 0;
+    }
 
     // It calls no driver unless PyTorch has announced a capture.
     Capturing capturing(CUDAStream stream) {
@@ -88,20 +95,21 @@ public:
     }
 
     void begin_route(c10::MempoolId_t id, std::function<bool(cudaStream_t)> filter, CUDAStream current) {
+        has_captures();
         retain_graph_pool(id);
         std::lock_guard held(lock_);
         Route &route = routes_.emplace_front(Route{id, graph_pools_[id].handle, std::move(filter), {}});
         ++route_count_;
         // use_mem_pool comes here too. Unlike a graph, it takes a stream that is not capturing.
-        if (capture_id(current) != 0 || !route.filter(current)) join(route, current);
+        bool is_of_graph = capture_id(current) != 0 || !route.filter(current);
+        if (is_of_graph && join(route, current)) route.origin = current;
     }
 
     void end_route(c10::MempoolId_t id) {
         std::lock_guard held(lock_);
         auto found = std::ranges::find(routes_, id, &Route::id);
-        TORCH_CHECK(found != routes_.end(), "Moorage: nothing is being allocated to that pool");
-        routes_.erase(found);
-        --route_count_;
+        if (found != routes_.end()) routes_.erase(found);
+        route_count_ = routes_.size();
     }
 
 private:
@@ -116,6 +124,18 @@ private:
         std::shared_ptr<moorage_graph_pool> graphs;
         std::function<bool(cudaStream_t)> filter;
         std::map<cudaStream_t, std::pair<StreamHandle, std::shared_ptr<moorage_capture_scope>>> joined;
+        // The stream on which its capture begins, if it is a graph's.
+        cudaStream_t origin = nullptr;
+        std::thread::id thread = std::this_thread::get_id();
+        bool has_begun = false;
+
+        bool has_ended() {
+            cudaStreamCaptureStatus status;
+            if (!origin || cudaStreamIsCapturing(origin, &status) != cudaSuccess) return false;
+            // PyTorch announces a capture just before it begins, so only another thread can come too early.
+            has_begun |= status != cudaStreamCaptureStatusNone || thread == std::this_thread::get_id();
+            return has_begun && status == cudaStreamCaptureStatusNone;
+        }
     };
 
     static unsigned long long capture_id(CUDAStream stream) {

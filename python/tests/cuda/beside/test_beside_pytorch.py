@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 from stalls import stalled
-from support import MIB, Card, press_ctrl_c, soon
+from support import MIB, Card, press_ctrl_c, run_threads, soon
 
 import moorage
 
@@ -49,6 +49,8 @@ def test_a_lent_tensor_is_not_reused_before_its_ticket_completes():
         first, tensor = DATA.cuda(), DATA.cuda()
         address = tensor.data_ptr()
         with moorage.torch.lend(tensor) as loan:
+            with pytest.raises(RuntimeError, match="not resizable"):
+                tensor.untyped_storage().resize_(0)
             del tensor
             assert loan.descriptor.address == address != first.data_ptr()
             assert card.covers(loan.descriptor) and DATA.cuda().data_ptr() != address
@@ -117,8 +119,9 @@ def test_calls_on_a_buffer_follow_the_work_on_its_views(pool):
 
 def test_a_view_that_is_dropped_in_a_capture_does_not_spoil_it(pool):
     view, source, graph = torch.from_dlpack(pool.alloc(MIB)), DATA.cuda(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         del view
+        run_threads(pool.stats)
         assert pool.stats().live == MIB
         output = source.clone()
     graph.replay()
@@ -158,3 +161,31 @@ def test_a_handle_that_can_be_no_stream_is_refused(pool):
             pool.alloc(64).__dlpack__(stream=handle)
     with pytest.raises(TypeError, match="cpu"):
         pool.alloc(64, stream=torch.Stream("cpu"))
+
+
+@pytest.mark.parametrize("options", [{"kind": "pinned"}, {"kind": "host", "domains": ["cuda"]}])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_host_memory_that_is_dropped_during_a_stalled_copy_is_not_reused(options, is_view):
+    pool, side, target = moorage.Pool("cuda:0", **options), torch.cuda.Stream(), DATA.cuda()
+    with moorage.torch.use(pool):
+        source = torch.from_dlpack(pool.empty(MIB, "int32")) if is_view else torch.empty_like(DATA)
+    with stalled(side), torch.cuda.stream(side):
+        target.copy_(source, non_blocking=True)
+        del source
+        assert pool.stats().pending == DATA.nbytes
+
+
+def test_asking_for_the_array_interface_only_delays_a_free(pool):
+    with pool.alloc(MIB) as buffer:
+        assert hasattr(buffer, "__cuda_array_interface__")
+    assert pool.stats().live == MIB
+    del buffer
+    assert pool.stats().live == 0
+
+
+def test_a_use_block_inside_a_capture_is_refused(pool):
+    source = DATA.cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        source.clone()
+        with pytest.raises(moorage.Unsupported, match="install"), moorage.torch.use(pool):
+            pass

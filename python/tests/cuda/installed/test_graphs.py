@@ -2,7 +2,7 @@ import time
 
 import torch
 from stalls import needs_gpu
-from support import MIB
+from support import MIB, run_python
 
 import moorage
 
@@ -152,3 +152,33 @@ def test_a_captured_training_step_computes_what_an_eager_one_does():
         return [graph.replay() or loss.item() for _ in range(5)]
 
     assert losses(True) == losses(False)
+
+
+def test_a_backward_graph_reuses_what_its_forward_graph_has_saved(pool):
+    source, forward, backward = DATA.cuda(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    before = held(pool)
+    with torch.cuda.graph(forward):
+        saved = [source.clone() for _ in range(8)]
+    with torch.cuda.graph(backward, pool=forward.pool()):
+        gradients = [saved.pop().clone() for _ in range(8)]
+    assert held(pool) - before < 10 * DATA.nbytes
+    forward.replay()
+    backward.replay()
+    assert all(torch.equal(it.cpu(), DATA) for it in gradients)
+
+
+def test_a_capture_that_fails_leaves_nothing_open():
+    # PyTorch's own state does not always survive that, so it has a process of its own.
+    code = """
+        import contextlib, torch, moorage
+        moorage.torch.install(cuda=True)
+        source = torch.empty(64, device="cuda")
+        with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            source.clone()
+            torch.cuda.synchronize()
+        torch.empty(1 << 26, device="cuda")
+        torch.cuda.empty_cache()
+        moorage.Pool("cuda:0", suspendable=True, patience=5).suspend()
+        print(torch.cuda.memory_reserved() < 1 << 27)
+    """
+    assert run_python(code) == "True\n"

@@ -1,9 +1,8 @@
 import asyncio
-import threading
 
 import pytest
 import torch
-from support import MIB, Card, run_python
+from support import MIB, Card, run_python, run_threads
 
 import moorage
 
@@ -20,9 +19,7 @@ def test_only_this_threads_tensors_inside_the_innermost_block_go_to_a_pool():
             make(2)
             raise ZeroDivisionError
         make(4)
-        thread = threading.Thread(target=make, args=(8,))
-        thread.start()
-        thread.join()
+        run_threads(lambda: make(8))
     make(16)
     assert (outer.stats().live, inner.stats().live) == (5 * MIB, 2 * MIB)
     kept.clear()
@@ -119,11 +116,7 @@ def test_threads_that_hold_the_gil_as_they_allocate_do_not_deadlock_with_a_domai
                 storage.resize_(size << 14)
                 pool.trim()
 
-    threads = [threading.Thread(target=churn, daemon=True) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(60)
+    run_threads(*[churn] * 4)
     assert pool.stats().allocations == 4 * 2 * 199
 
 

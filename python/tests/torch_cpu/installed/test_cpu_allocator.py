@@ -1,11 +1,10 @@
 import copy
 import io
 import resource
-import threading
 
 import pytest
 import torch
-from support import MIB, run_example
+from support import MIB, run_example, run_threads
 from torch.utils.data import DataLoader, TensorDataset
 
 import moorage
@@ -20,9 +19,7 @@ def test_training_gives_the_same_losses_bit_for_bit():
 def test_every_tensor_is_placed_aligned_and_given_back(pool):
     before = pool.stats().live
     tensors = [torch.empty(size, dtype=torch.uint8) for size in (0, 1, 100, MIB)]
-    thread = threading.Thread(target=lambda: tensors.append(torch.ones(MIB // 4)))
-    thread.start()
-    thread.join()
+    run_threads(lambda: tensors.append(torch.ones(MIB // 4)))
     assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors)
     assert pool.stats().live - before == 2 * MIB + 64 + 128
     tensors.clear()

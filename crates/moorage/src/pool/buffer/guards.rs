@@ -64,6 +64,16 @@ impl Buffer {
         held
     }
 
+    /// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
+    /// [`GraphPool`](crate::stream::GraphPool). Returns whether it did. Call it before that graph uses it.
+    ///
+    /// Once it is dropped, this graph's later steps may then have its bytes. So launch the earlier graph
+    /// before each launch of this one, as a forward pass comes before its backward pass.
+    pub fn pass_to_capture(&mut self, stream: &Stream) -> Result<bool> {
+        stream.check()?;
+        Ok(stream.capture()?.is_some_and(|track| self.lease.uses.pass_to(&track)))
+    }
+
     /// A pool that can sleep must know of every guard, and refuses them while it does.
     #[inline(always)]
     pub(super) fn report_guards(&self) {

@@ -141,6 +141,17 @@ impl Graphs {
         Ok(())
     }
 
+    /// Makes a temporary of an earlier capture in `track`'s cohort one of `track`'s, and says whether it was one.
+    pub(in crate::stream) fn pass_to(&mut self, track: &Track) -> bool {
+        let is_earlier =
+            |it: &&mut Arc<Capture>| track.capture.membership.comes_after(&it.membership);
+        self.temporary_of
+            .as_mut()
+            .filter(is_earlier)
+            .map(|it| *it = Arc::clone(&track.capture))
+            .is_some()
+    }
+
     /// Notes that the buffer may have contents from outside its graph, and so is no temporary.
     pub(in crate::stream) fn make_lasting(&mut self) {
         self.temporary_of = None;
