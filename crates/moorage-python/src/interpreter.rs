@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use crate::error::exception;
 use crate::exit::unless_exiting;
 
-/// Between two looks at a lock that another thread has. That thread may be waiting for a ticket.
+/// Between two looks at a lock that another thread has. That thread may be in a long copy.
 const LOCK_PAUSE: Duration = Duration::from_micros(200);
 
 thread_local! {

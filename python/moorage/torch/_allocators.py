@@ -7,10 +7,15 @@ from collections.abc import Iterator
 import torch
 
 import moorage
-from moorage.torch import _mem_pools, _shim
+from moorage.torch import _mem_pools, _shim, _storages
 
 installed: set[str] = set()
 """Of "cpu", "pinned" and "cuda"."""
+
+
+def _hook_cpu(*, places_all: bool) -> None:
+    _shim.call(_shim.for_cpu().moorage_shim_hook_cpu, places_all)
+    _storages.route_to_cpu_allocator()
 
 
 def install(
@@ -43,7 +48,7 @@ def install(
         _shim.call(_shim.for_cuda().moorage_shim_hook_pinned, True)
         installed.add("pinned")
     if "cpu" in wanted:
-        _shim.call(_shim.for_cpu().moorage_shim_hook_cpu, True)
+        _hook_cpu(places_all=True)
         installed.add("cpu")
 
 
@@ -65,7 +70,7 @@ def use(pool: moorage.Pool) -> Iterator[moorage.Pool]:
         raise moorage.Suspended("the pool is suspended; `resume` wakes it")
     shim = _shim.for_cpu()
     if is_for_cpu:
-        _shim.call(shim.moorage_shim_hook_cpu, False)
+        _hook_cpu(places_all=False)
     if is_for_cpu and is_of_cuda:
         _shim.call(_shim.for_cuda().moorage_shim_hook_pinned, False)
     with contextlib.ExitStack() as stack:

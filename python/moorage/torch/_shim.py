@@ -30,6 +30,7 @@ def for_cpu() -> ctypes.CDLL:
     """The CPU allocator, and what all three share."""
     shim = _load("cpu", ["blocks.cpp", "cpu.cpp"], ["-lc10"])
     shim.moorage_shim_begin_use.restype = ctypes.c_void_p
+    shim.moorage_shim_cpu_allocator.restype = ctypes.c_void_p
     return shim
 
 

@@ -73,6 +73,8 @@ const char *moorage_shim_hook_cpu(bool places_all) {
     });
 }
 
+c10::Allocator *moorage_shim_cpu_allocator() { return &CpuAllocator::get(); }
+
 const char *moorage_shim_default_cpu_pool(const moorage_pool **pool) {
     return report_failure([&] { *pool = default_cpu_pool(); });
 }

@@ -121,10 +121,9 @@ struct CudaAllocator final : pluggable::CUDAPluggableAllocator {
         return allocate_on(c10::cuda::getCurrentCUDAStream(), size, nullptr);
     }
     void *raw_alloc_with_stream(size_t size, cudaStream_t raw) override {
-        CUDAStream current = c10::cuda::getCurrentCUDAStream();
-        bool is_current = raw == current.stream();
-        return allocate_on(is_current ? current : c10::cuda::getStreamFromExternal(raw, current.device_index()),
-                           size, nullptr);
+        CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+        if (raw != stream.stream()) stream = c10::cuda::getStreamFromExternal(raw, stream.device_index());
+        return allocate_on(stream, size, nullptr);
     }
     void raw_delete(void *address) override { release_cuda(address); }
     c10::DeleterFnPtr raw_deleter() const override { return release_cuda; }

@@ -183,6 +183,8 @@ def test_what_is_not_supported_raises():
     for unsupported in (
         torch.cuda.memory_snapshot,
         torch.cuda.memory._record_memory_history,
+        lambda: torch._C._cuda_attach_out_of_memory_observer(print),
+        lambda: torch._C._cuda_getCheckpointState(0, (0, 1)),
         tensor.untyped_storage()._share_cuda_,
         lambda: torch.cuda.MemPool(moorage.torch._mem_pools._allocator()),
     ):

@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import pickle
 
 import pytest
 import torch
@@ -24,6 +26,17 @@ def test_only_this_threads_tensors_inside_the_innermost_block_go_to_a_pool():
     assert (outer.stats().live, inner.stats().live) == (5 * MIB, 2 * MIB)
     kept.clear()
     assert outer.stats().live == inner.stats().live == 0
+
+
+def test_copies_and_unpickled_tensors_go_to_the_pool_too():
+    pool, original = moorage.Pool("host"), torch.arange(MIB)
+    with moorage.torch.use(pool):
+        copies = [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+        others = [torch.UntypedStorage(*arguments, device="meta") for arguments in ((), (8,))]
+    assert pool.stats().live == 2 * original.nbytes and others[1].device.type == "meta"
+    assert all(torch.equal(it, original) for it in copies)
+    assert torch.UntypedStorage([1, 2], device="cpu").tolist() == [1, 2]
+    assert torch.UntypedStorage().resize_(4).nbytes() == 4
 
 
 def test_blocks_may_end_out_of_order_and_tensors_outlive_their_pool():
@@ -112,12 +125,11 @@ def test_threads_that_hold_the_gil_as_they_allocate_do_not_deadlock_with_a_domai
     def churn():
         with moorage.torch.use(pool):
             for size in range(1, 200):
-                storage = torch.empty(1).untyped_storage()
-                storage.resize_(size << 14)
+                torch.UntypedStorage(size << 14)
                 pool.trim()
 
     run_threads(*[churn] * 4)
-    assert pool.stats().allocations == 4 * 2 * 199
+    assert pool.stats().allocations == 4 * 199
 
 
 @pytest.mark.parametrize(
