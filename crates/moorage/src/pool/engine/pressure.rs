@@ -221,14 +221,19 @@ impl Engine {
         let defers = ahead
             .is_some_and(|it| it.outlook.has_pending() || patience.waits_for_holders())
             && (want.need.is_reserve || !self.keeps_its_memory());
+        // Memory that has come free since the other looked is the other's first, so that looks again.
+        let must_give_way = || {
+            defers && ahead.is_some_and(|it| it.outlook.is_outdated()) && !patience.has_run_out()
+        };
         let attempt = |is_last: bool| match defers {
             false => self.climb(&want, patience.end_of_polling(), || self.rivals.claim(self, turn)),
             // What the pool has idle now is of no use to the other, unless more is about to join it.
             true if !is_last && self.awaits_streams() => Err(Shortage::Budget),
+            true if must_give_way() => Err(Shortage::Budget),
             true => self.place_in_turn(&want, patience.end_of_polling())?.ok_or(Shortage::Budget),
         };
         let mut outcome = attempt(!patience.may_wait());
-        if aftermath.may_cure(&outcome) {
+        if aftermath.may_cure(&outcome) || (outcome.is_err() && must_give_way()) {
             return None;
         }
         let mut awaited = None;
@@ -240,7 +245,7 @@ impl Engine {
                 // Memory may have gone from pending to idle between the attempt and the outlook. A
                 // thread that watches streams soon looks again anyway.
                 outcome = attempt(!waits);
-                if aftermath.may_cure(&outcome) {
+                if aftermath.may_cure(&outcome) || (outcome.is_err() && must_give_way()) {
                     return None;
                 }
             }

@@ -74,6 +74,11 @@ impl Outlook {
         !self.streams.is_empty()
     }
 
+    /// Whether one of its streams has finished since.
+    pub(super) fn is_outdated(&self) -> bool {
+        self.streams.iter().any(Point::has_passed)
+    }
+
     pub(super) fn awaited(&self) -> Option<Awaited> {
         let awaited = if self.streams.is_empty() { Awaited::Transfers } else { Awaited::Streams };
         (self.could_serve && self.has_pending()).then_some(awaited)
