@@ -155,6 +155,8 @@ private:
         moorage_stream *made = nullptr;
         check((is_kept ? moorage_stream_keep : moorage_stream_wrap)(device_, stream.stream(), &made));
         StreamHandle handle(made, moorage_stream_destroy);
+        // The default stream has no captures to report, and its tensors then cost no call to the driver.
+        if (!stream.stream()) check(moorage_stream_report_captures(made));
         if (is_kept) kept_[stream] = handle;
         return handle;
     }

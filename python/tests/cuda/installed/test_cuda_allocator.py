@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from stalls import needs_gpu, stalled
+from stalls import driver, needs_gpu, stalled
 from support import MIB, Card, run_example
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -118,6 +118,18 @@ def test_the_memory_fraction_and_the_gpus_size_give_pytorchs_error():
     with pytest.raises(torch.OutOfMemoryError):
         empty(total // MIB + 1)
     assert torch.cuda.memory_stats()["num_ooms"] == refusals + 2
+
+
+@pytest.mark.skipif(not hasattr(driver, "moorage_double_calls"), reason="needs the driver's double")
+def test_a_warm_tensor_on_the_default_stream_costs_the_driver_no_event_and_no_question():
+    def calls():
+        return [driver.moorage_double_calls(part) for part in (b"Capture", b"Event", b"cuMem")]
+
+    empty(1), empty(8)
+    before = calls()
+    for _ in range(100):
+        empty(1), empty(8)
+    assert calls() == before
 
 
 def test_tensors_sleep_and_wake_at_their_addresses():
