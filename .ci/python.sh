@@ -1,16 +1,17 @@
-# Python environments for the package's tests. Source it after lib.sh. Each function prints an interpreter.
+# Python environments for the package's tests. Source it after lib.sh. Each `python_with` prints an interpreter.
 
 # pip_python NAME REQUIREMENT...: a virtual environment, made on first use.
 pip_python() {
   local prefix=$CI_CACHE/$1
   if [ ! -e "$prefix/.complete" ]; then
-    apt_install python3-venv >&2 && python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "${@:2}" >&2 &&
+    apt_install python3-venv >&2 && python3 -m venv "$prefix" &&
+      "$prefix/bin/pip" install --quiet --disable-pip-version-check "${@:2}" >&2 &&
       touch "$prefix/.complete" || return
   fi
   echo "$prefix/bin/python"
 }
 
-# The oldest Python that the wheel supports, with no PyTorch.
+# The system's Python, with no PyTorch.
 python_with_numpy() { pip_python python-numpy numpy pytest 'maturin>=1.17,<2' mypy; }
 
 python_with_cpu_torch() {
