@@ -210,30 +210,30 @@ impl Timeline {
 
     /// Gives the lazy fences their event, or fails them. No thread calls the queue afterwards.
     ///
-    /// The last epoch stays the open one, so a use whose guard was forgotten gets a fence that can pass.
+    /// It opens no further epoch, not even for a moment: another thread may be giving a forgotten guard
+    /// the open one as its fence, and no later event would ever close that.
     pub(super) fn close_for_good(&self, queue: &dyn Queue) {
         let mut events = self.events.lock();
         let graph =
             if self.is_for_this_thread() { queue.capture() } else { Err(Error::WrongThread) };
         let recorded = graph.and_then(|graph| match graph {
             Some(_) => Err(Error::Busy("an unfinished graph capture")),
-            None => self.record(queue),
+            None => self.check_can_record(queue).and_then(|()| queue.record()),
         });
         match recorded {
-            Ok((epoch, event)) => {
-                events.push_back((epoch, event));
-                self.open.store(epoch, Ordering::Release);
-            }
+            Ok(event) => events.push_back((self.open_epoch(), event)),
             Err(cause) => drop(self.fail(cause)),
         }
     }
 
+    fn check_can_record(&self, queue: &dyn Queue) -> Result<()> {
+        self.check()?;
+        if queue.is_alive() { Ok(()) } else { Err(self.fail(Error::ShutDown)) }
+    }
+
     /// The caller holds the lock on `events`.
     fn record(&self, queue: &dyn Queue) -> Result<Recorded> {
-        self.check()?;
-        if !queue.is_alive() {
-            return Err(self.fail(Error::ShutDown));
-        }
+        self.check_can_record(queue)?;
         let epoch = self.next_epoch();
         Ok((epoch, queue.record().map_err(|cause| self.fail_unless_busy(cause))?))
     }

@@ -1,19 +1,15 @@
 //! Lazy and prompt fences on a stream that is capturing a graph, which no event may enter.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use moorage::backend::sim::{Call, Sim, SimQueue};
-use moorage::memory::Span;
+use moorage::backend::sim::{Call, Sim};
 use moorage::pool::Growth;
-use moorage::stream::{Event, Ownership, Queue};
-use moorage::{Error, Fence, MemoryType, Pool, Result, Stream};
+use moorage::{Error, Pool, Result};
 
 use crate::probes::*;
 use crate::support::*;
 
-fn rig() -> Result<(Sim, Pool)> {
+pub(crate) fn rig() -> Result<(Sim, Pool)> {
     let sim = Sim::new();
     let pool = on_device(&sim, Growth::Pages).patience(Duration::ZERO).build()?;
     Ok((sim, pool))
@@ -184,77 +180,6 @@ fn dropping_a_kept_stream_inside_a_capture_quarantines_what_awaits_it() -> Resul
     assert_eq!((pool.trim()?, pool.stats().quarantined), (0, 2 * MIB));
     assert_eq!(sim.calls().of(Call::Record), 0);
     keep(&sim, &theirs)?.synchronize()?;
-    assert_clean(&sim);
-    Ok(())
-}
-
-/// A kept stream whose application begins a capture just before Moorage's first event.
-#[derive(Debug)]
-struct Raced {
-    sim: Sim,
-    theirs: Stream,
-    has_raced: AtomicBool,
-}
-
-impl Raced {
-    fn queue(&self) -> &SimQueue {
-        self.theirs.downcast().unwrap()
-    }
-}
-
-// SAFETY: all work and all events are those of one simulated queue, which it keeps alive.
-unsafe impl Queue for Raced {
-    fn device_name(&self) -> String {
-        self.queue().device_name()
-    }
-
-    fn ownership(&self) -> Ownership {
-        Ownership::Kept
-    }
-
-    fn raw(&self) -> usize {
-        self.queue().raw()
-    }
-
-    fn reaches(&self, memory: MemoryType) -> bool {
-        self.queue().reaches(memory)
-    }
-
-    unsafe fn fill(&self, _: Span, _: u8) -> Result<()> {
-        unreachable!("the test fills nothing")
-    }
-
-    unsafe fn copy(&self, _: Span, _: Span) -> Result<()> {
-        unreachable!("the test copies nothing")
-    }
-
-    fn record(&self) -> Result<Arc<dyn Event>> {
-        if !self.has_raced.swap(true, SeqCst) {
-            self.sim.begin_capture(&self.theirs)?;
-        }
-        self.queue().record()
-    }
-
-    fn wait_event(&self, event: &dyn Event) -> Result<bool> {
-        self.queue().wait_event(event)
-    }
-
-    fn capture(&self) -> Result<Option<Fence>> {
-        self.queue().capture()
-    }
-}
-
-#[test]
-fn an_event_that_a_capture_caught_in_a_race_is_never_polled() -> Result<()> {
-    let (sim, pool) = rig()?;
-    let theirs = sim.foreign_stream()?;
-    let raced = Raced { sim: sim.clone(), theirs: theirs.clone(), has_raced: false.into() };
-    let kept = Stream::new(raced);
-    pool.alloc(2 * MIB)?.use_on(&kept).and_then(|_guard| sim.enqueue(&theirs, || ()))?;
-    assert!(sim.finish(&theirs));
-    assert_eq!((pool.trim()?, sim.calls().of(Call::Query)), (0, 0));
-    drop(sim.end_capture(&theirs)?);
-    assert_eq!(pool.trim()?, 2 * MIB);
     assert_clean(&sim);
     Ok(())
 }

@@ -7,6 +7,7 @@ mod order;
 mod pending;
 mod probes;
 mod prompt;
+mod races;
 #[expect(dead_code, reason = "the tests of pools use the rest")]
 #[path = "../pool/support.rs"]
 mod support;
