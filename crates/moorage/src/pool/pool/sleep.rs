@@ -54,6 +54,7 @@ impl Pool {
     ///
     /// - [`Error::CannotSuspend`] counts the loans, mappings and guards that are in the way.
     /// - [`Error::Timeout`] if streams are still busy, and a stream's own error if it has failed.
+    /// - [`Error::Busy`] while a stream that it must wait for is capturing a graph.
     /// - The store's error if it has no room, and the stream's if the copy fails.
     /// - [`Error::Suspended`] if the pool is asleep already.
     /// - [`Error::Unsupported`] for memory that the CPU can reach. That takes

@@ -43,6 +43,8 @@ impl Actor<'_> {
             Ok(released) if self.is_exact() => assert_eq!(released, reserved),
             Ok(_) => {}
             Err(Error::CannotSuspend(_)) => world.count("refused sleeps"),
+            // Another thread may be in the middle of a capture.
+            Err(Error::Busy("a stream that is capturing a graph")) if !self.is_alone => {}
             // Where it is device memory, the store competes with the pools.
             Err(Error::OutOfMemory(_)) if keeps && !world.shape.has_bytes => {}
             Err(cause) => self.excuse(&cause),
