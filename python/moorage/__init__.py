@@ -45,7 +45,7 @@ from moorage._native import (
     collect,
     import_buffer,
 )
-from moorage._records import Debts, Span, Stats
+from moorage._records import Census, Debts, OpenLoan, PendingOnStream, Span, Stats
 
 if TYPE_CHECKING:
     from moorage import cupy as cupy
@@ -59,6 +59,7 @@ __all__ = [
     "Buffer",
     "Busy",
     "CaptureScope",
+    "Census",
     "Debts",
     "Descriptor",
     "Domain",
@@ -70,8 +71,10 @@ __all__ = [
     "ListDescriptor",
     "Loan",
     "NotViewable",
+    "OpenLoan",
     "OutOfMemory",
     "Peer",
+    "PendingOnStream",
     "Pool",
     "Recalled",
     "Span",

@@ -14,7 +14,7 @@ pub use self::options::moorage_block_pool_options;
 use crate::arguments::{bytes, bytes_mut, create, give, offer, required};
 use crate::buffer_handle::{BufferMut, BufferRef, OwnedBuffer};
 use crate::device::{moorage_device, moorage_source};
-use crate::pool::{moorage_stats, write_stats};
+use crate::pool::{moorage_census, moorage_stats, write_stats};
 use crate::status::{destroy, guard, moorage_status};
 use crate::stream_handle::StreamRef;
 
@@ -99,6 +99,23 @@ pub unsafe extern "C" fn moorage_block_pool_stats(
 ) -> moorage_status {
     // SAFETY: `stats` is null or has the size that it states.
     guard(|| unsafe { write_stats(stats, required(pool, "pool")?.0.stats()) })
+}
+
+/// As moorage_pool_reset_peaks.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_reset_peaks(
+    pool: Option<&moorage_block_pool>,
+) -> moorage_status {
+    guard(|| required(pool, "pool").map(|pool| pool.0.reset_peaks()))
+}
+
+/// As moorage_pool_census.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_census(
+    pool: Option<&moorage_block_pool>,
+    census: Option<&mut MaybeUninit<*mut moorage_census>>,
+) -> moorage_status {
+    create(census, || Ok(required(pool, "pool")?.0.census().into()))
 }
 
 /// As moorage_pool_grant_access.

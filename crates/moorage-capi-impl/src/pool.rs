@@ -1,6 +1,7 @@
 //! Pools of any size.
 
 pub mod budget;
+pub mod census;
 pub mod options;
 pub mod shortage;
 pub mod sleep;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use moorage::{ByteSize, Pool};
 
 pub use self::budget::moorage_budget;
+pub use self::census::moorage_census;
 pub(crate) use self::options::configure;
 pub use self::options::{MOORAGE_GROWTH_PAGES, moorage_pool_options};
 pub use self::stats::moorage_stats;

@@ -100,6 +100,15 @@ pub extern "C" fn moorage_stream_raw(stream: StreamRef) -> *mut c_void {
     raw as *mut c_void
 }
 
+/// A number that no other stream of the process ever has, as a census gives it. It is 0 where
+/// moorage_stream_raw finds no stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_stream_id(stream: StreamRef) -> u64 {
+    let mut id = 0;
+    guard(|| stream.optional().map(|stream| id = stream.map_or(0, Stream::id)));
+    id
+}
+
 /// Makes every use on the stream end with an event, or no longer. Whoever then waits for a buffer
 /// never waits for later work too. A wrapped stream is always so.
 #[unsafe(no_mangle)]

@@ -189,7 +189,7 @@ pub extern "C" fn moorage_torch_trim(
     })
 }
 
-/// As moorage_pool_stats, for a GPU's pool.
+/// As moorage_pool_stats, for a GPU's pool. Its peak_live counts the segments that it keeps too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_torch_stats(
     device: c_int,

@@ -493,7 +493,60 @@ typedef struct moorage_stats {
   size_t suspended;
   // The allocations that a thread's cache served.
   uint64_t cache_hits;
+  // The most that `live` has been. It may be too high by what threads' caches can hold.
+  size_t peak_live;
 } moorage_stats;
+
+// The freed bytes on which one stream is not yet known to have finished.
+typedef struct moorage_pending_on_stream {
+  // As moorage_stream_id gives it.
+  uint64_t stream;
+  // The driver's handle, which may be gone by now.
+  void *raw;
+  // The bytes.
+  size_t bytes;
+} moorage_pending_on_stream;
+
+// A loan that has neither ended nor been abandoned.
+typedef struct moorage_open_loan {
+  // The bytes of this pool that were lent.
+  size_t bytes;
+  // The nanoseconds since then.
+  uint64_t age_ns;
+  // Whether its ticket was destroyed, so that only the peer that owes it can end it.
+  bool is_left_to_peer;
+} moorage_open_loan;
+
+// What holds a pool's memory at one moment. Each byte of `reserved` and `suspended` is counted once,
+// as live, cached, free, pending or quarantined. Only the library makes one, and you only read it.
+typedef struct moorage_census {
+  // Held from the driver.
+  size_t reserved;
+  // What a pool that is asleep needs to wake, at most.
+  size_t suspended;
+  // In buffers, and in loans that have not been destroyed.
+  size_t live;
+  // Idle in threads' caches.
+  size_t cached;
+  // Idle anywhere else.
+  size_t free_bytes;
+  // Freed, and waiting for a stream, with the most bytes first.
+  const struct moorage_pending_on_stream *pending_on_streams;
+  // How many streams those are.
+  size_t stream_count;
+  // Freed, and waiting for a ticket or a graph.
+  size_t pending_on_tickets;
+  // Behind abandoned tickets, or other work whose end nobody can tell.
+  size_t quarantined_by_tickets;
+  // Behind streams that have failed.
+  size_t quarantined_by_streams;
+  // What the driver would not take back, or a domain would not let go.
+  size_t quarantined_by_driver;
+  // The oldest first. Their bytes are among the live or the pending ones.
+  const struct moorage_open_loan *loans;
+  // How many loans those are.
+  size_t loan_count;
+} moorage_census;
 
 // Memory that something else allocated, such as a framework's tensor. It must stay mapped until
 // `release` is called, and until then others may touch it only as its buffers would let you.
@@ -1067,6 +1120,13 @@ enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *poo
 // As moorage_pool_stats.
 enum moorage_status moorage_block_pool_stats(const struct moorage_block_pool *pool,
                                              struct moorage_stats *stats);
+
+// As moorage_pool_reset_peaks.
+enum moorage_status moorage_block_pool_reset_peaks(const struct moorage_block_pool *pool);
+
+// As moorage_pool_census.
+enum moorage_status moorage_block_pool_census(const struct moorage_block_pool *pool,
+                                              struct moorage_census **census);
 
 // As moorage_pool_grant_access.
 enum moorage_status moorage_block_pool_grant_access(const struct moorage_block_pool *pool,
@@ -2181,6 +2241,13 @@ enum moorage_status moorage_budget_set_limit(const struct moorage_budget *budget
                                              size_t limit,
                                              size_t *released);
 
+// Says what holds a pool's memory. It calls no driver. The result does not keep the pool alive.
+enum moorage_status moorage_pool_census(const struct moorage_pool *pool,
+                                        struct moorage_census **census);
+
+// Ends a census, with its lists.
+void moorage_census_destroy(struct moorage_census *census);
+
 // Fills `figures`, whose struct_size you set, if this thread's latest failure was a pool's that found
 // no memory. Otherwise it returns MOORAGE_UNAVAILABLE, and leaves moorage_last_error as it is.
 enum moorage_status moorage_last_out_of_memory(struct moorage_out_of_memory *figures);
@@ -2213,6 +2280,9 @@ bool moorage_pool_is_suspended(const struct moorage_pool *pool);
 // Fills `stats`, whose struct_size you set.
 enum moorage_status moorage_pool_stats(const struct moorage_pool *pool,
                                        struct moorage_stats *stats);
+
+// Starts peak_live and peak_reserved afresh, from what it has now.
+enum moorage_status moorage_pool_reset_peaks(const struct moorage_pool *pool);
 
 // The bytes that it holds from the driver, at the cost of one load. Null gives 0.
 size_t moorage_pool_reserved(const struct moorage_pool *pool);
@@ -2939,6 +3009,10 @@ void moorage_stream_destroy(moorage_stream *stream);
 // handle, which moorage_last_error then says.
 void *moorage_stream_raw(const moorage_stream *stream);
 
+// A number that no other stream of the process ever has, as a census gives it. It is 0 where
+// moorage_stream_raw finds no stream.
+uint64_t moorage_stream_id(const moorage_stream *stream);
+
 // Makes every use on the stream end with an event, or no longer. Whoever then waits for a buffer
 // never waits for later work too. A wrapped stream is always so.
 enum moorage_status moorage_stream_set_eager(const moorage_stream *stream, bool eager);
@@ -3023,7 +3097,7 @@ enum moorage_status moorage_torch_descriptor(const void *address,
 // Gives the driver what PyTorch has freed and the pool still holds. `released` may be null.
 enum moorage_status moorage_torch_trim(int device, size_t *released);
 
-// As moorage_pool_stats, for a GPU's pool.
+// As moorage_pool_stats, for a GPU's pool. Its peak_live counts the segments that it keeps too.
 enum moorage_status moorage_torch_stats(int device, struct moorage_stats *stats);
 
 // The name of the domain whose keys it takes. It lasts as long as the handle. Null gives "".

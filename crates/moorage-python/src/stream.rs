@@ -128,6 +128,12 @@ impl Stream {
         self.stream.raw()
     }
 
+    /// A number that no other stream of the process ever has. A `Census` gives it.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.stream.id()
+    }
+
     fn __cuda_stream__(&self) -> (u32, usize) {
         (0, self.handle())
     }

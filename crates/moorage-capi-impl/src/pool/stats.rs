@@ -36,6 +36,8 @@ pub struct moorage_stats {
     pub suspended: usize,
     /// The allocations that a thread's cache served.
     pub cache_hits: u64,
+    /// The most that `live` has been. It may be too high by what threads' caches can hold.
+    pub peak_live: usize,
 }
 
 /// `out` is null, or has the size that it states.
@@ -54,6 +56,7 @@ pub(crate) unsafe fn write_stats(out: *mut moorage_stats, stats: Stats) -> Outco
         cached: stats.cached,
         suspended: stats.suspended,
         cache_hits: stats.cache_hits,
+        peak_live: stats.peak_live,
     };
     // SAFETY: the caller's promise.
     unsafe { write_versioned(out, &stats) }
@@ -67,6 +70,12 @@ pub unsafe extern "C" fn moorage_pool_stats(
 ) -> moorage_status {
     // SAFETY: `stats` is null or has the size that it states.
     guard(|| unsafe { write_stats(stats, required(pool, "pool")?.pool.stats()) })
+}
+
+/// Starts peak_live and peak_reserved afresh, from what it has now.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_pool_reset_peaks(pool: Option<&moorage_pool>) -> moorage_status {
+    guard(|| required(pool, "pool").map(|pool| pool.pool.reset_peaks()))
 }
 
 /// The bytes that it holds from the driver, at the cost of one load. Null gives 0.

@@ -60,6 +60,14 @@ inline std::optional<moorage_out_of_memory> last_out_of_memory() noexcept {
     return figures;
 }
 
+// What holds a pool's memory, read as in pool.census()->live.
+class census : public handle<moorage_census, moorage_census_destroy> {
+  public:
+    using handle::handle;
+
+    const moorage_census *operator->() const noexcept { return get(); }
+};
+
 // Hands out buffers of any size, and reuses each only when that is safe. Buffers may outlive it.
 class pool : public handle<moorage_pool, moorage_pool_destroy> {
   public:
@@ -129,6 +137,10 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
         auto figures = detail::sized<moorage_stats>();
         moorage::check(moorage_pool_stats(get(), &figures));
         return figures;
+    }
+    void reset_peaks() const { moorage::check(moorage_pool_reset_peaks(get())); }
+    moorage::census census() const {
+        return moorage::census(detail::output_of<moorage_census *>(moorage_pool_census, get()));
     }
     void flush_trace() const { moorage::check(moorage_pool_flush_trace(get())); }
 };
@@ -232,6 +244,10 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
         auto figures = detail::sized<moorage_stats>();
         moorage::check(moorage_block_pool_stats(get(), &figures));
         return figures;
+    }
+    void reset_peaks() const { moorage::check(moorage_block_pool_reset_peaks(get())); }
+    moorage::census census() const {
+        return moorage::census(detail::output_of<moorage_census *>(moorage_block_pool_census, get()));
     }
 
   private:

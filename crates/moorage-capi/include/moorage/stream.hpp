@@ -85,6 +85,7 @@ class stream : public handle<moorage_stream, moorage_stream_destroy> {
     template <class Raw = void *> Raw raw() const noexcept {
         return static_cast<Raw>(moorage_stream_raw(get()));
     }
+    uint64_t id() const noexcept { return moorage_stream_id(get()); }
 
     void set_eager(bool eager) const { moorage::check(moorage_stream_set_eager(get(), eager)); }
     void report_captures() const { moorage::check(moorage_stream_report_captures(get())); }

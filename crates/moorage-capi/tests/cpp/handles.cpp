@@ -112,6 +112,9 @@ static void limits(const rig &rig) {
     EXPECT(budget.used() == 4 * MiB && pool.limit() == SIZE_MAX);
     pool.deallocate(pool.allocate(64), nullptr);
     EXPECT(pool.stats().cached == 0 && pool.stats().allocations == 1);
+    EXPECT(pool.stats().peak_live == 256 && pool.census()->free_bytes == 4 * MiB);
+    pool.reset_peaks();
+    EXPECT(pool.stats().peak_live == 0 && rig.stream.id() != 0);
     EXPECT(throws<std::bad_alloc>([&] { static_cast<void>(pool.alloc(5 * MiB)); }, "budget"));
     EXPECT(moorage::last_out_of_memory()->met == MOORAGE_LIMIT_BUDGET);
     EXPECT(budget.set_limit(2 * MiB) == 2 * MiB && budget.limit() == 2 * MiB);

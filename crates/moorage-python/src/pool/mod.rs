@@ -1,6 +1,7 @@
 //! `moorage.Pool`.
 
 mod budget;
+mod figures;
 mod making;
 mod sleep;
 
@@ -19,7 +20,7 @@ use crate::arguments::{DeviceName, Size, name_of_device, open_device};
 use crate::buffer::unseen::{self, GpuMemory};
 use crate::buffer::{Buffer, Layout};
 use crate::descriptor::Descriptor;
-use crate::interpreter::{DropsDetached, blocking, call_python, with_interpreter};
+use crate::interpreter::{DropsDetached, blocking, with_interpreter};
 use crate::stream::Stream;
 
 /// Hands out buffers of any size, and reuses each only when no stream and no transfer can touch it.
@@ -192,26 +193,20 @@ impl Pool {
 
     /// Its figures, as `Stats`.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let it = self.call(py, |pool| Ok(pool.stats()))?;
-        call_python(
-            py,
-            "moorage._records",
-            "Stats",
-            (
-                it.live,
-                it.pending,
-                it.quarantined,
-                it.cached,
-                it.reserved,
-                it.suspended,
-                it.peak_reserved,
-                it.largest_gap,
-                it.allocations,
-                it.cache_hits,
-                it.driver_calls,
-                it.registrations,
-            ),
-        )
+        figures::of_stats(py, self.call(py, |pool| Ok(pool.stats()))?)
+    }
+
+    /// What holds its memory, as a `Census`.
+    fn census<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        figures::of_census(py, self.call(py, |pool| Ok(pool.census()))?)
+    }
+
+    /// Starts `peak_live` and `peak_reserved` afresh, from what it has now.
+    fn reset_peaks(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |pool| {
+            pool.reset_peaks();
+            Ok(())
+        })
     }
 
     /// Makes sure that a run of `nbytes` is free, so that requests up to that total call no driver.

@@ -47,7 +47,7 @@ pub struct PoolBuilder {
     pub(super) domains: Domains,
     pub(super) alignment: usize,
     pub(super) is_adopted: bool,
-    pub(super) heeds_trace_variable: bool,
+    heeds_trace_variable: bool,
     growth: Option<Growth>,
     step: Option<usize>,
     large_pages: bool,
@@ -156,6 +156,11 @@ impl PoolBuilder {
     /// id, and pools after the first get their number before the extension, as in `run.1.csv`.
     pub fn trace(self, path: impl Into<PathBuf>) -> Self {
         Self { trace: Some(path.into()), ..self }
+    }
+
+    /// Records no trace, whatever `MOORAGE_TRACE` says.
+    pub fn no_trace(self) -> Self {
+        Self { trace: None, heeds_trace_variable: false, ..self }
     }
 
     /// Registers all its memory with `domain`, for local access. A refusal fails the allocation.

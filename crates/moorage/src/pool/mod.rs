@@ -73,7 +73,8 @@
 //     7. arenas      a thread's, and then the base
 //     8. keys        what a buffer has given out, the table of extents, and then one extent
 //     9. leaves      a queue, a split block, what a stream has waited for, a cohort, a pool's
-//                    activity, a ticket's listeners and then the lists to which they report
+//                    activity, its loans, its peak, a ticket's listeners and then the lists to which
+//                    they report
 //
 // Only the first three are held across a driver call. A drop takes none before the fifth, and nor does
 // a warm request unless the pool is gated or records a trace.
@@ -92,6 +93,7 @@ mod buffer;
 mod builder;
 mod by_address;
 mod cache;
+mod census;
 mod engine;
 mod fixed;
 mod growth;
@@ -109,6 +111,7 @@ pub use buffer::{
 };
 pub use builder::{Growth, PoolBuilder};
 pub use by_address::ByAddress;
+pub use census::{Census, OpenLoan, PendingOnStream};
 pub use engine::collect;
 pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
 pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};

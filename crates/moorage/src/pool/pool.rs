@@ -11,6 +11,7 @@ pub use self::keys::{Extent, KeyChanges, KeyWatch};
 pub use self::sleep::Contents;
 use super::buffer::Buffer;
 use super::builder::PoolBuilder;
+use super::census::Census;
 use super::engine::{Engine, OpenPool, Want};
 use super::request::Request;
 use super::stats::Stats;
@@ -165,6 +166,17 @@ impl Pool {
     /// still have work on free bytes.
     pub fn stats(&self) -> Stats {
         self.engine.stats()
+    }
+
+    /// What holds its memory. It costs as much as [`stats`](Self::stats), and is also linear in the
+    /// pending blocks and the loans.
+    pub fn census(&self) -> Census {
+        self.engine.census()
+    }
+
+    /// Starts [`Stats::peak_live`] and [`Stats::peak_reserved`] afresh, from what it has now.
+    pub fn reset_peaks(&self) {
+        self.engine.reset_peaks();
     }
 
     /// Writes the latest frees to its [trace](PoolBuilder::trace), and reports any write that has

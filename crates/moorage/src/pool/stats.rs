@@ -20,7 +20,7 @@ pub struct Stats {
     pub reserved: usize,
     /// What a pool that is asleep needs to wake, at most.
     pub suspended: usize,
-    /// The most that `reserved` has been.
+    /// The most that `reserved` has been, since the peaks were [reset](super::Pool::reset_peaks).
     pub peak_reserved: usize,
     /// The largest free run outside the thread caches.
     pub largest_gap: usize,
@@ -32,4 +32,7 @@ pub struct Stats {
     pub driver_calls: u64,
     /// The registrations made, one for each [extent](super::Extent) and domain.
     pub registrations: u64,
+    /// The most that `live` has been, since the peaks were reset. It may be too high by what thread
+    /// caches can hold.
+    pub peak_live: usize,
 }

@@ -106,7 +106,12 @@ impl Fence {
         matches!(&self.0, Target::Ticket(signal) if signal.was_recalled())
     }
 
-    pub(super) fn is_ticket_of(&self, other: &Self) -> bool {
+    /// What tells its ticket from all others that exist, if it is a ticket's.
+    pub(crate) fn ticket_address(&self) -> Option<usize> {
+        if let Target::Ticket(signal) = &self.0 { Some(Arc::as_ptr(signal).addr()) } else { None }
+    }
+
+    pub(crate) fn is_ticket_of(&self, other: &Self) -> bool {
         matches!((&self.0, &other.0), (Target::Ticket(a), Target::Ticket(b)) if Arc::ptr_eq(a, b))
     }
 

@@ -78,6 +78,11 @@ impl Stream {
         self.queue().raw()
     }
 
+    /// A number that no other stream of the process ever has. A [census](crate::pool::Census) gives it.
+    pub fn id(&self) -> u64 {
+        self.timeline.id
+    }
+
     /// The backend's queue, if it is a `Q`.
     pub fn downcast<Q: Queue>(&self) -> Option<&Q> {
         (self.queue() as &dyn Any).downcast_ref()

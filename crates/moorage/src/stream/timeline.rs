@@ -61,6 +61,8 @@ pub(crate) struct Timeline {
     /// The memory type that the queue last said it reaches, which saves asking again.
     pub(super) reached: AtomicU64,
     pub(super) origin: Origin,
+    /// The driver's handle, kept only to name the stream. It is 0 for a track.
+    pub(crate) handle: usize,
 }
 
 impl Timeline {
@@ -71,6 +73,7 @@ impl Timeline {
             Ownership::Foreign | Ownership::PerThread => Mode::FOREIGN,
         };
         let mut timeline = Self::in_mode(mode);
+        timeline.handle = queue.raw();
         timeline.queue = Some(Arc::downgrade(queue));
         timeline.thread = (queue.ownership() == Ownership::PerThread).then(ThreadId::current);
         timeline
@@ -100,6 +103,7 @@ impl Timeline {
             order: Order::default(),
             reached: AtomicU64::new(u64::MAX),
             origin: Origin::here(),
+            handle: 0,
         }
     }
 

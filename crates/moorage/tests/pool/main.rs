@@ -6,6 +6,7 @@ mod blocks;
 mod budget;
 mod callbacks;
 mod capture;
+mod census;
 mod failures;
 mod footprint;
 mod forgetting;

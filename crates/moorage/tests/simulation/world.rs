@@ -150,6 +150,12 @@ impl World {
             assert!(stats.quarantined <= stats.reserved, "{stats:?}");
             assert!(self.injections.is_some() || stats.reserved == 0, "{stats:?}");
         }
+        for (pool, stats) in self.pools.iter().zip(&all) {
+            let it = pool.census();
+            let by_fences = it.quarantined_by_tickets + it.quarantined_by_streams;
+            assert_eq!(by_fences + it.quarantined_by_driver, stats.quarantined, "{it:?}");
+            assert!(it.loans.is_empty() && it.pending_on_streams.is_empty(), "{it:?}");
+        }
         let reserved: usize = all.iter().map(|stats| stats.reserved).sum();
         assert_eq!(self.sim.allocated_bytes(), reserved + FRAMEWORK_BYTES);
         assert_eq!(self.budget.used(), all[0].reserved + all[1].reserved);

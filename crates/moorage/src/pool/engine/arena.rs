@@ -9,8 +9,9 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use super::lease::Lease;
+use super::live_peak::{Gauge, LivePeak};
 use super::trace::Entry;
-use super::{Engine, Want};
+use super::{Engine, Settings, Want};
 use crate::error::Result;
 use crate::memory::Address;
 use crate::pool::cache::UNCACHED;
@@ -45,6 +46,7 @@ pub(super) struct Arena {
     pub(super) placements: u64,
     /// What the recorder has yet to write, if the pool records.
     pub(super) journal: Option<Vec<Entry>>,
+    pub(super) gauge: Gauge,
     pub(super) heap: Heap<Arc<Region>>,
     /// The empty buffers that are out.
     pub(super) empty_buffers: usize,
@@ -66,6 +68,7 @@ pub(super) struct Arenas {
     highest: AtomicUsize,
     of_threads: [OnceLock<Box<Padded>>; THREAD_ARENAS],
     pub(super) on_fence: Waker,
+    live_peak: Arc<LivePeak>,
     base: Padded,
 }
 
@@ -78,6 +81,7 @@ impl Arena {
             bundles: Vec::new(),
             placements: 0,
             journal: None,
+            gauge: Gauge::default(),
             heap: Heap::new(layout, on_fence.clone()),
             empty_buffers: 0,
             watched_from: 0,
@@ -143,6 +147,7 @@ impl Arena {
             lease.region = self.heap.key_at(address).cloned();
         }
         self.placements += 1;
+        self.gauge.note_rise(self.heap.issued());
         if let Some(journal) = &mut self.journal {
             journal.extend(Entry::of_allocation(&lease, want));
         }
@@ -168,6 +173,7 @@ impl Arena {
             Some(place) => self.heap.free(place, lease.size, lease.uses.last()),
             None => self.empty_buffers -= 1,
         }
+        self.gauge.note_fall(self.heap.issued());
         lease.vacate();
     }
 
@@ -178,6 +184,7 @@ impl Arena {
             Some(place) => self.heap.free_behind(place, lease.size, fences),
             None => self.empty_buffers -= 1,
         }
+        self.gauge.note_fall(self.heap.issued());
         lease.vacate();
     }
 
@@ -242,11 +249,19 @@ impl Arena {
 }
 
 impl Arenas {
-    pub(super) fn new(layout: Layout, on_fence: Waker, records: bool) -> Self {
+    pub(super) fn new(layout: Layout, on_fence: Waker, records: bool, settings: &Settings) -> Self {
         let journal = records.then(Vec::new);
         let base = Padded(SpinLock::new(Arena { journal, ..Arena::new(BASE, layout, &on_fence) }));
         let of_threads = [const { OnceLock::new() }; THREAD_ARENAS];
-        Self { is_spread: false.into(), highest: BASE.into(), of_threads, on_fence, base }
+        let live_peak = LivePeak::new(settings.thread_cache);
+        Self {
+            is_spread: false.into(),
+            highest: BASE.into(),
+            of_threads,
+            on_fence,
+            live_peak,
+            base,
+        }
     }
 
     #[inline(always)]
@@ -263,7 +278,9 @@ impl Arenas {
     fn of_thread(&self, number: usize) -> &SpinLock<Arena> {
         let make = || {
             self.highest.fetch_max(number, Ordering::SeqCst);
-            Box::new(Padded(SpinLock::new(Arena::new(number, Layout::Borrowed, &self.on_fence))))
+            let mut arena = Arena::new(number, Layout::Borrowed, &self.on_fence);
+            arena.gauge.join(&self.live_peak, 0);
+            Box::new(Padded(SpinLock::new(arena)))
         };
         &self.of_threads[number - 1].get_or_init(make).0
     }
@@ -309,6 +326,8 @@ impl Arenas {
         // A trace needs one order of events.
         if base.contention >= CONTENTION_TO_SPREAD {
             base.contention = 0;
+            let issued = base.heap.issued();
+            base.gauge.join(&self.live_peak, issued);
             self.is_spread.store(base.journal.is_none(), Ordering::Relaxed);
         }
         Ok(base)

@@ -1,16 +1,47 @@
-//! A pool's statistics, and the error that says where its memory is.
+//! A pool's statistics and census, and the error that says where its memory is.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::pressure::Refusal;
 use super::{Engine, Want};
 use crate::error::{Error, OutOfMemory, Quarantine, Result};
+use crate::pool::census::{Census, PendingOnStream};
 use crate::pool::growth::Shortage;
+use crate::pool::heap::{Cause, Holder};
 use crate::pool::stats::Stats;
-use crate::stream::{Point, State};
+use crate::stream::State;
 
 impl Engine {
     pub(in crate::pool) fn stats(&self) -> Stats {
+        self.count(false, |_, _| ())
+    }
+
+    pub(in crate::pool) fn census(&self) -> Census {
+        let (mut census, mut streams) = (Census::default(), BTreeMap::new());
+        let stats = self.count(true, |holder, bytes| {
+            *match holder {
+                // The track of a graph is no stream that a user knows.
+                Holder::Stream(it) if it.membership.is_none() => {
+                    let none = PendingOnStream { stream: it.id, handle: it.handle, bytes: 0 };
+                    &mut streams.entry(it.id).or_insert(none).bytes
+                }
+                Holder::Stream(_) | Holder::Ticket => &mut census.pending_on_tickets,
+                Holder::Quarantine(Cause::Ticket) => &mut census.quarantined_by_tickets,
+                Holder::Quarantine(Cause::Stream) => &mut census.quarantined_by_streams,
+                Holder::Quarantine(Cause::Driver) => &mut census.quarantined_by_driver,
+            } += bytes;
+        });
+        let mut pending_on_streams: Vec<_> = streams.into_values().collect();
+        pending_on_streams.sort_by_key(|it| std::cmp::Reverse(it.bytes));
+        let Stats { reserved, suspended, live, cached, pending, quarantined, .. } = stats;
+        let free = (reserved + suspended).saturating_sub(live + cached + pending + quarantined);
+        let loans = self.open_loans();
+        Census { reserved, suspended, live, cached, free, pending_on_streams, loans, ..census }
+    }
+
+    /// With `names_all`, `note` is told what holds each pending or quarantined byte. It only counts.
+    fn count(&self, names_all: bool, mut note: impl FnMut(Holder, usize)) -> Stats {
         let mut stats = Stats {
             quarantined: self.accounts.lost(),
             reserved: self.accounts.reserved(),
@@ -20,6 +51,7 @@ impl Engine {
             registrations: self.accounts.registrations(),
             ..Stats::default()
         };
+        note(Holder::Quarantine(Cause::Driver), stats.quarantined);
         let mut in_caches = 0;
         // Neither fails, except in a forked child.
         if self.origin.is_here() && self.dissolve_bundles().and(self.release_passed()).is_ok() {
@@ -29,26 +61,47 @@ impl Engine {
                     stats.cache_hits += cache.hits();
                     for lease in cache.blocks() {
                         in_caches += lease.size;
-                        *match lease.uses.last().map_or(State::Passed, Point::state) {
-                            State::Passed => &mut stats.cached,
-                            State::Pending => &mut stats.pending,
-                            State::Failed => &mut stats.quarantined,
-                        } += lease.size;
+                        match lease.uses.last().map(|last| (last, last.state())) {
+                            Some((last, State::Pending)) => {
+                                stats.pending += lease.size;
+                                note(Holder::Stream(&last.timeline), lease.size);
+                            }
+                            Some((_, State::Failed)) => {
+                                stats.quarantined += lease.size;
+                                note(Holder::Quarantine(Cause::Stream), lease.size);
+                            }
+                            _ => stats.cached += lease.size,
+                        }
                     }
                 });
             }
         }
         stats.allocations = stats.cache_hits;
         for arena in self.arenas.all().filter_map(|arena| arena.lock().ok()) {
-            let census = arena.heap.census();
+            let tally = arena.heap.tally(&mut note);
+            if names_all {
+                arena.heap.name_holders_of_blocks(&mut note);
+            }
             stats.live += arena.heap.issued();
+            stats.peak_live = stats.peak_live.max(arena.gauge.peak());
             stats.allocations += arena.placements;
-            stats.pending += census.pending;
-            stats.quarantined += census.quarantined;
-            stats.largest_gap = stats.largest_gap.max(census.largest_gap);
+            stats.pending += tally.pending;
+            stats.quarantined += tally.quarantined;
+            stats.largest_gap = stats.largest_gap.max(tally.largest_gap);
         }
         stats.live = stats.live.saturating_sub(in_caches);
+        // The margin of several arenas must not show as more than there ever was.
+        stats.peak_live =
+            stats.peak_live.min(stats.peak_reserved + stats.suspended).max(stats.live);
         stats
+    }
+
+    pub(in crate::pool) fn reset_peaks(&self) {
+        self.accounts.reset_peak();
+        if let Ok(mut base) = self.dissolve_bundles().and_then(|()| self.arenas.base().lock()) {
+            let issued = base.heap.issued();
+            base.gauge.restart(issued);
+        }
     }
 
     /// Fails if `want` takes `bytes` from the driver, and nothing can make room for so many.

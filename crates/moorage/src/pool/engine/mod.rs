@@ -20,6 +20,7 @@
 //! | `waiting.rs` | How long those wait, and what for |
 //! | `quarantine.rs` | Whether only quarantined memory could serve them |
 //! | `rivals.rs` | Pools that share a budget |
+//! | `figures.rs` | Statistics and the census, for which `live_peak.rs` and `loan_book.rs` keep count |
 //! | `lifecycle.rs` | Closing, and what outlives a pool |
 
 mod alloc;
@@ -33,6 +34,8 @@ mod keys;
 mod lease;
 mod lifecycle;
 mod limits;
+mod live_peak;
+mod loan_book;
 mod parts;
 mod peers;
 mod pressure;
@@ -59,6 +62,7 @@ use self::lease::Lease;
 pub(super) use self::lease::Leased;
 pub(super) use self::lifecycle::OpenPool;
 pub use self::lifecycle::collect;
+use self::loan_book::LoanBook;
 pub(super) use self::pressure::Refusal;
 use self::pressure::{Grant, Queued};
 pub(super) use self::rivals::Rivals;
@@ -73,6 +77,7 @@ use crate::process::Origin;
 use crate::share::Exporter;
 use crate::stream::Activity;
 use crate::sync::CallLock;
+use crate::sync::spin::SpinLock;
 use crate::sync::wait_queue::WaitQueue;
 
 /// A pool's options, once they are checked.
@@ -134,6 +139,8 @@ pub(super) struct Engine {
     waiters: WaitQueue<Queued, Grant>,
     rivals: Arc<Rivals>,
     recorder: Option<Mutex<Recorder>>,
+    /// Boxed, so that a loan writes no cache line that requests read.
+    loans: Box<SpinLock<LoanBook>>,
     id: u64,
     origin: Origin,
     /// Whether its last handle is gone.
@@ -176,13 +183,14 @@ impl Engine {
                 gates: AtomicUsize::new(0),
                 is_between_passes: false.into(),
                 caches: Caches::new(),
-                arenas: Arenas::new(backing.layout(), on_fence, recorder.is_some()),
+                arenas: Arenas::new(backing.layout(), on_fence, recorder.is_some(), &settings),
                 grower: CallLock::new(Some(Grower::new(backing))),
                 sleep: CallLock::new(None),
                 generation: AtomicU64::new(0),
                 is_overdrawn: false.into(),
                 waiters: WaitQueue::new(),
                 recorder: recorder.map(Mutex::new),
+                loans: Box::new(SpinLock::new(LoanBook::default())),
                 id: IDS.fetch_add(1, Ordering::Relaxed),
                 origin: Origin::here(),
                 is_closed: false.into(),

@@ -77,7 +77,7 @@ impl Engine {
             let doomed = arena.heap.doomed();
             allowance.quarantined += doomed;
             live += arena.heap.issued();
-            pending += arena.heap.census().pending.saturating_sub(doomed);
+            pending += arena.heap.tally(|_, _| ()).pending.saturating_sub(doomed);
             stranded += arena.heap.stranded();
         }
         let out_of_reach = allowance.quarantined + if waited_for_holders { 0 } else { live };

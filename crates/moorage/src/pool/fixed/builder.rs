@@ -53,7 +53,7 @@ impl BlockPoolBuilder {
 
     /// For a pool that nobody sees. It needs no cache, and must not make a trace file for each buffer.
     pub(super) fn for_one_buffer(mut self) -> Self {
-        self.pool.heeds_trace_variable = false;
+        self.pool = self.pool.no_trace();
         self.thread_cache(ByteSize(0))
     }
 

@@ -18,6 +18,7 @@ use self::initialiser::Initialiser;
 pub use self::waiting::Acquire;
 use super::buffer::Buffer;
 use super::cache::UNCACHED;
+use super::census::Census;
 use super::engine::{Engine, Leased, OpenPool, Refusal, Wait, Want};
 use super::growth::Shortage;
 use super::heap::Need;
@@ -152,6 +153,16 @@ impl BlockPool {
     /// As [`Pool::stats`](super::Pool::stats).
     pub fn stats(&self) -> Stats {
         self.engine.stats()
+    }
+
+    /// As [`Pool::census`](super::Pool::census).
+    pub fn census(&self) -> Census {
+        self.engine.census()
+    }
+
+    /// As [`Pool::reset_peaks`](super::Pool::reset_peaks).
+    pub fn reset_peaks(&self) {
+        self.engine.reset_peaks();
     }
 
     /// The memory that it hands out.

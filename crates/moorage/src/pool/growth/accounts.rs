@@ -113,6 +113,11 @@ impl Accounts {
         self.peak_reserved.load(Relaxed)
     }
 
+    pub(in crate::pool) fn reset_peak(&self) {
+        self.peak_reserved.store(0, SeqCst);
+        self.peak_reserved.fetch_max(self.reserved.load(SeqCst), SeqCst);
+    }
+
     pub(in crate::pool) fn lost(&self) -> usize {
         self.lost.load(Relaxed)
     }
@@ -238,8 +243,8 @@ impl Charge<'_> {
     /// Notes that the pool now holds `bytes` of it.
     pub(super) fn spend(&mut self, bytes: usize) {
         self.bytes -= bytes;
-        let reserved = self.accounts.reserved.fetch_add(bytes, Relaxed) + bytes;
-        self.accounts.peak_reserved.fetch_max(reserved, Relaxed);
+        let reserved = self.accounts.reserved.fetch_add(bytes, SeqCst) + bytes;
+        self.accounts.peak_reserved.fetch_max(reserved, SeqCst);
     }
 }
 

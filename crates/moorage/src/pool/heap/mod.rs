@@ -8,7 +8,6 @@
 #![forbid(unsafe_code)]
 
 mod batch;
-mod census;
 mod cohorts;
 mod extents;
 mod gaps;
@@ -19,6 +18,7 @@ mod pending;
 mod run_map;
 mod seen;
 mod space;
+mod tally;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -32,10 +32,11 @@ pub(super) use self::history::History;
 use self::history::LARGEST_SMALL;
 use self::marks::{Mark, Marks};
 use self::pending::Pending;
+pub(super) use self::pending::{Cause, Holder};
 pub(super) use self::run_map::{RunMap, Runs, overlap, run_of_span, size_of_run, whole_pages};
 use self::space::Space;
 pub(super) use self::space::{Layout, Mixing, NewSegment, Place, ShelvedHole};
-use crate::stream::{FenceSet, Point, State, Timeline, Uses};
+use crate::stream::{Fence, FenceSet, Point, State, Timeline, Uses};
 
 /// The pending blocks that one call frees, so that no drop waits long for the lock.
 const MOST_RELEASED: usize = 64;
@@ -164,7 +165,7 @@ impl<K: Clone> Heap<K> {
         if marked.start <= run.start && run.end <= marked.end {
             self.pending.await_stream(place, size, mark, need.stream);
         } else {
-            self.pending.quarantine(size);
+            self.pending.quarantine(size, Cause::Stream);
         }
         self.marks.remove(run);
     }
@@ -184,7 +185,9 @@ impl<K: Clone> Heap<K> {
     pub(super) fn free_behind(&mut self, place: Place, size: usize, fences: FenceSet) {
         self.count_freed(size);
         if fences.has_failed() {
-            self.pending.quarantine(size);
+            let is_of_stream = |it: Fence| !it.is_ticket() && it.state() == State::Failed;
+            let by_stream = fences.unfinished().any(is_of_stream);
+            self.pending.quarantine(size, if by_stream { Cause::Stream } else { Cause::Ticket });
         } else {
             self.free_behind_tickets(place, size, fences);
         }
@@ -218,7 +221,7 @@ impl<K: Clone> Heap<K> {
 
     fn free_marked(&mut self, place: Place, size: usize, mark: Mark) {
         match mark.state() {
-            State::Failed => return self.pending.quarantine(size),
+            State::Failed => return self.pending.quarantine(size, Cause::Stream),
             State::Pending => self.set_mark(place.run(size), mark),
             State::Passed => {}
         }

@@ -17,6 +17,24 @@ use crate::process::Origin;
 use crate::stream::{FenceSet, Point, State, Timeline};
 use crate::sync::lock;
 
+/// Why bytes are in quarantine.
+#[derive(Clone, Copy)]
+pub(in crate::pool) enum Cause {
+    Ticket,
+    Stream,
+    /// The driver or a domain.
+    Driver,
+}
+
+/// What keeps dropped bytes from their next owner.
+#[derive(Clone, Copy)]
+pub(in crate::pool) enum Holder<'a> {
+    Stream(&'a Timeline),
+    /// A ticket or a graph.
+    Ticket,
+    Quarantine(Cause),
+}
+
 pub(super) struct Pending {
     /// By the id of their stream. A stream that has only marks has a lane too, with no blocks.
     lanes: BTreeMap<u64, Lane>,
@@ -30,6 +48,8 @@ pub(super) struct Pending {
     /// It includes the bytes that `inbox` counts as abandoned.
     bytes: usize,
     quarantined: usize,
+    /// The same bytes, by their `Cause`.
+    by_cause: [usize; 3],
 }
 
 struct Lane {
@@ -81,6 +101,7 @@ impl Pending {
             cohorts,
             bytes: 0,
             quarantined: 0,
+            by_cause: [0; 3],
         }
     }
 
@@ -95,6 +116,21 @@ impl Pending {
     /// The pending and the quarantined bytes together, whose sum no other thread changes.
     pub(super) fn held(&self) -> usize {
         self.bytes + self.quarantined
+    }
+
+    pub(super) fn name_holders(&self, mut note: impl FnMut(Holder, usize)) {
+        let abandoned = self.inbox.abandoned_bytes.load(SeqCst);
+        let mut on_tickets = self.bytes - abandoned;
+        for lane in self.lanes.values().filter(|lane| !lane.blocks.is_empty()) {
+            let bytes = lane.blocks.values().map(|(_, size, _)| size).sum();
+            note(Holder::Stream(&lane.latest.timeline), bytes);
+            on_tickets -= bytes;
+        }
+        note(Holder::Ticket, on_tickets);
+        note(Holder::Quarantine(Cause::Ticket), abandoned);
+        for cause in [Cause::Ticket, Cause::Stream, Cause::Driver] {
+            note(Holder::Quarantine(cause), self.by_cause[cause as usize]);
+        }
     }
 
     pub(super) fn stranded(&self) -> usize {
@@ -133,8 +169,9 @@ impl Pending {
     }
 
     /// The block stays allocated, so nothing is ever placed on it.
-    pub(super) fn quarantine(&mut self, size: usize) {
+    pub(super) fn quarantine(&mut self, size: usize, cause: Cause) {
         self.quarantined += size;
+        self.by_cause[cause as usize] += size;
     }
 
     /// Keeps a block until one of its tickets settles. Gives the fences back if all have passed.
@@ -146,7 +183,7 @@ impl Pending {
     ) -> Option<FenceSet> {
         while let Some(ticket) = fences.unfinished_ticket() {
             if ticket.state() == State::Failed {
-                self.quarantine(size);
+                self.quarantine(size, Cause::Ticket);
                 return None;
             }
             let slot = self.vacant_slots.last().copied().unwrap_or(self.behind_tickets.len());
@@ -185,7 +222,7 @@ impl Pending {
         stream: Option<&Arc<Timeline>>,
     ) {
         if mark.state() == State::Failed {
-            return self.quarantine(size);
+            return self.quarantine(size, Cause::Stream);
         }
         let point = mark.obstacle(stream).unwrap_or(mark.any_point()).clone();
         self.bytes += size;
@@ -253,7 +290,7 @@ impl Pending {
         let blocks = self.lanes.remove(&stream.id).into_iter().flat_map(|lane| lane.blocks);
         let lost = blocks.map(|(_, (_, size, _))| size).sum();
         self.bytes -= lost;
-        self.quarantine(lost);
+        self.quarantine(lost, Cause::Stream);
         true
     }
 

@@ -68,8 +68,7 @@ impl<'a> Batch<'a> {
             let reason = format!("the batch only reads buffer {at}, so it cannot give {access}");
             return Err(Error::invalid("access", reason));
         }
-        let lens = self.0.iter().map(|member| member.buffer().len());
-        let mut lending = Lending::new(lens.fold(0, usize::saturating_add));
+        let mut lending = Lending::new(bytes_of(&self.0));
         let list = self.describe(access, &mut lending)?;
         let (fence, mut earlier) = (lending.fence().clone(), FenceSet::default());
         // A failure from here on completes the ticket, so that it holds nothing.
@@ -83,6 +82,10 @@ impl<'a> Batch<'a> {
             }
         }
         unfinished.settle_all(&earlier)?;
+        let pool_of = |member: &Member| Arc::as_ptr(&member.buffer().lease.engine);
+        for run in self.0.chunk_by(|a, b| pool_of(a) == pool_of(b)) {
+            run[0].buffer().lease.engine.note_loan(&fence, bytes_of(run));
+        }
         let ticket = lending.begin(&fence);
         Ok((BatchLoan { list, fence, buffers: PhantomData }, ticket))
     }
@@ -108,6 +111,10 @@ impl<'a> Batch<'a> {
         }
         Ok(list.finish())
     }
+}
+
+fn bytes_of(members: &[Member]) -> usize {
+    members.iter().map(|member| member.buffer().len()).fold(0, usize::saturating_add)
 }
 
 /// The addresses that the groups of a list reach.

@@ -5,10 +5,11 @@ use std::ops::Range;
 use super::Heap;
 use super::gaps::run_of;
 use super::marks::Mark;
+use super::pending::{Cause, Holder};
 use crate::stream::State;
 
 /// A heap's bytes, by what they wait for.
-pub(in crate::pool) struct Census {
+pub(in crate::pool) struct Tally {
     pub(in crate::pool) pending: usize,
     pub(in crate::pool) quarantined: usize,
     pub(in crate::pool) largest_gap: usize,
@@ -19,29 +20,36 @@ impl<K: Clone> Heap<K> {
         self.space.holes().map(|it| run_of(it.hole)).chain(self.space.idle_segments())
     }
 
-    /// Constant time, unless free bytes have marks. Then it is linear in the holes.
-    pub(in crate::pool) fn census(&self) -> Census {
+    /// Constant time, unless free bytes have marks. Then it is linear in the holes, and `note` is told
+    /// what holds those bytes.
+    pub(in crate::pool) fn tally(&self, mut note: impl FnMut(Holder, usize)) -> Tally {
         let (pending, quarantined) = (self.pending.bytes(), self.pending.quarantined());
         if self.marks.is_empty() {
-            return Census {
-                pending,
-                quarantined,
-                largest_gap: self.space.largest_free() as usize,
-            };
+            return Tally { pending, quarantined, largest_gap: self.space.largest_free() as usize };
         }
-        let mut census = Census { pending, quarantined, largest_gap: 0 };
+        let mut tally = Tally { pending, quarantined, largest_gap: 0 };
         let size_of = |run: Range<u64>| (run.end - run.start) as usize;
         for run in self.free_runs() {
             for (marked, mark) in self.marks.within(run.clone()) {
-                match mark.state() {
-                    State::Failed => census.quarantined += size_of(marked),
-                    _ => census.pending += size_of(marked),
+                let (size, point) = (size_of(marked), mark.obstacle(None));
+                if mark.state() == State::Failed {
+                    tally.quarantined += size;
+                    note(Holder::Quarantine(Cause::Stream), size);
+                } else {
+                    tally.pending += size;
+                    note(Holder::Stream(&point.unwrap_or(mark.any_point()).timeline), size);
                 }
             }
-            census.largest_gap =
-                self.marks.idle_parts(run).map(size_of).fold(census.largest_gap, usize::max);
+            tally.largest_gap =
+                self.marks.idle_parts(run).map(size_of).fold(tally.largest_gap, usize::max);
         }
-        census
+        tally
+    }
+
+    /// Tells `note` what holds the pending and quarantined bytes that a tally does not name. Linear in
+    /// the blocks that await streams.
+    pub(in crate::pool) fn name_holders_of_blocks(&self, note: impl FnMut(Holder, usize)) {
+        self.pending.name_holders(note);
     }
 
     /// The bytes that no wait will free.
@@ -82,7 +90,7 @@ impl<K: Clone> Heap<K> {
         let holes = self.space.holes().filter(|it| segment.contains(&it.hole.offset));
         for hole in holes.collect::<Vec<_>>() {
             if self.space.alloc_in(hole, run_of(hole.hole)).is_some() {
-                self.pending.quarantine(hole.hole.size as usize);
+                self.pending.quarantine(hole.hole.size as usize, Cause::Driver);
             }
         }
     }
@@ -101,7 +109,7 @@ impl<K: Clone> Heap<K> {
         for hole in self.space.holes().collect::<Vec<_>>() {
             for run in failed_in(self, run_of(hole.hole)).into_iter().rev() {
                 if self.space.alloc_in(hole, run.clone()).is_some() {
-                    self.pending.quarantine((run.end - run.start) as usize);
+                    self.pending.quarantine((run.end - run.start) as usize, Cause::Stream);
                 }
             }
         }

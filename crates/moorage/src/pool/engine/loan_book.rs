@@ -1,0 +1,60 @@
+//! A pool's list of its loans. Only a census reads it.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use super::Engine;
+use crate::pool::census::OpenLoan;
+use crate::stream::{Fence, State};
+
+#[derive(Default)]
+pub(super) struct LoanBook {
+    /// The oldest first. A loan does not report its end here, so some may be over.
+    entries: Vec<Entry>,
+    /// The count at which those are next forgotten.
+    sweep_at: usize,
+}
+
+struct Entry {
+    end: Fence,
+    bytes: usize,
+    since: Instant,
+}
+
+impl LoanBook {
+    fn sweep(&mut self) {
+        self.entries.retain(|entry| entry.end.state() == State::Pending);
+        self.sweep_at = 2 * self.entries.len() + 8;
+    }
+}
+
+impl Engine {
+    /// Notes that `bytes` are on loan until `end`, perhaps beside others. Constant time on average.
+    pub(in crate::pool) fn note_loan(&self, end: &Fence, bytes: usize) {
+        let Ok(mut book) = self.loans.lock() else { return };
+        if let Some(last) = book.entries.last_mut().filter(|last| last.end.is_ticket_of(end)) {
+            last.bytes = last.bytes.saturating_add(bytes);
+            return;
+        }
+        if book.entries.len() >= book.sweep_at {
+            book.sweep();
+        }
+        book.entries.push(Entry { end: end.clone(), bytes, since: Instant::now() });
+    }
+
+    pub(super) fn open_loans(&self) -> Vec<OpenLoan> {
+        let Ok(mut book) = self.loans.lock() else { return Vec::new() };
+        book.sweep();
+        // Another thread's loan may have come between two entries of one loan.
+        let (mut loans, mut places, now) = (Vec::new(), HashMap::new(), Instant::now());
+        for Entry { end, bytes, since } in &book.entries {
+            let place = *places.entry(end.ticket_address()).or_insert(loans.len());
+            if place == loans.len() {
+                let (age, is_left_to_peer) = (now.duration_since(*since), end.is_stranded());
+                loans.push(OpenLoan { bytes: 0, age, is_left_to_peer });
+            }
+            loans[place].bytes = loans[place].bytes.saturating_add(*bytes);
+        }
+        loans
+    }
+}
