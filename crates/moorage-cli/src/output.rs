@@ -42,7 +42,8 @@ pub(crate) fn bad_input(cause: impl Display) -> anyhow::Error {
 pub(crate) fn printable(text: &str) -> String {
     let acts = |it: char| {
         it.is_control()
-            || matches!(it, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}' | '\u{FFFE}' | '\u{FFFF}')
+            || matches!(it, '\u{61C}' | '\u{200E}' | '\u{200F}' | '\u{2028}'..='\u{202E}')
+            || matches!(it, '\u{2066}'..='\u{2069}' | '\u{FFFE}' | '\u{FFFF}')
     };
     text.chars()
         .map(|it| if acts(it) { it.escape_default().to_string() } else { it.into() })

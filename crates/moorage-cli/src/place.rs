@@ -30,6 +30,12 @@ impl Place {
         open_device(self.device.as_deref())
     }
 
+    /// Whether neither a flag nor the environment has chosen a device or a domain.
+    pub(crate) fn is_default(&self) -> bool {
+        let in_environment = std::env::var_os("MOORAGE_DEVICE").is_some_and(|it| !it.is_empty());
+        self.device.is_none() && self.domains.is_empty() && !in_environment
+    }
+
     pub(crate) fn transports(&self, device: &Device) -> Result<Vec<Transport>> {
         let mut names: Vec<_> =
             self.domains.iter().map(|it| it.trim().to_ascii_lowercase()).collect();

@@ -38,7 +38,7 @@ static void of_pool(const moorage_source *source, const moorage_stream *stream) 
     EXPECT(stats_of(pool).peak_live == 2 * MiB);
 
     OK(moorage_ticket_complete(ticket));
-    moorage_loan_destroy(loan);
+    moorage_loan_free(loan);
     OK(moorage_stream_synchronize(stream));
     OK(moorage_pool_census(pool, &census));
     moorage_pool_destroy(pool);

@@ -1,26 +1,28 @@
 //! `moorage replay`.
 
+mod diagnosis;
 mod files;
+mod fit;
+mod holders;
 mod keys;
 mod player;
 mod plot;
 mod report;
+mod setup;
+mod trial;
 
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
-use crate::trace::Trace;
-use anyhow::Result;
-use moorage::backend::sim::Sim;
-use moorage::device::Transport;
-use moorage::pool::Growth;
-use moorage::{ByteSize, Device, Kind, Pool};
+use anyhow::{Result, anyhow};
+use moorage::{ByteSize, Limit};
 
-use self::files::OutputFile;
-use self::player::Player;
+use self::files::Outputs;
+use self::player::Played;
 use self::report::Report;
+use self::setup::{GrowthFlag, Memory, Setup};
 use crate::output::{Output, bad_input, printable};
 use crate::place::Place;
+use crate::trace::Trace;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -37,91 +39,72 @@ pub(crate) struct Args {
     /// The most to reserve, such as 512M or 1.5GiB. K, M, G and KiB… count in 1024s, kB… in 1000s
     #[arg(long, value_name = "SIZE")]
     limit: Option<ByteSize>,
+    /// Also find the smallest --limit under which the trace completes
+    #[arg(long)]
+    fit: bool,
     /// Stamp each buffer's ends, and check them before its free. Take its key in each domain
     #[arg(long)]
     verify: bool,
     /// Write the CSV id,address,size, in allocation order
     #[arg(long, value_name = "OUT")]
     placements: Option<PathBuf>,
-    /// Draw bytes and addresses over time
+    /// Draw bytes and addresses over time, with the failures and the largest holders
     #[arg(long, value_name = "OUT.svg")]
     plot: Option<PathBuf>,
-    /// Which of the file's devices to replay: cpu, cuda:N or N [default: the busiest]
+    /// Which of the file's devices to replay: cpu, cuda:N or N [default: one that ran out of
+    /// memory, or else the busiest]
     #[arg(long, value_name = "NAME")]
     trace_device: Option<String>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Memory {
-    Host,
-    Pinned,
-    Device,
-    Managed,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum GrowthFlag {
-    Pages,
-    Segments,
-    PassThrough,
+/// What came of replaying a trace on one device.
+struct Findings {
+    setup: Setup,
+    played: Played,
+    /// With `--fit`.
+    smallest_limit: Option<Result<usize, Box<moorage::OutOfMemory>>>,
 }
 
 pub(crate) fn run(args: &Args, output: Output) -> Result<()> {
-    let mut device = args.place.device()?;
-    if device.as_sim().is_some() && !args.verify {
-        device = Sim::builder().address_only().build()?.into();
-    }
+    let device = args.place.device()?;
     let trace = Trace::read(&args.file, args.trace_device.as_deref()).map_err(bad_input)?;
-    let [placements, plot] = OutputFile::prepare([&args.placements, &args.plot], &args.file)?;
-    let transports = args.place.transports(&device)?;
-    let pool = args.pool(&device, &transports)?;
-    let domains: Vec<_> = transports.into_iter().map(|it| it.domain).collect();
-    let mut player = Player::new(&trace, &device, &pool, &domains)?;
-    (player.verify, player.keep_history) = (args.verify, placements.is_some() || plot.is_some());
-    let played = player.play()?;
+    let outputs = Outputs::prepare(args)?;
+    let mut notes = Vec::from_iter(outputs.note.clone());
+    let mut found = Findings::on(Setup::new(args, device)?, args, &trace, outputs.recording())?;
+    if found.lacked_memory() && args.place.is_default() && args.memory.is_none() && !args.verify {
+        let device = found.setup.device.name();
+        notes.push(format!("The trace did not fit on {device}, so it ran on a simulated GPU."));
+        let setup = Setup::new(args, setup::simulated_gpu()?)?;
+        found = Findings::on(setup, args, &trace, outputs.recording())?;
+    }
     let name = printable(&args.file.file_name().unwrap_or_default().to_string_lossy());
-    if let Some(file) = placements {
-        file.write(|out| files::write_placements(out, &trace, &played.history))?;
+    let report = Report::new(name, args, &trace, &found, notes)?;
+    outputs.write(&trace, &found.played, &report)?;
+    output.print(&report)?;
+    match (&report.stop, &found.smallest_limit) {
+        (Some(stop), _) => Err(anyhow!(
+            "id {}, after {} operations: {}",
+            stop.id,
+            stop.after_operations,
+            stop.error
+        )),
+        (None, Some(Err(refusal))) => Err(anyhow!("no limit lets the trace complete: {refusal}")),
+        _ => Ok(()),
     }
-    if let Some(file) = plot {
-        file.write(|out| plot::draw(out, &name, &trace, &played.history))?;
-    }
-    output.print(&Report::new(name, &trace, &device, &pool, &domains, &played, args.verify))
 }
 
-impl Args {
-    fn pool(&self, device: &Device, transports: &[Transport]) -> Result<Pool> {
-        let kind = self.memory.map_or(device.native_kind(), |memory| match memory {
-            Memory::Host => Kind::Host,
-            Memory::Pinned => Kind::Pinned,
-            Memory::Device => Kind::Device,
-            Memory::Managed => Kind::Managed,
-        });
-        let exclusive = transports.iter().find(|it| it.is_exclusive);
-        let source = exclusive.and_then(|it| it.source.clone());
-        if let (Some(transport), Some(GrowthFlag::Pages)) = (exclusive, self.growth)
-            && source.as_ref().is_some_and(|it| it.page_size().is_none())
-        {
-            return Err(bad_input(format!(
-                "the domain {} registers only its own memory, which cannot grow by pages; use \
-                 --growth segments",
-                transport.domain.name()
-            )));
-        }
-        let source = source.filter(|source| source.memory_type().kind == kind);
-        let mut builder = Pool::builder(source.map_or_else(|| device.source(kind), Ok)?);
-        for transport in transports {
-            builder = builder.require(Arc::clone(&transport.domain));
-        }
-        if let Some(limit) = self.limit {
-            builder = builder.limit(limit);
-        }
-        let builder = match self.growth {
-            Some(GrowthFlag::Pages) => builder.growth(Growth::Pages),
-            Some(GrowthFlag::Segments) => builder.growth(Growth::Segments),
-            Some(GrowthFlag::PassThrough) => builder.growth(Growth::PassThrough),
-            None => builder,
-        };
-        Ok(builder.build()?)
+impl Findings {
+    fn on(setup: Setup, args: &Args, trace: &Trace, recording: Option<&Path>) -> Result<Self> {
+        let has_files = args.placements.is_some() || args.plot.is_some();
+        let keeps_history = has_files || trace.baseline.changes().len() > 1;
+        let played = setup.play(trace, args.limit, recording, keeps_history)?;
+        let smallest_limit = args.fit.then(|| fit::smallest_limit(&setup, trace)).transpose()?;
+        Ok(Self { setup, played, smallest_limit })
+    }
+
+    /// Whether the device ran out, and not the limit.
+    fn lacked_memory(&self) -> bool {
+        self.played.refusal.as_ref().is_some_and(|it| it.met == Limit::Driver)
+            || matches!(self.smallest_limit, Some(Err(_)))
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::trace::{Op, Trace};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use moorage::pool::Stats;
 use moorage::region::Domain;
-use moorage::{Buffer, Device, Pool, Stream};
+use moorage::{Buffer, Device, Error, OutOfMemory, Pool, Stream};
 
 use super::keys::{KeyMeter, Registered};
+use crate::trace::{Op, Trace};
 
 /// The operations between two looks at the clock.
 const BATCH: usize = 1024;
@@ -29,16 +29,36 @@ pub(super) struct Player<'a> {
     pub(super) keep_history: bool,
     history: History,
     meter: KeyMeter,
+    /// How many operations it has played.
+    ops: usize,
+    start: Instant,
+    bar: Option<ProgressBar>,
 }
 
-/// One entry in each for every allocation, if it is kept.
+/// One entry in each for every allocation that was played, if it is kept.
 #[derive(Default)]
 pub(super) struct History {
     pub(super) addresses: Vec<usize>,
     pub(super) reserved: Vec<usize>,
 }
 
+impl History {
+    /// The reserved bytes after each operation, as far as it goes. A free gives nothing back.
+    pub(super) fn reserved_bytes(&self, trace: &Trace) -> impl Iterator<Item = u64> {
+        trace.ops.iter().scan(0, |reserved, op| {
+            if !op.is_free {
+                *reserved = *self.reserved.get(op.allocation as usize)? as u64;
+            }
+            Some(*reserved)
+        })
+    }
+}
+
 pub(super) struct Played {
+    /// How many operations.
+    pub(super) ops: usize,
+    /// Why the next one failed, if they are not all.
+    pub(super) refusal: Option<Box<OutOfMemory>>,
     pub(super) elapsed: Duration,
     pub(super) stats: Stats,
     pub(super) history: History,
@@ -47,59 +67,92 @@ pub(super) struct Played {
 }
 
 impl<'a> Player<'a> {
+    /// `pool` has no patience: a player waits for its own streams, and so takes no timeout to fail.
     pub(super) fn new(
         trace: &'a Trace,
         device: &'a Device,
         pool: &'a Pool,
         domains: &'a [Arc<dyn Domain>],
     ) -> Result<Self> {
-        let streams = (0..trace.streams).map(|_| device.stream()).collect::<Result<_, _>>()?;
-        let buffers = trace.allocations.iter().map(|_| None).collect();
-        let (verify, keep_history, history) = Default::default();
-        let meter = KeyMeter::new(pool);
         Ok(Self {
             trace,
             device,
             pool,
             domains,
-            streams,
-            buffers,
-            verify,
-            keep_history,
-            history,
-            meter,
+            streams: (0..trace.streams).map(|_| device.stream()).collect::<Result<_, _>>()?,
+            buffers: trace.allocations.iter().map(|_| None).collect(),
+            verify: false,
+            keep_history: false,
+            history: History::default(),
+            meter: KeyMeter::new(pool),
+            ops: 0,
+            start: Instant::now(),
+            bar: None,
         })
     }
 
+    /// Plays the whole trace, or as much as there is memory for.
     pub(super) fn play(mut self) -> Result<Played> {
-        let (start, mut bar, ops) = (Instant::now(), None, &self.trace.ops);
-        for (batch, some) in ops.chunks(BATCH).enumerate() {
-            for &op in some {
-                if op.is_free { self.free(op) } else { self.alloc(op) }.with_context(|| {
-                    format!("id {}", self.trace.allocations[op.allocation as usize].id)
-                })?;
-            }
-            // A simulated stream makes progress only when it is told to.
-            self.device.as_sim().map(|sim| sim.finish_all());
-            if start.elapsed() > QUIET_START {
-                bar.get_or_insert_with(|| progress_bar(ops.len()))
-                    .set_position((batch * BATCH) as u64);
-            }
-        }
-        let (elapsed, stats) = (start.elapsed(), self.pool.stats());
+        let refusal = self.play_until(self.trace.ops.len())?;
+        let (elapsed, stats) = (self.start.elapsed(), self.pool.stats());
         for (allocation, buffer) in self.buffers.iter().enumerate().filter(|_| self.verify) {
             let check = |buffer| check_stamps(buffer, allocation as u32, &self.streams[0]);
             buffer.as_ref().map_or(Ok(()), check)?;
         }
+        // The next pool may need this one's memory at once.
+        self.buffers.clear();
+        self.synchronize()?;
         let peak_registered =
             Some(self.meter.peak).filter(|_| self.verify && !self.domains.is_empty());
-        Ok(Played { elapsed, stats, history: self.history, peak_registered })
+        Ok(Played {
+            ops: self.ops,
+            refusal,
+            elapsed,
+            stats,
+            history: self.history,
+            peak_registered,
+        })
     }
 
-    fn alloc(&mut self, Op { allocation, stream, .. }: Op) -> Result<()> {
-        let stream = &self.streams[usize::from(stream)];
-        let mut buffer =
-            self.pool.alloc_on(self.trace.allocations[allocation as usize].size, stream)?;
+    /// Goes on until it has played `end` operations, or until the pool refuses one.
+    pub(super) fn play_until(&mut self, end: usize) -> Result<Option<Box<OutOfMemory>>> {
+        for &op in &self.trace.ops[self.ops..end] {
+            if let Err(cause) = if op.is_free { self.free(op) } else { self.alloc(op) } {
+                return match cause.downcast_ref() {
+                    Some(Error::OutOfMemory(refusal)) => Ok(Some(refusal.clone())),
+                    _ => Err(cause.context(format!("id {}", self.trace.allocation_of(op).id))),
+                };
+            }
+            self.ops += 1;
+            if self.ops.is_multiple_of(BATCH) {
+                self.end_batch();
+            }
+        }
+        Ok(None)
+    }
+
+    fn end_batch(&mut self) {
+        // A simulated stream makes progress only when it is told to.
+        self.device.as_sim().map(|sim| sim.finish_all());
+        if self.start.elapsed() > QUIET_START {
+            let bar = self.bar.get_or_insert_with(|| progress_bar(self.trace.ops.len()));
+            bar.set_position(self.ops as u64);
+        }
+    }
+
+    pub(super) fn synchronize(&self) -> moorage::Result<()> {
+        self.streams.iter().try_for_each(Stream::synchronize)
+    }
+
+    fn alloc(&mut self, op @ Op { allocation, stream, .. }: Op) -> Result<()> {
+        let (size, stream) =
+            (self.trace.allocation_of(op).size, &self.streams[usize::from(stream)]);
+        let mut buffer = match self.pool.alloc_on(size, stream) {
+            Err(Error::OutOfMemory(_)) => {
+                self.synchronize().and_then(|()| self.pool.alloc_on(size, stream))
+            }
+            served => served,
+        }?;
         if self.verify {
             for (offset, stamp) in stamps(buffer.len(), allocation) {
                 buffer.upload(offset, &stamp, stream)?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
-use super::{Allocation, Op, Trace};
+use super::{Allocation, Oom, Op, Trace};
 
 const MOST_STREAMS: usize = 1024;
 
@@ -12,6 +12,7 @@ const MOST_STREAMS: usize = 1024;
 pub(super) enum Keys {
     /// Each is named once, so freeing one twice is a mistake in the file.
     Ids,
+    /// One is used again only after a free, so a second allocation shows that the file lacks one.
     Addresses,
 }
 
@@ -30,35 +31,71 @@ impl Builder {
         Self { trace: Trace { format, ..Trace::default() }, keys, known, streams, live_bytes: 0 }
     }
 
-    pub(super) fn alloc(&mut self, key: i128, size: u64, stream: i128) -> Result<()> {
-        // A file within the size limit cannot hold 2^32 allocations.
-        let allocation = self.trace.allocations.len() as u32;
-        if self.known.insert(key, Some(allocation)).flatten().is_some() {
-            bail!("{} is allocated again before it is freed", self.name(key));
+    pub(super) fn live_bytes(&self) -> u64 {
+        self.live_bytes
+    }
+
+    /// The allocation that has `key` now.
+    pub(super) fn live(&mut self, key: i128) -> Option<&mut Allocation> {
+        Some(&mut self.trace.allocations[(*self.known.get(&key)?)? as usize])
+    }
+
+    pub(super) fn streams(&self) -> impl Iterator<Item = i128> {
+        self.streams.keys().copied()
+    }
+
+    pub(super) fn alloc(
+        &mut self,
+        key: i128,
+        size: u64,
+        stream: i128,
+        site: Option<u32>,
+    ) -> Result<()> {
+        if self.live(key).is_some() {
+            let name = self.name(key);
+            ensure!(self.keys == Keys::Addresses, "{name} is allocated again before it is freed");
+            self.infer_free(key, stream)?;
         }
         self.live_bytes = self.live_bytes.checked_add(size).context("the live bytes overflow")?;
         self.trace.peak_live = self.trace.peak_live.max(self.live_bytes);
+        // A file within the size limit cannot hold 2^32 allocations.
+        let allocation = self.trace.allocations.len() as u32;
+        self.known.insert(key, Some(allocation));
         let id = if self.keys == Keys::Ids { key } else { allocation.into() };
-        self.trace.allocations.push(Allocation { id, size: size as usize });
+        self.trace.allocations.push(Allocation { id, size: size as usize, site });
         self.push(allocation, stream, false)
     }
 
     pub(super) fn free(&mut self, key: i128, size: Option<u64>, stream: i128) -> Result<()> {
-        let known = match self.keys {
+        if let Some(&known) = self.known.get(&key) {
+            let allocation = known.with_context(|| format!("{} is freed twice", self.name(key)))?;
+            let allocated = self.trace.allocations[allocation as usize].size as u64;
+            if let Some(size) = size.filter(|&size| size != allocated) {
+                bail!("{} has {allocated} bytes, but is freed with {size}", self.name(key));
+            }
+            self.live_bytes -= allocated;
+            self.push(allocation, stream, true)?;
+        } else {
+            self.trace.unmatched_frees += 1;
+        }
+        match self.keys {
             Keys::Ids => self.known.insert(key, None),
             Keys::Addresses => self.known.remove(&key),
         };
-        let Some(known) = known else {
-            self.trace.unmatched_frees += 1;
-            return Ok(());
-        };
-        let allocation = known.with_context(|| format!("{} is freed twice", self.name(key)))?;
-        let allocated = self.trace.allocations[allocation as usize].size as u64;
-        if let Some(size) = size.filter(|&size| size != allocated) {
-            bail!("{} has {allocated} bytes, but is freed with {size}", self.name(key));
-        }
-        self.live_bytes -= allocated;
-        self.push(allocation, stream, true)
+        Ok(())
+    }
+
+    pub(super) fn infer_free(&mut self, key: i128, stream: i128) -> Result<()> {
+        self.trace.inferred_frees += 1;
+        self.free(key, None, stream)
+    }
+
+    /// Notes a request that failed, and gives it to the caller to add what else the file knows.
+    pub(super) fn oom(&mut self, requested: u64) -> &mut Oom {
+        let Trace { ops, ooms, peak_live, .. } = &mut self.trace;
+        let (after, index, live) = (ops.len(), ooms.len(), self.live_bytes);
+        ooms.push(Oom { after, requested, live, earlier_peak: *peak_live, ..Oom::default() });
+        &mut ooms[index]
     }
 
     fn push(&mut self, allocation: u32, stream: i128, is_free: bool) -> Result<()> {
@@ -74,6 +111,7 @@ impl Builder {
     }
 
     pub(super) fn finish(self) -> Trace {
-        Trace { streams: self.streams.len(), ..self.trace }
+        let peak_with_baseline = self.trace.peak_with_baseline.max(self.trace.peak_live);
+        Trace { streams: self.streams.len(), peak_with_baseline, ..self.trace }
     }
 }

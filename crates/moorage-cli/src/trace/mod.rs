@@ -1,9 +1,10 @@
 //! Recorded workloads, read from any of the supported formats.
 
 mod builder;
-mod pickle;
 mod profiler;
+mod site;
 mod snapshot;
+mod steps;
 mod table;
 mod text;
 
@@ -13,6 +14,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::read::MultiGzDecoder;
+
+pub use self::site::{Frame, Origin, Site};
+pub use self::steps::Steps;
 
 /// The most bytes in a file, before and after decompression.
 pub const LARGEST_FILE: u64 = 1 << 30;
@@ -32,6 +36,42 @@ pub struct Allocation {
     /// The file's id, or where it has none the allocation's index.
     pub id: i128,
     pub size: usize,
+    /// The index in [`Trace::sites`].
+    pub site: Option<u32>,
+}
+
+/// A request that failed in the recorded program, and that program's figures at the time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Oom {
+    /// How many of [`Trace::ops`] came before it.
+    pub after: usize,
+    pub requested: u64,
+    pub site: Option<u32>,
+    /// It includes the baseline.
+    pub live: u64,
+    /// The most that had been live until then.
+    pub earlier_peak: u64,
+    pub reserved: Option<u64>,
+    /// What the driver had left.
+    pub free: Option<u64>,
+    pub largest_gap: Option<u64>,
+    /// The idle bytes of private pools. A graph runs on them, so no allocator could hand them out.
+    pub kept_for_graphs: u64,
+    /// All the memory of the device, of which the program can have had only a part.
+    pub device_size: Option<u64>,
+}
+
+/// What keeps a file's figure for PyTorch from being compared with a replay's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlindSpot {
+    NoHistory,
+    /// A ring buffer has cut the history, or it began after work that shaped PyTorch's cache.
+    PartialHistory,
+    PrivatePools,
+    /// A profile does not count what was allocated before it.
+    UnknownBaseline,
+    /// A profile lacks so many frees that it has more live than PyTorch ever had.
+    MissingFrees,
 }
 
 /// A workload in which each free follows its allocation.
@@ -44,16 +84,32 @@ pub struct Trace {
     pub peak_live: u64,
     /// Frees of what was allocated before the recording began. They are not in `ops`.
     pub unmatched_frees: usize,
+    /// Frees that the file lacks, though their bytes were allocated again. They are in `ops`.
+    pub inferred_frees: usize,
+    /// The last line, if it was cut short and left out.
+    pub dropped_line: Option<usize>,
     /// Allocations from before the recording began, which come first in `ops`.
     pub preexisting: usize,
+    /// The live bytes that a profile counts but has no events for. They are not in `ops`.
+    pub baseline: Steps,
+    /// The most that the baseline and the live bytes came to together.
+    pub peak_with_baseline: u64,
     /// The peak that PyTorch's own allocator reserved, if the file says.
     pub recorded_reserved: Option<u64>,
+    /// What that allocator reserved over time.
+    pub recorded_steps: Steps,
+    pub blind_spot: Option<BlindSpot>,
+    pub ooms: Vec<Oom>,
+    pub sites: Vec<Site>,
     /// The file's devices, if it names them. The one that was read is first.
     pub devices: Vec<String>,
+    /// How often each of the other devices ran out of memory, if it did.
+    pub ooms_elsewhere: Vec<(String, usize)>,
 }
 
 impl Trace {
-    /// Reads a file. `device` chooses among its devices; the default is the busiest.
+    /// Reads a file. `device` chooses among its devices. The default is the busiest of those that ran
+    /// out of memory, or else of all.
     pub fn read(path: &Path, device: Option<&str>) -> Result<Self> {
         let read = || {
             let file = File::open(path)?;
@@ -86,6 +142,19 @@ impl Trace {
     pub fn frees(&self) -> usize {
         self.ops.len() - self.allocations.len()
     }
+
+    pub fn allocation_of(&self, op: Op) -> &Allocation {
+        &self.allocations[op.allocation as usize]
+    }
+
+    /// The live bytes after each operation.
+    pub fn live_bytes(&self) -> impl Iterator<Item = u64> {
+        self.ops.iter().scan(0, |live, op| {
+            let size = self.allocation_of(*op).size as u64;
+            *live = if op.is_free { *live - size } else { *live + size };
+            Some(*live)
+        })
+    }
 }
 
 fn read_limited(source: impl Read) -> Result<Vec<u8>> {
@@ -95,20 +164,31 @@ fn read_limited(source: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Takes the `wanted` device's events, or the busiest's. Also gives all names, that one first.
-fn choose_device<T>(
-    mut devices: Vec<(String, Vec<T>)>,
+/// What a file has on one device, before its frees are paired with its allocations.
+struct Recording<T> {
+    device: String,
+    events: usize,
+    ooms: usize,
+    content: T,
+}
+
+/// Has `read` make a trace of the `wanted` device's recording, or of the default one's.
+fn read_one_device<T>(
+    mut recordings: Vec<Recording<T>>,
     wanted: Option<&str>,
-) -> Result<(Vec<T>, Vec<String>)> {
-    devices.sort_by_key(|(_, events)| std::cmp::Reverse(events.len()));
-    let mut names: Vec<_> = devices.iter().map(|(name, _)| name.clone()).collect();
-    ensure!(!names.is_empty(), "it records no memory events");
+    read: impl FnOnce(T) -> Result<Trace>,
+) -> Result<Trace> {
+    recordings.sort_by_key(|it| std::cmp::Reverse((it.ooms > 0, it.events)));
+    let mut devices: Vec<_> = recordings.iter().map(|it| it.device.clone()).collect();
+    ensure!(!devices.is_empty(), "it records no memory events");
     let chosen = match wanted.map(|wanted| wanted.trim().to_ascii_lowercase()) {
         None => 0,
-        Some(wanted) => (names.iter())
+        Some(wanted) => (devices.iter())
             .position(|name| *name == wanted || name.strip_prefix("cuda:") == Some(&wanted))
-            .with_context(|| format!("it has no device {wanted:?}, only {}", names.join(", ")))?,
+            .with_context(|| format!("it has no device {wanted:?}, only {}", devices.join(", ")))?,
     };
-    names[..=chosen].rotate_right(1);
-    Ok((devices.swap_remove(chosen).1, names))
+    devices[..=chosen].rotate_right(1);
+    let trace = read(recordings.remove(chosen).content)?;
+    let ran_out = recordings.into_iter().filter(|it| it.ooms > 0);
+    Ok(Trace { devices, ooms_elsewhere: ran_out.map(|it| (it.device, it.ooms)).collect(), ..trace })
 }

@@ -63,12 +63,15 @@ pub(super) fn parse(text: &[u8]) -> Result<Trace> {
 
 impl Header {
     fn detect(line: &[u8]) -> Result<Option<Self>> {
-        // Making a reader is slow, so most titles are ruled out first.
-        let names_size = || line.windows(4).any(|word| word.eq_ignore_ascii_case(b"size"));
-        if line.len() > LONGEST_HEADER || !names_size() {
+        // Making a reader is slow, so most titles and delimiters are ruled out first.
+        let has = |name: &str| {
+            line.windows(name.len()).any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+        };
+        if line.len() > LONGEST_HEADER || !DIALECTS.iter().any(|it| it.columns.into_iter().all(has))
+        {
             return Ok(None);
         }
-        for delimiter in [b',', b';', b'\t'] {
+        for delimiter in [b',', b';', b'\t'].into_iter().filter(|it| line.contains(it)) {
             let Some(Ok(cells)) = reader(line, delimiter).into_byte_records().next() else {
                 continue;
             };
@@ -95,14 +98,44 @@ impl Header {
         while rows.read_byte_record(&mut row)? {
             let span =
                 row.position().map_or(0, |it| it.byte() as usize)..rows.position().byte() as usize;
-            self.read_row(&row, &body[span.clone()], &mut builder).with_context(|| {
+            let line = || {
                 // A row's position is before the empty lines that the reader skipped.
                 let blank = body[span.start..].iter().take_while(|&&byte| byte == b'\n').count();
                 let above = body[..span.start].iter().filter(|&&byte| byte == b'\n').count();
-                format!("line {}", header_line + above + blank + 1)
-            })?;
+                header_line + above + blank + 1
+            };
+            let raw = body[span.clone()].trim_ascii_start();
+            let is_unended = span.end == body.len() && !raw.is_empty() && !raw.contains(&b'\n');
+            let is_cut = is_unended && self.lacks_its_end(&row, &builder);
+            // A person may leave out the last cells of a Moorage CSV, and RMM never does.
+            let is_read = match self.dialect.keys {
+                Keys::Addresses if is_cut => Ok(false),
+                _ => self.read_row(&row, raw, &mut builder).map(|()| true),
+            };
+            match is_read {
+                Err(cause) if !is_cut => return Err(cause.context(format!("line {}", line()))),
+                Ok(true) => {}
+                _ => builder.trace.dropped_line = Some(line()),
+            }
         }
         Ok(builder.finish())
+    }
+
+    /// Whether a last row that has no newline was cut, as when its writer was killed. An editor may
+    /// leave out just the newline.
+    fn lacks_its_end(&self, row: &ByteRecord, builder: &Builder) -> bool {
+        // A file can end in zeros where its last write was lost.
+        let is_blank = |cell: &[u8]| tidy(cell).iter().all(|&byte| byte == 0);
+        let last_used = self.places.into_iter().chain(self.stream).max().unwrap_or(0);
+        let Some(last) = row.get(last_used).filter(|cell| !is_blank(cell)) else {
+            return !row.iter().all(|cell| tidy(cell).is_empty());
+        };
+        if self.dialect.keys == Keys::Ids || Some(last_used) != self.stream {
+            return false;
+        }
+        let Ok(stream) = pointer("stream", tidy(last)) else { return true };
+        let begins = |known: i128| (1..16).any(|digits| known >> (4 * digits) == stream);
+        stream != 0 && builder.streams().all(|it| it != stream) && builder.streams().any(begins)
     }
 
     fn read_row(&self, row: &ByteRecord, raw: &[u8], builder: &mut Builder) -> Result<()> {
@@ -124,7 +157,9 @@ impl Header {
                 let stream = if stream.is_empty() { 0 } else { integer("stream", stream)? };
                 (is("alloc"), integer("id", key)?, stream)
             }
-            Keys::Addresses if is("allocate failure") => return Ok(()),
+            Keys::Addresses if is("allocate failure") => {
+                return byte_count(size).map(|size| _ = builder.oom(size));
+            }
             Keys::Addresses => {
                 let known = is("allocate") || is("free") || is("deallocate");
                 ensure!(known, "the action {} is not allocate or free", quoted(op));
@@ -136,7 +171,7 @@ impl Header {
             }
         };
         match is_alloc {
-            true => builder.alloc(key, byte_count(size)?, stream),
+            true => builder.alloc(key, byte_count(size)?, stream, None),
             false if size.is_empty() => builder.free(key, None, stream),
             false => builder.free(key, Some(byte_count(size)?), stream),
         }

@@ -112,7 +112,7 @@ pub use buffer::{
 pub use builder::{Growth, PoolBuilder};
 pub use by_address::ByAddress;
 pub use census::{Census, OpenLoan, PendingOnStream};
-pub use engine::collect;
+pub use engine::{collect, trace_path};
 pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
 pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use request::Request;

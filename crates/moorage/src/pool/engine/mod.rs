@@ -68,6 +68,7 @@ use self::pressure::{Grant, Queued};
 pub(super) use self::rivals::Rivals;
 use self::sleep::Asleep;
 use self::trace::Recorder;
+pub use self::trace::trace_path;
 pub(super) use self::waiting::{Wait, Waiter};
 use super::cache::Caches;
 use super::growth::{Accounts, Backing};

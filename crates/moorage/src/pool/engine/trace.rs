@@ -50,14 +50,18 @@ pub(super) struct Recorder {
     failure: Option<Error>,
 }
 
+/// The file in which `MOORAGE_TRACE` has the first pool of this process record, if it is set.
+pub fn trace_path() -> Option<PathBuf> {
+    let pattern = std::env::var_os("MOORAGE_TRACE").filter(|value| !value.is_empty())?;
+    let with_id = pattern.to_str().map(|text| text.replace("%p", &std::process::id().to_string()));
+    Some(with_id.map_or(pattern.into(), PathBuf::from))
+}
+
 impl Recorder {
     /// Where `MOORAGE_TRACE` wants the next pool's trace, if it is set.
     pub(super) fn path_from_environment() -> Option<PathBuf> {
         static POOLS: AtomicUsize = AtomicUsize::new(0);
-        let pattern = std::env::var_os("MOORAGE_TRACE").filter(|value| !value.is_empty())?;
-        let with_id =
-            pattern.to_str().map(|text| text.replace("%p", &std::process::id().to_string()));
-        let path = with_id.map_or(pattern.into(), PathBuf::from);
+        let path = trace_path()?;
         Some(match (POOLS.fetch_add(1, Ordering::Relaxed), path.extension()) {
             (0, _) => path,
             (pool, Some(extension)) => {

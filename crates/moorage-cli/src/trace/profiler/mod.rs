@@ -1,5 +1,7 @@
 //! The memory events of PyTorch's profiler, in Chrome's trace format.
 
+mod pairing;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -8,13 +10,22 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error as _, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::builder::{Builder, Keys};
-use super::{Trace, choose_device};
+use super::{Recording, Trace, read_one_device};
 
 #[derive(Deserialize)]
-struct File {
+struct File<'a> {
     #[serde(rename = "traceEvents")]
     events: MemoryEvents,
+    /// A file is of use whatever this has.
+    #[serde(borrow, rename = "deviceProperties")]
+    gpus: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Gpu {
+    id: i64,
+    #[serde(rename = "totalGlobalMem")]
+    size: u64,
 }
 
 /// Other events give these keys any type, so they are parsed only for memory events.
@@ -30,6 +41,8 @@ struct AnyEvent<'a> {
 struct Memory {
     #[serde(skip)]
     time: f64,
+    #[serde(skip)]
+    is_oom: bool,
     #[serde(rename = "Ev Idx", default)]
     index: i64,
     #[serde(rename = "Bytes")]
@@ -42,6 +55,14 @@ struct Memory {
     device_id: i64,
     #[serde(rename = "Total Reserved", default)]
     reserved: i64,
+    #[serde(rename = "Total Allocated")]
+    allocated: Option<i64>,
+}
+
+impl Memory {
+    fn allocated(&self) -> Option<u64> {
+        self.allocated?.try_into().ok()
+    }
 }
 
 struct MemoryEvents(Vec<Memory>);
@@ -61,10 +82,13 @@ impl<'de> Visitor<'de> for MemoryEvents {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut events: A) -> Result<Self, A::Error> {
         while let Some(event) = events.next_element::<AnyEvent>()? {
-            if event.name.is_some_and(|name| name.get() == r#""[memory]""#) {
-                let bad = |cause| A::Error::custom(format_args!("a memory event is bad ({cause})"));
-                self.0.push(event.to_memory().map_err(bad)?);
-            }
+            let is_oom = match event.name.map(RawValue::get) {
+                Some(r#""[memory]""#) => false,
+                Some(r#""[OutOfMemory]""#) => true,
+                _ => continue,
+            };
+            let bad = |cause| A::Error::custom(format_args!("a memory event is bad ({cause})"));
+            self.0.push(Memory { is_oom, ..event.to_memory().map_err(bad)? });
         }
         Ok(self)
     }
@@ -79,11 +103,13 @@ impl AnyEvent<'_> {
 }
 
 pub(super) fn parse(text: &[u8], device: Option<&str>) -> Result<Trace> {
-    let MemoryEvents(all) = match text.trim_ascii_start() {
-        [b'[', ..] => serde_json::from_slice(text)?,
-        _ => serde_json::from_slice::<File>(text)?.events,
+    let File { events: MemoryEvents(all), gpus } = match text.trim_ascii_start() {
+        [b'[', ..] => File { events: serde_json::from_slice(text)?, gpus: None },
+        _ => serde_json::from_slice(text)?,
     };
     anyhow::ensure!(!all.is_empty(), "it has no memory events; record with profile_memory=True");
+    let gpus: Vec<Gpu> =
+        gpus.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
     let mut devices = BTreeMap::<_, Vec<_>>::new();
     for event in all {
         let name = match event.device_type {
@@ -93,20 +119,14 @@ pub(super) fn parse(text: &[u8], device: Option<&str>) -> Result<Trace> {
         };
         devices.entry(name).or_default().push(event);
     }
-    let (mut events, devices) = choose_device(devices.into_iter().collect(), device)?;
-    // Each thread's events are written together, so file order is not time order.
-    events.sort_by(|a, b| a.time.total_cmp(&b.time).then(a.index.cmp(&b.index)));
-    let mut builder = Builder::new("PyTorch profile", Keys::Addresses);
-    for event in events.iter().filter(|event| event.bytes != 0) {
-        let address = event.address.context(
-            "its memory events have no Addr, so frees cannot be paired; record with a newer PyTorch",
-        )?;
-        match u64::try_from(event.bytes) {
-            Ok(size) => builder.alloc(address, size, 0),
-            Err(_) => builder.free(address, None, 0),
-        }
-        .with_context(|| format!("the event at time {}", event.time))?;
-    }
-    let reserved = events.iter().map(|event| event.reserved).max().filter(|&peak| peak > 0);
-    Ok(Trace { devices, recorded_reserved: reserved.map(i64::cast_unsigned), ..builder.finish() })
+    let recording = |(device, content): (_, Vec<Memory>)| {
+        let ooms = content.iter().filter(|event| event.is_oom).count();
+        Recording { device, events: content.len(), ooms, content }
+    };
+    read_one_device(devices.into_iter().map(recording).collect(), device, |mut events| {
+        // Each thread's events are written together, so file order is not time order.
+        events.sort_by(|a, b| a.time.total_cmp(&b.time).then(a.index.cmp(&b.index)));
+        let is_it = |gpu: &&Gpu| events[0].device_type == 1 && gpu.id == events[0].device_id;
+        pairing::pair(&events, gpus.iter().find(is_it).map(|gpu| gpu.size))
+    })
 }

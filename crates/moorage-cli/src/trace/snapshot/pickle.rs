@@ -3,19 +3,22 @@
 //! A snapshot is mostly references to stack frames that it has already given. Values here are
 //! indices, so a reference costs nothing, where a reader that builds a tree would copy each one.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
 
 const DEEPEST_NESTING: usize = 1000;
 /// Real snapshots have one for each few bytes. This bounds the memory that a file can claim.
 const MOST_VALUES: usize = 1 << 27;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Value<'a> {
-    Integer(i64),
-    Text(&'a [u8]),
-    /// A list or a tuple, by its index.
+/// It has eight bytes, since most of a snapshot's memory is lists of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Value {
+    /// A small integer, or a boolean.
+    Short(i32),
+    /// The others are indices into the pickle's tables.
+    Long(u32),
+    Text(u32),
+    /// A list or a tuple.
     Sequence(u32),
     /// Its keys and values alternate.
     Dictionary(u32),
@@ -23,66 +26,88 @@ pub(super) enum Value<'a> {
     Other,
 }
 
+#[derive(Default)]
 pub(super) struct Pickle<'a> {
-    containers: Vec<Vec<Value<'a>>>,
-    pub(super) root: Value<'a>,
+    longs: Vec<i64>,
+    texts: Vec<&'a [u8]>,
+    containers: Vec<Vec<Value>>,
 }
 
 impl<'a> Pickle<'a> {
-    pub(super) fn parse(bytes: &'a [u8]) -> Result<Self> {
+    /// Also gives the outermost value.
+    pub(super) fn parse(bytes: &'a [u8]) -> Result<(Self, Value)> {
         let mut machine = Machine { rest: bytes, ..Machine::default() };
         for _ in 0..MOST_VALUES {
             let offset = bytes.len() - machine.rest.len();
             if let Some(root) = machine.step().with_context(|| format!("byte {offset}"))? {
-                return Ok(Self { containers: machine.containers, root });
+                return Ok((machine.made, root));
             }
         }
         bail!("it has more than {MOST_VALUES} values")
     }
 
-    pub(super) fn items(&self, value: Value<'a>) -> Option<&[Value<'a>]> {
+    pub(super) fn integer(&self, value: Value) -> Option<i64> {
+        match value {
+            Value::Short(it) => Some(it.into()),
+            Value::Long(index) => Some(self.longs[index as usize]),
+            _ => None,
+        }
+    }
+
+    pub(super) fn text(&self, value: Value) -> Option<&'a [u8]> {
+        let Value::Text(index) = value else { return None };
+        Some(self.texts[index as usize])
+    }
+
+    pub(super) fn items(&self, value: Value) -> Option<&[Value]> {
         let Value::Sequence(index) = value else { return None };
         Some(&self.containers[index as usize])
     }
 
     /// Looks at the first entries only, so that a shared, huge dictionary cannot make reading slow.
-    pub(super) fn get(&self, value: Value<'a>, key: &str) -> Option<Value<'a>> {
+    pub(super) fn get(&self, value: Value, key: &str) -> Option<Value> {
         let Value::Dictionary(index) = value else { return None };
         let mut pairs = self.containers[index as usize].chunks_exact(2).take(64);
-        pairs
-            .find(|pair| matches!(pair[0], Value::Text(it) if it == key.as_bytes()))
-            .map(|it| it[1])
+        pairs.find(|pair| self.text(pair[0]) == Some(key.as_bytes())).map(|pair| pair[1])
     }
 }
 
 #[derive(Default)]
 struct Machine<'a> {
     rest: &'a [u8],
-    stack: Vec<Value<'a>>,
+    stack: Vec<Value>,
     marks: Vec<usize>,
-    memo: HashMap<u64, Value<'a>>,
-    containers: Vec<Vec<Value<'a>>>,
+    memo: HashMap<u32, Value>,
+    made: Pickle<'a>,
+}
+
+/// Adds to a table, and gives the index. There are fewer than `MOST_VALUES`.
+fn enter<T>(table: &mut Vec<T>, item: T) -> u32 {
+    table.push(item);
+    table.len() as u32 - 1
 }
 
 impl<'a> Machine<'a> {
     /// Runs one opcode, and gives the result at the last.
-    fn step(&mut self) -> Result<Option<Value<'a>>> {
+    fn step(&mut self) -> Result<Option<Value>> {
         let value = match self.bytes(1)?[0] {
             b'.' => return self.top().map(Some),
-            b'N' | 0x88 | 0x89 => Value::Other,
+            b'N' => Value::Other,
+            opcode @ (0x88 | 0x89) => Value::Short((opcode == 0x88).into()),
             b'G' => self.bytes(8).map(|_| Value::Other)?,
-            b'K' => Value::Integer(self.unsigned(1)? as i64),
-            b'M' => Value::Integer(self.unsigned(2)? as i64),
-            b'J' => Value::Integer((self.unsigned(4)? as i32).into()),
-            0x8A => long(self.counted(1)?),
-            0x8C | b'C' | b'U' => Value::Text(self.counted(1)?),
-            b'X' | b'B' | b'T' => Value::Text(self.counted(4)?),
-            0x8D | 0x8E => Value::Text(self.counted(8)?),
-            b'}' => Value::Dictionary(self.container(Vec::new())),
-            b']' | b')' | 0x8F => Value::Sequence(self.container(Vec::new())),
+            b'K' => Value::Short(self.unsigned(1)? as i32),
+            b'M' => Value::Short(self.unsigned(2)? as i32),
+            b'J' => Value::Short(self.unsigned(4)? as i32),
+            0x8A => long(self.counted(1)?)
+                .map_or(Value::Other, |it| Value::Long(enter(&mut self.made.longs, it))),
+            0x8C | b'C' | b'U' => self.text(1)?,
+            b'X' | b'B' | b'T' => self.text(4)?,
+            0x8D | 0x8E => self.text(8)?,
+            b'}' => Value::Dictionary(enter(&mut self.made.containers, Vec::new())),
+            b']' | b')' | 0x8F => Value::Sequence(enter(&mut self.made.containers, Vec::new())),
             opcode @ (b't' | 0x85..=0x87) => {
                 let items = self.pop((opcode != b't').then(|| usize::from(opcode - 0x84)))?;
-                Value::Sequence(self.container(items))
+                Value::Sequence(enter(&mut self.made.containers, items))
             }
             b'h' => self.recall(1)?,
             b'j' => self.recall(4)?,
@@ -131,17 +156,16 @@ impl<'a> Machine<'a> {
         self.bytes(count as usize)
     }
 
-    fn container(&mut self, items: Vec<Value<'a>>) -> u32 {
-        self.containers.push(items);
-        self.containers.len() as u32 - 1
+    fn text(&mut self, width: usize) -> Result<Value> {
+        self.counted(width).map(|text| Value::Text(enter(&mut self.made.texts, text)))
     }
 
-    fn top(&self) -> Result<Value<'a>> {
+    fn top(&self) -> Result<Value> {
         self.stack.last().copied().context("its stack is empty")
     }
 
     /// Takes `count` values, or with `None` those since the last mark.
-    fn pop(&mut self, count: Option<usize>) -> Result<Vec<Value<'a>>> {
+    fn pop(&mut self, count: Option<usize>) -> Result<Vec<Value>> {
         let start =
             count.map_or_else(|| self.marks.pop(), |count| self.stack.len().checked_sub(count));
         let start =
@@ -154,23 +178,23 @@ impl<'a> Machine<'a> {
         let (Value::Sequence(index) | Value::Dictionary(index)) = self.top()? else {
             bail!("it adds to a value that is no list or dictionary");
         };
-        self.containers[index as usize].extend(items);
+        self.made.containers[index as usize].extend(items);
         Ok(())
     }
 
     fn remember(&mut self, key: u64) -> Result<()> {
-        self.memo.insert(key, self.top()?);
+        self.memo.insert(key as u32, self.top()?);
         Ok(())
     }
 
-    fn recall(&mut self, width: usize) -> Result<Value<'a>> {
-        let key = self.unsigned(width)?;
+    fn recall(&mut self, width: usize) -> Result<Value> {
+        let key = self.unsigned(width)? as u32;
         self.memo.get(&key).copied().context("it refers to a value that it never gave")
     }
 }
 
 /// Little-endian two's complement. An unsigned 64-bit value keeps its bits.
-fn long(bytes: &[u8]) -> Value<'static> {
+fn long(bytes: &[u8]) -> Option<i64> {
     let bytes = if let [low @ .., 0] = bytes
         && low.len() == 8
     {
@@ -179,8 +203,8 @@ fn long(bytes: &[u8]) -> Value<'static> {
         bytes
     };
     if bytes.len() > 8 {
-        return Value::Other;
+        return None;
     }
     let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { -1 } else { 0 };
-    Value::Integer(bytes.iter().rev().fold(sign, |value, &byte| value << 8 | i64::from(byte)))
+    Some(bytes.iter().rev().fold(sign, |value, &byte| value << 8 | i64::from(byte)))
 }

@@ -1,0 +1,116 @@
+//! Who holds the live bytes at a moment of a trace.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+use moorage::ByteSize;
+use serde::Serialize;
+
+use super::report::counted;
+use crate::trace::{Frame, Op, Origin, Trace};
+
+const MOST_HOLDERS: usize = 10;
+const MOST_INSIDE: usize = 3;
+
+/// The live blocks of one call site, or where that is not known, those of one size.
+#[derive(Clone, Serialize)]
+pub(super) struct Holder {
+    pub(super) name: String,
+    pub(super) bytes: u64,
+    blocks: usize,
+    #[serde(flatten)]
+    frame: Option<Frame>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    size_bytes: Option<usize>,
+    /// The places in libraries that hold the most on this site's behalf.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) inside: Vec<Holder>,
+}
+
+impl Holder {
+    /// Its name, with the number of its blocks.
+    pub(super) fn label(&self) -> String {
+        let blocks = counted(self.blocks, "block");
+        match self.size_bytes {
+            Some(size) => format!("{blocks} of {}", ByteSize(size)),
+            None => format!("{} ({blocks})", self.name),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Group<S> {
+    Site(S),
+    Size(usize),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Held {
+    bytes: u64,
+    blocks: usize,
+}
+
+/// The largest holders at each moment, given as the number of operations before it.
+pub(super) fn at_each(trace: &Trace, moments: &[usize]) -> HashMap<usize, Vec<Holder>> {
+    let (mut moments, mut live, mut done) = (moments.to_vec(), HashMap::default(), 0);
+    moments.sort_unstable();
+    moments.dedup();
+    let advance = |moment: usize| {
+        trace.ops[done..moment].iter().for_each(|&op| count(trace, op, &mut live));
+        done = moment;
+        (moment, largest(trace, &live))
+    };
+    moments.into_iter().map(advance).collect()
+}
+
+fn count(trace: &Trace, op: Op, live: &mut HashMap<Group<u32>, Held>) {
+    let allocation = trace.allocation_of(op);
+    let group = allocation.site.map_or(Group::Size(allocation.size), Group::Site);
+    let (held, size) = (live.entry(group).or_default(), allocation.size as u64);
+    match op.is_free {
+        false => *held = Held { bytes: held.bytes + size, blocks: held.blocks + 1 },
+        true if held.blocks == 1 => drop(live.remove(&group)),
+        true => *held = Held { bytes: held.bytes - size, blocks: held.blocks - 1 },
+    }
+}
+
+/// Those that hold the most, with the user's own code first.
+fn largest(trace: &Trace, live: &HashMap<Group<u32>, Held>) -> Vec<Holder> {
+    let (mut totals, mut inside) = (HashMap::<_, Held>::default(), HashMap::<_, Vec<_>>::default());
+    for (&group, &held) in live.iter().filter(|(_, held)| held.bytes > 0) {
+        let group = match group {
+            Group::Size(size) => Group::Size(size),
+            Group::Site(index) => {
+                let site = &trace.sites[index as usize];
+                let inner = site.inner.as_ref().map(|inner| (Group::Site(inner), held));
+                inside.entry(&site.frame).or_default().extend(inner);
+                Group::Site(&site.frame)
+            }
+        };
+        let total = totals.entry(group).or_default();
+        *total = Held { bytes: total.bytes + held.bytes, blocks: total.blocks + held.blocks };
+    }
+    let mut holders = first(totals.into_iter().collect(), MOST_HOLDERS);
+    for holder in &mut holders {
+        let parts = holder.frame.as_ref().and_then(|frame| inside.get(frame));
+        holder.inside = first(parts.cloned().unwrap_or_default(), MOST_INSIDE);
+    }
+    holders.sort_by_key(|it| it.frame.as_ref().is_none_or(|frame| frame.origin != Origin::User));
+    holders
+}
+
+fn first(mut groups: Vec<(Group<&Frame>, Held)>, count: usize) -> Vec<Holder> {
+    if groups.len() > count {
+        groups.select_nth_unstable_by_key(count, |&(group, held)| (Reverse(held.bytes), group));
+        groups.truncate(count);
+    }
+    groups.sort_unstable_by_key(|&(group, held)| (Reverse(held.bytes), group));
+    let holder = |(group, Held { bytes, blocks }): (Group<&Frame>, Held)| {
+        let (name, frame, size_bytes) = match group {
+            Group::Site(frame) => (frame.to_string(), Some(frame.clone()), None),
+            Group::Size(size) => (format!("blocks of {}", ByteSize(size)), None, Some(size)),
+        };
+        Holder { name, bytes, blocks, frame, size_bytes, inside: Vec::new() }
+    };
+    groups.into_iter().map(holder).collect()
+}
