@@ -16,4 +16,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         peak = live.max(peak);
     }
     assert_eq!(peak, trace.peak_live);
+    assert!(trace.ooms.is_sorted_by_key(|oom| oom.after));
+    assert!(trace.ooms.iter().all(|oom| oom.after <= trace.ops.len()));
+    let sites =
+        trace.allocations.iter().map(|it| it.site).chain(trace.ooms.iter().map(|it| it.site));
+    assert!(sites.flatten().all(|site| (site as usize) < trace.sites.len()));
 });

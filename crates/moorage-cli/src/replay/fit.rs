@@ -1,7 +1,7 @@
 //! The search for the smallest limit under which a trace completes.
 //!
 //! Each try is a real replay, with the flags that were given. A limit changes where blocks go, so a lower
-//! one can work where a higher one failed. What this finds has worked, and a little less has not.
+//! one can work where a higher one failed. What this finds has worked, and one just below it has not.
 
 use anyhow::Result;
 use moorage::{ByteSize, Limit, OutOfMemory};

@@ -12,7 +12,7 @@ use crate::trace::{Frame, Op, Origin, Trace};
 const MOST_HOLDERS: usize = 10;
 const MOST_INSIDE: usize = 3;
 
-/// The live blocks of one call site, or where that is not known, those of one size.
+/// The live blocks of one call site, or where that is not known, those of one size or range of sizes.
 #[derive(Clone, Serialize)]
 pub(super) struct Holder {
     pub(super) name: String,
@@ -31,8 +31,8 @@ impl Holder {
     /// Its name, with the number of its blocks.
     pub(super) fn label(&self) -> String {
         let blocks = counted(self.blocks, "block");
-        match self.size_bytes {
-            Some(size) => format!("{blocks} of {}", ByteSize(size)),
+        match self.name.strip_prefix("blocks").filter(|_| self.frame.is_none()) {
+            Some(sizes) => blocks + sizes,
             None => format!("{} ({blocks})", self.name),
         }
     }
@@ -42,6 +42,8 @@ impl Holder {
 enum Group<S> {
     Site(S),
     Size(usize),
+    /// The sizes with this logarithm.
+    Octave(u32),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -77,9 +79,12 @@ fn count(trace: &Trace, op: Op, live: &mut HashMap<Group<u32>, Held>) {
 /// Those that hold the most, with the user's own code first.
 fn largest(trace: &Trace, live: &HashMap<Group<u32>, Held>) -> Vec<Holder> {
     let (mut totals, mut inside) = (HashMap::<_, Held>::default(), HashMap::<_, Vec<_>>::default());
+    let by_octave = sizes_are_scattered(live);
     for (&group, &held) in live.iter().filter(|(_, held)| held.bytes > 0) {
         let group = match group {
+            Group::Size(size) if by_octave => Group::Octave(size.ilog2()),
             Group::Size(size) => Group::Size(size),
+            Group::Octave(octave) => Group::Octave(octave),
             Group::Site(index) => {
                 let site = &trace.sites[index as usize];
                 let inner = site.inner.as_ref().map(|inner| (Group::Site(inner), held));
@@ -99,6 +104,17 @@ fn largest(trace: &Trace, live: &HashMap<Group<u32>, Held>) -> Vec<Holder> {
     holders
 }
 
+/// Whether a list of exact sizes would leave out most of their bytes.
+fn sizes_are_scattered(live: &HashMap<Group<u32>, Held>) -> bool {
+    let by_size = live.iter().filter(|(group, _)| matches!(group, Group::Size(_)));
+    let mut bytes: Vec<_> = by_size.map(|(_, held)| held.bytes).collect();
+    bytes.len() > MOST_HOLDERS && {
+        let (listed, next, rest) =
+            bytes.select_nth_unstable_by_key(MOST_HOLDERS, |&it| Reverse(it));
+        listed.iter().sum::<u64>() < *next + rest.iter().sum::<u64>()
+    }
+}
+
 fn first(mut groups: Vec<(Group<&Frame>, Held)>, count: usize) -> Vec<Holder> {
     if groups.len() > count {
         groups.select_nth_unstable_by_key(count, |&(group, held)| (Reverse(held.bytes), group));
@@ -109,6 +125,11 @@ fn first(mut groups: Vec<(Group<&Frame>, Held)>, count: usize) -> Vec<Holder> {
         let (name, frame, size_bytes) = match group {
             Group::Site(frame) => (frame.to_string(), Some(frame.clone()), None),
             Group::Size(size) => (format!("blocks of {}", ByteSize(size)), None, Some(size)),
+            Group::Octave(octave) => {
+                let [least, most] =
+                    [1, 2].map(|times: usize| ByteSize(times.saturating_mul(1 << octave)));
+                (format!("blocks of {least} to {most}"), None, None)
+            }
         };
         Holder { name, bytes, blocks, frame, size_bytes, inside: Vec::new() }
     };

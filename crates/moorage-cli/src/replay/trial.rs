@@ -57,8 +57,12 @@ pub(super) fn judge(trace: &Trace, setup: &Setup, failures: &[Diagnosis]) -> Res
     // Between failures the pool may have as much as PyTorch is known to have had at any time.
     let known = failures.iter().map(|it| it.least).max().max(trace.recorded_reserved);
     let baseline = trace.baseline.changes().iter().map(|&(_, bytes)| bytes).min().unwrap_or(0);
-    let ceiling = known.filter(|_| trace.recorded_reserved.is_some());
-    let ceiling = ceiling.map_or(usize::MAX, |all| all.saturating_sub(baseline) as usize);
+    let known = known.unwrap_or(0).saturating_sub(baseline) as usize;
+    // A log without reserved bytes shows only a part of the memory, but the pages must suit its size.
+    let ceiling = match trace.recorded_reserved {
+        Some(_) => known,
+        None => known.saturating_mul(2).max(ByteSize::gib(1).0),
+    };
     let pool =
         setup::builder(device.source(Kind::Device)?, growth, Some(ByteSize(ceiling))).build()?;
     let (mut player, mut has_run_out) = (Player::new(trace, &device, &pool, &[])?, false);

@@ -3,11 +3,38 @@
 use moorage_cli::trace::Trace;
 use serde_json::{Value, json};
 
-use crate::support::{data, parse, refused, totals};
+use crate::support::{data, parse, refused, text_of, totals};
 
 fn event(time: f64, bytes: i64, address: u64, device: i64) -> Value {
     let args = json!({"Bytes": bytes, "Addr": address, "Device Type": i64::from(device >= 0), "Device Id": device, "Total Reserved": 4096 * device.max(0)});
     json!({"name": "[memory]", "ph": "i", "ts": time, "args": args})
+}
+
+/// An event of the first GPU, with the allocator's counters after it.
+pub(crate) fn counted(time: u32, address: u64, bytes: i64, allocated: i64, reserved: i64) -> Value {
+    let mut event = event(time.into(), bytes, address, 0);
+    event["args"]["Total Allocated"] = allocated.into();
+    event["args"]["Total Reserved"] = reserved.into();
+    event
+}
+
+#[test]
+fn frees_on_another_thread_are_inferred_when_their_bytes_are_allocated_again() {
+    // The third has the address of the first, and the fourth covers the end of the second.
+    let blocks = [(1000, 100), (2000, 100), (1000, 60), (2050, 500)];
+    let events = blocks.map(|(address, bytes)| event(1.0, bytes, address, -1));
+    let trace = parse(json!(events).to_string());
+    assert_eq!((totals(&trace), trace.inferred_frees), ((4, 2, 560), 2));
+    assert!(text_of(json!(events).to_string(), "").contains("Inferred 2 frees"));
+}
+
+#[test]
+fn a_gpus_counter_says_whether_a_free_is_missing() {
+    for (allocated, expected) in [(9600, (2, 1, 600)), (9700, (2, 0, 700))] {
+        let events =
+            [counted(1, 1000, 100, 9100, 1 << 21), counted(2, 900, 600, allocated, 1 << 21)];
+        assert_eq!(totals(&parse(json!(events).to_string())), expected);
+    }
 }
 
 #[test]

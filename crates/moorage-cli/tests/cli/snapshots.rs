@@ -1,33 +1,12 @@
-//! PyTorch's memory snapshots, pickled here as Python's protocol 4 would.
+//! Reading PyTorch's memory snapshots.
 
 use moorage_cli::trace::Trace;
 use serde_json::{Value, json};
 
+use crate::job::{encode, pickle};
 use crate::support::{parse, refused, totals};
 
 const BASE: u64 = 0x7F00_0000_0000;
-
-fn encode(value: &Value) -> Vec<u8> {
-    match value {
-        Value::Number(number) => {
-            [&b"\x8a\x08"[..], &number.as_i64().unwrap().to_le_bytes()].concat()
-        }
-        Value::String(text) => [&[0x8C, text.len() as u8], text.as_bytes(), b"\x94"].concat(),
-        Value::Array(items) => {
-            [b"]\x94(".into(), items.iter().flat_map(encode).collect::<Vec<_>>(), b"e".into()]
-                .concat()
-        }
-        Value::Object(fields) => {
-            let pairs = fields.iter().flat_map(|(key, value)| [encode(&json!(key)), encode(value)]);
-            [b"}\x94(".into(), pairs.flatten().collect::<Vec<_>>(), b"u".into()].concat()
-        }
-        _ => b"N".into(),
-    }
-}
-
-fn pickle(value: &Value) -> Vec<u8> {
-    [&b"\x80\x04"[..], &encode(value), b"."].concat()
-}
 
 fn entry(action: &str, offset: u64, size: i64) -> Value {
     json!({"action": action, "addr": BASE + offset, "size": size, "stream": 0, "frames": [{"line": null}]})
@@ -67,6 +46,19 @@ fn blocks_from_before_the_recording_are_allocated_first() {
 }
 
 #[test]
+fn a_list_of_segments_gives_its_blocks() {
+    let trace = parse(pickle(&snapshot()["segments"]));
+    assert_eq!((totals(&trace), trace.recorded_reserved), ((2, 0, 120), Some(4096)));
+}
+
+#[test]
+fn a_free_that_a_history_lacks_is_inferred() {
+    let history = [entry("alloc", 0, 100), entry("alloc", 0, 70)];
+    let trace = parse(pickle(&json!({"segments": [], "device_traces": [history]})));
+    assert_eq!((totals(&trace), trace.inferred_frees), ((2, 1, 100), 1));
+}
+
+#[test]
 fn a_pickle_is_only_ever_data() {
     refused(&b"\x80\x04\x8c\x08builtins\x8c\x05print\x93)R."[..], "asks for a class");
     refused(&b"\x80\x02cbuiltins\nprint\n)R."[..], "asks for a class");
@@ -75,15 +67,14 @@ fn a_pickle_is_only_ever_data() {
 #[test]
 fn nesting_and_sharing_cannot_make_reading_slow() {
     refused([&b"\x80\x04"[..], &[b'('; 5000]].concat(), "nests more than 1000");
-    refused([&b"\x80\x04N"[..], &[0x85; 1_000_000], b"."].concat(), "no device_traces");
+    refused([&b"\x80\x04N"[..], &[0x85; 1_000_000], b"."].concat(), "segment 0");
+    refused(&b"\x80\x02Nr\xff\xff\xff\xff."[..], "out of order");
     // A thousand devices share one history of a thousand references to one entry.
-    let marker = encode(&json!({"action": "snapshot"}));
-    let history =
-        [&b"]r\0\0\0\x01("[..], &marker, b"r\0\0\0\x02", &b"j\0\0\0\x02".repeat(1000), b"e"]
-            .concat();
     let key = encode(&json!("device_traces"));
+    let marker = encode(&json!({"action": "snapshot"}));
+    let history = [&b"]\x94("[..], &marker, &b"h\x02".repeat(1000), b"e"].concat();
     refused(
-        [&b"\x80\x04}"[..], &key, b"](", &history, &b"j\0\0\0\x01".repeat(1000), b"es."].concat(),
+        [&b"\x80\x04}"[..], &key, b"](", &history, &b"h\x01".repeat(1000), b"es."].concat(),
         "repeat",
     );
 }

@@ -6,7 +6,7 @@ use flate2::{Compression, write::GzEncoder};
 use moorage_cli::trace::{LARGEST_FILE, Trace};
 use proptest::prelude::*;
 
-use crate::support::{data, parse, refused, totals};
+use crate::support::{data, parse, refused, text_of, totals};
 
 const CLEAN: &str = "op,id,size,stream\nalloc,1,100,0\nalloc,2,50,3\nfree,1,100,3\n";
 
@@ -96,6 +96,33 @@ fn rmm_logs_are_read_in_each_of_their_forms() {
          1:2:3:6,free,0x7F00,64,0x55\n1:2:3:7,allocate,0x7f00,32,0\n1:2:3:8,free,0x10,8,0\n1:2:3:9,allocate,0x0,0,0\n",
     );
     assert_eq!((totals(&old), old.streams, old.unmatched_frees), ((2, 1, 64), 2, 1));
+}
+
+#[test]
+fn a_last_row_that_was_cut_is_dropped_and_a_whole_one_is_not() {
+    let log = "Thread,Time,Action,Pointer,Size,Stream\n1,2:3,allocate,0x7f00,4096,0x55d0\n";
+    for (row, whole) in [
+        ("1,2:4,free,0x7f00,4096,0x55d0", (1, 1, 4096)),
+        ("1,2:4,allocate,0x9f00,4096,0x55d0", (2, 0, 8192)),
+    ] {
+        for cut in (1..=row.len()).map(|len| &row[..len]) {
+            // A stream of 0 is one that exists.
+            let is_whole = cut == row || cut.ends_with("4096,0");
+            let trace = parse(format!("{log}{cut}"));
+            let expected = if is_whole { (whole, None) } else { ((1, 0, 4096), Some(3)) };
+            assert_eq!((totals(&trace), trace.dropped_line), expected, "{cut}");
+        }
+    }
+    assert_eq!(parse(format!("{log}\0\0\0\0")).dropped_line, Some(3));
+    assert!(text_of(format!("{log}1,2:4,fr"), "").contains("Dropped the last row, on line 3"));
+    refused(format!("{log}1,2:4,free,0x7f00,40\n"), "line 3");
+
+    for cut in ["fr", "alloc,7", "free,2,5"] {
+        let trace = parse(format!("{CLEAN}{cut}"));
+        assert_eq!((totals(&trace), trace.dropped_line), ((2, 1, 150), Some(5)));
+    }
+    assert_eq!(totals(&parse(format!("{CLEAN}alloc,7,200"))), (3, 1, 250));
+    refused(format!("{CLEAN}malloc,7,200,0"), "line 5");
 }
 
 #[test]

@@ -1,14 +1,16 @@
 //! The panel that shows where each buffer lay, and for how long.
 
 use std::io::Result;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::canvas::Canvas;
 use crate::replay::player::Played;
 use crate::trace::Trace;
 
 /// Only the buffers that cover most of the map are drawn, which bounds the file's size.
-const MOST_RECTANGLES: usize = 4000;
+/// A long trace gets more of them, since each is thinner.
+const RECTANGLES: RangeInclusive<usize> = 4000..=30_000;
+const BUFFERS_PER_RECTANGLE: usize = 16;
 /// The map leaves out unused stretches of addresses that are longer than this.
 const LONGEST_GAP: usize = 2 << 20;
 /// Each colour is for the sizes below its bound.
@@ -35,7 +37,9 @@ pub(super) fn draw(
     let (offsets, extent) = pack(addresses, size);
     let mut shown: Vec<_> = (0..lives.len()).collect();
     shown.sort_by_key(|&index| std::cmp::Reverse(size(index) as u128 * lives[index].len() as u128));
-    shown.truncate(MOST_RECTANGLES);
+    shown.truncate(
+        (lives.len() / BUFFERS_PER_RECTANGLE).clamp(*RECTANGLES.start(), *RECTANGLES.end()),
+    );
     let title = match lives.len() {
         all if all > shown.len() => {
             format!("Moorage's addresses ({} of {all} buffers)", shown.len())
@@ -44,9 +48,9 @@ pub(super) fn draw(
     };
     let legend = SIZE_COLOURS.map(|(_, colour, label)| (colour, label));
     let scale = canvas.frame(panel, &title, &legend, extent as u64)?;
-    let mut bound_below = 0;
+    let (mut bound_below, rim) = (0, if shown.len() < 200 { 0.8 } else { 0.15 });
     for (bound, colour, _) in SIZE_COLOURS {
-        write!(canvas.out, r##"<path fill="{colour}" stroke="#fff" stroke-width=".15" d=""##)?;
+        write!(canvas.out, r##"<path fill="{colour}" stroke="#fff" stroke-width="{rim}" d=""##)?;
         for &index in shown.iter().filter(|&&index| (bound_below..bound).contains(&size(index))) {
             let [left, right] = [lives[index].start, lives[index].end].map(|op| canvas.x(op));
             let [low, high] = [0, size(index)].map(|up| scale.y((offsets[index] + up) as u64));

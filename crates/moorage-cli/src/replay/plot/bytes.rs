@@ -8,12 +8,14 @@ use crate::replay::player::Played;
 use crate::replay::report::{Report, size};
 use crate::trace::{Steps, Trace};
 
-const BASELINE: &str = "#a0aec0";
+const BASELINE: &str = "#cbd5e0";
 const MOORAGE: &str = "#dd6b20";
 const PYTORCH: &str = "#6b46c1";
 const LIMIT: &str = "#4a5568";
 /// A limit or a request that is further above the curves than this would flatten them.
-const MOST_HEADROOM: u64 = 2;
+const MOST_HEADROOM: u64 = 3;
+/// More failures than this are drawn thin, so that they do not hide the curves.
+const MOST_BOLD_FAILURES: usize = 30;
 /// The room that a failure's label needs.
 const LABEL_WIDTH: f64 = 170.0;
 
@@ -93,7 +95,8 @@ pub(super) fn draw(
     let marks = failures.iter().map(|it| it.live.saturating_add(it.requested));
     let marks = marks.chain(limits.iter().map(|&(_, bytes)| bytes));
     let is_near = |&bytes: &u64| curves == 0 || bytes / MOST_HEADROOM <= curves;
-    let most = marks.filter(is_near).fold(curves, u64::max);
+    let met = report.limit_bytes.filter(|_| report.stop.is_some());
+    let most = marks.filter(is_near).chain(met).fold(curves, u64::max);
     let name = if report.comparison.comparable {
         "PyTorch reserved"
     } else {
@@ -104,7 +107,7 @@ pub(super) fn draw(
         Some((LIVE, "live")),
         Some((MOORAGE, "Moorage reserved")),
         (theirs.highest() > 0).then_some((PYTORCH, name)),
-        (!failures.is_empty()).then_some((FAILURE, "failed request")),
+        (!failures.is_empty()).then_some((FAILURE, "out of memory")),
     ];
     let legend: Vec<_> = legend.into_iter().flatten().collect();
     // The margin leaves room for labels.
@@ -147,7 +150,8 @@ fn limits(trace: &Trace, report: &Report) -> Vec<(String, u64)> {
         ("the job's memory", of_job, 0),
     ];
     let labelled = |(name, bytes, below): (&str, Option<u64>, u64)| {
-        Some((format!("{name} {}", size(bytes?)), bytes?.saturating_add(below)))
+        let place = if below > 0 { ", above the baseline" } else { "" };
+        Some((format!("{name} {}{place}", size(bytes?)), bytes?.saturating_add(below)))
     };
     all.into_iter().filter_map(labelled).collect()
 }
@@ -174,29 +178,28 @@ fn draw_limits(canvas: &mut Canvas, scale: &Scale, limits: &[(String, u64)]) -> 
 /// Each is a bar from the live bytes up by the request. A column gets one, and labels go from the last
 /// backwards where there is room.
 fn draw_failures(canvas: &mut Canvas, scale: &Scale, failures: &[Failure]) -> Result<()> {
+    let is_crowded = failures.len() > MOST_BOLD_FAILURES;
+    let style = if is_crowded { r#"opacity=".6""# } else { r#"stroke-width="5""# };
     let (mut drawn_at, mut labels) = (f64::INFINITY, Vec::<(f64, &Failure)>::new());
     for failure in failures.iter().rev() {
         let x = canvas.x(failure.after);
         if drawn_at - x >= 1.0 {
-            let (floor, low) = (scale.y(0), scale.y(failure.live));
-            let high = scale.y(failure.live.saturating_add(failure.requested)).min(low - 3.0);
-            canvas.line(
-                &format!("M{x:.1} {floor}V{low:.1}"),
-                FAILURE,
-                r#"stroke-dasharray="2 2""#,
-            )?;
-            canvas.line(&format!("M{x:.1} {low:.1}V{high:.1}"), FAILURE, r#"stroke-width="5""#)?;
+            let low = scale.y(failure.live);
+            let high = scale.y(failure.live.saturating_add(failure.requested)).min(low - 6.0);
+            canvas.line(&format!("M{x:.1} {low:.1}V{high:.1}"), FAILURE, style)?;
             drawn_at = x;
         }
-        if labels.last().is_none_or(|(last, _)| last - x >= 2.0 * LABEL_WIDTH) {
+        if labels.last().is_none_or(|(last, _)| !is_crowded && last - x >= 2.0 * LABEL_WIDTH) {
             labels.push((x, failure));
         }
     }
+    let (floor, top) = (scale.y(0), scale.y(u64::MAX));
     labels.into_iter().try_for_each(|(x, failure)| {
+        canvas.line(&format!("M{x:.1} {floor}V{top}"), FAILURE, r#"stroke-dasharray="2 2""#)?;
         let (x, anchor) =
             if x < LEFT + LABEL_WIDTH { (x + 7.0, "start") } else { (x - 7.0, "end") };
-        let label = format!("out of memory: {}", size(failure.requested));
-        canvas.label((x, scale.y(u64::MAX) + 13.0), anchor, FAILURE, &label)
+        let label = format!("no room for {}", size(failure.requested));
+        canvas.label((x, top + 13.0), anchor, FAILURE, &label)
     })
 }
 

@@ -7,7 +7,7 @@ use crate::replay::report::size;
 
 pub(super) const LEFT: f64 = 90.0;
 pub(super) const WIDTH: f64 = 840.0;
-pub(super) const LIVE: &str = "#2b6cb0";
+pub(super) const LIVE: &str = "#90c2ee";
 pub(super) const FAILURE: &str = "#c53030";
 
 pub(super) struct Canvas<'a> {

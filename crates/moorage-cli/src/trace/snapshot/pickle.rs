@@ -4,7 +4,6 @@
 //! indices, so a reference costs nothing, where a reader that builds a tree would copy each one.
 
 use anyhow::{Context, Result, bail, ensure};
-use foldhash::HashMap;
 
 const DEEPEST_NESTING: usize = 1000;
 /// Real snapshots have one for each few bytes. This bounds the memory that a file can claim.
@@ -77,7 +76,8 @@ struct Machine<'a> {
     rest: &'a [u8],
     stack: Vec<Value>,
     marks: Vec<usize>,
-    memo: HashMap<u32, Value>,
+    /// By their numbers, which Python gives in order, from 0 or from 1.
+    memo: Vec<Option<Value>>,
     made: Pickle<'a>,
 }
 
@@ -178,18 +178,24 @@ impl<'a> Machine<'a> {
         let (Value::Sequence(index) | Value::Dictionary(index)) = self.top()? else {
             bail!("it adds to a value that is no list or dictionary");
         };
-        self.made.containers[index as usize].extend(items);
+        match &mut self.made.containers[index as usize] {
+            empty if empty.is_empty() => *empty = items,
+            begun => begun.extend(items),
+        }
         Ok(())
     }
 
     fn remember(&mut self, key: u64) -> Result<()> {
-        self.memo.insert(key as u32, self.top()?);
+        let (key, value) = (key as usize, self.top()?);
+        ensure!(key <= self.memo.len() + 1, "it numbers its values out of order");
+        self.memo.resize(self.memo.len().max(key + 1), None);
+        self.memo[key] = Some(value);
         Ok(())
     }
 
     fn recall(&mut self, width: usize) -> Result<Value> {
-        let key = self.unsigned(width)? as u32;
-        self.memo.get(&key).copied().context("it refers to a value that it never gave")
+        let key = self.unsigned(width)? as usize;
+        self.memo.get(key).copied().flatten().context("it refers to a value that it never gave")
     }
 }
 
