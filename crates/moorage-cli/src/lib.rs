@@ -38,7 +38,7 @@ enum Command {
     Info,
     /// Run the conformance checks on this machine's hardware
     Check(check::Args),
-    /// Run a recorded workload through a real pool
+    /// Run a recorded workload through a real pool, and say why it ran out of memory
     Replay(replay::Args),
     /// Start ranks, or join those that mpirun started; allocate, move and verify data
     Perf(perf::Args),

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::job::{GIB, MIB};
 use crate::support::{
-    EXAMPLE_PEAK, data, example, fails, fields, json, replay, report_of, stopped,
+    EXAMPLE_PEAK, data, example, fails, fields, json, oom_example, replay, report_of, stopped,
 };
 
 #[test]
@@ -54,8 +54,7 @@ fn a_run_that_meets_its_limit_reports_up_to_there() {
 
 #[test]
 fn a_stopped_run_is_not_compared() {
-    let (report, _) =
-        stopped(&mut replay(&data("../../../../examples/oom.pickle"), "--device sim --limit 3G"));
+    let (report, _) = stopped(&mut replay(&oom_example(), "--device sim --limit 3G"));
     assert_eq!(fields(&report, "comparable completed"), json!([false, false]));
     assert_eq!(report["stop"]["requested_at"], "serve.py:9 in <module>");
 }

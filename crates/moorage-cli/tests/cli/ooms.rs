@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::job::{GIB, Job, MIB};
 use crate::profiles::counted;
-use crate::support::{data, fields, json, replay, report_of, text, text_of};
+use crate::support::{data, fields, json, oom_example, replay, report_of, text, text_of};
 
 const FIGURES: &str = "requested_bytes live_bytes reserved_bytes free_bytes largest_gap_bytes";
 const VERDICT: &str = "cause moorage_would_serve";
@@ -44,7 +44,7 @@ fn the_device_that_ran_out_is_replayed_even_on_a_small_machine() {
 
 #[test]
 fn a_snapshot_from_pytorch_gives_the_figures_of_its_error_message() {
-    let report = json(&mut replay(&data("../../../../examples/oom.pickle"), "--device sim"));
+    let report = json(&mut replay(&oom_example(), "--device sim"));
     let figures = [560, 3048, 3048 + 840, 208, 240].map(|size| size * MIB);
     assert_eq!(fields(&report["ooms"][0], FIGURES), json!(figures));
     assert_eq!(fields(&report["ooms"][0], VERDICT), json!(["fragmented", true]));
@@ -140,4 +140,14 @@ fn all_of_many_failures_are_listed() {
         (500, &json!(500))
     );
     assert_eq!(text_of(log, "").matches("The job ran out of memory").count(), 3);
+}
+
+#[test]
+fn the_manuals_example_is_what_the_command_prints() {
+    let manual = std::fs::read_to_string(data("../../../../docs/command-line.md")).unwrap();
+    let shown = manual.split("```").find_map(|block| block.strip_prefix("text\n")).unwrap();
+    let output = replay(&oom_example(), "--device sim --fit").output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let untimed: Vec<_> = printed.lines().filter(|line| !line.starts_with("time ")).collect();
+    assert_eq!(untimed, shown.lines().collect::<Vec<_>>());
 }

@@ -9,7 +9,7 @@ use moorage::{Kind, Pool};
 use tempfile::TempDir;
 
 use crate::job::{GIB, Job};
-use crate::support::{data, fails, json, parse, replay, stopped, text};
+use crate::support::{data, fails, json, oom_example, parse, replay, stopped, text};
 
 const ROWS: &str = "op,id,size\nalloc,1,9000000\n";
 
@@ -145,8 +145,7 @@ fn placements_honour_streams() {
 
 #[test]
 fn the_plot_has_both_footprints_the_limits_the_failure_and_the_holders() {
-    let svg =
-        plot_of(fs::read(data("../../../../examples/oom.pickle")).unwrap(), "--limit 3.5G --fit");
+    let svg = plot_of(fs::read(oom_example()).unwrap(), "--limit 3.5G --fit");
     for words in [
         ">Moorage reserved<",
         ">PyTorch reserved<",

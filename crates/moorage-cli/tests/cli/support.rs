@@ -88,6 +88,11 @@ pub(crate) fn example() -> PathBuf {
     data("../../../../examples/gpt2-train.csv.gz")
 }
 
+/// A snapshot that PyTorch wrote after it ran out of memory.
+pub(crate) fn oom_example() -> PathBuf {
+    data("../../../../examples/oom.pickle")
+}
+
 pub(crate) fn parse(bytes: impl Into<Vec<u8>>) -> Trace {
     Trace::parse(bytes.into(), None).unwrap()
 }
