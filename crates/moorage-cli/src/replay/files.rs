@@ -4,6 +4,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -35,23 +36,28 @@ struct Target {
     /// With all links followed.
     path: PathBuf,
     earlier: Option<Metadata>,
+    /// Whether it is a pipe, a device or an open descriptor, which no other file can replace.
+    is_direct: bool,
 }
 
 impl Target {
     fn at(name: &Path) -> Result<Self> {
         let (mut path, earlier) = (name.to_owned(), fs::metadata(name).ok());
-        if earlier.as_ref().is_none_or(Metadata::is_file) {
-            // The last link may lead to a file that does not exist yet.
-            for _ in 0..MOST_LINKS {
-                let Ok(next) = fs::read_link(&path) else { break };
-                path = path.with_file_name("").join(next);
-            }
-            ensure!(!path.is_symlink(), "its links form a loop");
+        let mut is_direct = earlier.as_ref().is_some_and(|it| !it.is_file());
+        // The last link may lead to a file that does not exist yet.
+        for _ in (0..MOST_LINKS).filter(|_| earlier.as_ref().is_none_or(Metadata::is_file)) {
+            ensure!(!path.as_os_str().as_bytes().ends_with(b"/"), "it names a folder");
             let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
             let folder = fs::canonicalize(folder.unwrap_or(Path::new(".")))?;
             path = folder.join(path.file_name().context("it names no file")?);
+            is_direct = folder.starts_with("/proc");
+            match fs::read_link(&path) {
+                Ok(next) if !is_direct => path = folder.join(next),
+                _ => break,
+            }
         }
-        Ok(Self { name: name.into(), path, earlier })
+        ensure!(is_direct || !path.is_symlink(), "its links form a loop");
+        Ok(Self { name: name.into(), path, earlier, is_direct })
     }
 
     /// Two names of one file, as hard links are, lead to different paths.
@@ -71,9 +77,9 @@ impl Target {
         Ok(self.draft().map(drop)?)
     }
 
-    /// A new file that will take its place. A pipe or a terminal has none, and is written directly.
+    /// A new file that will take its place.
     fn draft(&self) -> io::Result<Option<NamedTempFile>> {
-        if self.earlier.as_ref().is_some_and(|it| !it.is_file()) {
+        if self.is_direct {
             return Ok(None);
         }
         let mut builder = tempfile::Builder::new();
@@ -90,9 +96,10 @@ impl Target {
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<(&Self, Option<NamedTempFile>)> {
         let filled = self.draft().and_then(|draft| {
-            let file = draft
-                .as_ref()
-                .map_or_else(|| File::create(&self.path), |it| it.as_file().try_clone());
+            let file = draft.as_ref().map_or_else(
+                || File::options().append(true).open(&self.path),
+                |it| it.as_file().try_clone(),
+            );
             let mut out = BufWriter::new(file?);
             fill(&mut out).and_then(|()| out.flush()).map(|()| (self, draft))
         });

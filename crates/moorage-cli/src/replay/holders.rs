@@ -10,7 +10,7 @@ use super::report::counted;
 use crate::trace::{Frame, Op, Origin, Trace};
 
 const MOST_HOLDERS: usize = 10;
-const MOST_INSIDE: usize = 3;
+const MOST_INSIDE: usize = 5;
 
 /// The live blocks of one call site, or where that is not known, those of one size or range of sizes.
 #[derive(Clone, Serialize)]

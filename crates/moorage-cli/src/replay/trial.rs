@@ -13,6 +13,8 @@ use super::player::Player;
 use super::setup::{self, Setup};
 use crate::trace::Trace;
 
+/// The recorded program too had its memory in whole ones.
+const PAGE_OF_CUDA: usize = 2 << 20;
 const LARGE_PAGE_OF_CUDA: ByteSize = ByteSize::mib(32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,15 +56,11 @@ pub(super) fn judge(trace: &Trace, setup: &Setup, failures: &[Diagnosis]) -> Res
     let device =
         Device::from(Sim::builder().address_only().large_page_size(LARGE_PAGE_OF_CUDA).build()?);
     let growth = setup.growth.or((!setup.domains.is_empty()).then_some(Growth::Segments));
-    // Between failures the pool may have as much as PyTorch is known to have had at any time.
+    // Between failures the pool may have as much as the job is known to have had at any time.
     let known = failures.iter().map(|it| it.least).max().max(trace.recorded_reserved);
     let baseline = trace.baseline.changes().iter().map(|&(_, bytes)| bytes).min().unwrap_or(0);
-    let known = known.unwrap_or(0).saturating_sub(baseline) as usize;
-    // A log without reserved bytes shows only a part of the memory, but the pages must suit its size.
-    let ceiling = match trace.recorded_reserved {
-        Some(_) => known,
-        None => known.saturating_mul(2).max(ByteSize::gib(1).0),
-    };
+    let ceiling = known.unwrap_or(0).saturating_sub(baseline) as usize;
+    let ceiling = ceiling.checked_next_multiple_of(PAGE_OF_CUDA).unwrap_or(ceiling);
     let pool =
         setup::builder(device.source(Kind::Device)?, growth, Some(ByteSize(ceiling))).build()?;
     let (mut player, mut has_run_out) = (Player::new(trace, &device, &pool, &[])?, false);
@@ -75,7 +73,7 @@ pub(super) fn judge(trace: &Trace, setup: &Setup, failures: &[Diagnosis]) -> Res
         if has_run_out {
             return Ok(if is_known { Verdict::RanOutEarlier } else { Verdict::Unknown });
         }
-        let elsewhere = trace.baseline.after(oom.after).saturating_add(oom.kept_for_graphs);
+        let elsewhere = oom.baseline.saturating_add(oom.kept_for_graphs);
         let room = failure.least.saturating_sub(elsewhere) as usize;
         player.synchronize()?;
         pool.set_limit(ByteSize(room))?;

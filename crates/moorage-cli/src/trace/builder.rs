@@ -40,6 +40,10 @@ impl Builder {
         Some(&mut self.trace.allocations[(*self.known.get(&key)?)? as usize])
     }
 
+    pub(super) fn size_of(&self, key: i128) -> Option<usize> {
+        Some(self.trace.allocations[(*self.known.get(&key)?)? as usize].size)
+    }
+
     pub(super) fn streams(&self) -> impl Iterator<Item = i128> {
         self.streams.keys().copied()
     }
@@ -51,7 +55,7 @@ impl Builder {
         stream: i128,
         site: Option<u32>,
     ) -> Result<()> {
-        if self.live(key).is_some() {
+        if self.size_of(key).is_some() {
             let name = self.name(key);
             ensure!(self.keys == Keys::Addresses, "{name} is allocated again before it is freed");
             self.infer_free(key, stream)?;

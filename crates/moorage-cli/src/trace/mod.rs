@@ -49,6 +49,7 @@ pub struct Oom {
     pub site: Option<u32>,
     /// It includes the baseline.
     pub live: u64,
+    pub baseline: u64,
     /// The most that had been live until then.
     pub earlier_peak: u64,
     pub reserved: Option<u64>,
@@ -86,6 +87,8 @@ pub struct Trace {
     pub unmatched_frees: usize,
     /// Frees that the file lacks, though their bytes were allocated again. They are in `ops`.
     pub inferred_frees: usize,
+    /// The most bytes that a profile's counter shows to have been freed without an event.
+    pub unseen_frees: u64,
     /// The last line, if it was cut short and left out.
     pub dropped_line: Option<usize>,
     /// Allocations from before the recording began, which come first in `ops`.
@@ -96,7 +99,7 @@ pub struct Trace {
     pub peak_with_baseline: u64,
     /// The peak that PyTorch's own allocator reserved, if the file says.
     pub recorded_reserved: Option<u64>,
-    /// What that allocator reserved over time.
+    /// What that allocator reserved over time. A change comes before the operation that caused it.
     pub recorded_steps: Steps,
     pub blind_spot: Option<BlindSpot>,
     pub ooms: Vec<Oom>,

@@ -23,7 +23,7 @@ pub enum Origin {
     /// An installed package other than PyTorch.
     Library,
     PyTorch,
-    /// Python's standard library.
+    /// Python's standard library, or what only starts a program.
     Python,
     Native,
 }
@@ -65,6 +65,9 @@ impl Origin {
         let has_pair = |is: fn(&str, &str) -> bool| parts.windows(2).any(|it| is(it[0], it[1]));
         let is_native = matches!(file, "" | "??") || is_among(NATIVE_EXTENSIONS, extension);
         let is_generated = file.starts_with("<eval_with_key>") || file.contains("torchinductor_");
+        // These start a worker or an installed command, and so are at the bottom of every stack.
+        let is_launcher =
+            file == "<string>" || matches!(parts[..], [.., "bin", name] if !name.contains('.'));
         if is_native || function.contains("::") {
             Self::Native
         } else if installed(file).is_some() {
@@ -74,7 +77,8 @@ impl Origin {
             || has_pair(|a, b| a == "torch" && (b.starts_with('_') || is_among(IN_PYTORCH, b)))
         {
             Self::PyTorch
-        } else if file.starts_with("<frozen ")
+        } else if is_launcher
+            || file.starts_with("<frozen ")
             || has_pair(|a, b| a.starts_with("lib") && b.starts_with("python3"))
         {
             Self::Python
@@ -103,7 +107,8 @@ impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.origin == Origin::Native {
             let function = self.function.replace("(anonymous namespace)::", "");
-            return f.write_str(function.split(['(', '<']).next().unwrap_or_default());
+            let name = function.split(['(', '<']).next().filter(|name| !name.is_empty());
+            return f.write_str(name.unwrap_or("native code"));
         }
         let file = installed(&self.file).unwrap_or(&self.file);
         write!(f, "{file}:{} in {}", self.line, self.function)

@@ -16,10 +16,11 @@ impl Steps {
         self.0.first().map_or(0, |&(_, bytes)| bytes)
     }
 
-    /// The last value that it took before the operation after these `ops`.
+    /// The highest value that it had between these `ops` and the next operation.
     pub fn after(&self, ops: usize) -> u64 {
-        let count = self.0.partition_point(|&(before, _)| before <= ops);
-        self.0[..count].last().map_or(0, |&(_, bytes)| bytes)
+        let [start, end] =
+            [ops, ops + 1].map(|it| self.0.partition_point(|&(before, _)| before < it));
+        self.0[start.saturating_sub(1)..end].iter().map(|&(_, bytes)| bytes).max().unwrap_or(0)
     }
 
     pub fn changes(&self) -> &[(usize, u64)] {

@@ -126,14 +126,19 @@ impl Header {
     fn lacks_its_end(&self, row: &ByteRecord, builder: &Builder) -> bool {
         // A file can end in zeros where its last write was lost.
         let is_blank = |cell: &[u8]| tidy(cell).iter().all(|&byte| byte == 0);
-        let last_used = self.places.into_iter().chain(self.stream).max().unwrap_or(0);
-        let Some(last) = row.get(last_used).filter(|cell| !is_blank(cell)) else {
+        let cell = |place: usize| row.get(place).filter(|cell| !is_blank(cell)).map(tidy);
+        let [Some(_), Some(key), Some(size)] = self.places.map(cell) else {
             return !row.iter().all(|cell| tidy(cell).is_empty());
         };
-        if self.dialect.keys == Keys::Ids || Some(last_used) != self.stream {
-            return false;
+        let Some(stream) = self.stream.map(cell) else { return false };
+        if self.dialect.keys == Keys::Ids {
+            let whole =
+                integer("id", key).ok().and_then(|id| builder.size_of(id)).map(|it| it.to_string());
+            return stream.is_none()
+                && whole
+                    .is_some_and(|it| it.len() > size.len() && it.as_bytes().starts_with(size));
         }
-        let Ok(stream) = pointer("stream", tidy(last)) else { return true };
+        let Some(Ok(stream)) = stream.map(|it| pointer("stream", it)) else { return true };
         let begins = |known: i128| (1..16).any(|digits| known >> (4 * digits) == stream);
         stream != 0 && builder.streams().all(|it| it != stream) && builder.streams().any(begins)
     }

@@ -45,9 +45,37 @@ fn a_baseline_counts_only_until_it_is_freed() {
 }
 
 #[test]
-fn a_cache_from_before_a_profile_is_pointed_out() {
-    let events = json!([counted(1, 8, 1 << 30, 2 << 30, 9 << 30)]).to_string();
-    assert!(text_of(events, "").contains("PyTorch had reserved 9.00 GiB when the profile began"));
+fn the_peak_just_before_an_earlier_block_is_freed_counts() {
+    let gib = GIB as i64;
+    // In the second, a thread that the profile does not follow has allocated that block meanwhile.
+    for (first, freed) in [(13, 4), (5, 12)] {
+        let events = [
+            counted(1, 8, 4 * gib, first * gib, 13 * gib),
+            counted(2, 16, -freed * gib, (13 - freed).max(4) * gib, 16 * gib),
+        ];
+        let peak = ((13 - freed).max(4) + freed) * gib;
+        assert_eq!(
+            fields(&report_of(json!(events).to_string(), ""), WITH_BASELINE),
+            json!([peak, peak])
+        );
+    }
+}
+
+#[test]
+fn a_cache_from_before_a_profile_is_pointed_out_and_a_large_one_is_not_compared() {
+    let profile =
+        |reserved: i64| json!([counted(1, 8, 1 << 30, 1 << 30, reserved << 20)]).to_string();
+    assert!(!text_of(profile(1100), "").contains("note"));
+    assert!(
+        text_of(profile(1536), "").contains("PyTorch had reserved 1.50 GiB when the profile began")
+    );
+    assert_not_compared(profile(10_240).into(), &["before the profile began"]);
+}
+
+#[test]
+fn frees_that_only_the_counter_shows_are_pointed_out() {
+    let events = [1, 2, 3].map(|it| counted(it, u64::from(it) << 30, 1 << 30, 10 << 30, 11 << 30));
+    assert!(text_of(json!(events).to_string(), "").contains("counter shows up to 2.00 GiB freed"));
 }
 
 #[test]

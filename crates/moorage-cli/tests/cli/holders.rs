@@ -26,6 +26,11 @@ fn a_stack_is_named_by_the_innermost_of_the_users_frames() {
         ),
         (&["/tmp/torchinductor_a/x.py:call", "<frozen runpy>:run", "<stdin>:f"], "<stdin>:7 in f"),
         (&["v\\Lib\\site-packages\\torch\\a.py:f", "b\\a.py:g"], "b\\a.py:7 in g"),
+        (
+            &[MODEL, "<string>:<module>", "/v/bin/serve:<module>"],
+            "transformers/opt.py:7 in forward",
+        ),
+        (&["??:<unknown>"], "native code"),
         (&["module.py:_call_impl", "model.py:forward"], "model.py:7 in forward"),
         (&["/home/a/torch/net.py:f", user], "/home/a/torch/net.py:7 in f"),
         (

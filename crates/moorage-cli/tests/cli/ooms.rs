@@ -99,6 +99,9 @@ fn free_memory_that_a_cap_withheld_is_no_room() {
     let file = pinned_segments(GIB).oom(GIB, 60 * GIB).dump();
     assert_eq!(fields(&only_oom(file.clone()), VERDICT), json!(["capped", false]));
     assert!(text_of(file, "").contains("set_per_process_memory_fraction"));
+    // The cap may have been high enough for an allocator without these gaps.
+    let oom = only_oom(pinned_segments(MIB).oom(5 * GIB, 60 * GIB).dump());
+    assert_eq!(fields(&oom, VERDICT), json!(["capped", null]));
 }
 
 #[test]
@@ -127,6 +130,43 @@ fn a_profile_has_failures_too() {
     assert_eq!(fields(&oom, VERDICT), json!(["fragmented", true]));
     assert_eq!(fields(&profile(5 * gib, 14 * gib), VERDICT), json!(["probably_too_big", null]));
     assert_eq!(fields(&profile(7 * gib, 14 * gib), VERDICT), json!(["too_big", false]));
+}
+
+#[test]
+fn what_is_freed_after_a_failure_is_no_room_for_it() {
+    let (mib, all) = (MIB as i64, 8256 * MIB as i64);
+    let block = |index: i64| (1 << 40) + (index * mib) as u64;
+    let mut events: Vec<_> =
+        (0..64).map(|it| counted(1, block(it), mib, all - (63 - it) * mib, all)).collect();
+    events.extend((0..32).map(|it| counted(2, block(2 * it), -mib, all - (it + 1) * mib, all)));
+    events.push(counted(3, 0, 16 * mib, all - 32 * mib, all));
+    events[96]["name"] = "[OutOfMemory]".into();
+    events.push(counted(4, 8, -2048 * mib, all - 2080 * mib, all));
+    let oom = only_oom(json!(events).to_string().into());
+    assert_eq!(
+        fields(&oom, "baseline_bytes cause moorage_would_serve"),
+        json!([8 * GIB, "fragmented", null])
+    );
+}
+
+#[test]
+fn moorage_must_also_get_to_a_failure_in_the_memory_that_a_log_shows() {
+    let row =
+        |action: &str, block: u64, size: u64| format!("{action},{:#x},{}\n", block + 1, size * MIB);
+    let mut rows: Vec<_> = (0..64).map(|block| row("allocate", block, 1)).collect();
+    rows.extend((0..64).step_by(2).map(|block| row("free", block, 1)));
+    rows.extend([row("allocate", 99, 30), row("free", 99, 30)]);
+    rows.extend((1..64).step_by(2).map(|block| row("free", block, 1)));
+    let log = format!("Action,Pointer,Size\n{}{}", rows.concat(), row("allocate failure", 0, 40));
+    assert_eq!(fields(&only_oom(log.into()), VERDICT), json!(["fragmented", null]));
+}
+
+#[test]
+fn a_request_for_which_pytorch_wants_a_larger_segment_is_not_too_big() {
+    let oom = only_oom(pinned_segments(GIB).oom(2 * MIB, 12 * MIB).dump());
+    assert_eq!(fields(&oom, VERDICT), json!(["fragmented", true]));
+    let explanation = oom["explanation"].as_str().unwrap();
+    assert!(explanation.contains("for 20.00 MiB") && explanation.contains("close to full"));
 }
 
 #[test]

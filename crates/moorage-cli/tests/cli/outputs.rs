@@ -132,6 +132,19 @@ fn an_output_keeps_its_link_and_its_permissions_and_may_be_a_pipe() {
 }
 
 #[test]
+fn an_output_that_is_the_redirected_standard_output_loses_nothing() {
+    let (folder, trace) = folder_with("trace.csv", ROWS);
+    let log = folder.path().join("log");
+    fs::write(&log, "before\n").unwrap();
+    let appending = fs::File::options().append(true).open(&log).unwrap();
+    text(replay(&trace, "--device sim --placements /dev/stdout").stdout(appending));
+    assert!(
+        read(&log).starts_with("before\nid,address,size\n") && read(&log).contains("peak live")
+    );
+    fails(replay(&trace, "--plot").arg(folder.path().join("new/")), 2, "names a folder");
+}
+
+#[test]
 fn placements_honour_streams() {
     let rows = "op,id,size,stream\nalloc,7,4096,0\nfree,7,4096,0\nalloc,-8,4096,1\nalloc,9,4096,0\nalloc,3,0,0";
     let (folder, trace) = folder_with("trace", rows);

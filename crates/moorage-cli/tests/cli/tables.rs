@@ -122,7 +122,9 @@ fn a_last_row_that_was_cut_is_dropped_and_a_whole_one_is_not() {
         assert_eq!((totals(&trace), trace.dropped_line), ((2, 1, 150), Some(5)));
     }
     assert_eq!(totals(&parse(format!("{CLEAN}alloc,7,200"))), (3, 1, 250));
-    refused(format!("{CLEAN}malloc,7,200,0"), "line 5");
+    for bad in ["malloc,7,200,0", "free,1,100", "alloc,7,many"] {
+        refused(format!("{CLEAN}{bad}"), "line 5");
+    }
 }
 
 #[test]

@@ -147,6 +147,21 @@ fn loans_are_listed_by_age_until_they_end() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(miri, ignore = "needs sockets")]
+fn ranges_that_other_processes_may_map_are_one_loan_too() -> Result<()> {
+    // SAFETY: nobody is told of the loan.
+    let pool = unsafe { on_host(Growth::Pages).shareable() }.build()?;
+    let (buffer, mut lending, peer) = (pool.alloc(4096)?, RangeLending::new(0), Peer::new());
+    for offset in [0, 100] {
+        // SAFETY: the descriptor goes unused.
+        unsafe { lending.add(&buffer, offset, 10, Access::REMOTE_READ) }?;
+    }
+    peer.owes(&lending.begin().0)?;
+    assert_eq!((loans_of(&pool), pool.census().loans[0].is_left_to_peer), (vec![20], true));
+    Ok(())
+}
+
+#[test]
 fn quarantine_names_its_cause() -> Result<()> {
     for (growth, release) in GROWTHS.into_iter().zip([Call::Decommit, Call::Release]) {
         let sim = Sim::new();

@@ -61,10 +61,9 @@ impl Curve {
 }
 
 /// What PyTorch had reserved at each operation, or the most if that changed just before it.
-fn recorded(steps: &Steps, is_known_before: bool) -> impl Iterator<Item = u64> {
-    // A snapshot has a new segment before its allocation, and a profile has it afterwards.
+fn recorded(steps: &Steps) -> impl Iterator<Item = u64> {
     let (mut changes, mut now) = (steps.changes().iter().peekable(), 0);
-    (usize::from(!is_known_before)..).map(move |ops| {
+    (0..).map(move |ops| {
         let mut most = None;
         while let Some(&(_, bytes)) = changes.next_if(|&&(before, _)| before <= ops) {
             (now, most) = (bytes, most.max(Some(bytes)));
@@ -87,8 +86,7 @@ pub(super) fn draw(
     let (baseline, live) =
         (on_baseline(&mut std::iter::repeat(0)), on_baseline(&mut trace.live_bytes()));
     let ours = on_baseline(&mut played.history.reserved_bytes(trace));
-    let theirs =
-        Curve::of(canvas.ops, recorded(&trace.recorded_steps, trace.baseline.changes().is_empty()));
+    let theirs = Curve::of(canvas.ops, recorded(&trace.recorded_steps));
     let (failures, limits) = (failures(trace, played, report), limits(trace, report));
 
     let curves = ours.highest().max(theirs.highest());

@@ -6,8 +6,11 @@ use super::size;
 use crate::replay::player::Played;
 use crate::trace::{BlindSpot, Trace};
 
-/// A note says so if PyTorch began a profile with this share more than the profile ever has live.
+/// A note says so if PyTorch began a profile with this share more than the profile ever has live. With
+/// twice the live bytes, most of its figure is for other work, and there is no comparison.
 const INHERITED_DIVISOR: u64 = 10;
+/// A profile's first event may have made a segment of this size, however small its request.
+const FIRST_SEGMENT: u64 = 20 << 20;
 
 #[derive(Serialize)]
 pub(in crate::replay) struct Comparison {
@@ -35,12 +38,13 @@ impl Comparison {
             true => trace.baseline.first().saturating_add(played.stats.peak_reserved as u64),
             false => peak_of(&mut played.history.reserved_bytes(trace)),
         };
-        let obstacle = obstacle(trace, played);
         let inherited = trace.recorded_steps.first();
-        if obstacle.is_none()
-            && inherited.saturating_sub(live) > live / INHERITED_DIVISOR
-            && trace.baseline.first() > 0
-        {
+        let unexplained =
+            inherited.saturating_sub(trace.peak_with_baseline).saturating_sub(FIRST_SEGMENT);
+        let is_profile = !trace.baseline.changes().is_empty();
+        let obstacle =
+            obstacle(trace, played, is_profile && unexplained > trace.peak_with_baseline);
+        if obstacle.is_none() && is_profile && unexplained > live / INHERITED_DIVISOR {
             notes.push(format!(
                 "PyTorch had reserved {} when the profile began, perhaps for work that the replay \
                  does not have. Its ratio may be too high for that reason.",
@@ -58,7 +62,7 @@ impl Comparison {
     }
 }
 
-fn obstacle(trace: &Trace, played: &Played) -> Option<String> {
+fn obstacle(trace: &Trace, played: &Played, began_warm: bool) -> Option<String> {
     const RECORD: &str = "Call torch.cuda.memory._record_memory_history() before the job's first \
                           allocation, and torch.cuda.memory._dump_snapshot() after its last.";
     let (reason, remedy) = match trace.blind_spot {
@@ -89,6 +93,11 @@ fn obstacle(trace: &Trace, played: &Played) -> Option<String> {
         None if trace.recorded_reserved.is_none() => (
             "The file has no figure from PyTorch's GPU allocator.",
             "For one, record a snapshot with torch.cuda.memory._record_memory_history().",
+        ),
+        None if began_warm => (
+            "PyTorch had reserved most of its memory before the profile began, for work that is not \
+             in the file.",
+            RECORD,
         ),
         None if played.refusal.is_some() => {
             ("The replay stopped before the end of the trace.", "Give it more memory.")

@@ -16,6 +16,8 @@ pub(in crate::replay) struct RecordedOom {
     pub(in crate::replay) requested_bytes: u64,
     pub(super) requested_at: Option<String>,
     pub(in crate::replay) live_bytes: u64,
+    /// The part of the live bytes that a profile has no events for.
+    pub(super) baseline_bytes: u64,
     pub(super) reserved_bytes: Option<u64>,
     pub(super) free_bytes: Option<u64>,
     pub(super) largest_gap_bytes: Option<u64>,
@@ -58,6 +60,7 @@ impl RecordedOom {
             requested_bytes: oom.requested,
             requested_at: name_of(trace, oom.site),
             live_bytes: oom.live,
+            baseline_bytes: oom.baseline,
             reserved_bytes: oom.reserved,
             free_bytes: oom.free,
             largest_gap_bytes: oom.largest_gap,

@@ -112,6 +112,17 @@ impl<'a> Report<'a> {
                 .collect()
         };
         notes.extend(notes_on_reading(trace));
+        if args.fit && !trace.ooms.is_empty() {
+            notes.push(
+                "The smallest limit is for what the job got, without what it was refused.".into(),
+            );
+        }
+        if trace.ooms.len() > detailed.len() {
+            notes.push(format!(
+                "Only the first and the last {DETAILED_AT_EACH_END} failures have holders and \
+                 Moorage's answer."
+            ));
+        }
         Ok(Self {
             file,
             format: trace.format,
@@ -171,6 +182,13 @@ fn notes_on_reading(trace: &Trace) -> Vec<String> {
              the live bytes may be too high. A profile lacks the frees of threads that it does not \
              follow.",
             counted(trace.inferred_frees, "free")
+        ));
+    }
+    if trace.unseen_frees > 0 {
+        notes.push(format!(
+            "PyTorch's counter shows up to {} freed by threads that the profile does not follow. The \
+             live bytes without the baseline may be too high by that much.",
+            size(trace.unseen_frees)
         ));
     }
     if let Some(line) = trace.dropped_line {

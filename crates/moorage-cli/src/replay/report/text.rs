@@ -33,7 +33,7 @@ impl Display for Report<'_> {
         let peak = self.peak_after_operations;
         if !self.holders.is_empty() && stop != Some(peak) && failures.all(|after| after != peak) {
             writeln!(f, "\nThe peak, after {}", counted(peak, "operation"))?;
-            holders(f, &self.holders, self.peak_live_bytes)?;
+            holders(f, &self.holders, self.peak_live_bytes, 0)?;
         }
         for (index, oom) in shown() {
             let (count, after) = (self.ooms.len(), counted(oom.after_operations, "operation"));
@@ -165,7 +165,7 @@ impl Report<'_> {
         row(f, "  reserved", size(stop.reserved_bytes))?;
         row(f, "  largest gap", size(stop.largest_gap_bytes))?;
         paragraph(f, "  why", &stop.explanation)?;
-        holders(f, &stop.holders, stop.live_bytes)
+        holders(f, &stop.holders, stop.live_bytes, 0)
     }
 }
 
@@ -186,10 +186,10 @@ fn recorded_oom(f: &mut Formatter, oom: &RecordedOom) -> Result {
         row(f, name, bytes.map_or("not in the file".into(), |bytes| size(bytes).to_string()))?;
     }
     paragraph(f, "  why", &oom.explanation)?;
-    holders(f, &oom.holders, oom.live_bytes)
+    holders(f, &oom.holders, oom.live_bytes, oom.baseline_bytes)
 }
 
-fn holders(f: &mut Formatter, holders: &[Holder], live: u64) -> Result {
+fn holders(f: &mut Formatter, holders: &[Holder], live: u64, baseline: u64) -> Result {
     let mut line = |bytes: u64, name: &dyn Display| {
         let share = 100.0 * bytes as f64 / live.max(1) as f64;
         writeln!(f, "  {:>11} {share:>3.0}%  {name}", size(bytes))
@@ -200,8 +200,11 @@ fn holders(f: &mut Formatter, holders: &[Holder], live: u64) -> Result {
             line(part.bytes, &format_args!("  through {}", part.label()))?;
         }
     }
-    match live.saturating_sub(holders.iter().map(|it| it.bytes).sum()) {
-        0 => Ok(()),
-        rest => line(rest, &"everything else"),
-    }
+    let rest =
+        live.saturating_sub(baseline).saturating_sub(holders.iter().map(|it| it.bytes).sum());
+    let others = [(baseline, "the baseline"), (rest, "everything else")];
+    others
+        .into_iter()
+        .filter(|&(bytes, _)| bytes > 0)
+        .try_for_each(|(bytes, name)| line(bytes, &name))
 }

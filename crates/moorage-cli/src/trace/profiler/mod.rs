@@ -63,6 +63,11 @@ impl Memory {
     fn allocated(&self) -> Option<u64> {
         self.allocated?.try_into().ok()
     }
+
+    fn allocated_before(&self) -> Option<u64> {
+        let change = if self.is_oom { 0 } else { self.bytes };
+        Some(self.allocated()?.saturating_add_signed(change.saturating_neg()))
+    }
 }
 
 struct MemoryEvents(Vec<Memory>);

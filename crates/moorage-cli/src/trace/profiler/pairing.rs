@@ -25,27 +25,27 @@ struct Pairing {
 /// `events` are in the order of time, and there is at least one.
 pub(super) fn pair(events: &[Memory], device_size: Option<u64>) -> Result<Trace> {
     let reserved = events.iter().map(|event| event.reserved).max().filter(|&peak| peak > 0);
-    let first = &events[0];
-    let change = if first.is_oom { 0 } else { first.bytes };
-    let baseline = first.allocated.map(|after| after.saturating_sub(change).max(0).cast_unsigned());
+    let baseline = events[0].allocated_before();
     let mut pairing = Pairing {
         builder: Builder::new("PyTorch profile", Keys::Addresses),
         has_counters: reserved.is_some() && baseline.is_some(),
         unfreed_baseline: baseline.unwrap_or(0),
         never_freed: BTreeMap::new(),
     };
-    pairing.note_baseline(pairing.unfreed_baseline);
+    pairing.note_baseline(baseline);
     for (event, is_freed) in events.iter().zip(are_freed(events)) {
+        pairing.read_counters(event);
         if event.is_oom {
             pairing.oom(event, device_size);
         } else if event.bytes != 0 {
             let context = || format!("the event at time {}", event.time);
             pairing.alloc_or_free(event, is_freed).with_context(context)?;
         }
-        pairing.read_counters(event);
+        pairing.note_baseline(event.allocated());
     }
     let trace = pairing.builder.finish();
-    let counted_peak = events.iter().filter_map(Memory::allocated).chain(baseline).max();
+    let counted_peak =
+        events.iter().filter_map(|it| it.allocated().max(it.allocated_before())).max();
     let blind_spot = match counted_peak.filter(|_| pairing.has_counters) {
         Some(peak) => (trace.peak_live > peak).then_some(BlindSpot::MissingFrees),
         None => reserved.map(|_| BlindSpot::UnknownBaseline),
@@ -72,7 +72,7 @@ impl Pairing {
         )?;
         let size = event.bytes.unsigned_abs();
         if event.bytes < 0 {
-            if self.builder.live(address).is_none() {
+            if self.builder.size_of(address).is_none() {
                 self.unfreed_baseline = self.unfreed_baseline.saturating_sub(size);
             }
             return self.builder.free(address, None, 0);
@@ -102,26 +102,37 @@ impl Pairing {
     }
 
     fn oom(&mut self, event: &Memory, device_size: Option<u64>) {
-        let counted = event.allocated().filter(|_| self.has_counters);
         let reserved = u64::try_from(event.reserved).ok().filter(|&it| it > 0);
-        let Trace { baseline, peak_with_baseline, ops, .. } = &self.builder.trace;
-        let live = self.builder.live_bytes().saturating_add(baseline.after(ops.len()));
-        let (live, earlier_peak) = (counted.unwrap_or(live), *peak_with_baseline);
+        let counted = event.allocated().filter(|_| self.has_counters);
+        let baseline = self.baseline(counted);
+        let live = counted.unwrap_or(self.builder.live_bytes().saturating_add(baseline));
+        let earlier_peak = self.builder.trace.peak_with_baseline;
         let oom = self.builder.oom(event.bytes.unsigned_abs());
-        *oom = Oom { live, earlier_peak, reserved, device_size, ..*oom };
+        *oom = Oom { live, baseline, earlier_peak, reserved, device_size, ..*oom };
     }
 
+    /// Takes from an event what other threads have done since the last one.
     fn read_counters(&mut self, event: &Memory) {
-        let counted = event.allocated().filter(|_| self.has_counters);
-        let unseen = counted.map(|all| all.saturating_sub(self.builder.live_bytes()));
-        self.note_baseline(unseen.unwrap_or(self.unfreed_baseline));
-        let Trace { recorded_steps, ops, .. } = &mut self.builder.trace;
+        let before = event.allocated_before();
+        self.note_baseline(before);
+        let expected = self.unfreed_baseline.saturating_add(self.builder.live_bytes());
+        let Trace { recorded_steps, ops, unseen_frees, .. } = &mut self.builder.trace;
+        if let Some(counted) = before.filter(|_| self.has_counters) {
+            *unseen_frees = expected.saturating_sub(counted).max(*unseen_frees);
+        }
         if event.reserved > 0 {
             recorded_steps.set(ops.len(), event.reserved.cast_unsigned());
         }
     }
 
-    fn note_baseline(&mut self, bytes: u64) {
+    /// What the trace does not have of the bytes that the allocator `counted` as live.
+    fn baseline(&self, counted: Option<u64>) -> u64 {
+        let counted = counted.filter(|_| self.has_counters);
+        counted.map_or(self.unfreed_baseline, |all| all.saturating_sub(self.builder.live_bytes()))
+    }
+
+    fn note_baseline(&mut self, counted: Option<u64>) {
+        let bytes = self.baseline(counted);
         let all = self.builder.live_bytes().saturating_add(bytes);
         let Trace { baseline, peak_with_baseline, ops, .. } = &mut self.builder.trace;
         baseline.set(ops.len(), bytes);

@@ -88,7 +88,7 @@ impl Frozen {
         let mut writes = FenceSet::default();
         self.lease.uses.hold_read(&fence, &mut writes)?;
         unfinished.settle_all(&writes)?;
-        self.lease.engine.note_loan(&fence, self.len());
+        self.lease.engine.note_loan(lending.fence(), &fence, self.len());
         Ok((descriptor, lending.begin(&fence)))
     }
 }

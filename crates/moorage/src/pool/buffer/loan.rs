@@ -86,7 +86,7 @@ impl Buffer {
         // SAFETY: the buffer is held until that fence has passed.
         let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
         self.lease.uses.hold_for(touch, fence.clone());
-        self.lease.engine.note_loan(&fence, self.len());
+        self.lease.engine.note_loan(lending.fence(), &fence, self.len());
         Ok((descriptor, fence))
     }
 

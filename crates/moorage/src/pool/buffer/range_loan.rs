@@ -68,7 +68,7 @@ impl RangeLending {
         // SAFETY: the buffer is held until that fence has passed, or else nobody learns of the offer.
         let (descriptor, end) = unsafe { buffer.offer(descriptor, ticket) }?;
         buffer.lease.uses.hold_read(&end, &mut self.writes)?;
-        buffer.lease.engine.note_loan(&end, len);
+        buffer.lease.engine.note_loan(ticket, &end, len);
         self.lending.keep_awake_until(&end);
         Ok((descriptor, end))
     }

@@ -56,7 +56,10 @@ impl LivePeak {
         // An arena publishes before it reads its allowance. So either its block is in this sum, or it
         // finds no allowance or the new one.
         book.shares.iter().for_each(|share| share.allowance.store(0, SeqCst));
-        let issued: Vec<_> = book.shares.iter().map(|share| share.issued.load(SeqCst)).collect();
+        let read = || book.shares.iter().map(|share| share.issued.load(SeqCst));
+        // One pass could count a block that one arena frees and then the block that another places.
+        let first: Vec<_> = read().collect();
+        let issued: Vec<_> = read().zip(first).map(|(second, first)| second.min(first)).collect();
         let (total, margins) = (issued.iter().sum::<usize>(), self.margin * issued.len());
         if restarts {
             book.peak = total;

@@ -16,41 +16,49 @@ pub(super) struct LoanBook {
 }
 
 struct Entry {
-    end: Fence,
+    ticket: Fence,
+    /// Where it ends, if other processes may map it for longer than its ticket lasts.
+    end: Option<Fence>,
     bytes: usize,
     since: Instant,
 }
 
 impl LoanBook {
     fn sweep(&mut self) {
-        self.entries.retain(|entry| entry.end.state() == State::Pending);
+        self.entries
+            .retain(|entry| entry.end.as_ref().unwrap_or(&entry.ticket).state() == State::Pending);
         self.sweep_at = 2 * self.entries.len() + 8;
     }
 }
 
 impl Engine {
-    /// Notes that `bytes` are on loan until `end`, perhaps beside others. Constant time on average.
-    pub(in crate::pool) fn note_loan(&self, end: &Fence, bytes: usize) {
+    /// Notes that `bytes` are lent under `ticket` until `end`. Constant time on average.
+    pub(in crate::pool) fn note_loan(&self, ticket: &Fence, end: &Fence, bytes: usize) {
+        let end = (!end.is_ticket_of(ticket)).then(|| end.clone());
         let Ok(mut book) = self.loans.lock() else { return };
-        if let Some(last) = book.entries.last_mut().filter(|last| last.end.is_ticket_of(end)) {
+        if let Some(last) = book.entries.last_mut()
+            && last.ticket.is_ticket_of(ticket)
+            && last.end.is_none()
+            && end.is_none()
+        {
             last.bytes = last.bytes.saturating_add(bytes);
             return;
         }
         if book.entries.len() >= book.sweep_at {
             book.sweep();
         }
-        book.entries.push(Entry { end: end.clone(), bytes, since: Instant::now() });
+        book.entries.push(Entry { ticket: ticket.clone(), end, bytes, since: Instant::now() });
     }
 
     pub(super) fn open_loans(&self) -> Vec<OpenLoan> {
         let Ok(mut book) = self.loans.lock() else { return Vec::new() };
         book.sweep();
-        // Another thread's loan may have come between two entries of one loan.
+        // A loan has several entries if its ranges end apart, or if another loan came between them.
         let (mut loans, mut places, now) = (Vec::new(), HashMap::new(), Instant::now());
-        for Entry { end, bytes, since } in &book.entries {
-            let place = *places.entry(end.ticket_address()).or_insert(loans.len());
+        for Entry { ticket, bytes, since, .. } in &book.entries {
+            let place = *places.entry(ticket.ticket_address()).or_insert(loans.len());
             if place == loans.len() {
-                let (age, is_left_to_peer) = (now.duration_since(*since), end.is_stranded());
+                let (age, is_left_to_peer) = (now.duration_since(*since), ticket.is_stranded());
                 loans.push(OpenLoan { bytes: 0, age, is_left_to_peer });
             }
             loans[place].bytes = loans[place].bytes.saturating_add(*bytes);

@@ -84,7 +84,7 @@ impl<'a> Batch<'a> {
         unfinished.settle_all(&earlier)?;
         let pool_of = |member: &Member| Arc::as_ptr(&member.buffer().lease.engine);
         for run in self.0.chunk_by(|a, b| pool_of(a) == pool_of(b)) {
-            run[0].buffer().lease.engine.note_loan(&fence, bytes_of(run));
+            run[0].buffer().lease.engine.note_loan(&fence, &fence, bytes_of(run));
         }
         let ticket = lending.begin(&fence);
         Ok((BatchLoan { list, fence, buffers: PhantomData }, ticket))
