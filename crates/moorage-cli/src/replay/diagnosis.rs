@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::report::size;
+use super::words::size;
 use crate::trace::Oom;
 
 const MIB: u64 = 1 << 20;
@@ -84,14 +84,18 @@ impl<'a> Diagnosis<'a> {
         self.most.filter(|&most| most == self.least)
     }
 
-    pub(super) fn explanation(&self) -> String {
+    /// The share of the memory that would have been in use with the request.
+    fn fullness(&self) -> f64 {
+        self.needed as f64 / self.least.max(1) as f64
+    }
+
+    fn sentence_on_cause(&self) -> String {
         let Self { oom, needed, least, .. } = *self;
         let (request, need, had) = (size(oom.requested), size(needed), size(least));
         let (short, unused) =
             (needed.saturating_sub(least), least.saturating_sub(needed - oom.requested));
         let (short, unused) = (size(short), size(unused));
-        let share = needed as f64 / least.max(1) as f64;
-        let mut text = match (self.cause(), self.memory()) {
+        match (self.cause(), self.memory()) {
             (Cause::TooBig, Some(_)) => {
                 format!(
                     "The job was too big: it needed {need} at once and had {had}, which is {short} short."
@@ -120,15 +124,20 @@ impl<'a> Diagnosis<'a> {
             (Cause::Fragmented, _) => format!(
                 "The memory was fragmented: {unused} of {had} was unused, but PyTorch found no piece \
                  of {request} in it. With the request, {:.1}% would have been in use.",
-                100.0 * share
+                100.0 * self.fullness()
             ),
-        };
+        }
+    }
+
+    /// The cause, and whatever else played a part.
+    pub(super) fn explanation(&self) -> String {
+        let (oom, mut text) = (self.oom, self.sentence_on_cause());
         if self.memory().is_some() && self.cause() == Cause::Fragmented {
             if oom.free >= Some(oom.requested) {
                 let segment = size(segment_for(oom.requested));
                 text += &format!(" PyTorch asks the driver for {segment} to serve such a request.");
             }
-            if share > NEARLY_FULL {
+            if self.fullness() > NEARLY_FULL {
                 text += " A job that is so close to full may soon fail under any allocator.";
             }
         }

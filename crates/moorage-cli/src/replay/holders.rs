@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use moorage::ByteSize;
 use serde::Serialize;
 
-use super::report::counted;
+use super::words::counted;
 use crate::trace::{Frame, Op, Origin, Trace};
 
 const MOST_HOLDERS: usize = 10;
@@ -52,17 +52,25 @@ struct Held {
     blocks: usize,
 }
 
-/// The largest holders at each moment, given as the number of operations before it.
-pub(super) fn at_each(trace: &Trace, moments: &[usize]) -> HashMap<usize, Vec<Holder>> {
-    let (mut moments, mut live, mut done) = (moments.to_vec(), HashMap::default(), 0);
-    moments.sort_unstable();
-    moments.dedup();
-    let advance = |moment: usize| {
-        trace.ops[done..moment].iter().for_each(|&op| count(trace, op, &mut live));
-        done = moment;
-        (moment, largest(trace, &live))
-    };
-    moments.into_iter().map(advance).collect()
+/// Goes through a trace once, and stops at the moments that are asked for.
+pub(super) struct Holders<'a> {
+    trace: &'a Trace,
+    /// How many operations `live` is after.
+    ops: usize,
+    live: HashMap<Group<u32>, Held>,
+}
+
+impl<'a> Holders<'a> {
+    pub(super) fn of(trace: &'a Trace) -> Self {
+        Self { trace, ops: 0, live: HashMap::default() }
+    }
+
+    /// The largest after `ops` operations, which are at least as many as at the last call.
+    pub(super) fn after(&mut self, ops: usize) -> Vec<Holder> {
+        let new = &self.trace.ops[std::mem::replace(&mut self.ops, ops)..ops];
+        new.iter().for_each(|&op| count(self.trace, op, &mut self.live));
+        largest(self.trace, &self.live)
+    }
 }
 
 fn count(trace: &Trace, op: Op, live: &mut HashMap<Group<u32>, Held>) {

@@ -10,6 +10,7 @@ mod plot;
 mod report;
 mod setup;
 mod trial;
+mod words;
 
 use std::path::{Path, PathBuf};
 

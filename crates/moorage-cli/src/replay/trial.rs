@@ -53,6 +53,9 @@ impl Verdict {
 
 /// `failures` are in the order of the trace.
 pub(super) fn judge(trace: &Trace, setup: &Setup, failures: &[Diagnosis]) -> Result<Vec<Verdict>> {
+    if failures.is_empty() {
+        return Ok(Vec::new());
+    }
     let device =
         Device::from(Sim::builder().address_only().large_page_size(LARGE_PAGE_OF_CUDA).build()?);
     let growth = setup.growth.or((!setup.domains.is_empty()).then_some(Growth::Segments));

@@ -53,7 +53,9 @@ fn a_run_that_meets_its_limit_reports_up_to_there() {
 }
 
 #[test]
-fn a_stopped_run_is_not_compared() {
+fn a_limit_is_owned_up_to_and_a_stopped_run_is_not_compared() {
+    let report = json(&mut replay(&oom_example(), "--device sim --limit 4G"));
+    assert!(report["notes"][0].as_str().unwrap().contains("had a limit"));
     let (report, _) = stopped(&mut replay(&oom_example(), "--device sim --limit 3G"));
     assert_eq!(fields(&report, "comparable completed"), json!([false, false]));
     assert_eq!(report["stop"]["requested_at"], "serve.py:9 in <module>");

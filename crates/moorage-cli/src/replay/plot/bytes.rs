@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::canvas::{Canvas, FAILURE, LEFT, LIVE, Scale, WIDTH};
 use crate::replay::player::Played;
-use crate::replay::report::{Report, size};
+use crate::replay::report::Report;
+use crate::replay::words::size;
 use crate::trace::{Steps, Trace};
 
 const BASELINE: &str = "#cbd5e0";

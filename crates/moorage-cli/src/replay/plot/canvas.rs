@@ -3,7 +3,7 @@
 use std::io::{Result, Write};
 use std::ops::Range;
 
-use crate::replay::report::size;
+use crate::replay::words::size;
 
 pub(super) const LEFT: f64 = 90.0;
 pub(super) const WIDTH: f64 = 840.0;

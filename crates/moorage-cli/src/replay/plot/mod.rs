@@ -12,7 +12,8 @@ use self::canvas::{Canvas, FAILURE, LEFT, LIVE, WIDTH};
 use super::diagnosis::Cause;
 use super::holders::Holder;
 use super::player::Played;
-use super::report::{Report, counted, size};
+use super::report::Report;
+use super::words::{counted, size};
 use crate::trace::Trace;
 
 const BYTES_PANEL: std::ops::Range<f64> = 100.0..340.0;

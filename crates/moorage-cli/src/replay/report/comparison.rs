@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::size;
 use crate::replay::player::Played;
+use crate::replay::words::size;
 use crate::trace::{BlindSpot, Trace};
 
 /// A note says so if PyTorch began a profile with this share more than the profile ever has live. With

@@ -1,13 +1,19 @@
 //! The requests that failed: in the recorded program, and in the replay.
 
+use anyhow::Result;
 use moorage::{Limit, OutOfMemory};
 use serde::Serialize;
 
-use super::size;
 use crate::replay::diagnosis::{Cause, Diagnosis};
-use crate::replay::holders::Holder;
-use crate::replay::trial::Verdict;
-use crate::trace::{Oom, Trace};
+use crate::replay::holders::{Holder, Holders};
+use crate::replay::setup::Setup;
+use crate::replay::trial::{self, Verdict};
+use crate::replay::words::size;
+use crate::trace::Trace;
+
+/// Of more failures than twice this, only the first and the last get holders and a trial. A program that
+/// spills or retries can have a great many.
+pub(super) const DETAILED_AT_EACH_END: usize = 100;
 
 /// What the file does not say is null.
 #[derive(Serialize)]
@@ -51,10 +57,25 @@ fn name_of(trace: &Trace, site: Option<u32>) -> Option<String> {
 }
 
 impl RecordedOom {
-    pub(super) fn new(trace: &Trace, oom: &Oom, details: Option<(Verdict, Vec<Holder>)>) -> Self {
-        let (diagnosis, (verdict, holders)) = (Diagnosis::of(oom), details.unzip());
-        let sentences = [diagnosis.explanation()].into_iter();
-        let sentences: Vec<_> = sentences.chain(verdict.map(|it| it.sentence().into())).collect();
+    pub(super) fn all(trace: &Trace, setup: &Setup) -> Result<Vec<Self>> {
+        let diagnoses = trace.ooms.iter().map(Diagnosis::of);
+        let mut ooms: Vec<_> = diagnoses.map(|diagnosis| Self::new(trace, &diagnosis)).collect();
+        let between = DETAILED_AT_EACH_END..ooms.len().saturating_sub(DETAILED_AT_EACH_END);
+        let indices: Vec<_> = (0..ooms.len()).filter(|index| !between.contains(index)).collect();
+        let detailed: Vec<_> = indices.iter().map(|&it| Diagnosis::of(&trace.ooms[it])).collect();
+        let mut holders = Holders::of(trace);
+        for (index, verdict) in indices.into_iter().zip(trial::judge(trace, setup, &detailed)?) {
+            ooms[index].add_details(verdict, holders.after(trace.ooms[index].after));
+        }
+        Ok(ooms)
+    }
+
+    fn add_details(&mut self, verdict: Verdict, holders: Vec<Holder>) {
+        self.explanation = format!("{} {}", self.explanation, verdict.sentence());
+        (self.moorage_would_serve, self.holders) = (verdict.would_serve(), holders);
+    }
+
+    fn new(trace: &Trace, diagnosis @ Diagnosis { oom, .. }: &Diagnosis) -> Self {
         Self {
             after_operations: oom.after,
             requested_bytes: oom.requested,
@@ -66,20 +87,15 @@ impl RecordedOom {
             largest_gap_bytes: oom.largest_gap,
             memory_bytes: diagnosis.memory(),
             cause: diagnosis.cause(),
-            moorage_would_serve: verdict.and_then(Verdict::would_serve),
-            explanation: sentences.join(" "),
-            holders: holders.unwrap_or_default(),
+            moorage_would_serve: None,
+            explanation: diagnosis.explanation(),
+            holders: Vec::new(),
         }
     }
 }
 
 impl Stop {
-    pub(super) fn new(
-        trace: &Trace,
-        ops: usize,
-        refusal: &OutOfMemory,
-        holders: Vec<Holder>,
-    ) -> Self {
+    pub(super) fn new(trace: &Trace, ops: usize, refusal: &OutOfMemory) -> Self {
         let allocation = trace.allocation_of(trace.ops[ops]);
         let (requested, live) =
             (allocation.size as u64, trace.live_bytes().take(ops).last().unwrap_or(0));
@@ -110,7 +126,7 @@ impl Stop {
             largest_gap_bytes: refusal.largest_gap as u64,
             explanation,
             error: refusal.to_string(),
-            holders,
+            holders: Holders::of(trace).after(ops),
         }
     }
 }

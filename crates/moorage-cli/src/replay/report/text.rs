@@ -2,8 +2,9 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use super::{RecordedOom, Report, Stop, counted, size};
+use super::{RecordedOom, Report, Stop};
 use crate::replay::holders::Holder;
+use crate::replay::words::{counted, size};
 
 /// Of more failures, it shows the first and the last ones.
 const MOST_OOMS: usize = 3;
