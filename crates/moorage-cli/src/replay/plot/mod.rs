@@ -69,7 +69,7 @@ fn headline(report: &Report) -> String {
             stop.id
         );
     }
-    let Some(oom) = report.ooms.last() else { return "No request failed.".into() };
+    let Some(oom) = report.ooms.last() else { return "The file records no failure.".into() };
     let cause = match oom.cause {
         Cause::TooBig => "The job was too big",
         Cause::ProbablyTooBig => "The job was probably too big",
