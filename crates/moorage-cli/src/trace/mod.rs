@@ -150,6 +150,11 @@ impl Trace {
         &self.allocations[op.allocation as usize]
     }
 
+    /// Adds the baseline to some bytes, which are given as they were after each operation.
+    pub fn on_baseline(&self, bytes: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
+        bytes.zip(1..).map(|(bytes, ops)| bytes.saturating_add(self.baseline.after(ops)))
+    }
+
     /// The live bytes after each operation.
     pub fn live_bytes(&self) -> impl Iterator<Item = u64> {
         self.ops.iter().scan(0, |live, op| {

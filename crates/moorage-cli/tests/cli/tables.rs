@@ -6,7 +6,7 @@ use flate2::{Compression, write::GzEncoder};
 use moorage_cli::trace::{LARGEST_FILE, Trace};
 use proptest::prelude::*;
 
-use crate::support::{data, parse, refused, text_of, totals};
+use crate::support::{data, parse, refused, report_of, text_of, totals};
 
 const CLEAN: &str = "op,id,size,stream\nalloc,1,100,0\nalloc,2,50,3\nfree,1,100,3\n";
 
@@ -86,6 +86,7 @@ fn a_bad_row_gets_its_line_and_its_cause() {
 fn frees_from_before_the_recording_are_counted() {
     let trace = parse("op,id,size\nfree,4,10\nalloc,4,20\nfree,5,10\nfree,4,20\n");
     assert_eq!((totals(&trace), trace.unmatched_frees), ((1, 1, 20), 2));
+    assert_eq!(report_of("op,id,size\nfree,2,5\n", "")["unmatched_frees"], 1);
 }
 
 #[test]

@@ -81,8 +81,7 @@ pub(super) fn draw(
     report: &Report,
 ) -> Result<()> {
     let on_baseline = |values: &mut dyn Iterator<Item = u64>| {
-        let add = |(ops, bytes): (usize, u64)| bytes.saturating_add(trace.baseline.after(ops));
-        Curve::of(canvas.ops, (1..=played.ops).zip(values).map(add))
+        Curve::of(canvas.ops, trace.on_baseline(values).take(played.ops))
     };
     let (baseline, live) =
         (on_baseline(&mut std::iter::repeat(0)), on_baseline(&mut trace.live_bytes()));

@@ -27,10 +27,8 @@ pub(in crate::replay) struct Comparison {
 
 impl Comparison {
     pub(super) fn new(trace: &Trace, played: &Played, notes: &mut Vec<String>) -> Self {
-        let with_baseline =
-            |(ops, bytes): (usize, u64)| bytes.saturating_add(trace.baseline.after(ops));
         let peak_of = |bytes: &mut dyn Iterator<Item = u64>| {
-            (1..=played.ops).zip(bytes).map(with_baseline).fold(trace.baseline.first(), u64::max)
+            trace.on_baseline(bytes).take(played.ops).fold(trace.baseline.first(), u64::max)
         };
         let live = peak_of(&mut trace.live_bytes());
         // The history is kept if the baseline changes.
