@@ -94,7 +94,7 @@ class Debts:
     """What a `Peer` owes at one moment."""
 
     tickets: int
-    dropped: int
+    left_to_peer: int
     """How many of those only the peer's own methods can still end."""
     nbytes: int
     oldest: float | None

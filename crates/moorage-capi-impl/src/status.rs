@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use moorage::Error;
+use moorage::{Error, ErrorKind};
 
 /// How a call ended. Later releases may add codes.
 #[repr(C)]
@@ -51,16 +51,16 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         use moorage_status::*;
         crate::pool::shortage::keep_figures(&error);
-        let status = match &error {
-            _ if error.is_exhaustion() => MOORAGE_OUT_OF_MEMORY,
-            Error::Unavailable { .. } => MOORAGE_UNAVAILABLE,
-            Error::Unsupported(_) | Error::NotCpuAccessible(_) => MOORAGE_UNSUPPORTED,
-            Error::Busy(_) | Error::CannotSuspend(_) => MOORAGE_BUSY,
-            Error::Suspended => MOORAGE_SUSPENDED,
-            Error::Timeout { .. } => MOORAGE_TIMEOUT,
-            Error::Abandoned => MOORAGE_ABANDONED,
-            Error::Peer { .. } | Error::Recalled => MOORAGE_PEER,
-            Error::Driver { .. } | Error::Refused(_) | Error::ShutDown => MOORAGE_DRIVER,
+        let status = match error.kind() {
+            ErrorKind::OutOfMemory => MOORAGE_OUT_OF_MEMORY,
+            ErrorKind::Unavailable => MOORAGE_UNAVAILABLE,
+            ErrorKind::Unsupported => MOORAGE_UNSUPPORTED,
+            ErrorKind::Busy | ErrorKind::Reentered => MOORAGE_BUSY,
+            ErrorKind::Suspended => MOORAGE_SUSPENDED,
+            ErrorKind::Timeout => MOORAGE_TIMEOUT,
+            ErrorKind::Abandoned => MOORAGE_ABANDONED,
+            ErrorKind::Peer => MOORAGE_PEER,
+            ErrorKind::Driver => MOORAGE_DRIVER,
             _ => MOORAGE_INVALID,
         };
         Self(status, error.to_string())
@@ -159,7 +159,7 @@ pub extern "C" fn moorage_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or_else(late)
 }
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

@@ -187,13 +187,13 @@ typedef struct moorage_stream moorage_stream;
 #define MOORAGE_AWAITED_STREAMS 1
 
 // Transfers or graphs were still out when its patience for tickets ran out.
-#define MOORAGE_AWAITED_TRANSFERS 2
+#define MOORAGE_AWAITED_TICKETS 2
 
 // Abandoned tickets or failed streams hold the memory, and nothing frees it.
 #define MOORAGE_QUARANTINE_FOR_GOOD 1
 
 // Its tickets were destroyed, but a peer owes them and can still end them.
-#define MOORAGE_QUARANTINE_OWED_BY_PEER 2
+#define MOORAGE_QUARANTINE_LEFT_TO_PEER 2
 
 // Have the kernel report when host memory is unmapped, moved or discarded, so that nobody need
 // invalidate it. This starts one thread for the rest of the process, costs each look-up a system
@@ -859,7 +859,7 @@ typedef struct moorage_debts {
   // The tickets that have not been completed.
   size_t tickets;
   // How many of those were destroyed, so that only the peer's own functions can end them.
-  size_t dropped;
+  size_t left_to_peer;
   // The bytes of their loans. A buffer that is in two of them counts twice.
   size_t bytes;
   // For how many nanoseconds it has owed the oldest, or 0 if there is none.
@@ -2972,7 +2972,7 @@ enum moorage_status moorage_shared_memory_detach(struct moorage_shared_memory *m
 // The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 const char *moorage_last_error(void);
 
-// The library's version, such as "0.1.0".
+// The library's version, such as "0.2.0".
 const char *moorage_version(void);
 
 // Makes a stream that Moorage owns.

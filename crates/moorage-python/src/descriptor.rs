@@ -135,7 +135,7 @@ impl ListDescriptor {
         let place = usize::try_from(index).ok().or_else(|| self.0.len().checked_add_signed(index));
         let missing =
             || PyIndexError::new_err(format!("a list of {} has no entry {index}", self.0.len()));
-        place.and_then(|place| self.0.entry(place)).map(Descriptor).ok_or_else(missing)
+        place.and_then(|place| self.0.describe_entry(place)).map(Descriptor).ok_or_else(missing)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Pickled<'py>> {

@@ -101,6 +101,7 @@ impl RangeAllocator {
     /// As [`alloc_aligned`](Self::alloc_aligned), but it fails in constant time too. Among many
     /// holes that nearly fit, it may overlook one that does.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn alloc_quick(&mut self, size: u64, alignment: u64) -> Result<Block, Error> {
         self.alloc_probing(size, alignment, QUICK_PROBES)
     }

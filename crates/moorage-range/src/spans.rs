@@ -97,6 +97,7 @@ impl RangeAllocator {
 
     /// As [`free`](Self::free), and gives the hole that the block has become part of.
     #[inline]
+    #[doc(hidden)]
     pub fn free_to_hole(&mut self, block: Block) -> Result<Hole, Error> {
         let id = self.check(block)?;
         let [below, above] = self.free_neighbours(id);
@@ -105,6 +106,7 @@ impl RangeAllocator {
     }
 
     /// The free ranges that touch a block, below and above it. Constant time.
+    #[doc(hidden)]
     pub fn holes_beside(&self, block: Block) -> Result<[Option<Hole>; 2], Error> {
         let neighbours = self.free_neighbours(self.check(block)?);
         Ok(neighbours.map(|id| id.map(|id| self.hole(id)).filter(|hole| hole.size != 0)))
@@ -118,6 +120,7 @@ impl RangeAllocator {
 
     /// Every free range but the [top](Self::top), from the largest down. Sizes that are within 3% of
     /// each other come in any order. Each takes constant time.
+    #[doc(hidden)]
     pub fn largest_holes(&self) -> impl Iterator<Item = Hole> {
         let bins = self.bins.occupied_descending();
         bins.flat_map(|bin| self.bins.members(&self.nodes, bin)).map(|id| self.hole(id))

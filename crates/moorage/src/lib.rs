@@ -56,7 +56,7 @@ pub mod typed;
 
 pub use device::Device;
 pub use error::{
-    Awaited, Error, Limit, Obstacles, OutOfMemory, Quarantine, Refusal, Rejected, Result,
+    Awaited, Error, ErrorKind, Limit, Obstacles, OutOfMemory, Quarantine, Refusal, Rejected, Result,
 };
 pub use memory::{Address, Kind, MemoryType};
 pub use pool::{Batch, Buffer, Frozen, Pool, collect};

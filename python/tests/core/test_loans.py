@@ -114,7 +114,7 @@ def test_a_peer_ends_the_tickets_that_were_dropped(pool):
     kept = pool.alloc(MIB).lend()
     peer.owes(kept.ticket)
     debts = peer.debts()
-    assert (debts.tickets, debts.dropped, debts.nbytes) == (2, 1, 2 * MIB)
+    assert (debts.tickets, debts.left_to_peer, debts.nbytes) == (2, 1, 2 * MIB)
     assert peer.complete(answered) and not peer.complete(answered)
     assert peer.recall() == 1
     for wait in (kept.wait, kept.done, lambda: asyncio.run(asyncio.wait_for(kept, 20))):

@@ -114,7 +114,7 @@ pub extern "C" fn moorage_list_descriptor_describe_entry(
     descriptor: Option<&mut MaybeUninit<*mut moorage_descriptor>>,
 ) -> moorage_status {
     create(descriptor, || {
-        let entry = required(list, "list")?.0.entry(index);
+        let entry = required(list, "list")?.0.describe_entry(index);
         entry.map(moorage_descriptor).ok_or_else(|| missing("entry", index))
     })
 }

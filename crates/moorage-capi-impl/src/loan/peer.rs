@@ -21,7 +21,7 @@ pub struct moorage_debts {
     /// The tickets that have not been completed.
     pub tickets: usize,
     /// How many of those were destroyed, so that only the peer's own functions can end them.
-    pub dropped: usize,
+    pub left_to_peer: usize,
     /// The bytes of their loans. A buffer that is in two of them counts twice.
     pub bytes: usize,
     /// For how many nanoseconds it has owed the oldest, or 0 if there is none.
@@ -96,8 +96,8 @@ pub unsafe extern "C" fn moorage_peer_debts(
     guard(|| {
         let owed = required(peer, "peer")?.0.debts();
         let oldest_ns = owed.oldest.map_or(0, |age| age.as_nanos().try_into().unwrap_or(u64::MAX));
-        let (tickets, dropped, bytes) = (owed.tickets, owed.dropped, owed.bytes);
-        let owed = moorage_debts { struct_size: 0, tickets, dropped, bytes, oldest_ns };
+        let (tickets, left_to_peer, bytes) = (owed.tickets, owed.left_to_peer, owed.bytes);
+        let owed = moorage_debts { struct_size: 0, tickets, left_to_peer, bytes, oldest_ns };
         // SAFETY: `debts` is null or has the size that it states.
         unsafe { write_versioned(debts, &owed) }
     })

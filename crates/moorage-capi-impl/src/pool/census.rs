@@ -70,7 +70,7 @@ impl From<Census> for moorage_census {
     fn from(census: Census) -> Self {
         let of_stream = |it: &PendingOnStream| moorage_pending_on_stream {
             stream: it.stream,
-            raw: it.handle as *mut c_void,
+            raw: it.raw as *mut c_void,
             bytes: it.bytes,
         };
         let of_loan = |it: &OpenLoan| moorage_open_loan {

@@ -20,12 +20,12 @@ pub const MOORAGE_LIMIT_BUDGET: u64 = 3;
 /// Streams were still busy when the pool's patience ran out.
 pub const MOORAGE_AWAITED_STREAMS: u64 = 1;
 /// Transfers or graphs were still out when its patience for tickets ran out.
-pub const MOORAGE_AWAITED_TRANSFERS: u64 = 2;
+pub const MOORAGE_AWAITED_TICKETS: u64 = 2;
 
 /// Abandoned tickets or failed streams hold the memory, and nothing frees it.
 pub const MOORAGE_QUARANTINE_FOR_GOOD: u64 = 1;
 /// Its tickets were destroyed, but a peer owes them and can still end them.
-pub const MOORAGE_QUARANTINE_OWED_BY_PEER: u64 = 2;
+pub const MOORAGE_QUARANTINE_LEFT_TO_PEER: u64 = 2;
 
 /// Where a pool's memory was when a request failed. Sizes are in bytes.
 #[repr(C)]
@@ -99,10 +99,10 @@ pub unsafe extern "C" fn moorage_last_out_of_memory(
         },
         awaited: last.awaited.map_or(0, |awaited| match awaited {
             Awaited::Streams => MOORAGE_AWAITED_STREAMS,
-            _ => MOORAGE_AWAITED_TRANSFERS,
+            _ => MOORAGE_AWAITED_TICKETS,
         }),
         quarantine: last.quarantine.map_or(0, |quarantine| match quarantine {
-            Quarantine::OwedByPeer => MOORAGE_QUARANTINE_OWED_BY_PEER,
+            Quarantine::LeftToPeer => MOORAGE_QUARANTINE_LEFT_TO_PEER,
             _ => MOORAGE_QUARANTINE_FOR_GOOD,
         }),
         unreachable_caches: last.unreachable_caches,

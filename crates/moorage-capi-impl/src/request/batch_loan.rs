@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use moorage::pool::BatchLoan;
-use moorage::{Access, Batch, Error, Ticket};
+use moorage::{Access, Batch, Ticket};
 
 use super::batch::{Members, moorage_batch};
 use crate::arguments::{create, give, handle, required, timeout};
@@ -87,13 +87,7 @@ pub extern "C" fn moorage_batch_loan_wait(
     loan: Option<&moorage_batch_loan>,
     timeout_ms: i64,
 ) -> moorage_status {
-    guard(|| {
-        let after = timeout(timeout_ms);
-        match required(loan, "loan")?.0.wait_timeout(after)? {
-            true => Ok(()),
-            false => Err(Error::Timeout { what: "a loan's ticket", after }.into()),
-        }
-    })
+    guard(|| Ok(required(loan, "loan")?.0.wait_timeout(timeout(timeout_ms))?))
 }
 
 /// Ends a loan's handle, at any time. The loan itself lasts until its ticket is completed.

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use moorage::backend::nixl::{LoadedKeys, Nixl};
+use moorage::backend::nixl::{Nixl, NixlKeys};
 use moorage::region::Rma;
 
 use super::{KeptAddress, give_address, moorage_rma};
@@ -19,7 +19,7 @@ pub struct moorage_nixl(Nixl, KeptAddress);
 
 /// Keeps a peer's keys with the agent. None of them can be replaced meanwhile.
 #[derive(Debug)]
-pub struct moorage_nixl_keys(LoadedKeys);
+pub struct moorage_nixl_keys(NixlKeys);
 
 impl From<Nixl> for moorage_nixl {
     fn from(nixl: Nixl) -> Self {

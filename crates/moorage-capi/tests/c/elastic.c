@@ -182,7 +182,7 @@ static void running_out(moorage_pool_options options) {
     OK(moorage_last_out_of_memory(&figures));
     EXPECT(figures.requested == 512 && figures.pending == 2 * MIB && figures.limit == 2 * MIB);
     EXPECT(figures.met == MOORAGE_LIMIT_POOL && figures.quarantine == 0);
-    EXPECT(options.flags == MOORAGE_POOL_NO_PATIENCE || figures.awaited == MOORAGE_AWAITED_TRANSFERS);
+    EXPECT(options.flags == MOORAGE_POOL_NO_PATIENCE || figures.awaited == MOORAGE_AWAITED_TICKETS);
     FAILS(moorage_pool_trim(NULL, NULL), MOORAGE_INVALID, "null");
     FAILS(moorage_last_out_of_memory(&figures), MOORAGE_UNAVAILABLE, "pool is null");
     OK(moorage_ticket_complete(ticket));

@@ -108,7 +108,7 @@ static void a_peer_keeps_tickets_until_it_answers_or_is_recalled(void) {
         moorage_ticket_destroy(ticket);
     }
     OK(moorage_peer_debts(peer, &debts));
-    EXPECT(debts.tickets == 2 && debts.dropped == 2 && debts.bytes == 2 * size && debts.oldest_ns > 0);
+    EXPECT(debts.tickets == 2 && debts.left_to_peer == 2 && debts.bytes == 2 * size && debts.oldest_ns > 0);
     moorage_loan_free(lent[0]);
     OK(moorage_peer_complete(peer, numbers[0]));
     FAILS(moorage_peer_complete(peer, numbers[0]), MOORAGE_INVALID, "owes no ticket");

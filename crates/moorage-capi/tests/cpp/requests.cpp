@@ -59,7 +59,7 @@ static void loans_and_peers() {
     EXPECT(!block && first.address() == address && first.descriptor().size() == first.size());
     const uint64_t number = reader.owes(answered);
     answered.reset();
-    EXPECT(!first.poll() && !first.wait_for(1ms) && !first.take_back() && reader.debts().dropped == 1);
+    EXPECT(!first.poll() && !first.wait_for(1ms) && !first.take_back() && reader.debts().left_to_peer == 1);
     EXPECT(reader.complete(number) && !reader.complete(number));
     block = first.wait();
     EXPECT(!first && block.address() == address);

@@ -111,7 +111,7 @@ impl Peer {
             py,
             "moorage._records",
             "Debts",
-            (debts.tickets, debts.dropped, debts.bytes, oldest),
+            (debts.tickets, debts.left_to_peer, debts.bytes, oldest),
         )
     }
 }

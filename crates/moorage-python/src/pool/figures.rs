@@ -34,7 +34,7 @@ pub(super) fn of_stats(py: Python<'_>, it: Stats) -> PyResult<Bound<'_, PyAny>> 
 
 pub(super) fn of_census(py: Python<'_>, it: Census) -> PyResult<Bound<'_, PyAny>> {
     let of_stream =
-        |it: &PendingOnStream| record(py, "PendingOnStream", (it.stream, it.handle, it.bytes));
+        |it: &PendingOnStream| record(py, "PendingOnStream", (it.stream, it.raw, it.bytes));
     let of_loan = |it: &OpenLoan| {
         record(py, "OpenLoan", (it.bytes, it.age.as_secs_f64(), it.is_left_to_peer))
     };

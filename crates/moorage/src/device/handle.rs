@@ -8,7 +8,7 @@ use crate::backend::host::{self, Host};
 #[cfg(feature = "opencl")]
 use crate::backend::opencl::OpenCl;
 use crate::backend::sim::Sim;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Inspector, Kind, Source};
 use crate::stream::Stream;
 
@@ -108,6 +108,56 @@ impl Device {
             #[cfg(feature = "opencl")]
             Backend::OpenCl(device) => device.stream(),
         }
+    }
+
+    /// Wraps your `cudaStream_t`, `hipStream_t` or `cl_command_queue`. Each use on it ends with an event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] on the host and the simulator, and [`Error::Invalid`] for a stream of
+    /// another device.
+    ///
+    /// # Safety
+    ///
+    /// As for the `foreign_stream` of its backend: `raw` is a stream of this driver, and outlives the
+    /// result and its clones.
+    pub unsafe fn foreign_stream(&self, raw: usize) -> Result<Stream> {
+        match &self.backend {
+            // SAFETY: the caller's promise.
+            #[cfg(any(feature = "cuda", feature = "hip"))]
+            Backend::Gpu(gpu) => unsafe { gpu.foreign_stream(raw) },
+            // SAFETY: the caller's promise.
+            #[cfg(feature = "opencl")]
+            Backend::OpenCl(device) => unsafe { device.foreign_stream(raw) },
+            _ => Err(self.lacks_stream(raw, "wrap")),
+        }
+    }
+
+    /// As [`foreign_stream`](Self::foreign_stream), but the stream is
+    /// [kept](crate::stream::Ownership::Kept): a plain guard on it records no event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] on the host and OpenCL, and [`Error::Invalid`] for a stream of another
+    /// device.
+    ///
+    /// # Safety
+    ///
+    /// As for the `kept_stream` of its backend: any thread may record events on `raw` until the last
+    /// clone is dropped, whoever got it.
+    pub unsafe fn kept_stream(&self, raw: usize) -> Result<Stream> {
+        match &self.backend {
+            // SAFETY: the caller's promise.
+            #[cfg(any(feature = "cuda", feature = "hip"))]
+            Backend::Gpu(gpu) => unsafe { gpu.kept_stream(raw) },
+            // SAFETY: the caller's promise.
+            Backend::Sim(sim) => unsafe { sim.kept_stream(raw) },
+            _ => Err(self.lacks_stream(raw, "keep")),
+        }
+    }
+
+    fn lacks_stream(&self, raw: usize, verb: &str) -> Error {
+        Error::Unsupported(format!("{} has no streams to {verb}, such as {raw:#x}", self.name))
     }
 
     /// What tells its memory by address, if its driver can.

@@ -37,6 +37,7 @@ impl Device {
 
     /// The few comparisons with which [`holding`](Self::holding) begins. `false` proves nothing.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn is_plainly_host(address: Address) -> bool {
         Bounds::of_this_thread().contain(address)
     }

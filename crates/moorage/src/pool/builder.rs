@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::budget::Budget;
 use super::engine::{Engine, OpenPool, Settings};
 use super::growth::{Accounts, Backing, Pages, Paging, Ranges, Registrar, Segments, Sizing};
-use super::pool::Pool;
+use super::variable::Pool;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Source;
 use crate::region::{Access, Domain, Domains};
@@ -47,6 +47,7 @@ pub struct PoolBuilder {
     pub(super) domains: Domains,
     pub(super) alignment: usize,
     pub(super) is_adopted: bool,
+    pub(super) has_one_size: bool,
     heeds_trace_variable: bool,
     growth: Option<Growth>,
     step: Option<usize>,
@@ -70,6 +71,7 @@ impl PoolBuilder {
             domains: Domains::new(),
             alignment: 256,
             is_adopted: false,
+            has_one_size: false,
             heeds_trace_variable: true,
             growth: None,
             step: None,
@@ -318,6 +320,7 @@ impl PoolBuilder {
             exporter: self.shareable.then(|| Exporter::start(&self.source)).transpose()?,
             reuses,
             is_adopted: self.is_adopted,
+            has_one_size: self.has_one_size,
             keyed: keyed || !(self.domains.is_empty() || finds_keys),
             finds_keys,
             page_under_extents,

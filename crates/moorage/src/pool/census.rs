@@ -55,7 +55,7 @@ pub struct PendingOnStream {
     /// The stream's [`id`](crate::Stream::id).
     pub stream: u64,
     /// Its [driver's handle](crate::Stream::raw), which may be gone by now.
-    pub handle: usize,
+    pub raw: usize,
     /// The bytes.
     pub bytes: usize,
 }

@@ -6,9 +6,9 @@
 
 // # A map, for those who read the code
 //
-//     Pool, BlockPool (fixed/)        Buffer (buffer/)
-//               |  alloc.rs                 |  free.rs
-//               v                           v
+//     Pool (variable/), BlockPool (fixed/)    Buffer (buffer/)
+//               |  alloc.rs                     |  free.rs
+//               v                               v
 //     +--------------------------- engine/ ----------------------------+
 //     |   cache/                heap/                    growth/        |
 //     |   one stack for each    which addresses are      pages or       |
@@ -98,10 +98,9 @@ mod engine;
 mod fixed;
 mod growth;
 mod heap;
-#[expect(clippy::module_inception, reason = "the file has the type of that name")]
-mod pool;
 mod request;
 mod stats;
+mod variable;
 mod warm;
 
 pub use budget::Budget;
@@ -114,7 +113,7 @@ pub use by_address::ByAddress;
 pub use census::{Census, OpenLoan, PendingOnStream};
 pub use engine::{collect, trace_path};
 pub use fixed::{Acquire, AcquireBatch, BlockPool, BlockPoolBuilder};
-pub use pool::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use request::Request;
 pub use stats::Stats;
+pub use variable::{Contents, Extent, KeyChanges, KeyWatch, Pool};
 pub use warm::Warm;

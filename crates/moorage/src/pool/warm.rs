@@ -16,6 +16,7 @@ use crate::sync::thread_index::OwnIndex;
 /// It is laid out as one pointer that is never null, and is good for as long as its thread runs. In a
 /// shared library, keeping it is cheaper than [`get`](Self::get).
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 #[repr(transparent)]
 pub struct Warm(OwnIndex);
 

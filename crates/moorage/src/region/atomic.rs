@@ -9,6 +9,7 @@ use crate::sync::Deadline;
 
 /// The size of a word, which must divide its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Width {
     /// Four bytes.
     Bits32,
@@ -18,6 +19,7 @@ pub enum Width {
 
 /// What [`Window::atomic`](super::Window::atomic) does to a word. On one of 32 bits, only an operand's low half counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Atomic {
     /// Leaves it as it is.
     Fetch,

@@ -122,6 +122,7 @@ impl Descriptor {
     }
 
     /// As [`domains`](Self::domains), as C strings. A name that has a zero byte ends there.
+    #[doc(hidden)]
     pub fn c_domains(&self) -> impl ExactSizeIterator<Item = &CStr> {
         self.keys.iter().map(|key| key.domain.as_c_str())
     }

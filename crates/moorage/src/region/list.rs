@@ -108,7 +108,7 @@ impl ListDescriptor {
     }
 
     /// The descriptor of one entry.
-    pub fn entry(&self, index: usize) -> Option<Descriptor> {
+    pub fn describe_entry(&self, index: usize) -> Option<Descriptor> {
         let ListEntry { group, address, len } = *self.entries.get(index)?;
         Some(Descriptor { address, len, ..self.groups[group].clone() })
     }

@@ -47,7 +47,12 @@ impl Transfer {
         self.0.wait(Duration::ZERO)
     }
 
-    /// Blocks until it is complete on both sides. After [`Error::Timeout`] it is still in flight.
+    /// Blocks until it is complete on both sides.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_timeout(Duration::MAX)
+    }
+
+    /// As [`wait`](Self::wait), but for no longer than `timeout`. After [`Error::Timeout`] it is still in flight.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         let late = Error::Timeout { what: "a transfer", after: timeout };
         self.0.wait(timeout)?.then_some(()).ok_or(late)
@@ -95,6 +100,7 @@ impl ListDescriptor {
 
     /// Checks the rights, the lengths and the keys for the domain of that name, as
     /// [`transfer`](Self::transfer) does before it starts anything.
+    #[doc(hidden)]
     pub fn check_transfer(&self, direction: Direction, local: &[Span], domain: &str) -> Result<()> {
         let right = match direction {
             Direction::Get => Access::REMOTE_READ,

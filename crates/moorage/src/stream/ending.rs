@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::fence::{Fence, Target};
+use super::fence::Fence;
 use super::graph::Track;
 use super::queue::Ownership;
 use super::stream::{CAPTURING, Stream};
@@ -69,8 +69,8 @@ impl Ending<'_> {
     pub(super) fn real_work(&self, began_in_capture: bool) -> Fence {
         let timeline = &self.stream.timeline;
         match (&self.captured, self.stream.ownership) {
-            (_, Ownership::Synchronous) => return Fence(Target::Passed),
-            (Some(_), _) if began_in_capture => return Fence(Target::Passed),
+            (_, Ownership::Synchronous) => return Fence::passed(),
+            (Some(_), _) if began_in_capture => return Fence::passed(),
             (Some(_), _) => timeline.owe_event(self.epoch),
             (None, _) => {}
         }

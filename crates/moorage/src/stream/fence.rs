@@ -34,6 +34,11 @@ pub(crate) enum State {
 }
 
 impl Fence {
+    /// A fence that has passed already, for work that was done at once.
+    pub const fn passed() -> Self {
+        Self(Target::Passed)
+    }
+
     /// A fence that has failed, for work whose end nobody can tell.
     pub(crate) fn abandoned() -> Self {
         super::Ticket::new().1

@@ -1,6 +1,7 @@
 //! The tickets that one peer owes, so that they outlive the tasks that held them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -44,7 +45,7 @@ pub struct Debts {
     /// The tickets that have not been completed.
     pub tickets: usize,
     /// How many of those were dropped, so that only the peer's own methods can end them.
-    pub dropped: usize,
+    pub left_to_peer: usize,
     /// The bytes of their loans. A buffer that is in two of them counts twice.
     pub bytes: usize,
     /// For how long it has owed the oldest.
@@ -55,7 +56,6 @@ pub struct Debts {
 struct Book {
     /// By number, and so the oldest first. Some may have been completed by their holders.
     tickets: BTreeMap<u64, (Ticket, Instant)>,
-    next_number: u64,
     /// The count at which the completed ones are next forgotten.
     sweep_at: usize,
     is_recalled: bool,
@@ -80,7 +80,7 @@ impl Peer {
         Self { book: Arc::default(), origin: Origin::here() }
     }
 
-    /// Makes `ticket` one that this peer owes. Returns its number, which no other ticket of this peer
+    /// Makes `ticket` one that this peer owes. Returns its number, which no other ticket of this process
     /// has: send it along with the descriptor, for the peer to answer with.
     ///
     /// # Errors
@@ -98,8 +98,9 @@ impl Peer {
             unsafe { copy.recall() };
             return Err(Error::Recalled);
         }
-        let number = book.next_number;
-        book.next_number += 1;
+        // Across all peers, so that a late answer from an old connection ends no loan of a new one.
+        static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let number = NUMBERS.fetch_add(1, Ordering::Relaxed);
         if book.tickets.len() >= book.sweep_at {
             book.sweep();
         }
@@ -155,7 +156,7 @@ impl Peer {
         let owed = book.tickets.values();
         Debts {
             tickets: owed.len(),
-            dropped: owed.clone().filter(|(ticket, _)| ticket.is_stranded()).count(),
+            left_to_peer: owed.clone().filter(|(ticket, _)| ticket.is_stranded()).count(),
             bytes: owed.clone().map(|(ticket, _)| ticket.bytes()).fold(0, usize::saturating_add),
             oldest: owed.map(|(_, since)| since.elapsed()).next(),
         }

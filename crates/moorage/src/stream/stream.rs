@@ -1,6 +1,7 @@
 //! The handle that users hold to a queue.
 
 use std::any::Any;
+use std::hash::{Hash, Hasher};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -15,7 +16,7 @@ use crate::sync::lock;
 
 pub(super) const CAPTURING: Error = Error::Busy("a graph capture on this stream");
 
-/// An ordered line of asynchronous work on one device. Clones are the same stream.
+/// An ordered line of asynchronous work on one device. Clones are the same stream, and are equal.
 ///
 /// Two streams are never taken for one, even if the driver gives them the same handle, unless the
 /// caller [keeps](Ownership::Kept) it. Dropping the last clone does not wait for its work, and its
@@ -89,9 +90,10 @@ impl Stream {
     }
 
     /// A fence after all work enqueued so far, and after no later work. Records an event.
+    #[doc(alias = "record")]
     pub fn fence(&self) -> Result<Fence> {
         if self.ownership == Ownership::Synchronous {
-            return Ok(Fence(Target::Passed));
+            return Ok(Fence::passed());
         }
         self.check()?;
         let epoch = match self.live_queue()?.capture()? {
@@ -209,6 +211,20 @@ impl Stream {
             return Ok(());
         }
         Fence::from(point.clone()).wait()
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
     }
 }
 

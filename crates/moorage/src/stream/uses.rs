@@ -1,4 +1,4 @@
-//! The work that may still touch one buffer. `guards.rs` begins and ends that work.
+//! The work that may still touch one buffer. `guards/` begins and ends that work.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

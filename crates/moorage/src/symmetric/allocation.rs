@@ -41,12 +41,21 @@ impl SymmetricHeap {
     /// `count` elements with unspecified contents, aligned for any type. Collective, except that no
     /// elements give [`Symmetric::empty`] at once.
     pub fn malloc<T: Pod>(&mut self, count: usize) -> Result<Symmetric<T>> {
-        self.align(1, count)
+        self.malloc_aligned(count, 1)
     }
 
     /// As [`malloc`](Self::malloc), at a multiple of a power of two up to 2 MiB on every rank.
-    pub fn align<T: Pod>(&mut self, alignment: usize, count: usize) -> Result<Symmetric<T>> {
+    pub fn malloc_aligned<T: Pod>(
+        &mut self,
+        count: usize,
+        alignment: usize,
+    ) -> Result<Symmetric<T>> {
         self.allocate(Call::Malloc, self.shape::<T>(count, alignment)).map(Symmetric::new)
+    }
+
+    /// [`malloc_aligned`](Self::malloc_aligned), with the name and the order of `shmem_align`.
+    pub fn align<T: Pod>(&mut self, alignment: usize, count: usize) -> Result<Symmetric<T>> {
+        self.malloc_aligned(count, alignment)
     }
 
     /// As [`malloc`](Self::malloc), and zeroed on every rank before it returns on any.

@@ -147,6 +147,7 @@ impl SymmetricHeap {
     /// The memory at `address`, if that lies in one of this rank's segments or in a range that it
     /// made symmetric. Linear in those.
     #[inline]
+    #[doc(hidden)]
     pub fn memory_at(&self, address: Address) -> Option<MemoryType> {
         let mut spans = self.segments().map(|segment| segment.span);
         spans.find(|it| address.0.wrapping_sub(it.address.0) < it.len).map(|span| span.memory)

@@ -76,6 +76,7 @@ impl Comparison {
 
 /// What becomes of a signal word, atomically, once the data before it has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Signal {
     /// It is replaced.
     Set(u64),

@@ -21,7 +21,7 @@ pub(crate) use self::ceiling::Ceiling;
 pub(crate) use self::racy_copy::racy_copy;
 pub(crate) use self::thread_id::ThreadId;
 pub(crate) use self::wakers::{Seat, Wakers, collect_wakes, wake};
-use crate::error::{Error, Result};
+use crate::error::{CALLED_BACK, Result};
 
 /// Ignores poison: state under our locks is whole whenever a callback can panic, and drops must
 /// not panic in turn.
@@ -108,8 +108,6 @@ pub(crate) struct CallGuard<'a, T> {
     /// What it adds to `CALL_LOCKS_HELD`.
     count: usize,
 }
-
-const CALLED_BACK: Error = Error::Busy("the call into a backend from which this call came");
 
 thread_local! {
     /// Its address also tells this thread from others.

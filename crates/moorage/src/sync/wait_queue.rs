@@ -49,6 +49,11 @@ impl<R: Clone, G> WaitQueue<R, G> {
         self.0.lock().waiting.first_key_value().map(|(&turn, request)| (turn, request.clone()))
     }
 
+    /// The sum of `measure` over the requests that are waiting.
+    pub(crate) fn total(&self, measure: impl Fn(&R) -> usize) -> usize {
+        self.0.lock().waiting.values().map(measure).fold(0, usize::saturating_add)
+    }
+
     /// Read it before an attempt to serve, and give it to [`sleep`](Self::sleep).
     pub(crate) fn changes(&self) -> u64 {
         self.0.lock().changes

@@ -7,9 +7,9 @@ use std::ops::RangeBounds;
 use bytemuck::Pod;
 
 use super::view::{View, ViewMut};
-use crate::error::{Error, Result, byte_count, resolve_range};
+use crate::error::{Error, Rejected, Result, byte_count, resolve_range};
 use crate::pool::{Buffer, Pool, ReadGuard, Request, UseGuard};
-use crate::stream::Stream;
+use crate::stream::{Fence, Stream};
 
 /// Elements of `T` in any pool's memory. It moves and is never copied, and drops as a [`Buffer`].
 ///
@@ -52,15 +52,37 @@ impl<T: Pod> Array<T> {
         Ok(array)
     }
 
+    /// The bytes of `buffer` as elements: the inverse of [`into_buffer`](Self::into_buffer).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the buffer is aligned for `T` and has a whole number of them.
+    pub fn from_buffer(buffer: Buffer) -> Result<Self, Rejected<Buffer>> {
+        match Self::check_fits(&buffer) {
+            Ok(()) => Ok(Self { buffer, element: PhantomData }),
+            Err(cause) => Err(Rejected { value: buffer, cause }),
+        }
+    }
+
+    fn check_fits(buffer: &Buffer) -> Result<()> {
+        let (size, alignment) = (element_size::<T>()?, align_of::<T>());
+        let (len, address) = (buffer.len(), buffer.address());
+        let reason = if !len.is_multiple_of(size) {
+            format!("its {len} bytes are no whole number of elements of {size}")
+        } else if !address.0.is_multiple_of(alignment) {
+            format!("it starts at {address}, and an element is aligned to {alignment}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid("buffer", reason))
+    }
+
     fn unspecified<'a>(
         pool: &Pool,
         len: usize,
         options: impl FnOnce(Request<'a>) -> Request<'a>,
     ) -> Result<Self> {
-        if size_of::<T>() == 0 {
-            return Err(Error::invalid("element type", "it has no size"));
-        }
-        let request = Request::new(byte_count(len, size_of::<T>())?).aligned(align_of::<T>());
+        let request = Request::new(byte_count(len, element_size::<T>()?)?).aligned(align_of::<T>());
         let buffer = pool.alloc_with(options(request))?;
         Ok(Self { buffer, element: PhantomData })
     }
@@ -106,6 +128,26 @@ impl<T: Pod> Array<T> {
         self.buffer.as_mut_slice().map(bytemuck::cast_slice_mut)
     }
 
+    /// As [`Buffer::try_as_slice`].
+    pub fn try_as_slice(&self) -> Result<&[T]> {
+        self.buffer.try_as_slice().map(bytemuck::cast_slice)
+    }
+
+    /// As [`Buffer::try_as_mut_slice`].
+    pub fn try_as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.buffer.try_as_mut_slice().map(bytemuck::cast_slice_mut)
+    }
+
+    /// As [`Buffer::wait`].
+    pub fn wait(&mut self) -> Result<()> {
+        self.buffer.wait()
+    }
+
+    /// As [`Buffer::hold_until`].
+    pub fn hold_until(&mut self, fence: Fence) {
+        self.buffer.hold_until(fence);
+    }
+
     /// Some of the elements, to read. A range outside the array is an error.
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
         Ok(View::new(&self.buffer, resolve_range(range, self.len())?))
@@ -133,7 +175,12 @@ impl<T: Pod> Array<T> {
     }
 
     /// Moves to a new buffer of `len` elements, asynchronously. It keeps those that fit and zeroes
-    /// the new ones. On failure the array is as it was.
+    /// the new ones.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] unless its buffer came from a [`Pool`], and otherwise those of
+    /// [`Pool::alloc`]. The array is then as it was.
     pub fn resize(&mut self, len: usize, stream: &Stream) -> Result<()> {
         if len != self.len() {
             let bytes = byte_count(len, size_of::<T>())?;
@@ -154,6 +201,13 @@ impl<T: Pod> Array<T> {
     /// Its bytes, as for lending.
     pub fn into_buffer(self) -> Buffer {
         self.buffer
+    }
+}
+
+fn element_size<T>() -> Result<usize> {
+    match size_of::<T>() {
+        0 => Err(Error::invalid("element type", "it has no size")),
+        size => Ok(size),
     }
 }
 

@@ -219,6 +219,7 @@ impl ShadowPool {
     }
 
     /// Has the next [`upload_changed`](Self::upload_changed) include an object. It does not wait.
+    #[doc(hidden)]
     pub fn mark_changed(&mut self, address: Address) -> Result<()> {
         self.object_at(address)?;
         self.changed.insert(address);
@@ -231,6 +232,7 @@ impl ShadowPool {
     }
 
     /// Whether an object is marked as changed.
+    #[doc(hidden)]
     pub fn is_changed(&self, address: Address) -> bool {
         self.changed.contains(&address)
     }
@@ -313,6 +315,7 @@ impl ShadowPool {
 
     /// As [`Buffer::keep_awake`](crate::Buffer::keep_awake), for the pool of the device halves. That
     /// covers the objects that are allocated meanwhile too.
+    #[doc(hidden)]
     pub fn keep_awake(&mut self, awake: bool) -> Result<()> {
         self.awake = if awake { self.slabs.device.stay_awake()? } else { None };
         Ok(())

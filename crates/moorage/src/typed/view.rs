@@ -56,6 +56,11 @@ impl<'a, T: Pod> View<'a, T> {
         self.buffer.read_on(stream)?.narrow(self.bytes.clone())
     }
 
+    /// As [`Buffer::as_slice`]: its elements, once all work that may write the array has finished.
+    pub fn as_slice(&self) -> Result<&'a [T]> {
+        Ok(bytemuck::cast_slice(&self.buffer.as_slice()?[self.bytes.clone()]))
+    }
+
     /// Copies its elements to a slice of the same length. Blocks until they have arrived.
     pub fn download(&self, elements: &mut [T], stream: &Stream) -> Result<()> {
         check_same_len(self.len(), elements.len())?;
@@ -87,6 +92,11 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// As [`Buffer::use_on`], with the address of its first element.
     pub fn use_on<'b>(&'b mut self, stream: &'b Stream) -> Result<UseGuard<'b>> {
         self.buffer.use_on(stream)?.narrow(self.bytes.clone())
+    }
+
+    /// As [`Buffer::as_mut_slice`]: its elements, once all work on the array has finished.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        Ok(bytemuck::cast_slice_mut(&mut self.buffer.as_mut_slice()?[self.bytes.clone()]))
     }
 
     /// Replaces its elements with as many others. Blocks until they have arrived.

@@ -304,7 +304,7 @@ fn a_request_waits_for_a_graph_as_for_a_ticket_and_polls_nothing() -> Result<()>
     let scratch = |pool: &Pool| pool.alloc_on(2 * MIB, &stream)?.fill(0, &stream);
     let graph = capture(&sim, &stream, || scratch(&impatient).and(scratch(&patient)))?;
     let before = sim.calls().of(Call::Query);
-    assert_eq!(out_of_memory(impatient.alloc_on(1, &stream)).awaited, Some(Awaited::Transfers));
+    assert_eq!(out_of_memory(impatient.alloc_on(1, &stream)).awaited, Some(Awaited::Tickets));
     assert_eq!(sim.calls().of(Call::Query), before);
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| patient.alloc(2 * MIB));

@@ -141,7 +141,7 @@ fn memory_under_an_unflushed_get_stays_registered() {
         // SAFETY: the bytes outlive the registration and the flush, and the loan lasts until `done`.
         let (registration, window) = unsafe {
             let registration = nixl.domain().register(local, Access::LOCAL).unwrap();
-            let window = list.entry(0).unwrap().open(&lender.connection).unwrap();
+            let window = list.describe_entry(0).unwrap().open(&lender.connection).unwrap();
             window.get(local, 0).unwrap();
             (registration, window)
         };

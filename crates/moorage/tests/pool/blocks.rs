@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{BlockPool, BlockPoolBuilder};
 use moorage::region::Domains;
-use moorage::{Buffer, ByteSize, Error, Kind, Result};
+use moorage::{Access, Buffer, ByteSize, Error, Kind, Result};
 
 use crate::support::*;
 
@@ -156,5 +156,23 @@ fn blocks_in_a_segment_of_four_gibibytes_or_more_stay_apart() -> Result<()> {
         assert_disjoint(&acquire_many(&pool, count)?);
         assert!(sim.allocations() == 1 && sim.allocated_bytes() >= len * count);
     }
+    Ok(())
+}
+
+#[test]
+fn it_trims_to_a_size_and_takes_the_options_of_any_pool() -> Result<()> {
+    let (sim, path) = (Sim::new(), format!("{}/blocks.csv", env!("CARGO_TARGET_TMPDIR")));
+    let [local, spare, remote] = ["local", "spare", "remote"]
+        .map(|name| sim.domain_builder().name(name).build().unwrap().domain());
+    let builder = blocks(&sim, Kind::Device, 2 * MIB).blocks_per_segment(1).trace(&path);
+    // SAFETY: there is no peer.
+    let builder =
+        unsafe { builder.require(local).prefer(spare).expose(remote, Access::REMOTE_READ) };
+    let pool = builder.build()?;
+    drop(acquire_many(&pool, 3)?);
+    assert_eq!((pool.reserved(), sim.registrations()), (6 * MIB, 9));
+    assert_eq!((pool.trim_to(ByteSize::mib(2))?, pool.reserved()), (4 * MIB, 2 * MIB));
+    pool.flush_trace()?;
+    assert_eq!(std::fs::read_to_string(path).unwrap().matches("free").count(), 3);
     Ok(())
 }

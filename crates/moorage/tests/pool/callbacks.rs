@@ -9,7 +9,7 @@ use std::task::{Context, Wake, Waker};
 use moorage::backend::sim::Sim;
 use moorage::memory::{Allocation, Source};
 use moorage::pool::{BlockPool, Budget, Growth};
-use moorage::{Buffer, ByteSize, Error, Kind, MemoryType, Pool, Result};
+use moorage::{Buffer, ByteSize, Error, ErrorKind, Kind, MemoryType, Pool, Result};
 
 use crate::support::*;
 
@@ -108,6 +108,7 @@ fn a_backend_that_calls_back_may_drop_and_reuse_but_not_grow() -> Result<()> {
     assert_eq!(pool.trim()?, 2 * MIB);
     let tries = outcomes.try_recv().unwrap();
     assert!(matches!(tries, [Ok(()), Err(Error::Busy(_)), Err(Error::Busy(_))]), "{tries:?}");
+    assert!(tries[1..].iter().all(|it| it.as_ref().unwrap_err().kind() == ErrorKind::Reentered));
     Ok(())
 }
 

@@ -100,7 +100,7 @@ fn pending_bytes_name_their_stream() -> Result<()> {
         let expected = expected.map(|(stream, bytes)| (stream.id(), stream.raw(), bytes));
         let listed = || -> Vec<_> {
             let streams = census_of(&pool).pending_on_streams;
-            streams.iter().map(|it| (it.stream, it.handle, it.bytes)).collect()
+            streams.iter().map(|it| (it.stream, it.raw, it.bytes)).collect()
         };
         assert_eq!(listed(), expected);
         // A request that runs into those bytes sets them aside.

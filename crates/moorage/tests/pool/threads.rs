@@ -7,13 +7,22 @@ use std::thread;
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{BlockPool, Growth, Loan};
-use moorage::{Buffer, ByteSize, Fence, Pool, Result, Stream, Ticket};
+use moorage::{Batch, Buffer, ByteSize, Fence, Frozen, Peer, Pool, Result, Stream, Ticket};
+use moorage::{pool, region, share, stream, symmetric};
 
 use crate::support::*;
 
 const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}
     crosses_threads::<(Pool, BlockPool, Buffer, Loan, Stream, Fence, Ticket)>();
+    crosses_threads::<(Frozen, Batch, Peer, pool::BatchLoan, pool::Budget, share::Import)>();
+    crosses_threads::<(pool::Acquire, pool::AcquireBatch, pool::LoanFuture, stream::FenceFuture)>();
+    crosses_threads::<(
+        stream::GraphPool,
+        stream::CaptureScope,
+        region::Transfer,
+        symmetric::Accessor,
+    )>();
 };
 
 #[test]

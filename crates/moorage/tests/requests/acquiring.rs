@@ -187,7 +187,7 @@ fn a_batch_waits_for_streams_and_tickets_but_inherits_its_own_streams_work() -> 
 
     let (_, ticket) = idle.remove(7).lend(Access::LOCAL)?;
     drop(idle);
-    assert_eq!(out_of_memory(pool.acquire_batch(600)).awaited, Some(Awaited::Transfers));
+    assert_eq!(out_of_memory(pool.acquire_batch(600)).awaited, Some(Awaited::Tickets));
     complete(ticket);
     assert_eq!(runs_in(&pool.acquire_batch(600)?), 1);
     assert_clean(&sim);

@@ -27,10 +27,12 @@ fn a_list_names_each_key_once_and_keeps_the_order_of_its_batch() -> Result<()> {
     let list = ListDescriptor::from_bytes(&loan.descriptor().to_bytes())?;
     assert_eq!(list.groups().iter().filter(|group| !group.is_empty()).count(), 4 + 1);
     for (index, block) in blocks.iter().enumerate().filter(|(_, block)| !block.is_empty()) {
-        let entry = list.entry(index).unwrap();
+        let entry = list.describe_entry(index).unwrap();
         assert!(entry.len() == block.len() && rig.peer_finds(&entry, index as u8)?);
     }
-    assert_eq!((loan.poll(), loan.wait_timeout(BRIEFLY)), (Ok(false), Ok(false)));
+    assert_eq!(loan.poll(), Ok(false));
+    assert_fails(loan.wait_timeout(BRIEFLY), "a loan timed out");
+    assert!(Task::new().poll(&mut Box::pin(loan.wait_async())).is_pending());
     complete(ticket);
     loan.wait()
 }
@@ -118,7 +120,9 @@ fn the_keys_of_a_list_outlast_trims_and_keep_each_pool_awake() -> Result<()> {
         pool.trim()?;
         assert_fails(pool.suspend(Contents::Discard), "loans that have not ended: 1");
     }
-    assert!((0..3).all(|index| rig.peer_finds(&list.entry(index).unwrap(), 1) == Ok(true)));
+    assert!(
+        (0..3).all(|index| rig.peer_finds(&list.describe_entry(index).unwrap(), 1) == Ok(true))
+    );
     complete(ticket);
     pools[0].trim()?;
     assert_eq!(pools[0].reserved(), 4 * MIB);
@@ -202,7 +206,7 @@ fn an_entry_has_the_keys_of_a_single_loan_whatever_comes_before_it() -> Result<(
         let (loan, ticket) = batch.lend(READ)?;
         complete(ticket);
         let list = loan.descriptor();
-        Ok(list.entry(list.len() - 1).unwrap().key("picky").is_some())
+        Ok(list.describe_entry(list.len() - 1).unwrap().key("picky").is_some())
     };
     assert!(has_key(Batch::new().read([&tail]))?);
     assert!(has_key(Batch::new().read([&second, &tail]))?, "it lost its key in a batch");

@@ -211,9 +211,9 @@ fn the_densest_list_takes_24_bytes_for_each_on_the_wire() {
 
 #[test]
 fn a_list_gives_no_right_that_a_descriptor_lacks() {
-    let both = ListDescriptor::from_bytes(&VERSION_1).unwrap().entry(0).unwrap();
+    let both = ListDescriptor::from_bytes(&VERSION_1).unwrap().describe_entry(0).unwrap();
     let descriptors = [both, descriptor(1, 9, 0, 1)];
-    assert_eq!(list_of(&descriptors).entry(0).unwrap().access(), READ);
+    assert_eq!(list_of(&descriptors).describe_entry(0).unwrap().access(), READ);
     let error = ListDescriptor::from_descriptors(Access::REMOTE_WRITE, &descriptors).unwrap_err();
     assert!(error.to_string().contains("descriptor 1 gives"), "{error}");
 }
@@ -253,7 +253,7 @@ proptest! {
     fn any_list_makes_a_round_trip(descriptors in descriptors()) {
         let list = list_of(&descriptors);
         assert_sound(&list);
-        prop_assert!((0..).map_while(|at| list.entry(at)).eq(descriptors));
+        prop_assert!((0..).map_while(|at| list.describe_entry(at)).eq(descriptors));
     }
 
     #[test]

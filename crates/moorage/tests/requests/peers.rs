@@ -33,8 +33,8 @@ fn no_block_is_lost_with_a_hundred_peers() -> Result<()> {
         tickets.iter().try_for_each(|ticket| peer.owes(ticket).map(drop))?;
         let [_kept, dropped @ ..] = tickets;
         drop((dropped, single.0, frozen, blocks));
-        let Debts { tickets, dropped, bytes, oldest, .. } = peer.debts();
-        assert_eq!((tickets, dropped, bytes, oldest.is_some()), (3, 2, 48 * BLOCK, true));
+        let Debts { tickets, left_to_peer, bytes, oldest, .. } = peer.debts();
+        assert_eq!((tickets, left_to_peer, bytes, oldest.is_some()), (3, 2, 48 * BLOCK, true));
         assert!(pool.try_acquire()?.is_none());
         assert_eq!((recall(&peer), peer.debts()), (3, Debts::default()));
     }
@@ -139,5 +139,16 @@ fn a_recall_ends_all_its_tickets_before_it_wakes_a_task() -> Result<()> {
     assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
     recall(&peer);
     assert_eq!(task.1.load(SeqCst), 3);
+    Ok(())
+}
+
+#[test]
+fn an_answer_from_an_old_connection_ends_no_loan_of_a_new_one() -> Result<()> {
+    let [(old, (first, _)), (new, (second, fence))] =
+        [(); 2].map(|()| (Peer::new(), moorage::Ticket::new()));
+    let (stale, _) = (old.owes(&first)?, new.owes(&second)?);
+    // SAFETY: the tickets hold no memory.
+    assert!(!unsafe { new.complete(stale) });
+    assert_eq!(fence.poll(), Ok(false));
     Ok(())
 }

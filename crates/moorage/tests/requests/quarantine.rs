@@ -57,7 +57,7 @@ fn a_wait_that_a_holder_could_serve_is_a_plain_timeout() -> Result<()> {
     let _held = pool.acquire()?;
     assert!(matches!(pool.acquire_timeout(BRIEFLY), Err(Error::Timeout { .. })));
     // This one waits for no holder, so the peer's block was its only hope.
-    assert_blames(pool.acquire(), Quarantine::OwedByPeer);
+    assert_blames(pool.acquire(), Quarantine::LeftToPeer);
     Ok(())
 }
 
@@ -112,10 +112,10 @@ fn a_request_that_can_never_fit_does_not_wait_for_its_turn() -> Result<()> {
 fn a_wait_for_what_a_peer_owes_goes_on_and_then_names_the_remedy() -> Result<()> {
     let (pool, peer, task) = (with_quota(&Sim::new(), 2)?, Peer::new(), Task::new());
     let number = strand(pool.acquire()?, &peer);
-    assert_blames(pool.acquire_batch(2), Quarantine::OwedByPeer);
-    assert_blames(pool.acquire_batch_timeout(2, BRIEFLY), Quarantine::OwedByPeer);
+    assert_blames(pool.acquire_batch(2), Quarantine::LeftToPeer);
+    assert_blames(pool.acquire_batch_timeout(2, BRIEFLY), Quarantine::LeftToPeer);
     strand(pool.acquire()?, &peer);
-    assert_blames(pool.acquire_timeout(BRIEFLY), Quarantine::OwedByPeer);
+    assert_blames(pool.acquire_timeout(BRIEFLY), Quarantine::LeftToPeer);
     let mut waiting = pool.acquire_batch_async(2);
     assert!(task.poll(&mut waiting).is_pending());
     // SAFETY: nobody was told of the loans.
@@ -145,7 +145,7 @@ fn a_pool_of_any_size_blames_the_quarantine_too() -> Result<()> {
         let builder = on_device(&Sim::new(), growth).limit(ByteSize(4 * MIB));
         let (pool, peer) = (builder.ticket_patience(BRIEFLY).build()?, Peer::new());
         strand(pool.alloc(len)?, &peer);
-        assert_blames(pool.alloc(4 * MIB), Quarantine::OwedByPeer);
+        assert_blames(pool.alloc(4 * MIB), Quarantine::LeftToPeer);
         drop(peer);
         assert_blames(pool.alloc(4 * MIB), Quarantine::ForGood);
         assert_eq!(out_of_memory(pool.alloc(5 * MIB)).quarantine, None);
@@ -160,7 +160,7 @@ fn a_rivals_quarantine_counts_against_the_budget() -> Result<()> {
     let (pool, rival) = (builder().build()?, builder().build()?);
     let _held = pool.acquire()?;
     strand(rival.acquire()?, &peer);
-    assert_blames(pool.acquire_batch_timeout(4, BRIEFLY), Quarantine::OwedByPeer);
+    assert_blames(pool.acquire_batch_timeout(4, BRIEFLY), Quarantine::LeftToPeer);
     let (task, mut waiting) = (Task::new(), pool.acquire_batch_async(4));
     assert!(task.poll(&mut waiting).is_pending());
     drop(peer);

@@ -66,7 +66,7 @@ fn a_wait_that_ran_out_names_the_patience_that_ended_it() -> Result<()> {
     let (_, ticket) = on_loan.alloc(2 * MIB)?.lend(Access::LOCAL)?;
     for (pool, awaited, setting) in [
         (&on_stream, Awaited::Streams, "`patience`"),
-        (&on_loan, Awaited::Transfers, "`ticket_patience`"),
+        (&on_loan, Awaited::Tickets, "`ticket_patience`"),
     ] {
         let error = out_of_memory(pool.alloc(64));
         assert_eq!((error.awaited, error.pending), (Some(awaited), 2 * MIB));

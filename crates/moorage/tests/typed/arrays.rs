@@ -4,9 +4,9 @@ use std::ops::Bound;
 
 use moorage::backend::host::Host;
 use moorage::backend::sim::{Call, Sim};
-use moorage::pool::Growth;
+use moorage::pool::{BlockPool, Growth};
 use moorage::typed::Array;
-use moorage::{Address, ByteSize, Error, Kind, Pool, Result};
+use moorage::{Address, ByteSize, Error, Fence, Kind, Pool, Result};
 
 use crate::support::*;
 
@@ -186,5 +186,56 @@ fn an_array_dropped_during_a_capture_is_held_for_the_graph() -> Result<()> {
     // SAFETY: the pool holds the graph's memory.
     unsafe { graph.launch(stream) }?;
     assert_eq!(elsewhere.to_vec(stream)?, [1; 16]);
+    Ok(())
+}
+
+#[test]
+fn an_array_that_was_lent_comes_back_typed() -> Result<()> {
+    let Rig { pinned, stream, .. } = &Rig::new()?;
+    let loan = Array::from_slice(pinned, &[1_u32, 2, 3], stream)?.into_buffer();
+    let mut array = Array::<u32>::from_buffer(loan)?;
+    array.view_mut(1..)?.as_mut_slice()?[0] = 7;
+    assert_eq!(array.view(1..)?.as_slice()?, [7, 3]);
+    array.resize(4, stream)?;
+    assert_eq!(array.as_slice()?, [1, 7, 3, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_does_not_fit_the_element_is_handed_back() -> Result<()> {
+    let Rig { pinned, .. } = &Rig::new()?;
+    let (buffer, cause) = Array::<u32>::from_buffer(pinned.alloc(9)?).unwrap_err().into_parts();
+    assert_fails(Err::<(), _>(cause), "9 bytes are no whole number of elements of 4");
+    let (buffer, cause) = Array::<()>::from_buffer(buffer).unwrap_err().into_parts();
+    assert_fails(Err::<(), _>(cause), "it has no size");
+    let (_, unaligned) = buffer.split_at(1)?;
+    assert_fails(Array::<u32>::from_buffer(unaligned).map_err(Error::from), "aligned to 4");
+    Ok(())
+}
+
+#[test]
+fn an_array_on_a_block_keeps_its_size() -> Result<()> {
+    let Rig { sim, stream, .. } = &Rig::new()?;
+    let blocks = BlockPool::builder(sim.source(Kind::Pinned)?, 64).build()?;
+    let mut array = Array::<u64>::from_buffer(blocks.acquire()?)?;
+    for len in [1, 1 << 20] {
+        assert_fails(array.resize(len, stream), "no pool of other sizes");
+    }
+    assert_eq!((array.len(), blocks.stats().live), (8, 64));
+    Ok(())
+}
+
+#[test]
+fn slices_that_never_block_refuse_unfinished_work() -> Result<()> {
+    let Rig { sim, pinned, stream, .. } = &Rig::new()?;
+    let mut array = Array::from_slice(pinned, &[5_u16; 2], stream)?;
+    sim.enqueue(stream, || ())?;
+    array.hold_until(stream.fence()?);
+    assert!(matches!(array.try_as_slice(), Err(Error::Busy(_))));
+    assert!(matches!(array.try_as_mut_slice(), Err(Error::Busy(_))));
+    array.wait()?;
+    array.hold_until(Fence::passed());
+    array.try_as_mut_slice()?[1] = 6;
+    assert_eq!(array.try_as_slice()?, [5, 6]);
     Ok(())
 }

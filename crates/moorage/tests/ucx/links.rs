@@ -118,7 +118,7 @@ fn a_lender_that_stops_and_dies_fails_our_transfers(settings: Settings) {
         let list = partner.lend(Backing::Registered);
         rma.establish(LONG).unwrap();
         // SAFETY: the list is the partner's.
-        let window = unsafe { list.entry(0).unwrap().open(&*rma) }.unwrap();
+        let window = unsafe { list.describe_entry(0).unwrap().open(&*rma) }.unwrap();
         partner.stop();
         let transfer = get(&mut filled(&pool, BLOCKS, 0), &list, &*rma);
         drop(put(&filled(&pool, BLOCKS, 0), &list, &*rma));

@@ -215,7 +215,7 @@ fn a_key_is_unpacked_once_and_a_freed_segment_is_let_go() {
         }
         let list = list_of(&source);
         // SAFETY: the list is the owner's.
-        let open = |at| unsafe { list.entry(at).unwrap().open(&*rma) }.unwrap();
+        let open = |at| unsafe { list.describe_entry(at).unwrap().open(&*rma) }.unwrap();
         let windows: Vec<_> = (0..4).map(open).collect();
         assert_eq!(resources()[1], before + 1);
         drop((windows, source, theirs));

@@ -25,6 +25,7 @@ impl CurrentGpu {
     }
 
     /// Whether the calling thread made it, for a binding whose callers can move it.
+    #[doc(hidden)]
     pub fn is_for_this_thread(&self) -> bool {
         self.thread == ThreadId::current()
     }

@@ -48,7 +48,7 @@ use std::sync::Arc;
 
 use self::agent::Agent;
 use self::domain::NixlDomain;
-pub use self::rma::{LoadedKeys, NixlConnection};
+pub use self::rma::{NixlConnection, NixlKeys};
 use self::shared::Shared;
 use self::wire::AgentAddress;
 use crate::error::{Error, Result};

@@ -37,7 +37,7 @@ pub(super) struct Peer {
     is_self: bool,
     /// How many `Link`s name it.
     pub(super) links: usize,
-    /// How many `LoadedKeys` keep a reset off.
+    /// How many `NixlKeys` keep a reset off.
     pub(super) holds: usize,
     /// The newest key that we have met for each range. It outlasts resets, to tell stale keys.
     known: Places<Known>,

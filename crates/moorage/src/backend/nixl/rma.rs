@@ -101,19 +101,19 @@ impl NixlConnection {
     /// Gives the agent the keys of `descriptors`, for requests of your own. Those of a list are its
     /// [`groups`](ListDescriptor::groups).
     ///
-    /// In a request, the peer is [`LoadedKeys::peer_name`]. Host and pinned memory is `DRAM` with
+    /// In a request, the peer is [`NixlKeys::peer_name`]. Host and pinned memory is `DRAM` with
     /// the device id 0. GPU memory is `VRAM` with the [device](crate::MemoryType::device) of the
     /// descriptor's memory type.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] for a key that is stale or another agent's. [`Error::Timeout`] if a key
-    /// replaces an older one, and transfers or other [`LoadedKeys`] of this peer outlast `timeout`.
+    /// replaces an older one, and transfers or other [`NixlKeys`] of this peer outlast `timeout`.
     ///
     /// # Safety
     ///
     /// The peer made the descriptors. Keep the result until your requests on them have been released.
-    pub unsafe fn load(&self, descriptors: &[Descriptor], timeout: Duration) -> Result<LoadedKeys> {
+    pub unsafe fn load(&self, descriptors: &[Descriptor], timeout: Duration) -> Result<NixlKeys> {
         let link = &self.0;
         let with_bytes = descriptors.iter().filter(|descriptor| !descriptor.is_empty());
         let keys = with_bytes.map(|descriptor| link.read_key(descriptor.key_for(NAME)?));
@@ -127,7 +127,7 @@ impl NixlConnection {
             })
         })?;
         let late = Error::Timeout { what: "replacing a NIXL key", after: timeout };
-        is_loaded.then(|| LoadedKeys(link.clone())).ok_or(late)
+        is_loaded.then(|| NixlKeys(link.clone())).ok_or(late)
     }
 
     /// The keys of `list`, and each of its entries that has bytes.
@@ -151,9 +151,9 @@ impl NixlConnection {
 /// peer wait, so drop it as soon as your requests have ended.
 #[derive(Debug)]
 #[must_use = "the agent may forget the keys once this is dropped"]
-pub struct LoadedKeys(Arc<Link>);
+pub struct NixlKeys(Arc<Link>);
 
-impl LoadedKeys {
+impl NixlKeys {
     /// The name under which the agent has the keys, which is not the one that the peer gave itself.
     ///
     /// Use it only to make requests. A notification apart from a request needs the peer's own name,
@@ -163,7 +163,7 @@ impl LoadedKeys {
     }
 }
 
-impl Drop for LoadedKeys {
+impl Drop for NixlKeys {
     fn drop(&mut self) {
         let _ = self.0.shared.with(|state| {
             state.peer(self.0.peer).0.holds -= 1;

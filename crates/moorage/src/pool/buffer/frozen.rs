@@ -108,3 +108,10 @@ impl Borrow<Buffer> for Frozen {
         self
     }
 }
+
+/// For the results of look-ups in a map.
+impl Borrow<Buffer> for &Frozen {
+    fn borrow(&self) -> &Buffer {
+        &self.0
+    }
+}

@@ -79,10 +79,14 @@ impl Buffer {
     }
 
     /// `len` more bytes from its pool, for an owner that must not keep a handle, because dropping the
-    /// last handle blocks. Not for a block pool's buffer.
+    /// last handle blocks.
     pub(crate) fn alloc_beside(&self, len: usize, alignment: usize, on: &Stream) -> Result<Self> {
         on.check()?;
         let engine = &self.lease.engine;
+        if engine.settings().has_one_size {
+            let reason = "a block, adopted memory and an import have no pool of other sizes";
+            return Err(Error::Unsupported(reason.into()));
+        }
         let unit_shift = engine.settings().alignment.ilog2();
         engine.alloc(len, alignment, Some(&on.timeline), unit_shift).map(Self::new)
     }

@@ -111,6 +111,7 @@ impl Buffer {
 
     /// As [`registration`](Self::registration), but it never registers pages anew. So it calls no domain
     /// and does not block, and the key may keep more of the pool's pages mapped.
+    #[doc(hidden)]
     pub fn existing_registration(&self, domain: &Arc<dyn Domain>) -> Option<&dyn Registration> {
         let engine = &self.lease.engine;
         if engine.settings().page_under_extents.is_some() {

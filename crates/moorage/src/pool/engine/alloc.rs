@@ -168,6 +168,25 @@ impl Engine {
         self.alloc_warm(&self.want(len, self.settings.alignment, None).ok()?).ok()?
     }
 
+    /// All steps, without waiting in the queue. `None` at the pool's limit.
+    pub(in crate::pool) fn try_alloc(
+        self: &Arc<Self>,
+        len: usize,
+        stream: Option<&Arc<Timeline>>,
+    ) -> Result<Option<Leased>> {
+        if len == 0 {
+            return self.alloc_empty(self.settings.alignment).map(Some);
+        }
+        let want = self.want(len, self.settings.alignment, stream)?;
+        match self.alloc_warm(&want)?.map_or_else(|| self.alloc_cold(&want, Wait::Never), Ok) {
+            Ok(leased) => Ok(Some(leased)),
+            Err(Refusal { shortage: Shortage::Limit, .. }) => {
+                self.check_possible(want.need.size, &want).map(|()| None)
+            }
+            Err(refusal) => Err(self.explain(refusal, &want)),
+        }
+    }
+
     /// `len` is not 0, and `alignment` is at least the pool's.
     #[inline(always)]
     fn want<'a>(

@@ -23,7 +23,7 @@ impl Engine {
             *match holder {
                 // The track of a graph is no stream that a user knows.
                 Holder::Stream(it) if it.membership.is_none() => {
-                    let none = PendingOnStream { stream: it.id, handle: it.handle, bytes: 0 };
+                    let none = PendingOnStream { stream: it.id, raw: it.handle, bytes: 0 };
                     &mut streams.entry(it.id).or_insert(none).bytes
                 }
                 Holder::Stream(_) | Holder::Ticket => &mut census.pending_on_tickets,

@@ -93,6 +93,8 @@ pub(super) struct Settings {
     pub(super) reuses: bool,
     /// Whether its memory is a framework's, all of which it has from the start.
     pub(super) is_adopted: bool,
+    /// Whether it is a block pool.
+    pub(super) has_one_size: bool,
     /// Whether a lease needs to know its segment.
     pub(super) keyed: bool,
     /// Whether it has registered pages, whose keys a buffer looks up when it is asked for them.

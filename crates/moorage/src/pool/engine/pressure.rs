@@ -106,6 +106,12 @@ fn curable(outcome: &Result<Vec<Leased>, Shortage>) -> Option<&Shortage> {
 }
 
 impl Engine {
+    /// How many blocks the requests in the queue ask for.
+    pub(in crate::pool) fn blocks_awaited(&self) -> usize {
+        let count = |it: &Queued| if it.want.need.is_reserve { 0 } else { it.want.count };
+        if self.origin.is_here() { self.waiters.total(count) } else { 0 }
+    }
+
     /// The ladder: every way to make room without waiting, from the cheapest to the dearest.
     ///
     /// `claim` is called before anything is taken from the rivals in a budget.

@@ -100,6 +100,6 @@ impl Engine {
         }
         let tips_the_count = rules_out(out_of_reach + stranded) && !rules_out(out_of_reach);
         (tips_the_count || (live + pending <= stranded && is_to_blame(stranded)))
-            .then_some(Quarantine::OwedByPeer)
+            .then_some(Quarantine::LeftToPeer)
     }
 }

@@ -51,6 +51,7 @@ pub(super) struct Recorder {
 }
 
 /// The file in which `MOORAGE_TRACE` has the first pool of this process record, if it is set.
+#[doc(hidden)]
 pub fn trace_path() -> Option<PathBuf> {
     let pattern = std::env::var_os("MOORAGE_TRACE").filter(|value| !value.is_empty())?;
     let with_id = pattern.to_str().map(|text| text.replace("%p", &std::process::id().to_string()));

@@ -80,7 +80,7 @@ impl Outlook {
     }
 
     pub(super) fn awaited(&self) -> Option<Awaited> {
-        let awaited = if self.streams.is_empty() { Awaited::Transfers } else { Awaited::Streams };
+        let awaited = if self.streams.is_empty() { Awaited::Tickets } else { Awaited::Streams };
         (self.could_serve && self.has_pending()).then_some(awaited)
     }
 }

@@ -7,9 +7,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::BlockPool;
+use super::waiting::checked_timeline;
 use crate::error::{Error, Result, byte_count};
 use crate::pool::buffer::Buffer;
-use crate::pool::engine::{Leased, Refusal, Wait, Waiter, Want};
+use crate::pool::engine::{Leased, Wait, Waiter, Want};
 use crate::pool::growth::{Grid, Shortage};
 use crate::stream::{Stream, Timeline};
 
@@ -23,6 +24,7 @@ const HUGE_BATCH: usize = 1 << 20;
 pub struct AcquireBatch<'a> {
     pool: &'a BlockPool,
     count: usize,
+    stream: Option<&'a Stream>,
     waiter: Option<Waiter<'a>>,
 }
 
@@ -48,48 +50,75 @@ impl BlockPool {
     /// Every form fails at once if the batch could never fit: with [`Error::Invalid`] above the quota,
     /// and with [`Error::OutOfMemory`] above the budget or the device.
     pub fn acquire_batch(&self, count: usize) -> Result<Vec<Buffer>> {
-        self.prepare_all(self.lease_batch(count, None)?)
+        self.batch(count, None, Wait::ForPending)
     }
 
     /// As [`acquire_batch`](Self::acquire_batch), but it may reuse blocks on which `stream` still has
     /// work.
     pub fn acquire_batch_on(&self, count: usize, stream: &Stream) -> Result<Vec<Buffer>> {
-        let lease = |on: &Arc<Timeline>| self.lease_batch(count, Some(on));
-        // What an initialiser wrote must last, so its blocks are never temporaries.
-        self.prepare_all(if stream.is_plain() || self.initialiser.is_some() {
-            stream.check().and_then(|()| lease(&stream.timeline))
-        } else {
-            self.engine.alloc_in_order(stream, lease)
-        }?)
+        self.batch(count, Some(stream), Wait::ForPending)
     }
 
     /// As [`try_acquire`](Self::try_acquire), for a [batch](Self::acquire_batch).
     pub fn try_acquire_batch(&self, count: usize) -> Result<Option<Vec<Buffer>>> {
-        let Some(want) = self.want_batch(count, None)? else { return Ok(Some(Vec::new())) };
-        match self.engine.alloc_batch(&want, Wait::Never) {
-            Ok(blocks) => self.prepare_all(blocks).map(Some),
-            Err(Refusal { shortage: Shortage::Quota(_), .. }) => Ok(None),
-            Err(refusal) => Err(self.engine.explain(refusal, &want)),
-        }
+        Ok(Some(self.batch(count, None, Wait::Never)?).filter(|blocks| blocks.len() == count))
+    }
+
+    /// As [`try_acquire_on`](Self::try_acquire_on), for a [batch](Self::acquire_batch).
+    pub fn try_acquire_batch_on(
+        &self,
+        count: usize,
+        stream: &Stream,
+    ) -> Result<Option<Vec<Buffer>>> {
+        Ok(Some(self.batch(count, Some(stream), Wait::Never)?).filter(|it| it.len() == count))
     }
 
     /// As [`acquire_timeout`](Self::acquire_timeout), for a [batch](Self::acquire_batch).
     pub fn acquire_batch_timeout(&self, count: usize, timeout: Duration) -> Result<Vec<Buffer>> {
-        let Some(want) = self.want_batch(count, None)? else { return Ok(Vec::new()) };
-        let late = Error::Timeout { what: "a batch of blocks at the pool's quota", after: timeout };
-        let blocks = self.engine.alloc_batch(&want, Wait::UpTo(timeout));
-        self.prepare_all(blocks.map_err(|refusal| self.explain_timeout(refusal, &want, late))?)
+        self.batch(count, None, Wait::UpTo(timeout))
+    }
+
+    /// As [`acquire_timeout_on`](Self::acquire_timeout_on), for a [batch](Self::acquire_batch).
+    pub fn acquire_batch_timeout_on(
+        &self,
+        count: usize,
+        timeout: Duration,
+        stream: &Stream,
+    ) -> Result<Vec<Buffer>> {
+        self.batch(count, Some(stream), Wait::UpTo(timeout))
     }
 
     /// As [`acquire_async`](Self::acquire_async), for a [batch](Self::acquire_batch).
     pub fn acquire_batch_async(&self, count: usize) -> AcquireBatch<'_> {
-        AcquireBatch { pool: self, count, waiter: None }
+        AcquireBatch { pool: self, count, stream: None, waiter: None }
     }
 
-    fn lease_batch(&self, count: usize, stream: Option<&Arc<Timeline>>) -> Result<Vec<Leased>> {
-        let Some(want) = self.want_batch(count, stream)? else { return Ok(Vec::new()) };
-        let blocks = self.engine.alloc_batch(&want, Wait::ForPending);
-        blocks.map_err(|refusal| self.engine.explain(refusal, &want))
+    /// As [`acquire_async_on`](Self::acquire_async_on), for a [batch](Self::acquire_batch).
+    pub fn acquire_batch_async_on<'a>(
+        &'a self,
+        count: usize,
+        stream: &'a Stream,
+    ) -> AcquireBatch<'a> {
+        AcquireBatch { stream: Some(stream), ..self.acquire_batch_async(count) }
+    }
+
+    /// A request that never waits gets no blocks at the quota.
+    fn batch(&self, count: usize, stream: Option<&Stream>, wait: Wait) -> Result<Vec<Buffer>> {
+        let lease = |on: Option<&Arc<Timeline>>| {
+            let Some(want) = self.want_batch(count, on)? else { return Ok(Vec::new()) };
+            self.engine.alloc_batch(&want, wait).or_else(|refusal| match wait {
+                Wait::Never if matches!(refusal.shortage, Shortage::Quota(_)) => Ok(Vec::new()),
+                Wait::UpTo(after) => Err(self.explain_timeout(refusal, &want, after)),
+                _ => Err(self.engine.explain(refusal, &want)),
+            })
+        };
+        self.prepare_all(match stream {
+            // What an initialiser wrote must last, so its blocks are never temporaries.
+            Some(stream) if !stream.is_plain() && self.initialiser.is_none() => {
+                self.engine.alloc_in_order(stream, |on| lease(Some(on)))
+            }
+            _ => lease(checked_timeline(stream)?),
+        }?)
     }
 
     /// The request, unless it is for no blocks. Fails if nothing could make room for it.
@@ -137,7 +166,7 @@ impl Future for AcquireBatch<'_> {
         if self.waiter.is_none() && pool.want_batch(count, None)?.is_none() {
             return Poll::Ready(Ok(Vec::new()));
         }
-        let want = Want { count, ..pool.want(None) };
+        let want = Want { count, ..pool.want(checked_timeline(self.stream)?) };
         pool.poll_blocks(&want, &mut self.waiter, context.waker()).map(|it| pool.prepare_all(it?))
     }
 }

@@ -1,6 +1,7 @@
 //! A block pool's options.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::pool::budget::Budget;
 use crate::pool::buffer::Buffer;
 use crate::pool::builder::PoolBuilder;
 use crate::pool::growth::{Grid, Sizing, Store};
-use crate::region::Domains;
+use crate::region::{Access, Domain, Domains};
 use crate::size::ByteSize;
 use crate::stream::Fence;
 
@@ -32,7 +33,8 @@ pub struct BlockPoolBuilder {
 
 impl BlockPoolBuilder {
     pub(super) fn new(source: Arc<dyn Source>, len: usize) -> Self {
-        let pool = PoolBuilder::new(source).alignment(64);
+        let mut pool = PoolBuilder::new(source).alignment(64);
+        pool.has_one_size = true;
         Self {
             pool,
             len,
@@ -52,9 +54,8 @@ impl BlockPoolBuilder {
     }
 
     /// For a pool that nobody sees. It needs no cache, and must not make a trace file for each buffer.
-    pub(super) fn for_one_buffer(mut self) -> Self {
-        self.pool = self.pool.no_trace();
-        self.thread_cache(ByteSize(0))
+    pub(super) fn for_one_buffer(self) -> Self {
+        self.no_trace().thread_cache(ByteSize(0))
     }
 
     /// The power of two to which each block is aligned: 64 by default, and 1 in
@@ -81,6 +82,7 @@ impl BlockPoolBuilder {
 
     /// Prepares each block once, before it is first handed out. The pool never changes a block's
     /// contents. If this fails, so does the acquisition, and the block is prepared again later.
+    #[doc(alias = "initializer")]
     pub fn initialiser(
         self,
         initialise: impl Fn(&mut Buffer) -> Result<()> + Send + Sync + 'static,
@@ -88,7 +90,28 @@ impl BlockPoolBuilder {
         Self { initialiser: Some(Arc::new(Initialiser::new(initialise))), ..self }
     }
 
-    /// Registers every segment with these domains.
+    /// As [`PoolBuilder::require`].
+    pub fn require(self, domain: Arc<dyn Domain>) -> Self {
+        Self { pool: self.pool.require(domain), ..self }
+    }
+
+    /// As [`PoolBuilder::prefer`].
+    pub fn prefer(self, domain: Arc<dyn Domain>) -> Self {
+        Self { pool: self.pool.prefer(domain), ..self }
+    }
+
+    /// As [`PoolBuilder::expose`].
+    ///
+    /// # Safety
+    ///
+    /// A key covers a whole segment. Peers must touch only the blocks that are on loan to them, and only
+    /// until the loan's ticket is completed.
+    pub unsafe fn expose(self, domain: Arc<dyn Domain>, access: Access) -> Self {
+        // SAFETY: the caller's promise.
+        Self { pool: unsafe { self.pool.expose(domain, access) }, ..self }
+    }
+
+    /// Replaces the domains given so far with a prepared set.
     pub fn domains(self, domains: Domains) -> Self {
         Self { pool: self.pool.domains(domains), ..self }
     }
@@ -116,6 +139,16 @@ impl BlockPoolBuilder {
     /// As [`PoolBuilder::lazy_fences`].
     pub fn lazy_fences(self) -> Self {
         Self { pool: self.pool.lazy_fences(), ..self }
+    }
+
+    /// As [`PoolBuilder::trace`].
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { pool: self.pool.trace(path), ..self }
+    }
+
+    /// As [`PoolBuilder::no_trace`].
+    pub fn no_trace(self) -> Self {
+        Self { pool: self.pool.no_trace(), ..self }
     }
 
     /// For a pool that [adopts](BlockPool::adopt) its memory: notes earlier work on that, which ends

@@ -25,6 +25,7 @@ use super::heap::Need;
 use super::stats::Stats;
 use crate::error::Result;
 use crate::memory::{MemoryType, Source, Span};
+use crate::size::ByteSize;
 use crate::stream::{Stream, Timeline};
 
 /// The one size class of a block pool.
@@ -104,6 +105,18 @@ impl BlockPool {
         self.cached(None).map_or_else(|| self.acquire_or_none(), |block| Ok(Some(block)))
     }
 
+    /// As [`try_acquire`](Self::try_acquire), but it may reuse a block on which `stream` still has work.
+    pub fn try_acquire_on(&self, stream: &Stream) -> Result<Option<Buffer>> {
+        match self.cached_on(stream) {
+            None => Ok(self.try_acquire_batch_on(1, stream)?.and_then(|mut it| it.pop())),
+            block => Ok(block),
+        }
+    }
+
+    fn cached_on(&self, stream: &Stream) -> Option<Buffer> {
+        stream.is_plain().then(|| self.cached(Some(&stream.timeline)))?
+    }
+
     #[inline(always)]
     fn cached(&self, stream: Option<&Arc<Timeline>>) -> Option<Buffer> {
         self.engine.pop_cached(self.len, CLASS, 1, stream).map(Buffer::new)
@@ -144,10 +157,31 @@ impl BlockPool {
         self.len
     }
 
+    /// The most blocks that may exist, if it has a quota or has [adopted](Self::adopt) its memory.
+    pub fn quota(&self) -> Option<usize> {
+        Some(self.quota).filter(|&quota| quota != usize::MAX)
+    }
+
     /// As [`Pool::trim`](super::Pool::trim). A segment goes back when all its blocks are idle, unless it
     /// was [adopted](Self::adopt).
+    #[doc(alias = "empty_cache")]
     pub fn trim(&self) -> Result<usize> {
-        self.engine.trim(0)
+        self.trim_to(ByteSize(0))
+    }
+
+    /// As [`trim`](Self::trim), but stops once no more than `keep` is reserved.
+    pub fn trim_to(&self, keep: ByteSize) -> Result<usize> {
+        self.engine.trim(keep.0)
+    }
+
+    /// As [`Pool::reserved`](super::Pool::reserved).
+    pub fn reserved(&self) -> usize {
+        self.engine.reserved()
+    }
+
+    /// As [`Pool::flush_trace`](super::Pool::flush_trace).
+    pub fn flush_trace(&self) -> Result<()> {
+        self.engine.flush_trace()
     }
 
     /// As [`Pool::stats`](super::Pool::stats).

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::pool::buffer::Buffer;
 use crate::pool::engine::{Leased, Refusal, Wait, Waiter, Want};
 use crate::pool::growth::Shortage;
+use crate::stream::{Stream, Timeline};
 
 /// A block that is being waited for. It runs on any executor, and may be cancelled at any time.
 ///
@@ -18,6 +20,7 @@ use crate::pool::growth::Shortage;
 #[must_use = "futures do nothing unless polled"]
 pub struct Acquire<'a> {
     pool: &'a BlockPool,
+    stream: Option<&'a Stream>,
     waiter: Option<Waiter<'a>>,
 }
 
@@ -39,11 +42,15 @@ impl BlockPool {
         }
         let want = self.want(None);
         let cold = || self.engine.alloc_cold(&want, Wait::UpTo(timeout));
-        let block = self.engine.alloc_warm(&want)?.map_or_else(cold, Ok).map_err(|refusal| {
-            let late = Error::Timeout { what: "a block at the pool's quota", after: timeout };
-            self.explain_timeout(refusal, &want, late)
-        });
-        self.prepare(block?)
+        let block = self.engine.alloc_warm(&want)?.map_or_else(cold, Ok);
+        self.prepare(block.map_err(|refusal| self.explain_timeout(refusal, &want, timeout))?)
+    }
+
+    /// As [`acquire_timeout`](Self::acquire_timeout), but it may reuse a block on which `stream` still has
+    /// work.
+    pub fn acquire_timeout_on(&self, timeout: Duration, stream: &Stream) -> Result<Buffer> {
+        let uncached = || Ok(self.acquire_batch_timeout_on(1, timeout, stream)?.swap_remove(0));
+        self.cached_on(stream).map_or_else(uncached, Ok)
     }
 
     /// A block, as a future that waits for one to come back. Waiters are served in order.
@@ -54,13 +61,50 @@ impl BlockPool {
     /// is pending would not be enough. So it is once too much is in quarantine for good. For tickets
     /// that a [`Peer`](crate::Peer) owes it keeps waiting.
     pub fn acquire_async(&self) -> Acquire<'_> {
-        Acquire { pool: self, waiter: None }
+        Acquire { pool: self, stream: None, waiter: None }
     }
 
-    /// The error of a timed wait. It is `late` if holders could have served the request.
-    pub(super) fn explain_timeout(&self, refusal: Refusal, want: &Want, late: Error) -> Error {
+    /// As [`acquire_async`](Self::acquire_async), but it may reuse a block on which `stream` still has
+    /// work. The block is never a graph's temporary.
+    pub fn acquire_async_on<'a>(&'a self, stream: &'a Stream) -> Acquire<'a> {
+        Acquire { stream: Some(stream), ..self.acquire_async() }
+    }
+
+    /// How many blocks their holders must drop before the quota has room for all who wait, and then for
+    /// `count` more. A cache evicts that many.
+    ///
+    /// Pending blocks count as on their way back, so an eviction shows here at once. It costs as much as
+    /// a [`census`](Self::census).
+    ///
+    /// ```
+    /// use moorage::{Kind, backend::host::Host, pool::BlockPool};
+    ///
+    /// let pool = BlockPool::builder(Host::source(Kind::Host)?, 4096).quota(8).build()?;
+    /// let mut cached = pool.acquire_batch(7)?;
+    /// assert_eq!(pool.shortfall(4), 3);
+    /// cached.truncate(4);
+    /// assert_eq!(pool.shortfall(4), 0);
+    /// # Ok::<(), moorage::Error>(())
+    /// ```
+    pub fn shortfall(&self, count: usize) -> usize {
+        // In this order, a request that is served meanwhile counts twice and not never.
+        let wanted = self.engine.blocks_awaited().saturating_add(count);
+        let census = self.census();
+        // What the driver would not take back has left the quota.
+        let held = census.live + census.quarantined_by_tickets + census.quarantined_by_streams;
+        wanted.saturating_sub(self.quota.saturating_sub(held / self.stride))
+    }
+
+    /// The error of a timed wait. It is a timeout if holders could have served the request.
+    pub(super) fn explain_timeout(&self, refusal: Refusal, want: &Want, after: Duration) -> Error {
+        let what = match want.count {
+            1 => "a block at the pool's quota",
+            _ => "a batch of blocks at the pool's quota",
+        };
         match self.engine.quarantine_behind(&refusal.shortage, want, true) {
-            None if matches!(refusal.shortage, Shortage::Quota(_)) => late,
+            None if matches!(refusal.shortage, Shortage::Quota(_)) => {
+                Error::Timeout { what, after }
+            }
             quarantine => self.engine.out_of_memory(refusal, want, quarantine),
         }
     }
@@ -90,16 +134,21 @@ impl BlockPool {
     }
 }
 
+/// The timeline whose fences a block may inherit, if this thread may use its stream.
+pub(super) fn checked_timeline(stream: Option<&Stream>) -> Result<Option<&Arc<Timeline>>> {
+    stream.map(|stream| stream.check().map(|()| &stream.timeline)).transpose()
+}
+
 impl Future for Acquire<'_> {
     type Output = Result<Buffer>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let pool = self.pool;
-        if let Some(block) = self.waiter.is_none().then(|| pool.cached(None)).flatten() {
+        let (pool, stream) = (self.pool, checked_timeline(self.stream)?);
+        if let Some(block) = self.waiter.is_none().then(|| pool.cached(stream)).flatten() {
             return Poll::Ready(Ok(block));
         }
         let mut blocks =
-            ready!(pool.poll_blocks(&pool.want(None), &mut self.waiter, context.waker()))?;
+            ready!(pool.poll_blocks(&pool.want(stream), &mut self.waiter, context.waker()))?;
         Poll::Ready(pool.prepare(blocks.swap_remove(0)))
     }
 }

@@ -17,11 +17,13 @@ pub struct OpenUse(Start);
 
 impl OpenUse {
     /// The word, to keep in another language's struct.
+    #[doc(hidden)]
     pub fn to_bits(self) -> u64 {
         self.0.0
     }
 
     /// The reverse of [`to_bits`](Self::to_bits).
+    #[doc(hidden)]
     pub fn from_bits(bits: u64) -> Self {
         Self(Start(bits))
     }
@@ -36,6 +38,7 @@ impl OpenUse {
 
 impl Stream {
     /// Whether the calling thread may use it, which is false only for another thread's default stream.
+    #[doc(hidden)]
     pub fn is_for_this_thread(&self) -> bool {
         self.timeline.is_for_this_thread()
     }

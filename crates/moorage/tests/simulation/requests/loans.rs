@@ -94,7 +94,7 @@ impl Lent {
         let card = host.card(self.entries[index].block.pool);
         let card = card.filter(|_| self.list.access() != Access::LOCAL)?;
         // SAFETY: a pool of that domain made the list.
-        let window = unsafe { self.list.entry(index)?.open(&*card.rma()) };
+        let window = unsafe { self.list.describe_entry(index)?.open(&*card.rma()) };
         Some(window.expect("a key of a list ended before its ticket"))
     }
 

@@ -25,7 +25,10 @@ impl Loans {
         let dropped = owed().filter(|lent| lent.ticket.is_none()).count();
         let bytes = owed().flat_map(|lent| &lent.entries).map(|entry| entry.span.len).sum();
         let debts = self.peers[peer].debts();
-        assert_eq!((debts.tickets, debts.dropped, debts.bytes), (owed().count(), dropped, bytes));
+        assert_eq!(
+            (debts.tickets, debts.left_to_peer, debts.bytes),
+            (owed().count(), dropped, bytes)
+        );
     }
 }
 

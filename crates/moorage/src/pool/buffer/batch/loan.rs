@@ -180,9 +180,16 @@ impl BatchLoan<'_> {
         self.outcome(true).map(drop)
     }
 
-    /// As [`wait`](Self::wait), but returns `false` after `timeout`.
-    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
-        self.outcome(self.fence.wait_timeout(timeout)?)
+    /// As [`wait`](Self::wait), but after `timeout` it fails with [`Error::Timeout`], and the loan goes on.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        let late = Error::Timeout { what: "a loan", after: timeout };
+        self.outcome(self.fence.wait_timeout(timeout)?)?.then_some(()).ok_or(late)
+    }
+
+    /// As [`wait`](Self::wait), but a task sleeps until then. If it is cancelled, the loan is still yours.
+    pub async fn wait_async(&self) -> Result<()> {
+        (&self.fence).await?;
+        self.outcome(true).map(drop)
     }
 
     fn outcome(&self, has_ended: bool) -> Result<bool> {

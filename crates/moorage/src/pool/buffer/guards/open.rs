@@ -22,12 +22,14 @@ impl ReadGuard<'_> {
 impl Buffer {
     /// Whether a use that may write was left open, or its guard forgotten. One load.
     #[inline]
+    #[doc(hidden)]
     pub fn has_open_write(&self) -> bool {
         self.lease.uses.has_open_write()
     }
 
     /// Whether any use has begun and not ended.
     #[inline]
+    #[doc(hidden)]
     pub fn has_open_use(&self) -> bool {
         self.has_open_write() || self.lease.uses.has_open_read()
     }
@@ -73,6 +75,7 @@ impl Buffer {
     ///
     /// [`Error::Suspended`](crate::Error::Suspended) if it is too late for that.
     #[inline]
+    #[doc(hidden)]
     pub fn keep_awake(&mut self, awake: bool) -> Result<()> {
         if self.activity().is_none() {
             return Ok(());

@@ -62,9 +62,27 @@ impl Pool {
         self.buffer(len, 1, None)
     }
 
+    /// As [`alloc`](Self::alloc), or `None` at the pool's limit. It may grow the pool, but waits for no
+    /// stream or ticket, and takes no bytes that an earlier request is waiting for.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if a budget or the driver is short, or if `len`
+    /// is above the limit, so that it could never fit.
+    pub fn try_alloc(&self, len: usize) -> Result<Option<Buffer>> {
+        Ok(self.engine.try_alloc(len, None)?.map(Buffer::new))
+    }
+
+    /// As [`try_alloc`](Self::try_alloc), for use on `stream` as in [`alloc_on`](Self::alloc_on).
+    pub fn try_alloc_on(&self, len: usize, stream: &Stream) -> Result<Option<Buffer>> {
+        let alloc = |on: &_| Ok(Vec::from_iter(self.engine.try_alloc(len, Some(on))?));
+        Ok(self.engine.alloc_in_order(stream, alloc)?.pop().map(Buffer::new))
+    }
+
     /// As [`alloc`](Self::alloc), if the thread's cache or the pool's free space has the bytes at hand.
     /// It never waits, and calls no driver and no domain. `None` says nothing about the pool.
     #[inline]
+    #[doc(hidden)]
     pub fn alloc_if_warm(&self, len: usize) -> Option<Buffer> {
         self.engine.alloc_if_warm(len, self.unit_shift).map(Buffer::new)
     }
@@ -129,6 +147,7 @@ impl Pool {
     /// Gives all idle memory back to the driver, from every thread's cache too, and returns its
     /// size. It does not wait for pending memory, though the driver may block. Memory that the driver
     /// refuses is quarantined and reported.
+    #[doc(alias = "empty_cache")]
     pub fn trim(&self) -> Result<usize> {
         self.trim_to(ByteSize(0))
     }

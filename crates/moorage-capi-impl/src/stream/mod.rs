@@ -6,7 +6,7 @@ pub mod notice;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use moorage::{Error, Stream};
+use moorage::Stream;
 
 use self::fence::moorage_fence;
 use crate::arguments::{create, give, required};
@@ -38,14 +38,7 @@ pub unsafe extern "C" fn moorage_stream_wrap(
     give(stream, || {
         let device = &required(device, "device")?.0;
         // SAFETY: `raw` is a stream of this device. The comment above has the other promises.
-        let wrapped = unsafe {
-            match (device.as_gpu(), device.as_opencl()) {
-                (Some(gpu), _) => gpu.foreign_stream(raw as usize),
-                (_, Some(opencl)) => opencl.foreign_stream(raw as usize),
-                _ => Err(Error::Unsupported(format!("{} has no streams to wrap", device.name()))),
-            }
-        };
-        Ok(stream_handle(wrapped?))
+        Ok(stream_handle(unsafe { device.foreign_stream(raw as usize) }?))
     })
 }
 
@@ -64,14 +57,7 @@ pub unsafe extern "C" fn moorage_stream_keep(
     give(stream, || {
         let device = &required(device, "device")?.0;
         // SAFETY: the promises in the comment above.
-        let kept = unsafe {
-            match (device.as_gpu(), device.as_sim()) {
-                (Some(gpu), _) => gpu.kept_stream(raw as usize),
-                (_, Some(sim)) => sim.kept_stream(raw as usize),
-                _ => Err(Error::Unsupported(format!("{} has no streams to keep", device.name()))),
-            }
-        };
-        Ok(stream_handle(kept?))
+        Ok(stream_handle(unsafe { device.kept_stream(raw as usize) }?))
     })
 }
 

@@ -48,6 +48,7 @@ impl Buffer {
 
     /// Notes that the work which `stream` has so far may touch the buffer, as a stream-ordered free does.
     /// It is an empty [`use_on`](Self::use_on), except that it waits for no ticket.
+    #[doc(alias = "record_stream")]
     #[inline(always)]
     pub fn hold_for_stream(&mut self, stream: &Stream) -> Result<()> {
         if self.lease.uses.may_have_tickets() {

@@ -1,9 +1,16 @@
 //! The library's one error type.
 
+mod checks;
+mod kind;
+mod out_of_memory;
+
 use std::fmt;
-use std::ops::{Bound, Range, RangeBounds};
 use std::time::Duration;
 
+pub(crate) use self::checks::{byte_count, check_alignment, check_bounds, resolve_range, round_up};
+pub(crate) use self::kind::CALLED_BACK;
+pub use self::kind::ErrorKind;
+pub use self::out_of_memory::{Awaited, Limit, OutOfMemory, Quarantine};
 use crate::memory::{Address, MemoryType};
 use crate::size::ByteSize;
 
@@ -128,7 +135,8 @@ pub enum Error {
     #[error("this stream belongs to another thread")]
     WrongThread,
 
-    /// The call would have to wait for a stream, a transfer or a graph.
+    /// The call would have to wait for a stream, a transfer or a graph, or for the callback that made
+    /// it. [`kind`](Self::kind) tells the last from the others.
     #[error("still in use by {0}")]
     Busy(&'static str),
 
@@ -182,11 +190,7 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed once memory or keys have been given back.
     pub fn is_exhaustion(&self) -> bool {
-        match self {
-            Self::OutOfMemory(_) | Self::Exhausted { .. } | Self::LockedMemoryLimit { .. } => true,
-            Self::Refused(refusal) => refusal.cause.is_exhaustion(),
-            _ => false,
-        }
+        self.kind() == ErrorKind::OutOfMemory
     }
 
     pub(crate) fn invalid(what: &'static str, reason: impl fmt::Display) -> Self {
@@ -246,120 +250,6 @@ impl fmt::Display for Obstacles {
     }
 }
 
-/// Where a pool's memory was when a request failed. All figures are bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OutOfMemory {
-    /// The request.
-    pub requested: usize,
-    /// In buffers that have an owner.
-    pub live: usize,
-    /// Dropped, but awaiting a fence.
-    pub pending: usize,
-    /// Dropped behind a fence that will never pass.
-    pub quarantined: usize,
-    /// Held from the source.
-    pub reserved: usize,
-    /// The largest free run of reserved memory.
-    pub largest_gap: usize,
-    /// The pool's limit or its budget's, whichever refused.
-    pub limit: Option<usize>,
-    /// The driver's refusal, if no limit came first.
-    pub cause: Option<Error>,
-    /// Which limit was met.
-    pub met: Limit,
-    /// What might have served the request, if its patience had lasted.
-    pub awaited: Option<Awaited>,
-    /// Set if only memory in quarantine could have served the request.
-    pub quarantine: Option<Quarantine>,
-    /// The threads whose caches could not be flushed, because the kernel has stopped allowing
-    /// `membarrier`. Their blocks count as live until each thread next uses the pool.
-    pub unreachable_caches: usize,
-}
-
-/// What kept a pool from growing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Limit {
-    /// The pool's own [`limit`](crate::pool::PoolBuilder::limit).
-    Pool,
-    /// A block pool's [`quota`](crate::pool::BlockPoolBuilder::quota), of this many blocks.
-    Quota(usize),
-    /// The [`Budget`](crate::pool::Budget) that it shares.
-    Budget,
-    /// The driver or a domain, whose error says more.
-    Driver,
-}
-
-/// What holds back pending memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Awaited {
-    /// Work on streams.
-    Streams,
-    /// The tickets of transfers or graphs.
-    Transfers,
-}
-
-/// Why memory that nobody owns cannot be reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Quarantine {
-    /// Its tickets were abandoned, or its streams or its driver failed. Nothing frees it.
-    ForGood,
-    /// Its tickets were dropped, but a [`Peer`](crate::Peer) owes them and can still end them. It
-    /// counts as pending.
-    OwedByPeer,
-}
-
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "out of memory: requested {}; live {}, pending {}, quarantined {}, reserved {}, \
-             largest gap {}",
-            ByteSize(self.requested),
-            ByteSize(self.live),
-            ByteSize(self.pending),
-            ByteSize(self.quarantined),
-            ByteSize(self.reserved),
-            ByteSize(self.largest_gap),
-        )?;
-        if let Some(limit) = self.limit {
-            write!(f, ", limit {}", ByteSize(limit))?;
-        }
-        match self.met {
-            Limit::Pool => f.write_str("; the pool is at its limit, which `limit` raises"),
-            Limit::Quota(n) => write!(f, "; the pool is at its quota of {n}, which `quota` raises"),
-            Limit::Budget => f.write_str("; its budget is used up, which `Budget::new` sets"),
-            Limit::Driver => self.cause.iter().try_for_each(|cause| write!(f, "; {cause}")),
-        }?;
-        match (self.quarantine, self.awaited) {
-            (Some(Quarantine::ForGood), _) => f.write_str(
-                "; only memory in quarantine could serve it, which dropped tickets or failed \
-                 streams hold for good",
-            ),
-            (Some(Quarantine::OwedByPeer), _) => f.write_str(
-                "; only memory in quarantine could serve it, behind dropped tickets that a peer \
-                 owes, which `Peer::recall` or `Peer::complete` ends",
-            ),
-            (None, Some(Awaited::Streams)) => {
-                f.write_str("; streams were still busy when `patience` ran out")
-            }
-            (None, Some(Awaited::Transfers)) => {
-                f.write_str("; transfers or graphs were still out when `ticket_patience` ran out")
-            }
-            (None, None) => Ok(()),
-        }?;
-        match self.unreachable_caches {
-            0 => Ok(()),
-            n => write!(f, "; the kernel refuses membarrier, so {n} thread caches count as live"),
-        }
-    }
-}
-
-impl std::error::Error for OutOfMemory {}
-
 /// The failure of a call that took `value`, which comes back unharmed.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -370,57 +260,16 @@ pub struct Rejected<T> {
     pub cause: Error,
 }
 
+impl<T> Rejected<T> {
+    /// The value and the cause.
+    pub fn into_parts(self) -> (T, Error) {
+        (self.value, self.cause)
+    }
+}
+
 /// Drops the value.
 impl<T> From<Rejected<T>> for Error {
     fn from(rejected: Rejected<T>) -> Self {
         rejected.cause
-    }
-}
-
-/// Checks that `len` units at `offset` lie within `bound`.
-pub(crate) fn check_bounds(offset: usize, len: usize, bound: usize) -> Result<()> {
-    match offset.checked_add(len) {
-        Some(end) if end <= bound => Ok(()),
-        _ => Err(Error::OutOfBounds { offset, len, bound }),
-    }
-}
-
-/// The indices of `range`, if they lie within `len`.
-#[inline]
-pub(crate) fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(before) => before.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(last) => last.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len.max(start),
-    };
-    let reversed = || Error::invalid("range", format!("{start}..{end} ends before it starts"));
-    check_bounds(start, end.checked_sub(start).ok_or_else(reversed)?, len)?;
-    Ok(start..end)
-}
-
-#[inline]
-pub(crate) fn check_alignment(alignment: usize) -> Result<()> {
-    if alignment.is_power_of_two() { Ok(()) } else { Err(Error::Alignment(alignment)) }
-}
-
-/// The bytes in `count` items, which like any Rust object may not pass `isize::MAX`.
-pub(crate) fn byte_count(count: usize, item_size: usize) -> Result<usize> {
-    count
-        .checked_mul(item_size)
-        .filter(|&bytes| isize::try_from(bytes).is_ok())
-        .ok_or(Error::Overflow { count, item_size })
-}
-
-/// Rounds `size` up to a multiple of `step`.
-#[inline(always)]
-pub(crate) fn round_up(size: usize, step: usize) -> Result<usize> {
-    match size.checked_next_multiple_of(step) {
-        Some(rounded) if isize::try_from(rounded).is_ok() => Ok(rounded),
-        _ => Err(Error::Overflow { count: size, item_size: 1 }),
     }
 }

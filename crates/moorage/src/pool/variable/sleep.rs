@@ -6,6 +6,7 @@ use crate::stream::{Activity, Entered, Stream};
 
 /// What becomes of a pool's bytes while it [sleeps](Pool::suspend).
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Contents<'a> {
     /// They are lost. After waking, each buffer has unspecified contents.
     Discard,
