@@ -72,13 +72,22 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// For a lock that may be. Call it inside [`blocking`].
 pub(crate) fn lock_interruptibly<T>(mutex: &Mutex<T>) -> moorage::Result<MutexGuard<'_, T>> {
+    lock_unless(mutex, || None)
+}
+
+/// The same, but it gives up if the lock is taken and there is a `reason` not to wait.
+pub(crate) fn lock_unless<T>(
+    mutex: &Mutex<T>,
+    reason: impl Fn() -> Option<Error>,
+) -> moorage::Result<MutexGuard<'_, T>> {
     loop {
         match mutex.try_lock() {
             Ok(guard) => return Ok(guard),
             Err(TryLockError::Poisoned(guard)) => return Ok(guard.into_inner()),
             Err(TryLockError::WouldBlock) if has_signal_raised() => return Err(Error::Interrupted),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+            Err(TryLockError::WouldBlock) => reason().map_or(Ok(()), Err)?,
         }
+        std::thread::sleep(LOCK_PAUSE);
     }
 }
 

@@ -16,6 +16,7 @@ mod domain;
 mod error;
 mod exit;
 mod fence;
+mod fork;
 mod interpreter;
 mod loan;
 mod pool;

@@ -25,6 +25,7 @@ fn transfer(
     let memory = memory.unwrap_or(MemoryType::HOST);
     let given = Stream::optional(stream, memory)?;
     blocking(py, || {
+        all.iter().try_for_each(|it| it.origin.check_has_memory())?;
         let given = given.as_ref().map(|it| &*it.get().stream);
         let stream = given.map_or_else(|| own_stream(memory), |it| Ok(it.clone()))?;
         let mut locked = lock_when_ready(&all, given, |place, buffer| {

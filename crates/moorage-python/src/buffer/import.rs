@@ -12,6 +12,7 @@ use super::{Buffer, Layout};
 use crate::arguments::{DeviceName, Seconds, name_of_device, open_device};
 use crate::descriptor::Descriptor;
 use crate::error::{OrRaise, invalid};
+use crate::fork::Origin;
 use crate::interpreter::blocking;
 
 /// Maps a loan of another process's shareable pool, with no copy. The loan does not end before the result
@@ -62,6 +63,7 @@ pub(crate) fn import_buffer(
         layout,
         wakefulness: None,
         gpu_memory: GpuMemory::of(span.memory),
+        origin: Origin::here(true),
         views: AtomicUsize::new(0),
         state: state.into(),
     })

@@ -33,7 +33,8 @@ use self::unseen::GpuMemory;
 pub(crate) use self::uses::{Use, begin_use};
 use crate::arguments::name_of_device;
 use crate::fence::Fence;
-use crate::interpreter::{blocking, lock_interruptibly};
+use crate::fork::Origin;
+use crate::interpreter::blocking;
 use crate::pool::Wakefulness;
 use crate::stream::Stream;
 
@@ -48,6 +49,7 @@ pub(crate) struct Buffer {
     layout: Option<Box<Layout>>,
     wakefulness: Option<Arc<Wakefulness>>,
     gpu_memory: GpuMemory,
+    origin: Origin,
     /// It rises only under the lock of `state`.
     views: AtomicUsize,
     state: Mutex<State>,
@@ -60,9 +62,10 @@ impl Buffer {
         layout: Option<Box<Layout>>,
         wakefulness: Option<Arc<Wakefulness>>,
         gpu_memory: GpuMemory,
+        origin: Origin,
     ) -> Self {
         let (span, state) = (buffer.span(), State::new(Memory::Own(buffer)).into());
-        Self { span, layout, wakefulness, gpu_memory, views: AtomicUsize::new(0), state }
+        Self { span, layout, wakefulness, gpu_memory, origin, views: AtomicUsize::new(0), state }
     }
 
     fn layout(&self) -> Cow<'_, Layout> {
@@ -140,7 +143,7 @@ impl Buffer {
     /// Whether it can only be read.
     #[getter]
     fn is_frozen(&self, py: Python<'_>) -> PyResult<bool> {
-        blocking(py, || Ok(lock_interruptibly(&self.state)?.is_frozen))
+        blocking(py, || Ok(self.origin.lock(&self.state)?.is_frozen))
     }
 
     /// Makes it read-only, so that any number of holders can share it, and returns it. Streams, views and
@@ -184,7 +187,7 @@ impl Buffer {
     fn free(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let stream = Stream::optional(stream, self.span.memory)?;
         let (memory, exposure) = blocking(py, || {
-            let mut state = lock_interruptibly(&self.state)?;
+            let mut state = self.origin.lock(&self.state)?;
             self.check_has_no_views()?;
             state.check_no_use_conflicts(Touch::Write)?;
             if let (Some(stream), Some(memory)) = (&stream, &mut state.memory)

@@ -11,7 +11,6 @@ use pyo3::Python;
 use super::Buffer;
 use super::unseen::{self, GpuMemory};
 use crate::error::invalid;
-use crate::interpreter::lock_interruptibly;
 use crate::pool::{Awake, Wakefulness};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -138,7 +137,7 @@ impl State {
 impl Buffer {
     /// Locks it with no check on what the caller will do. Call it inside `blocking`.
     pub(super) fn lock_unchecked(&self) -> moorage::Result<Locked<'_>> {
-        let state = lock_interruptibly(&self.state)?;
+        let state = self.origin.lock(&self.state)?;
         let awake = Wakefulness::stay_awake(&self.wakefulness)?;
         Ok(Locked { state, gpu_memory: self.gpu_memory, awake })
     }

@@ -103,7 +103,9 @@ impl Use {
 
 impl Drop for Use {
     fn drop(&mut self) {
-        if lock(&self.open).is_some() {
+        // The work of a use that a forked child has inherited is its parent's.
+        let is_here = || self.buffers.iter().any(|it| it.get().origin.is_here());
+        if lock(&self.open).is_some() && is_here() {
             with_interpreter(|py| {
                 self.finish(py).map_err(|error| error.write_unraisable(py, None))
             });

@@ -12,6 +12,7 @@ use super::{Budget, Pool};
 use crate::arguments::{DeviceName, Seconds, Size, choose, open_device};
 use crate::buffer::unseen::GpuMemory;
 use crate::domain::{Wanted, open_domains, pinned_as};
+use crate::fork::Origin;
 use crate::interpreter::blocking;
 
 const KINDS: [(&str, Kind); 4] = [
@@ -90,6 +91,7 @@ impl Pool {
             handle: Box::new(moorage_pool::from(pool)).into(),
             wakefulness,
             gpu_memory,
+            origin: Origin::here(shareable),
             patience,
         })
     }
@@ -104,6 +106,7 @@ impl Pool {
             handle: handle.into(),
             wakefulness: None,
             gpu_memory: GpuMemory::of(pool.as_ref().memory_type()),
+            origin: Origin::here(false),
             patience: None,
         }
     }

@@ -20,6 +20,8 @@ use crate::arguments::{DeviceName, Size, name_of_device, open_device};
 use crate::buffer::unseen::{self, GpuMemory};
 use crate::buffer::{Buffer, Layout};
 use crate::descriptor::Descriptor;
+use crate::error::OrRaise;
+use crate::fork::Origin;
 use crate::interpreter::{DropsDetached, blocking, with_interpreter};
 use crate::stream::Stream;
 
@@ -34,7 +36,7 @@ use crate::stream::Stream;
 /// domains: What all its memory is registered with: `Domain`s, or names such as "cuda".
 /// suspendable: Lets it sleep.
 /// shareable: Lets other processes map its loans with `import_buffer`. They must touch only what is on
-///     loan to them, and a forked child must not touch the pool's memory.
+///     loan to them, and a forked child must not touch the views and tensors that it inherits.
 /// for_nccl: Grows by pages that NCCL can register.
 /// alignment: Of every buffer; 256 by default.
 /// growth: "pages", "segments" or "pass-through".
@@ -48,6 +50,7 @@ pub(crate) struct Pool {
     /// `None` if it cannot sleep.
     wakefulness: Option<Arc<Wakefulness>>,
     gpu_memory: GpuMemory,
+    origin: Origin,
     patience: Option<Duration>,
 }
 
@@ -80,7 +83,7 @@ impl Pool {
             Some(buffer) => buffer,
             None => self.allocate_slowly(py, len, stream, zeroed)?,
         };
-        Ok(Buffer::own(buffer, layout, self.wakefulness.clone(), self.gpu_memory))
+        Ok(Buffer::own(buffer, layout, self.wakefulness.clone(), self.gpu_memory, self.origin))
     }
 
     fn allocate_slowly(
@@ -93,6 +96,7 @@ impl Pool {
         let memory = self.pool().memory_type();
         let stream = Stream::optional(stream, memory)?;
         self.call(py, |pool| {
+            self.origin.check_has_memory()?;
             let _awake = zeroed.then(|| Wakefulness::stay_awake(&self.wakefulness)).transpose()?;
             let Some(stream) = stream.as_ref().map(|it| &*it.get().stream) else {
                 let mut buffer = pool.alloc(len)?;
@@ -234,8 +238,9 @@ impl Pool {
 
     /// The pool as a `const moorage_pool *`, for the C API. It is valid while this object lives.
     #[getter]
-    fn c_handle(&self) -> usize {
-        (&raw const **self.handle).expose_provenance()
+    fn c_handle(&self, py: Python<'_>) -> PyResult<usize> {
+        self.origin.check_has_memory().or_raise(py)?;
+        Ok((&raw const **self.handle).expose_provenance())
     }
 
     fn __repr__(&self) -> String {

@@ -84,6 +84,7 @@ impl Pool {
             }
         })?;
         self.call(py, |pool| {
+            store.map_or(Ok(()), |store| store.origin.check_has_memory())?;
             let (memory, patience) =
                 (pool.memory_type(), self.patience.unwrap_or(DEFAULT_PATIENCE));
             wait_for_all(&self.gpu_memory.fences()?, "the work on the pool's GPU", patience)?;
