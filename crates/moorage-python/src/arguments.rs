@@ -5,12 +5,32 @@ use std::time::Duration;
 use moorage::memory::Vendor;
 use moorage::{Access, ByteSize, Device, MemoryType};
 use pyo3::buffer::PyUntypedBuffer;
-use pyo3::exceptions::PyOverflowError;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyInt, PyString};
 
 use crate::error::{OrRaise, invalid};
 use crate::interpreter::running_python;
+
+/// Converts an argument. That may run its Python code, such as `__index__` or `__fspath__`.
+pub(crate) fn converted<'py, T: FromPyObjectOwned<'py>>(
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<T> {
+    running_python(|| argument.extract::<T>().map_err(Into::into))
+}
+
+/// Converts the items of an argument as they come. A `Vec` would first reserve as many as it claims to
+/// have, and abort the process if it could not.
+pub(crate) fn items<'py, T: FromPyObjectOwned<'py>>(
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<impl Iterator<Item = PyResult<T>>> {
+    if argument.is_instance_of::<PyString>() {
+        return Err(PyTypeError::new_err("this takes a list, not a str"));
+    }
+    let mut items = running_python(|| argument.try_iter())?;
+    let mut next = move || items.next().map(|item| converted(&item?)).transpose();
+    Ok(std::iter::from_fn(move || running_python(&mut next).transpose()))
+}
 
 /// A count of bytes: an integer, or text such as "64MiB".
 #[derive(Clone, Copy, Default)]
@@ -37,12 +57,13 @@ impl From<Size> for ByteSize {
 /// Any integer that is not negative and fits an address.
 #[inline]
 pub(crate) fn count(what: &'static str, number: &Bound<'_, PyAny>) -> PyResult<usize> {
-    number.extract().or_else(|error: PyErr| {
-        match error.is_instance_of::<PyOverflowError>(number.py()) {
-            true => Err(invalid(what, format!("{number} is negative or too large")))
-                .or_raise(number.py()),
-            false => Err(error),
+    let is_plain = number.is_exact_instance_of::<PyInt>();
+    let extracted = if is_plain { number.extract() } else { converted(number) };
+    extracted.or_else(|error: PyErr| match error.is_instance_of::<PyOverflowError>(number.py()) {
+        true => {
+            Err(invalid(what, format!("{number} is negative or too large"))).or_raise(number.py())
         }
+        false => Err(error),
     })
 }
 
@@ -54,7 +75,7 @@ impl FromPyObject<'_, '_> for Seconds {
     type Error = PyErr;
 
     fn extract(time: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        match time.extract::<f64>()? {
+        match converted::<f64>(&time)? {
             seconds @ 0.0.. => {
                 Ok(Self(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
             }
@@ -129,7 +150,7 @@ impl FromPyObject<'_, '_> for Bytes {
     type Error = PyErr;
 
     fn extract(data: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let view = PyUntypedBuffer::get(&data)?;
+        let view = running_python(|| PyUntypedBuffer::get(&data))?;
         match view.is_c_contiguous() {
             true => Ok(Self(view)),
             false => Err(invalid("data", "it is not contiguous")).or_raise(data.py()),

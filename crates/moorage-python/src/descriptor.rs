@@ -6,7 +6,7 @@ use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::arguments::{Bytes, Size, name_of_access, name_of_device};
+use crate::arguments::{Bytes, Size, converted, items, name_of_access, name_of_device};
 use crate::error::OrRaise;
 
 type Pickled<'py> = (Bound<'py, PyAny>, (Vec<u8>,));
@@ -123,15 +123,18 @@ impl ListDescriptor {
     }
 
     /// The list of the entries at `indices`, in that order.
-    fn select(&self, py: Python<'_>, indices: Vec<usize>) -> PyResult<Self> {
-        self.0.select(indices).map(Self).or_raise(py)
+    fn select(&self, py: Python<'_>, indices: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut failure = Ok(());
+        let indices = items(indices)?.map_while(|it| it.map_err(|error| failure = Err(error)).ok());
+        let selected = self.0.select(indices);
+        failure.and_then(|()| selected.map(Self).or_raise(py))
     }
 
     fn __len__(&self) -> usize {
         self.0.len()
     }
 
-    fn __getitem__(&self, index: isize) -> PyResult<Descriptor> {
+    fn __getitem__(&self, #[pyo3(from_py_with = converted)] index: isize) -> PyResult<Descriptor> {
         let place = usize::try_from(index).ok().or_else(|| self.0.len().checked_add_signed(index));
         let missing =
             || PyIndexError::new_err(format!("a list of {} has no entry {index}", self.0.len()));

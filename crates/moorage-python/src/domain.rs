@@ -12,7 +12,8 @@ use pyo3::prelude::*;
 
 use crate::arguments::{access_named, name_of_device};
 use crate::error::OrRaise;
-use crate::interpreter::{call_python, lock, note_raised, with_interpreter};
+use crate::exit::call_or_hang;
+use crate::interpreter::{ProgramObject, call_python, lock, note_raised, with_interpreter};
 
 static HAS_PYTHON_DOMAINS: AtomicBool = AtomicBool::new(false);
 
@@ -47,7 +48,7 @@ impl FromPyObject<'_, '_> for Wanted {
         let written = PythonDomain {
             name: domain.getattr("name")?.extract()?,
             allows_overlap: domain.getattr("allows_overlap")?.extract()?,
-            object: Arc::new(domain.to_owned().unbind()),
+            object: Arc::new(domain.to_owned().into()),
         };
         HAS_PYTHON_DOMAINS.store(true, Ordering::Relaxed);
         Ok(Self::Written(Arc::new(written), access))
@@ -87,12 +88,12 @@ pub(crate) fn pinned_as(wanted: &[Wanted], device: &Device) -> moorage::Result<O
 pub(crate) struct PythonDomain {
     name: String,
     allows_overlap: bool,
-    object: Arc<Py<PyAny>>,
+    object: Arc<ProgramObject>,
 }
 
 #[derive(Debug)]
 struct PythonRegistration {
-    domain: Arc<Py<PyAny>>,
+    domain: Arc<ProgramObject>,
     /// What `register` returned, until it is deregistered.
     registration: Mutex<Option<Py<PyAny>>>,
     key: Vec<u8>,
@@ -141,7 +142,7 @@ unsafe impl Domain for PythonDomain {
                 span.memory.kind.to_string(),
             );
             let span = call_python(py, "moorage._records", "Span", fields)?;
-            call_python(py, "moorage._domain", "register_with_key", (&*self.object, span))?
+            call_python(py, "moorage._domain", "register_with_key", (&**self.object, span))?
                 .extract::<(Py<PyAny>, Vec<u8>)>()
         })?;
         let (domain, registration) = (Arc::clone(&self.object), Some(registration).into());
@@ -166,7 +167,7 @@ impl Registration for PythonRegistration {
         let registration = &mut *lock(&self.registration);
         call_back("deregister", 0, |py| {
             let Some(live) = registration.as_ref() else { return Ok(()) };
-            let deregister = || self.domain.call_method1(py, "deregister", (live,));
+            let deregister = || call_or_hang(&self.domain.bind(py).getattr("deregister")?, (live,));
             deregister().or_else(|raised| {
                 if !raised.is_instance_of::<PyKeyboardInterrupt>(py) {
                     return Err(raised);

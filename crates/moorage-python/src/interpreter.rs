@@ -6,12 +6,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
 use moorage::Error;
-use pyo3::call::PyCallArgs;
 use pyo3::exceptions::{PyException, PySystemExit};
 use pyo3::prelude::*;
 
 use crate::error::exception;
-use crate::exit::unless_exiting;
+use crate::exit::{Arguments, call_or_hang, unless_exiting};
 
 /// Between two looks at a lock that another thread has. That thread may be in a long copy.
 const LOCK_PAUSE: Duration = Duration::from_micros(200);
@@ -119,6 +118,31 @@ impl<T: Send> Drop for DropsDetached<T> {
     }
 }
 
+/// An object of the program's, whose `__del__` runs only while the interpreter can still serve this thread.
+#[derive(Debug)]
+pub(crate) struct ProgramObject(Option<Py<PyAny>>);
+
+impl From<Bound<'_, PyAny>> for ProgramObject {
+    fn from(object: Bound<'_, PyAny>) -> Self {
+        Self(Some(object.unbind()))
+    }
+}
+
+impl Deref for ProgramObject {
+    type Target = Py<PyAny>;
+
+    fn deref(&self) -> &Py<PyAny> {
+        self.0.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl Drop for ProgramObject {
+    fn drop(&mut self) {
+        with_interpreter(|_| drop(self.0.take()));
+        std::mem::forget(self.0.take());
+    }
+}
+
 /// Runs `work`, which may call Python code. A daemon thread that is too late for that ends quietly.
 pub(crate) fn running_python<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     unless_exiting(work).unwrap_or_else(|| Err(PySystemExit::new_err(())))
@@ -129,7 +153,7 @@ pub(crate) fn call_python<'py>(
     py: Python<'py>,
     module: &str,
     name: &str,
-    arguments: impl PyCallArgs<'py>,
+    arguments: impl Arguments<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    running_python(|| py.import(module)?.getattr(name)?.call1(arguments))
+    running_python(|| call_or_hang(&py.import(module)?.getattr(name)?, arguments))
 }

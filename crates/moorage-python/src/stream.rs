@@ -9,9 +9,9 @@ use moorage::memory::Vendor;
 use moorage::{Device, MemoryType};
 use pyo3::prelude::*;
 
-use crate::arguments::{DeviceName, name_of_device, open_device};
+use crate::arguments::{DeviceName, converted, name_of_device, open_device};
 use crate::fence::Fence;
-use crate::interpreter::{DropsDetached, blocking, call_python, lock};
+use crate::interpreter::{DropsDetached, ProgramObject, blocking, call_python, lock};
 
 /// A new line of asynchronous work on a device: by default, the best one.
 ///
@@ -21,7 +21,7 @@ use crate::interpreter::{DropsDetached, blocking, call_python, lock};
 pub(crate) struct Stream {
     pub(crate) stream: DropsDetached<moorage::Stream>,
     /// The other library's object, which keeps the driver's stream alive. It is dropped second.
-    _lender: Option<Py<PyAny>>,
+    _lender: Option<ProgramObject>,
 }
 
 /// Lets a stream capture a graph until its `with` block ends.
@@ -82,7 +82,7 @@ impl Stream {
         }
         let py = stream.py();
         let described = call_python(py, "moorage._frameworks", "describe_stream", (stream,))?;
-        let (handle, ordinal, is_permanent): (usize, Option<u32>, bool) = described.extract()?;
+        let (handle, ordinal, is_permanent): (usize, Option<u32>, bool) = converted(&described)?;
         let borrowed = blocking(py, || {
             let gpu = gpu_for(memory, ordinal)?;
             if !is_permanent {
@@ -95,7 +95,7 @@ impl Stream {
             std::mem::forget(kept.clone());
             Ok(kept)
         })?;
-        Bound::new(py, Self { stream: borrowed.into(), _lender: Some(stream.clone().unbind()) })
+        Bound::new(py, Self { stream: borrowed.into(), _lender: Some(stream.clone().into()) })
     }
 
     /// As [`of`](Self::of), for an argument that may be `None`.

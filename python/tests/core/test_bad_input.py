@@ -83,3 +83,14 @@ def test_no_arguments_make_a_public_call_panic_or_crash():
                     calls += 1
                     getattr(method(*arguments), "close", int)()
     assert calls > 10_000
+
+
+def test_a_huge_sequence_is_refused_without_room_being_made_for_it():
+    with pytest.raises(TypeError, match="a domain is a name"):
+        moorage.Pool("host", domains=range(1 << 50))
+    with moorage.Batch([moorage.Pool("host").alloc(64)]).lend("local") as loan:
+        descriptor = loan.descriptor
+    with pytest.raises(moorage.InvalidArgument):
+        descriptor.select(range(1 << 50))
+    with pytest.raises(TypeError):
+        descriptor.select([0, "0"])

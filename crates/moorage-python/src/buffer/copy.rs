@@ -6,7 +6,7 @@ use pyo3::types::PyBytes;
 
 use super::Buffer;
 use super::state::{Locked, Memory, Touch, lock_when_ready};
-use crate::arguments::{Bytes, Size};
+use crate::arguments::{Bytes, Size, converted};
 use crate::error::{OrRaise, invalid};
 use crate::interpreter::blocking;
 use crate::stream::{Stream, own_stream};
@@ -43,7 +43,12 @@ fn transfer(
 impl Buffer {
     /// Sets every byte.
     #[pyo3(signature = (byte, stream = None))]
-    fn fill(&self, py: Python<'_>, byte: u8, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+    fn fill(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = converted)] byte: u8,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
         transfer(py, (&[self], &[]), stream, |targets, _, stream| {
             targets[0].own()?.fill(byte, stream)
         })

@@ -11,6 +11,7 @@ use pyo3::types::PyCapsule;
 
 use super::views::{View, Viewer};
 use super::{Buffer, Layout};
+use crate::arguments::converted;
 use crate::error::{OrRaise, exception_of_class, invalid};
 use crate::interpreter::{DropsDetached, blocking, with_interpreter};
 use crate::stream::foreign_stream;
@@ -182,9 +183,9 @@ impl Buffer {
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
     fn __dlpack__<'py>(
         slf: &Bound<'py, Self>,
-        stream: Option<isize>,
-        max_version: Option<(u32, u32)>,
-        dl_device: Option<DeviceId>,
+        #[pyo3(from_py_with = converted)] stream: Option<isize>,
+        #[pyo3(from_py_with = converted)] max_version: Option<(u32, u32)>,
+        #[pyo3(from_py_with = converted)] dl_device: Option<DeviceId>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         let (py, this) = (slf.py(), slf.get());

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 
 use moorage::Error;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
@@ -79,12 +80,15 @@ pub(crate) struct Layout {
 impl Layout {
     /// `shape` is an integer, or several.
     pub(crate) fn of(shape: &Bound<'_, PyAny>, dtype: &Bound<'_, PyAny>) -> PyResult<Box<Self>> {
-        let lengths = match shape.try_iter() {
+        let lengths = running_python(|| match shape.try_iter() {
             Ok(lengths) => {
                 lengths.take(MOST_DIMENSIONS + 1).map(|it| count("shape", &it?)).collect()
             }
-            Err(_) => count("shape", shape).map(|length| vec![length]),
-        }?;
+            Err(error) if error.is_instance_of::<PyTypeError>(shape.py()) => {
+                count("shape", shape).map(|length| vec![length])
+            }
+            Err(error) => Err(error),
+        })?;
         Self::new(&lengths, name_of_dtype(dtype)?).map(Box::new).or_raise(shape.py())
     }
 

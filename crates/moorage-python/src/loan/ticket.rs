@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 
+use crate::arguments::converted;
 use crate::error::{OrRaise, invalid};
 use crate::fence::Fence;
 use crate::interpreter::{call_python, lock};
@@ -89,7 +90,7 @@ impl Peer {
     }
 
     /// Completes the ticket of that number, as `Ticket.complete` does. False if it owes no such ticket.
-    fn complete(&self, py: Python<'_>, number: u64) -> bool {
+    fn complete(&self, py: Python<'_>, #[pyo3(from_py_with = converted)] number: u64) -> bool {
         // SAFETY: the program's promise.
         py.detach(|| unsafe { self.0.complete(number) })
     }

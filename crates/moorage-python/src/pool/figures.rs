@@ -1,16 +1,16 @@
 //! A pool's figures, as the records of `moorage._records`.
 
 use moorage::pool::{Census, OpenLoan, PendingOnStream, Stats};
-use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::exit::Arguments;
 use crate::interpreter::call_python;
 
 fn record<'py>(
     py: Python<'py>,
     name: &str,
-    fields: impl PyCallArgs<'py>,
+    fields: impl Arguments<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     call_python(py, "moorage._records", name, fields)
 }

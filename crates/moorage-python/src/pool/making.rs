@@ -9,7 +9,7 @@ use moorage_capi_impl::pool::moorage_pool;
 use pyo3::prelude::*;
 
 use super::{Budget, Pool};
-use crate::arguments::{DeviceName, Seconds, Size, choose, open_device};
+use crate::arguments::{DeviceName, Seconds, Size, choose, converted, items, open_device};
 use crate::buffer::unseen::GpuMemory;
 use crate::domain::{Wanted, open_domains, pinned_as};
 use crate::fork::Origin;
@@ -51,7 +51,7 @@ impl Pool {
         kind: Option<&str>,
         limit: Option<Size>,
         budget: Option<&Budget>,
-        domains: Option<Vec<Wanted>>,
+        domains: Option<&Bound<'_, PyAny>>,
         suspendable: bool,
         shareable: bool,
         for_nccl: bool,
@@ -60,15 +60,16 @@ impl Pool {
         step: Option<Size>,
         patience: Option<Seconds>,
         ticket_patience: Option<Seconds>,
-        trace: Option<PathBuf>,
+        #[pyo3(from_py_with = converted)] trace: Option<PathBuf>,
     ) -> PyResult<Self> {
+        let domains: Vec<Wanted> = domains.map_or(Ok(Vec::new()), |all| items(all)?.collect())?;
         let patience = patience.map(|it| it.0);
         let (pool, gpu_memory) = blocking(py, || {
             let device = open_device(device)?;
             let kind =
                 kind.map_or(Ok(device.native_kind()), |name| choose("kind", name, &KINDS))?;
             let growth = growth.map(|name| choose("growth", name, &GROWTHS)).transpose()?;
-            let (source, domains) = (device.source(kind)?, domains.unwrap_or_default());
+            let source = device.source(kind)?;
             let gpu_memory =
                 GpuMemory(GpuMemory::of(source.memory_type()).0.or(pinned_as(&domains, &device)?));
             let mut builder = moorage::Pool::builder(source);
