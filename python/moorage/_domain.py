@@ -11,7 +11,8 @@ class Domain(ABC):
 
     The pool calls it on whichever thread makes it grow, shrink, sleep or wake, and is locked
     meanwhile. A key opens a whole span, so peers must touch only what is on loan to them.
-    The pool keeps it alive unseen by the garbage collector, so refer to the pool only weakly.
+    The pool keeps it alive unseen by the garbage collector, so refer to the pool only through
+    `weakref.proxy`, or neither is ever freed.
     """
 
     name: str = "python"

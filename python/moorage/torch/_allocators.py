@@ -60,6 +60,8 @@ def use(pool: moorage.Pool) -> Iterator[moorage.Pool]:
     can then be lent, and do not keep the pool from sleeping. Touching one while it sleeps is
     invalid, and may crash the process. That goes for what PyTorch itself keeps from inside, such
     as the workspace of a stream's first matrix product.
+
+    Tensors that exist stay where they are, even after `.to("cpu")`: use `copy.deepcopy` or `clone`.
     """
     if not isinstance(pool, moorage.Pool):
         raise TypeError(f"use() takes a moorage.Pool, not {type(pool).__name__}")

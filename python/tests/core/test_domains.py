@@ -1,4 +1,5 @@
 import time
+import weakref
 
 import pytest
 from support import MIB, Card, run_python, run_threads
@@ -64,6 +65,15 @@ def test_a_pool_that_is_dropped_while_an_exception_rises_deregisters():
 
     with pytest.raises(ZeroDivisionError):
         [used_pool(), 1 / 0]
+    assert card.serial == 1 and not card.spans
+
+
+def test_a_domain_that_refers_to_its_pool_weakly_lets_it_go():
+    card = Card()
+    pool = moorage.Pool("host", domains=[card])
+    card.pool = weakref.proxy(pool)
+    pool.alloc(MIB)
+    del pool
     assert card.serial == 1 and not card.spans
 
 

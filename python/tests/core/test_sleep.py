@@ -16,6 +16,7 @@ def test_a_pool_sleeps_with_no_memory_and_wakes_with_its_contents_and_new_keys(d
 
     assert pool.suspend() >= 5 * MIB
     assert pool.is_suspended and pool.stats().reserved == 0 and not card.spans
+    assert "suspended" in repr(pool)
     for refused in (buffer.download, buffer.lend, lambda: pool.alloc(1), pool.suspend):
         with pytest.raises(moorage.Suspended):
             refused()

@@ -245,7 +245,8 @@ impl Pool {
 
     fn __repr__(&self) -> String {
         let (memory, reserved) = (self.pool().memory_type(), ByteSize(self.pool().reserved()));
-        format!("<moorage.Pool of {memory} memory, {reserved} reserved>")
+        let asleep = if self.pool().is_suspended() { "suspended, " } else { "" };
+        format!("<moorage.Pool of {memory} memory, {asleep}{reserved} reserved>")
     }
 }
 

@@ -66,6 +66,9 @@ impl Pool {
     /// that went back. It first waits for the work on its GPU.
     ///
     /// With `keep` the contents are copied out, to the pool `store` if there is one, and back by `resume`.
+    /// That copy is in host memory, so a host pool lowers the process's resident size only without `keep`.
+    /// A pool that is asleep already raises `Suspended`.
+    ///
     /// A loan, an open use, and a view that the CPU can reach raise `Busy`. Touching a GPU's view or a
     /// tensor during the sleep is invalid, and may crash the process.
     #[pyo3(signature = (*, keep = true, store = None))]
@@ -100,6 +103,7 @@ impl Pool {
     }
 
     /// Wakes it at the same addresses, with new keys. After an error it is still asleep, with its contents.
+    /// It does nothing to a pool that is awake.
     fn resume(&self, py: Python<'_>) -> PyResult<()> {
         if self.wakefulness.is_none() {
             return Ok(());
