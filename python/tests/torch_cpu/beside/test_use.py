@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from support import MIB, Card, run_python, run_threads
+from support import MIB, Card, run_example, run_python, run_threads
 
 import moorage
 
@@ -157,3 +157,25 @@ def test_dlpack_gives_a_tensor_of_each_type(name):
     assert pool.stats().live == tensor.nbytes
     del tensor
     assert pool.stats().live == 0
+
+
+def test_the_sleeping_model_gives_back_its_cache_and_wakes_to_the_same_output():
+    *sizes, verdict = run_example("torch_sleep.py")
+    awake, asleep, woken = (int(line.split()[1]) for line in sizes)
+    assert min(awake, woken) - asleep > 100 and verdict == "same output: True"
+
+
+def test_a_forked_child_cannot_use_its_parents_shareable_pool():
+    code = """
+        import os, torch, moorage
+        pool = moorage.Pool("host", shareable=True)
+        def make():
+            with moorage.torch.use(pool): torch.ones(8)
+        make()
+        if os.fork() == 0:
+            try: make()
+            except moorage.Forked: os._exit(0)
+            os._exit(1)
+        assert os.wait()[1] == 0
+    """
+    run_python(code)
