@@ -1,11 +1,13 @@
-"""Real NIXL. `.ci/run python-nixl` runs it in a network namespace that has only loopback."""
+"""Real NIXL. `.ci/run python` runs it in a network namespace that has only loopback."""
 
 import itertools
+import re
 import time
+from pathlib import Path
 
 import pytest
 from nixl_cu12._api import nixl_agent, nixl_agent_config
-from support import MIB, run_example
+from support import MIB, run_example, run_python
 
 import moorage
 
@@ -55,6 +57,12 @@ def test_a_second_process_reads_a_kv_cache_before_and_after_it_has_slept():
     lines = [line for line in run_example("nixl_kv_cache.py") if "NIXL" not in line]
     got = "the reader got 16 blocks"
     assert lines == [got, "asleep, with 0 bytes reserved", got]
+
+
+def test_the_manuals_example_runs_to_its_end():
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    (code,) = re.findall(r"(?s)```python nixl\n(.*?)```", page)
+    assert "the end" in run_python(f"{code}print('the end')")
 
 
 def test_memory_that_is_added_later_reaches_the_peer(owner, peer):
