@@ -6,7 +6,7 @@ use pyo3::types::PyBytes;
 
 use super::Buffer;
 use super::state::{Locked, Memory, Touch, lock_when_ready};
-use crate::arguments::{Bytes, Size};
+use crate::arguments::{Bytes, Size, converted};
 use crate::error::{OrRaise, invalid};
 use crate::interpreter::blocking;
 use crate::stream::{Stream, own_stream};
@@ -25,6 +25,7 @@ fn transfer(
     let memory = memory.unwrap_or(MemoryType::HOST);
     let given = Stream::optional(stream, memory)?;
     blocking(py, || {
+        all.iter().try_for_each(|it| it.origin.check_has_memory())?;
         let given = given.as_ref().map(|it| &*it.get().stream);
         let stream = given.map_or_else(|| own_stream(memory), |it| Ok(it.clone()))?;
         let mut locked = lock_when_ready(&all, given, |place, buffer| {
@@ -42,7 +43,12 @@ fn transfer(
 impl Buffer {
     /// Sets every byte.
     #[pyo3(signature = (byte, stream = None))]
-    fn fill(&self, py: Python<'_>, byte: u8, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+    fn fill(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = converted)] byte: u8,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
         transfer(py, (&[self], &[]), stream, |targets, _, stream| {
             targets[0].own()?.fill(byte, stream)
         })

@@ -66,6 +66,9 @@ impl Pool {
     /// that went back. It first waits for the work on its GPU.
     ///
     /// With `keep` the contents are copied out, to the pool `store` if there is one, and back by `resume`.
+    /// That copy is in host memory, so a host pool lowers the process's resident size only without `keep`.
+    /// A pool that is asleep already raises `Suspended`.
+    ///
     /// A loan, an open use, and a view that the CPU can reach raise `Busy`. Touching a GPU's view or a
     /// tensor during the sleep is invalid, and may crash the process.
     #[pyo3(signature = (*, keep = true, store = None))]
@@ -84,6 +87,7 @@ impl Pool {
             }
         })?;
         self.call(py, |pool| {
+            store.map_or(Ok(()), |store| store.origin.check_has_memory())?;
             let (memory, patience) =
                 (pool.memory_type(), self.patience.unwrap_or(DEFAULT_PATIENCE));
             wait_for_all(&self.gpu_memory.fences()?, "the work on the pool's GPU", patience)?;
@@ -99,6 +103,7 @@ impl Pool {
     }
 
     /// Wakes it at the same addresses, with new keys. After an error it is still asleep, with its contents.
+    /// It does nothing to a pool that is awake.
     fn resume(&self, py: Python<'_>) -> PyResult<()> {
         if self.wakefulness.is_none() {
             return Ok(());
