@@ -91,9 +91,13 @@ impl Buffers {
 }
 
 impl ByAddress {
-    /// Keeps a buffer that is not empty. Constant time while a thread has few, and else logarithmic.
+    /// Keeps a buffer. Constant time while a thread has few, and else logarithmic. An empty one is
+    /// dropped, since its address may be another's.
     #[inline]
     pub fn insert(&self, buffer: Buffer) {
+        if buffer.is_empty() {
+            return;
+        }
         // In a forked child the lock may be held for good, and nothing may reuse the bytes.
         let Ok(mut buffers) = self.own_or_new().buffers.lock() else {
             return std::mem::forget(buffer);

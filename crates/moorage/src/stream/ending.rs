@@ -66,7 +66,7 @@ impl Ending<'_> {
     }
 
     /// The fence of a use's work that was not captured. There is none if it `began_in_capture` too.
-    pub(super) fn real_work(&self, began_in_capture: bool) -> Fence {
+    pub(crate) fn real_work(&self, began_in_capture: bool) -> Fence {
         let timeline = &self.stream.timeline;
         match (&self.captured, self.stream.ownership) {
             (_, Ownership::Synchronous) => return Fence::passed(),

@@ -50,8 +50,8 @@ pub struct ShadowPool {
     objects: HashMap<Address, Object, BuildHasherDefault<AddressHasher>>,
     /// The objects whose twins were borrowed for writing since their last transfer.
     changed: BTreeSet<Address>,
-    /// Set while it keeps the objects' pool awake with no guard.
-    awake: Option<Entered>,
+    /// Set while it keeps the pools of both halves awake with no guard.
+    awake: [Option<Entered>; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,13 +67,29 @@ struct Object {
 #[must_use = "only work that is enqueued while the guard lives is fenced"]
 pub struct ShadowGuard<'a> {
     slabs: Vec<UseGuard<'a>>,
+    twins: ReadsTwins<'a>,
+}
+
+/// Keeps the twins' pool awake for a stream's copies from them, which only the device halves fence.
+#[derive(Debug)]
+struct ReadsTwins<'a> {
+    /// `None` if that pool cannot sleep.
+    awake: Option<Entered>,
     stream: &'a Stream,
+}
+
+impl Drop for ReadsTwins<'_> {
+    fn drop(&mut self) {
+        if let Some(awake) = self.awake.take() {
+            awake.leave(self.stream.ending(false).real_work(false));
+        }
+    }
 }
 
 impl ShadowGuard<'_> {
     /// As [`UseGuard::finish`], with one event for all objects.
     pub fn finish(self) -> Result<Fence> {
-        let ending = self.stream.ending(true);
+        let ending = self.twins.stream.ending(true);
         self.slabs.into_iter().for_each(|slab| slab.end_at(&ending));
         ending.fence()
     }
@@ -114,7 +130,7 @@ impl ShadowPool {
             return Err(Error::NotCpuAccessible(host.memory_type()));
         }
         let (objects, changed) = Default::default();
-        Ok(Self { slabs: Slabs::new(device, host), objects, changed, awake: None })
+        Ok(Self { slabs: Slabs::new(device, host), objects, changed, awake: [None, None] })
     }
 
     /// Keeps every freed twin out of use until the work that [`free`](Self::free)'s stream has is
@@ -298,26 +314,29 @@ impl ShadowPool {
     /// Lets `stream`'s kernels read and write every object, and its copies read their twins. Linear
     /// in the slabs.
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<ShadowGuard<'a>> {
+        let twins = ReadsTwins { awake: self.slabs.host.stay_awake()?, stream };
         let slabs = self.slabs.iter_mut().map(|slab| {
             slab.guarded = true;
             slab.device.use_on(stream)
         });
-        Ok(ShadowGuard { slabs: slabs.collect::<Result<_>>()?, stream })
+        Ok(ShadowGuard { slabs: slabs.collect::<Result<_>>()?, twins })
     }
 
     /// As [`Buffer::hold_until`](crate::Buffer::hold_until), for every object's device half.
     pub fn hold_until(&mut self, fence: &Fence) {
+        self.slabs.host.stay_awake_until(fence);
         for slab in self.slabs.iter_mut() {
             slab.guarded = true;
             slab.device.hold_until(fence.clone());
         }
     }
 
-    /// As [`Buffer::keep_awake`](crate::Buffer::keep_awake), for the pool of the device halves. That
+    /// As [`Buffer::keep_awake`](crate::Buffer::keep_awake), for the pools of both halves. That
     /// covers the objects that are allocated meanwhile too.
     #[doc(hidden)]
     pub fn keep_awake(&mut self, awake: bool) -> Result<()> {
-        self.awake = if awake { self.slabs.device.stay_awake()? } else { None };
+        let Slabs { device, host, .. } = &self.slabs;
+        self.awake = if awake { [device.stay_awake()?, host.stay_awake()?] } else { [None, None] };
         Ok(())
     }
 
@@ -361,7 +380,7 @@ impl ShadowPool {
         }
         let start = slab.host.address().as_ptr::<u8>().wrapping_add(object.offset.into());
         // SAFETY: the object lies in the slab's host half, which the CPU can reach. Only downloads
-        // write it, none is under way, and a new one needs `&mut self`.
+        // write it. None is under way or in a graph, and a new one needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(start, object.len) })
     }
 }

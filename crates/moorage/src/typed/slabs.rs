@@ -45,8 +45,10 @@ impl Slab {
 
     /// The host half, once all its transfers have finished.
     pub(super) fn twins_mut(&mut self) -> Result<&mut [u8]> {
+        // Each launch of a graph repeats the downloads that it has captured.
+        let downloads_again = self.downloading && self.host.is_in_graph();
         let bytes = self.host.as_mut_slice()?;
-        (self.downloading, self.vacated_in_transfer) = (false, false);
+        (self.downloading, self.vacated_in_transfer) = (downloads_again, false);
         Ok(bytes)
     }
 
@@ -102,7 +104,7 @@ pub(super) struct Slabs {
     /// that they can release the slabs if these are their last handles.
     slabs: Vec<Option<Slab>>,
     pub(super) device: Pool,
-    host: Pool,
+    pub(super) host: Pool,
     /// Known here, so that reading a twin need not look into the pool.
     pub(super) host_can_sleep: bool,
     /// Whether each new slab counts as guarded.

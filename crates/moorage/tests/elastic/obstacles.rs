@@ -6,6 +6,7 @@ use moorage::backend::sim::Call;
 use moorage::pool::{Contents, Growth};
 use moorage::region::DomainId;
 use moorage::stream::GraphPool;
+use moorage::typed::ShadowPool;
 use moorage::{Access, ByteSize, Error, Obstacles, Pool, Result, Ticket};
 
 use crate::capturing::*;
@@ -253,4 +254,40 @@ fn streams_that_were_dropped_and_have_finished_are_forgotten() -> Result<()> {
     pool.suspend(Contents::Discard)?;
     assert!(rig.sim.calls().of(Call::Wait) < 10);
     Ok(())
+}
+
+#[test]
+fn a_ticket_that_a_buffer_was_dropped_after_is_in_the_way() -> Result<()> {
+    let rig = Rig::new();
+    let pool = on_device(&rig.sim, Growth::Pages).suspendable().build()?;
+    let (ticket, transferred) = Ticket::new();
+    pool.alloc(KIB)?.drop_after([transferred]);
+    assert_eq!(obstacles(&pool).loans, 1);
+    complete(ticket);
+    pool.suspend(Contents::Discard).map(drop)
+}
+
+#[test]
+fn the_pool_of_twins_stays_awake_for_the_work_that_may_read_them() -> Result<()> {
+    let rig = Rig::new();
+    let (twins, stream) = (on_host(Growth::Pages).suspendable().build()?, rig.sim.stream()?);
+    let mut objects = ShadowPool::new(on_device(&rig.sim, Growth::Pages).build()?, twins.clone())?;
+    objects.alloc::<u64>(&stream)?;
+    // SAFETY: nothing here touches a twin.
+    let suspend = || unsafe { twins.suspend_unchecked(Contents::Discard) };
+
+    let guard = objects.use_on(&stream)?;
+    rig.sim.enqueue(&stream, || ())?;
+    assert_fails(suspend(), "guards that have not ended: 1");
+    drop(guard);
+    suspend()?;
+    assert_eq!(rig.sim.queued(&stream), 0);
+    assert_eq!(objects.use_on(&stream).unwrap_err(), Error::Suspended);
+    twins.resume()?;
+
+    let (ticket, copied) = Ticket::new();
+    objects.hold_until(&copied);
+    assert_fails(suspend(), "loans that have not ended: 1");
+    complete(ticket);
+    suspend().map(drop)
 }

@@ -270,3 +270,14 @@ fn two_streams_that_share_a_buffer_share_their_temporaries_too() -> Result<()> {
     assert!(sim.finish_all() && holds(&sim, &result, 9));
     Ok(())
 }
+
+#[test]
+fn only_its_clones_are_equal_to_a_stream() -> Result<()> {
+    let sim = Sim::new();
+    let (first, second) = (sim.stream()?, sim.stream()?);
+    assert!(first == first.clone() && first != second);
+    let hasher = std::hash::RandomState::new();
+    let hash = |stream| std::hash::BuildHasher::hash_one(&hasher, stream);
+    assert!(hash(first.clone()) == hash(first.clone()) && hash(first) != hash(second));
+    Ok(())
+}

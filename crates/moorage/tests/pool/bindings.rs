@@ -125,3 +125,13 @@ fn ranges_under_one_ticket_keep_their_pools_awake_unless_the_lending_is_dropped(
     complete(ticket);
     pool.suspend(Contents::Discard).map(drop)
 }
+
+#[test]
+fn empty_parts_displace_no_buffer_at_their_address() -> Result<()> {
+    let (pool, table) = (on_device(&Sim::new(), Growth::Segments).build()?, ByAddress::default());
+    let (empty, rest) = pool.alloc(4096)?.split_at(0)?;
+    let (address, (first, second)) = (rest.address(), empty.split_at(0)?);
+    [rest, first, second].into_iter().for_each(|part| table.insert(part));
+    assert_eq!([(); 2].map(|()| table.remove(address).map(|it| it.len())), [Some(4096), None]);
+    Ok(())
+}

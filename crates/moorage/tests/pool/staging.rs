@@ -53,3 +53,15 @@ fn a_copy_that_cannot_work_enqueues_nothing() -> Result<()> {
     assert_eq!(sim.queued(&stream), 0);
     Ok(())
 }
+
+#[test]
+fn a_block_that_its_initialiser_has_shortened_is_an_error() -> Result<()> {
+    let sim = Sim::new();
+    let (others, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let mut target = others.alloc(KIB)?;
+    let shorten = move |block: &mut _| others.alloc(8).map(|short| *block = short);
+    let pool = blocks(&sim, Kind::Pinned, KIB).initialiser(shorten).build()?;
+    assert_fails(pool.stage_upload(&mut target, 0, &[0; KIB], &stream), "out of bounds");
+    assert_fails(pool.stage_download(&target, 0, &mut [0; KIB], &stream), "out of bounds");
+    Ok(())
+}

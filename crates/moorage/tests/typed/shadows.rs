@@ -1,6 +1,7 @@
 //! Device objects with twins on the host.
 
 use moorage::backend::sim::{Call, Sim};
+use moorage::stream::GraphPool;
 use moorage::typed::{Shadow, ShadowPool};
 use moorage::{Address, Error, Kind, Pool, Result};
 
@@ -264,5 +265,29 @@ fn dropping_it_with_the_last_handles_of_its_pools_releases_everything() -> Resul
     objects.upload(object, &stream)?;
     drop(objects);
     assert_eq!((sim.allocated_bytes(), sim.violations()), (0, vec![]));
+    Ok(())
+}
+
+#[test]
+fn a_twin_waits_for_each_launch_that_downloads_over_it() -> Result<()> {
+    let rig = Rig::new()?;
+    let (mut objects, graphs, stream) = (rig.shadows()?, GraphPool::new(), &rig.stream);
+    let (result, neighbour) = (objects.alloc::<u8>(stream)?, objects.alloc::<u8>(stream)?);
+    let scope = graphs.capture_on(stream)?;
+    rig.sim.begin_capture(stream)?;
+    objects.download(result, stream)?;
+    let graph = rig.sim.end_capture(stream)?;
+    drop(scope);
+    for round in 1..=2 {
+        let guard = objects.use_on(stream)?;
+        rig.launch_write(stream, result.address(), vec![round]);
+        drop(guard);
+        let guard = graphs.launch_on(stream)?;
+        // SAFETY: the guard stands for the graph's buffers.
+        unsafe { graph.launch(stream) }?;
+        drop(guard);
+        assert_eq!(*objects.get(result)?, round);
+        *objects.get_mut(neighbour)? = 9;
+    }
     Ok(())
 }

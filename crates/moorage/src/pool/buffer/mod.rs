@@ -155,8 +155,8 @@ impl Buffer {
     fn bytes(&self, unfinished: Unfinished) -> Result<&[u8]> {
         self.check_cpu_access()?;
         self.lease.uses.settle_writes(|fence| unfinished.settle(fence))?;
-        // SAFETY: the CPU can reach the bytes, and its source initialised them. No writer is left,
-        // and a new one needs `&mut self`.
+        // SAFETY: the CPU can reach the bytes, and its source initialised them. No writer is left. A new
+        // one needs `&mut self`, or is a range loan or a launch, whose callers promise to keep off slices.
         Ok(unsafe { std::slice::from_raw_parts(self.address().as_ptr(), self.len()) })
     }
 
@@ -190,6 +190,11 @@ impl Buffer {
         self.lease.uses.has_failed()
     }
 
+    /// Whether a graph that has it may still be launched, or be running.
+    pub(crate) fn is_in_graph(&self) -> bool {
+        self.lease.uses.is_in_graph()
+    }
+
     /// Every fence that must pass before its bytes get a new owner.
     pub(crate) fn fences(&mut self) -> FenceSet {
         self.lease.uses.all_fences()
@@ -208,7 +213,11 @@ impl Buffer {
     /// Drops it, and keeps its bytes from a new owner until `fences` have passed too. Unlike after
     /// [`hold_until`](Self::hold_until), a graph's temporary can then serve the later graphs of its pool.
     pub fn drop_after(mut self, fences: impl IntoIterator<Item = Fence>) {
-        fences.into_iter().for_each(|fence| self.hold_reuse_until(fence));
+        for fence in fences {
+            // Unlike the ticket of a graph, a transfer's keeps the pool awake.
+            self.activity().filter(|_| fence.is_ticket()).inspect(|it| it.note(fence.clone()));
+            self.hold_reuse_until(fence);
+        }
     }
 
     /// Where its work is reported, if its pool can sleep.

@@ -28,6 +28,8 @@ impl BlockPool {
         for (index, piece) in bytes.chunks(self.block_len()).enumerate() {
             let spare = self.spare_block(flying.len())?;
             let Some(mut block) = spare.or_else(|| flying.pop_front()) else { break };
+            // An initialiser may have swapped the block for a shorter buffer.
+            check_bounds(0, piece.len(), block.len())?;
             block.as_mut_slice()?[..piece.len()].copy_from_slice(piece);
             let at = offset + index * self.block_len();
             target.copy_range_from(at, &block, 0..piece.len(), stream)?;

@@ -2,7 +2,7 @@
 
 use super::Pool;
 use crate::error::{Error, Result};
-use crate::stream::{Activity, Entered, Stream};
+use crate::stream::{Activity, Entered, Fence, Stream};
 
 /// What becomes of a pool's bytes while it [sleeps](Pool::suspend).
 #[derive(Clone, Copy, Debug)]
@@ -12,8 +12,9 @@ pub enum Contents<'a> {
     Discard,
     /// They are copied out, and back when the pool wakes.
     Keep {
-        /// The pool that holds them meanwhile, usually one of pinned memory, and not one that can sleep. Its buffers are dropped
-        /// after waking, so it serves the next sleep with no driver call unless you trim it.
+        /// The pool that holds them meanwhile, usually one of pinned memory, and not one that can sleep.
+        /// Its buffers are dropped after waking, so it serves the next sleep with no driver call unless
+        /// you trim it.
         store: &'a Pool,
         /// The stream that makes both copies. It must still be usable when the pool wakes, unless that is
         /// by [`resume_on`](Pool::resume_on).
@@ -116,6 +117,11 @@ impl Pool {
     /// Counts as an open guard until it is dropped. `None` if the pool cannot sleep.
     pub(crate) fn stay_awake(&self) -> Result<Option<Entered>> {
         self.engine.settings().activity.as_ref().map(Activity::enter).transpose()
+    }
+
+    /// Notes work on its memory that no buffer's fences show.
+    pub(crate) fn stay_awake_until(&self, fence: &Fence) {
+        self.engine.settings().activity.iter().for_each(|activity| activity.note(fence.clone()));
     }
 
     /// Whether it is asleep, or on its way there. One load.
