@@ -41,7 +41,7 @@ class PendingOnStream:
 
     stream: int
     """The stream's `id`."""
-    handle: int
+    raw: int
     """The driver's handle, such as the `cuda_stream` of one of PyTorch's streams."""
     nbytes: int
 

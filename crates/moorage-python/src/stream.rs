@@ -124,7 +124,7 @@ impl Stream {
 
     /// The driver's handle, to launch kernels on.
     #[getter]
-    fn handle(&self) -> usize {
+    fn raw(&self) -> usize {
         self.stream.raw()
     }
 
@@ -135,7 +135,7 @@ impl Stream {
     }
 
     fn __cuda_stream__(&self) -> (u32, usize) {
-        (0, self.handle())
+        (0, self.raw())
     }
 
     /// A fence after the work that it has so far.

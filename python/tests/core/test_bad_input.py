@@ -26,7 +26,7 @@ INVALID = [
     (lambda: pool.alloc(8).upload(bytes(9)), "out of bounds"),
     (lambda: pool.alloc(8).upload(numpy.zeros(8, "uint8")[::2]), "not contiguous"),
     (lambda: (it := pool.alloc(8)).upload(memoryview(it)[:4], 1), "the buffer itself"),
-    (lambda: pool.alloc(8).download(9), "out of bounds"),
+    (lambda: pool.alloc(8).download(offset=9), "out of bounds"),
     (lambda: pool.alloc(8).copy_from(pool.alloc(9)), "9 bytes and the target 8"),
     (lambda: (it := pool.alloc(8)).copy_from(it), "given twice"),
     (lambda: pool.alloc(8).lend("own"), "none of all, read-write"),

@@ -33,7 +33,7 @@ def test_a_census_follows_a_loan_into_quarantine():
 def test_a_census_names_the_stream_that_holds_dropped_memory():
     pool, stream = moorage.Pool("sim"), moorage.Stream("sim")
     pool.alloc(2 * MIB, stream=stream, zeroed=True)
-    waiting = moorage.PendingOnStream(stream.id, stream.handle, 2 * MIB)
+    waiting = moorage.PendingOnStream(stream.id, stream.raw, 2 * MIB)
     assert pool.census().pending_on_streams == (waiting,)
     stream.synchronize()
     assert (pool.census().pending_on_streams, pool.census().free) == ((), 2 * MIB)

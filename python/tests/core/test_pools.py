@@ -73,7 +73,7 @@ def test_zeros_are_zeros_on_bytes_that_were_used(device):
 
 def test_a_buffer_outlives_its_pool():
     buffer = moorage.Pool("host").zeros(MIB, "uint8")
-    assert buffer.download(MIB - 2) == b"\0\0"
+    assert buffer.download(offset=MIB - 2) == b"\0\0"
     del buffer
     assert moorage.collect() >= MIB
 

@@ -19,10 +19,10 @@ def pool():
 
 def stall(stream):
     def query():
-        return driver.cuStreamQuery(ctypes.c_void_p(stream.handle)) == 0
+        return driver.cuStreamQuery(ctypes.c_void_p(stream.raw)) == 0
 
     return stalled(
-        SimpleNamespace(cuda_stream=stream.handle, query=query, synchronize=stream.synchronize)
+        SimpleNamespace(cuda_stream=stream.raw, query=query, synchronize=stream.synchronize)
     )
 
 
@@ -31,7 +31,7 @@ def test_dlpack_orders_the_consumers_stream_unless_it_declines(pool):
     buffer = pool.alloc(MIB)
     with stall(producer):
         buffer.fill(1, producer)
-        buffer.__dlpack__(stream=consumer.handle, max_version=(1, 0))
+        buffer.__dlpack__(stream=consumer.raw, max_version=(1, 0))
         buffer.__dlpack__(stream=-1)
         ordered = consumer.fence()
         other.synchronize()

@@ -84,7 +84,7 @@ impl Buffer {
     }
 
     /// Copies `data`, which is any object with the buffer protocol, to `offset`. Blocks until then.
-    #[pyo3(signature = (data, offset = Size(0)), text_signature = "($self, data, offset=0)")]
+    #[pyo3(signature = (data, *, offset = Size(0)), text_signature = "($self, data, *, offset=0)")]
     fn upload(&self, py: Python<'_>, data: Bytes, offset: Size) -> PyResult<()> {
         let bytes = data.as_slice();
         let (start, theirs) = (self.span.address.0, bytes.as_ptr().addr());
@@ -98,7 +98,7 @@ impl Buffer {
     }
 
     /// Its bytes from `offset`, or `nbytes` of them, once all work that may write is over.
-    #[pyo3(signature = (offset = Size(0), nbytes = None), text_signature = "($self, offset=0, nbytes=None)")]
+    #[pyo3(signature = (*, offset = Size(0), nbytes = None), text_signature = "($self, *, offset=0, nbytes=None)")]
     fn download<'py>(
         &self,
         py: Python<'py>,

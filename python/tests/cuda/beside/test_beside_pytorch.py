@@ -80,7 +80,7 @@ def test_it_is_too_late_to_replace_the_cuda_allocator():
 @pytest.mark.parametrize("external", [False, True])
 def test_dlpack_orders_the_consumers_stream_and_does_not_block(pool, external):
     ours, consumer = moorage.Stream("cuda:0"), torch.cuda.Stream()
-    producer = torch.cuda.ExternalStream(ours.handle) if external else torch.cuda.Stream()
+    producer = torch.cuda.ExternalStream(ours.raw) if external else torch.cuda.Stream()
     buffer, seen = pool.zeros(MIB, "uint8"), torch.zeros(MIB, dtype=torch.uint8).pin_memory()
     pool.alloc(64).fill(1)
     with stalled(producer), torch.cuda.stream(consumer):

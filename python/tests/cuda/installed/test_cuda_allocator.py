@@ -163,7 +163,7 @@ def test_a_loan_follows_the_stream_and_outlasts_its_tensor():
 
 def test_a_tensor_outlives_its_external_stream(pool):
     ours = moorage.Stream("cuda:0")
-    with torch.cuda.stream(torch.cuda.ExternalStream(ours.handle)):
+    with torch.cuda.stream(torch.cuda.ExternalStream(ours.raw)):
         tensor = DATA.cuda()
     live = pool.stats().live
     del ours
