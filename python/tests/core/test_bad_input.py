@@ -25,7 +25,7 @@ INVALID = [
     (lambda: pool.empty(1, numpy.dtype(">f4")), "none of uint8"),
     (lambda: pool.alloc(8).upload(bytes(9)), "out of bounds"),
     (lambda: pool.alloc(8).upload(numpy.zeros(8, "uint8")[::2]), "not contiguous"),
-    (lambda: (it := pool.alloc(8)).upload(memoryview(it)[:4], 1), "the buffer itself"),
+    (lambda: (it := pool.alloc(8)).upload(memoryview(it)[:4], offset=1), "the buffer itself"),
     (lambda: pool.alloc(8).download(offset=9), "out of bounds"),
     (lambda: pool.alloc(8).copy_from(pool.alloc(9)), "9 bytes and the target 8"),
     (lambda: (it := pool.alloc(8)).copy_from(it), "given twice"),
