@@ -11,7 +11,7 @@
 // comment allows more. Callbacks may run on any thread, and must not throw or jump out.
 //
 // Structs with a struct_size field may grow. Zero them, and set it to their sizeof. A field that
-// is zero has its default.
+// is zero has its default. A struct with a `spare` field keeps its size, and grows into that.
 
 #ifndef MOORAGE_H
 #define MOORAGE_H
@@ -505,6 +505,8 @@ typedef struct moorage_pending_on_stream {
   void *raw;
   // The bytes.
   size_t bytes;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_pending_on_stream;
 
 // A loan that has neither ended nor been abandoned.
@@ -515,6 +517,8 @@ typedef struct moorage_open_loan {
   uint64_t age_ns;
   // Whether its ticket was destroyed, so that only the peer that owes it can end it.
   bool is_left_to_peer;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_open_loan;
 
 // What holds a pool's memory at one moment. Each byte of `reserved` and `suspended` is counted once,
@@ -583,6 +587,8 @@ typedef struct moorage_use {
   uint64_t start;
   // Whether it may write.
   bool writes;
+  // Room for later fields. Only the library that fills a use reads it, so this is left unset.
+  uint64_t spare[2];
 } moorage_use;
 
 // What a descriptor says besides its keys.
@@ -631,6 +637,8 @@ typedef struct moorage_list_entry {
   size_t size;
   // The index of the group that has its keys.
   size_t group;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_list_entry;
 
 // What does not change about a device.
@@ -788,6 +796,8 @@ typedef struct moorage_refusal {
   char domain[256];
   // The cause, cut short if it is longer.
   char cause[512];
+  // Zeros, and room for later fields.
+  uint64_t spare[4];
 } moorage_refusal;
 
 // Your own all-gather, such as MPI_Allgather.
@@ -1008,6 +1018,8 @@ typedef struct moorage_export {
   uint32_t handle_size;
   // The handle.
   uint8_t handle[MOORAGE_MAX_EXPORT];
+  // Room for later fields. Send it with the rest.
+  uint64_t spare[4];
 } moorage_export;
 
 // Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or

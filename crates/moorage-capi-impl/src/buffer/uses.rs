@@ -27,6 +27,8 @@ pub struct moorage_use {
     pub start: u64,
     /// Whether it may write.
     pub writes: bool,
+    /// Room for later fields. Only the library that fills a use reads it, so this is left unset.
+    pub spare: MaybeUninit<[u64; 2]>,
 }
 
 enum Guard<'a> {
@@ -136,7 +138,7 @@ pub extern "C" fn moorage_buffer_use_on(
         let start = buffer.writable("buffer")?.use_on(stream.required()?)?.leave_open().to_bits();
         // SAFETY: both types are laid out as the handle, which the caller keeps until the use has ended.
         let buffer = unsafe { std::mem::transmute::<BufferMut, BufferRef<'static>>(buffer) };
-        Ok(moorage_use { buffer, stream, start, writes: true })
+        Ok(moorage_use { buffer, stream, start, writes: true, spare: MaybeUninit::uninit() })
     })
 }
 
@@ -150,7 +152,7 @@ pub extern "C" fn moorage_buffer_read_on(
 ) -> moorage_status {
     give(use_, || {
         let start = buffer.readable("buffer")?.read_on(stream.required()?)?.leave_open().to_bits();
-        Ok(moorage_use { buffer, stream, start, writes: false })
+        Ok(moorage_use { buffer, stream, start, writes: false, spare: MaybeUninit::uninit() })
     })
 }
 

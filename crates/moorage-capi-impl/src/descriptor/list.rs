@@ -25,6 +25,8 @@ pub struct moorage_list_entry {
     pub size: usize,
     /// The index of the group that has its keys.
     pub group: usize,
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 3],
 }
 
 fn missing(what: &str, index: usize) -> Failure {
@@ -102,7 +104,12 @@ pub extern "C" fn moorage_list_descriptor_entry(
     give(entry, || {
         let entry = required(list, "list")?.0.entries().get(index);
         let entry = entry.ok_or_else(|| missing("entry", index))?;
-        Ok(moorage_list_entry { address: entry.address.0, size: entry.len, group: entry.group })
+        Ok(moorage_list_entry {
+            address: entry.address.0,
+            size: entry.len,
+            group: entry.group,
+            spare: [0; 3],
+        })
     })
 }
 

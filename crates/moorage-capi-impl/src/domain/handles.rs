@@ -27,6 +27,8 @@ pub struct moorage_refusal {
     pub domain: [c_char; 256],
     /// The cause, cut short if it is longer.
     pub cause: [c_char; 512],
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 4],
 }
 
 /// A region or a buffer.
@@ -115,7 +117,7 @@ unsafe fn write_refusals(
         let Failure(status, cause) = refusal.cause.clone().into();
         let (domain, cause) = (terminated(&refusal.domain), terminated(&cause));
         // SAFETY: the caller's promise.
-        unsafe { out.add(at).write(moorage_refusal { status, domain, cause }) };
+        unsafe { out.add(at).write(moorage_refusal { status, domain, cause, spare: [0; 4] }) };
     }
     Ok(refusals.len())
 }

@@ -19,6 +19,8 @@ pub struct moorage_pending_on_stream {
     pub raw: *mut c_void,
     /// The bytes.
     pub bytes: usize,
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 3],
 }
 
 /// A loan that has neither ended nor been abandoned.
@@ -31,6 +33,8 @@ pub struct moorage_open_loan {
     pub age_ns: u64,
     /// Whether its ticket was destroyed, so that only the peer that owes it can end it.
     pub is_left_to_peer: bool,
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 3],
 }
 
 /// What holds a pool's memory at one moment. Each byte of `reserved` and `suspended` is counted once,
@@ -72,11 +76,13 @@ impl From<Census> for moorage_census {
             stream: it.stream,
             raw: it.raw as *mut c_void,
             bytes: it.bytes,
+            spare: [0; 3],
         };
         let of_loan = |it: &OpenLoan| moorage_open_loan {
             bytes: it.bytes,
             age_ns: it.age.as_nanos().try_into().unwrap_or(u64::MAX),
             is_left_to_peer: it.is_left_to_peer,
+            spare: [0; 3],
         };
         let streams: Box<[_]> = census.pending_on_streams.iter().map(of_stream).collect();
         let loans: Box<[_]> = census.loans.iter().map(of_loan).collect();

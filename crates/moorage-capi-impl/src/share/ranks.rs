@@ -11,7 +11,7 @@ use moorage::backend::gpu::Share;
 use moorage::backend::shm::Shm;
 use moorage::memory::{Export, SharedMemory, Sharing};
 
-use crate::arguments::{create, give, required};
+use crate::arguments::{create, give, required, unknown_field};
 use crate::device::moorage_device;
 use crate::status::{Outcome, destroy, guard, invalid, moorage_status};
 
@@ -48,10 +48,15 @@ pub struct moorage_export {
     pub handle_size: u32,
     /// The handle.
     pub handle: [u8; MOORAGE_MAX_EXPORT],
+    /// Room for later fields. Send it with the rest.
+    pub spare: [u64; 4],
 }
 
 impl moorage_export {
     fn to_export(&self) -> Outcome<Export> {
+        if self.spare != [0; 4] {
+            return Err(unknown_field());
+        }
         if self.file < 0 {
             let handle = self.handle.get(..self.handle_size as usize);
             let handle =
@@ -135,7 +140,14 @@ pub extern "C" fn moorage_shared_memory_export(
         let mut handle = [0; MOORAGE_MAX_EXPORT];
         let too_long = || Error::Unsupported(format!("a handle of {} bytes", bytes.len()));
         handle.get_mut(..bytes.len()).ok_or_else(too_long)?.copy_from_slice(&bytes);
-        Ok(moorage_export { rank, size, file, handle_size: bytes.len() as u32, handle })
+        Ok(moorage_export {
+            rank,
+            size,
+            file,
+            handle_size: bytes.len() as u32,
+            handle,
+            spare: [0; 4],
+        })
     })
 }
 

@@ -47,7 +47,8 @@ template <bool Writes> class basic_use_guard {
     void note_capture() { moorage::check(moorage_use_note_capture(&use_)); }
 
   private:
-    moorage_use use_{};
+    // Each constructor fills it or throws.
+    moorage_use use_;
 };
 
 using use_guard = basic_use_guard<true>;

@@ -31,6 +31,7 @@ static void of_pool(const moorage_source *source, const moorage_stream *stream) 
     EXPECT(census->pending_on_streams[0].raw == moorage_stream_raw(stream));
     EXPECT(census->loan_count == 1 && census->loans[0].bytes == 2 * MiB);
     EXPECT(census->loans[0].age_ns > 0 && !census->loans[0].is_left_to_peer);
+    EXPECT(IS_SPARE_ZERO(census->loans[0]) && IS_SPARE_ZERO(census->pending_on_streams[0]));
     moorage_census_destroy(census);
 
     EXPECT(stats_of(pool).peak_live == 6 * MiB);

@@ -19,6 +19,7 @@
 
 #define OK(call) EXPECT((call) == MOORAGE_OK)
 #define FAILS(call, status, words) EXPECT((call) == (status) && strstr(moorage_last_error(), words))
+#define IS_SPARE_ZERO(value) (!memcmp((value).spare, (uint64_t[4]){0}, sizeof (value).spare))
 
 #ifdef __cplusplus
 template <class Exception, class Work> bool throws(Work work, const char *words = "") {

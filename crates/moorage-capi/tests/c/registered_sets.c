@@ -143,6 +143,7 @@ static void a_buffer_says_who_refused(const moorage_domains *set) {
     EXPECT(moorage_buffer_domain_map(buffer, set) == 1 && !moorage_buffer_domain_map(buffer, NULL));
     OK(moorage_buffer_refusals(buffer, &refusal, 1, &count));
     EXPECT(count == 1 && refusal.status == MOORAGE_DRIVER && strcmp(refusal.domain, "card1") == 0);
+    EXPECT(IS_SPARE_ZERO(refusal));
     OK(moorage_buffer_lend(&buffer, MOORAGE_ACCESS_READ, &loan, &ticket));
     OK(moorage_ticket_complete(ticket));
     moorage_loan_free(loan);

@@ -160,7 +160,7 @@ static void ranks(const moorage_device *device, uint32_t how, size_t rank) {
     OK(moorage_shared_memory_create(device, how, part, rank, 2, &memory));
     copy_byte(device, moorage_shared_memory_address(memory), &byte, true);
     OK(moorage_shared_memory_export(memory, &ours));
-    EXPECT((ours.file != -1) == (how == MOORAGE_SHARE_FILE));
+    EXPECT((ours.file != -1) == (how == MOORAGE_SHARE_FILE) && IS_SPARE_ZERO(ours));
     tell(&ours, sizeof ours, ours.file);
     hear(&theirs, sizeof theirs, &file);
     theirs.file = file;
@@ -169,6 +169,9 @@ static void ranks(const moorage_device *device, uint32_t how, size_t rank) {
     theirs.size *= 2;
     FAILS(moorage_shared_memory_attach(memory, &theirs, &peer), MOORAGE_INVALID, "bytes");
     theirs.size /= 2;
+    theirs.spare[3] = 1;
+    FAILS(moorage_shared_memory_attach(memory, &theirs, &peer), MOORAGE_INVALID, "does not know");
+    theirs.spare[3] = 0;
     OK(moorage_shared_memory_attach(memory, &theirs, &peer));
     FAILS(moorage_shared_memory_attach(memory, &theirs, &peer), MOORAGE_INVALID, "before");
     if (file != -1) EXPECT(!close(file) && !close(ours.file));

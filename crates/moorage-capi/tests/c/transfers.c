@@ -92,6 +92,7 @@ static void a_list_has_its_entries_and_each_key_once(const struct target *target
     EXPECT(moorage_list_descriptor_part_of_each(some, 1, BLOCK, &parts) == MOORAGE_INVALID);
     OK(moorage_list_descriptor_part_of_each(some, 10, 20, &parts));
     OK(moorage_list_descriptor_entry(parts, 1, &entry));
+    EXPECT(IS_SPARE_ZERO(entry));
     EXPECT(entry.address == (uintptr_t)target->bytes + 2 * BLOCK + 10 && entry.size == 20 && !entry.group);
     OK(moorage_list_descriptor_rename(parts, "card", "other", &renamed));
     OK(moorage_list_descriptor_describe_entry(renamed, 0, &descriptor));
