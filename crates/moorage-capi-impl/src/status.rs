@@ -27,7 +27,7 @@ pub enum moorage_status {
     MOORAGE_TIMEOUT = 6,
     /// A ticket was abandoned, and its memory is in quarantine.
     MOORAGE_ABANDONED = 7,
-    /// Another rank differed, failed or died, or a peer was recalled.
+    /// Another rank differed, failed or died.
     MOORAGE_PEER = 8,
     /// A driver, a domain or a callback failed.
     MOORAGE_DRIVER = 9,
@@ -35,6 +35,8 @@ pub enum moorage_status {
     MOORAGE_INTERNAL = 10,
     /// The pool is asleep.
     MOORAGE_SUSPENDED = 11,
+    /// A peer was recalled, so its transfer may have been cut short.
+    MOORAGE_RECALLED = 12,
     /// Never returned. It keeps the type wide enough for later codes.
     MOORAGE_STATUS_MAX = 0x7fff_ffff,
 }
@@ -60,6 +62,7 @@ impl From<Error> for Failure {
             ErrorKind::Timeout => MOORAGE_TIMEOUT,
             ErrorKind::Abandoned => MOORAGE_ABANDONED,
             ErrorKind::Peer => MOORAGE_PEER,
+            ErrorKind::Recalled => MOORAGE_RECALLED,
             ErrorKind::Driver => MOORAGE_DRIVER,
             _ => MOORAGE_INVALID,
         };

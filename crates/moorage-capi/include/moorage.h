@@ -267,7 +267,7 @@ typedef enum moorage_status {
   MOORAGE_TIMEOUT = 6,
   // A ticket was abandoned, and its memory is in quarantine.
   MOORAGE_ABANDONED = 7,
-  // Another rank differed, failed or died, or a peer was recalled.
+  // Another rank differed, failed or died.
   MOORAGE_PEER = 8,
   // A driver, a domain or a callback failed.
   MOORAGE_DRIVER = 9,
@@ -275,6 +275,8 @@ typedef enum moorage_status {
   MOORAGE_INTERNAL = 10,
   // The pool is asleep.
   MOORAGE_SUSPENDED = 11,
+  // A peer was recalled, so its transfer may have been cut short.
+  MOORAGE_RECALLED = 12,
   // Never returned. It keeps the type wide enough for later codes.
   MOORAGE_STATUS_MAX = 2147483647,
 } moorage_status;
@@ -349,12 +351,12 @@ typedef struct moorage_group moorage_group;
 // needs the heap to itself.
 typedef struct moorage_heap moorage_heap;
 
-// Where a heap is mapped, for kernels. moorage/heap_view.h defines it.
-typedef struct moorage_heap_view moorage_heap_view;
-
 // The bytes of a loan from a shareable pool, mapped with no copy. The owner does not get its buffer
 // back while this lives. A forked child does not have the mapping, and may only destroy the handle.
 typedef struct moorage_import moorage_import;
+
+// Where a heap is mapped, for kernels. moorage/kernel_view.h defines it.
+typedef struct moorage_kernel_view moorage_kernel_view;
 
 // Tells which of a pool's keys came and went. It does not keep the pool alive.
 typedef struct moorage_key_watch moorage_key_watch;
@@ -987,8 +989,8 @@ typedef struct moorage_cache_options {
 } moorage_cache_options;
 
 // A cache's figures.
-typedef struct moorage_cache_figures {
-  // sizeof(moorage_cache_figures).
+typedef struct moorage_cache_stats {
+  // sizeof(moorage_cache_stats).
   size_t struct_size;
   // The registrations that count against its limits.
   size_t entries;
@@ -1004,7 +1006,7 @@ typedef struct moorage_cache_figures {
   uint64_t unwatched;
   // The registrations that could not be ended, whose keys may still work.
   uint64_t failed_deregistrations;
-} moorage_cache_figures;
+} moorage_cache_stats;
 
 // What another process needs to map a rank's part. Send it as it is, but `file` over a Unix socket.
 typedef struct moorage_export {
@@ -1443,10 +1445,10 @@ enum moorage_status moorage_list_descriptor_write(const struct moorage_list_desc
 uint32_t moorage_list_descriptor_access(const struct moorage_list_descriptor *list);
 
 // How many entries it has. Null gives 0.
-size_t moorage_list_descriptor_entries(const struct moorage_list_descriptor *list);
+size_t moorage_list_descriptor_entry_count(const struct moorage_list_descriptor *list);
 
 // How many groups it has. Null gives 0.
-size_t moorage_list_descriptor_groups(const struct moorage_list_descriptor *list);
+size_t moorage_list_descriptor_group_count(const struct moorage_list_descriptor *list);
 
 // One of its ranges, in the order in which they were lent.
 enum moorage_status moorage_list_descriptor_entry(const struct moorage_list_descriptor *list,
@@ -1877,7 +1879,7 @@ enum moorage_status moorage_heap_hold_until(const struct moorage_heap *heap,
 // the heap has now, so take a new one after the heap has grown. It has room for 16 of them, and for
 // 128 mapped parts that lie at no fixed stride, as those of UCX and of GPU IPC handles do.
 enum moorage_status moorage_heap_kernel_view(const struct moorage_heap *heap,
-                                             struct moorage_heap_view *view);
+                                             struct moorage_kernel_view *view);
 
 // Does a MOORAGE_ATOMIC to `rank`'s copy of a word, and gives what it held. `old` may be null. It
 // blocks until that has happened. On a heap in device memory, only FETCH and SET are supported.
@@ -2139,7 +2141,7 @@ enum moorage_status moorage_loan_poll(const struct moorage_loan *loan,
 // Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
 // On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
 //
-// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
+// MOORAGE_RECALLED means that its peer was recalled, so only some bytes may have moved.
 enum moorage_status moorage_loan_wait(struct moorage_loan **loan,
                                       int64_t timeout_ms,
                                       moorage_buffer **buffer);
@@ -2166,7 +2168,7 @@ void moorage_peer_destroy(struct moorage_peer *peer);
 // Makes `ticket` one that the peer owes, after which moorage_ticket_destroy does not abandon it. Send
 // `*number` with the descriptor, for the peer to answer with.
 //
-// MOORAGE_PEER means that the peer has been recalled. The ticket has then ended too, and its
+// MOORAGE_RECALLED means that the peer has been recalled. The ticket has then ended too, and its
 // descriptor must go to nobody.
 enum moorage_status moorage_peer_owes(const struct moorage_peer *peer,
                                       const struct moorage_ticket *ticket,
@@ -2181,7 +2183,7 @@ enum moorage_status moorage_peer_complete(const struct moorage_peer *peer,
 // or a closed socket does not prove that; docs/requests.md says what does.
 //
 // It ends every ticket that the peer owes, and those that it is given later. Waiting for their loans
-// gives MOORAGE_PEER. `count`, which may be null, gets how many it owed.
+// gives MOORAGE_RECALLED. `count`, which may be null, gets how many it owed.
 enum moorage_status moorage_peer_recall(const struct moorage_peer *peer,
                                         size_t *count);
 
@@ -2338,9 +2340,9 @@ enum moorage_status moorage_range_room(struct moorage_range *range,
                                        uint64_t *room);
 
 // Cuts a block in two. It keeps its first `size` offsets, and the rest is a block of its own.
-enum moorage_status moorage_range_split(struct moorage_range *range,
-                                        uint64_t offset,
-                                        uint64_t size);
+enum moorage_status moorage_range_split_off(struct moorage_range *range,
+                                            uint64_t offset,
+                                            uint64_t size);
 
 // Has the block at `lower` take in the one at `higher`, which lies just above it.
 enum moorage_status moorage_range_join(struct moorage_range *range,
@@ -2528,8 +2530,8 @@ enum moorage_status moorage_cache_invalidate(const struct moorage_cache *cache,
 enum moorage_status moorage_cache_clear(const struct moorage_cache *cache);
 
 // Fills `stats`, whose struct_size you set.
-enum moorage_status moorage_cache_stats(const struct moorage_cache *cache,
-                                        struct moorage_cache_figures *stats);
+enum moorage_status moorage_cache_read_stats(const struct moorage_cache *cache,
+                                             struct moorage_cache_stats *stats);
 
 // The bytes that were asked for, with their memory type.
 enum moorage_status moorage_cached_span(const struct moorage_cached *cached,
@@ -2682,7 +2684,7 @@ enum moorage_status moorage_batch_loan_descriptor(const struct moorage_batch_loa
 // Whether the ticket is completed. It fails as moorage_batch_loan_wait does, but never times out.
 enum moorage_status moorage_batch_loan_poll(const struct moorage_batch_loan *loan, bool *has_ended);
 
-// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_PEER means that its peer
+// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_RECALLED means that its peer
 // was recalled: the buffers are fit for use, but the transfer may have been cut short.
 enum moorage_status moorage_batch_loan_wait(const struct moorage_batch_loan *loan,
                                             int64_t timeout_ms);
@@ -3384,12 +3386,12 @@ enum moorage_status moorage_window_atomic(const struct moorage_window *window,
                                           uint64_t *before);
 
 // As moorage_window_compare_swap, for a word of 4 bytes.
-enum moorage_status moorage_window_compare_swap32(const struct moorage_window *window,
-                                                  size_t offset,
-                                                  uint32_t expected,
-                                                  uint32_t value,
-                                                  int64_t timeout_ms,
-                                                  uint32_t *before);
+enum moorage_status moorage_window_compare_swap_u32(const struct moorage_window *window,
+                                                    size_t offset,
+                                                    uint32_t expected,
+                                                    uint32_t value,
+                                                    int64_t timeout_ms,
+                                                    uint32_t *before);
 
 // Waits until all that was started is complete on both sides, for ever if `timeout_ms` is negative.
 // After MOORAGE_TIMEOUT it is still in flight.

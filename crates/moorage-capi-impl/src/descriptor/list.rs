@@ -84,13 +84,17 @@ pub extern "C" fn moorage_list_descriptor_access(list: Option<&moorage_list_desc
 
 /// How many entries it has. Null gives 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_list_descriptor_entries(list: Option<&moorage_list_descriptor>) -> usize {
+pub extern "C" fn moorage_list_descriptor_entry_count(
+    list: Option<&moorage_list_descriptor>,
+) -> usize {
     list.map_or(0, |list| list.0.len())
 }
 
 /// How many groups it has. Null gives 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_list_descriptor_groups(list: Option<&moorage_list_descriptor>) -> usize {
+pub extern "C" fn moorage_list_descriptor_group_count(
+    list: Option<&moorage_list_descriptor>,
+) -> usize {
     list.map_or(0, |list| list.0.groups().len())
 }
 

@@ -42,9 +42,9 @@ pub struct moorage_heap {
     stale: Symmetric,
 }
 
-/// Where a heap is mapped, for kernels. moorage/heap_view.h defines it.
+/// Where a heap is mapped, for kernels. moorage/kernel_view.h defines it.
 #[derive(Debug)]
-pub struct moorage_heap_view;
+pub struct moorage_kernel_view;
 
 /// Begins a collective. The pointer is not `&mut`, since other threads have the heap too.
 ///
@@ -343,7 +343,7 @@ pub extern "C" fn moorage_heap_hold_until(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn moorage_heap_kernel_view(
     heap: Option<&moorage_heap>,
-    view: *mut moorage_heap_view,
+    view: *mut moorage_kernel_view,
 ) -> moorage_status {
     // SAFETY: `view` is null or has room for the header's struct, which is laid out as this one.
     let view = unsafe { view.cast::<MaybeUninit<KernelView>>().as_mut() };
@@ -351,4 +351,4 @@ pub unsafe extern "C" fn moorage_heap_kernel_view(
 }
 
 const _: () =
-    assert!(size_of::<KernelView>() == 1552, "the size of the struct in moorage/heap_view.h");
+    assert!(size_of::<KernelView>() == 1552, "the size of the struct in moorage/kernel_view.h");

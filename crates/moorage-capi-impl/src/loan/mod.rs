@@ -140,7 +140,7 @@ fn end_by(
 /// Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
 /// On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
 ///
-/// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
+/// MOORAGE_RECALLED means that its peer was recalled, so only some bytes may have moved.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_loan_wait(
     loan: Option<&mut Option<Box<moorage_loan>>>,

@@ -45,7 +45,7 @@ pub extern "C" fn moorage_peer_destroy(peer: Option<Box<moorage_peer>>) {
 /// Makes `ticket` one that the peer owes, after which moorage_ticket_destroy does not abandon it. Send
 /// `*number` with the descriptor, for the peer to answer with.
 ///
-/// MOORAGE_PEER means that the peer has been recalled. The ticket has then ended too, and its
+/// MOORAGE_RECALLED means that the peer has been recalled. The ticket has then ended too, and its
 /// descriptor must go to nobody.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_peer_owes(
@@ -74,7 +74,7 @@ pub extern "C" fn moorage_peer_complete(
 /// or a closed socket does not prove that; docs/requests.md says what does.
 ///
 /// It ends every ticket that the peer owes, and those that it is given later. Waiting for their loans
-/// gives MOORAGE_PEER. `count`, which may be null, gets how many it owed.
+/// gives MOORAGE_RECALLED. `count`, which may be null, gets how many it owed.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_peer_recall(
     peer: Option<&moorage_peer>,

@@ -169,7 +169,7 @@ pub extern "C" fn moorage_range_room(
 
 /// Cuts a block in two. It keeps its first `size` offsets, and the rest is a block of its own.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_range_split(
+pub extern "C" fn moorage_range_split_off(
     range: Option<&mut moorage_range>,
     offset: u64,
     size: u64,

@@ -72,8 +72,8 @@ pub struct moorage_cache_options {
 /// A cache's figures.
 #[repr(C)]
 #[derive(Debug)]
-pub struct moorage_cache_figures {
-    /// sizeof(moorage_cache_figures).
+pub struct moorage_cache_stats {
+    /// sizeof(moorage_cache_stats).
     pub struct_size: usize,
     /// The registrations that count against its limits.
     pub entries: usize,
@@ -238,13 +238,13 @@ pub extern "C" fn moorage_cache_clear(cache: Option<&moorage_cache>) -> moorage_
 
 /// Fills `stats`, whose struct_size you set.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_cache_stats(
+pub unsafe extern "C" fn moorage_cache_read_stats(
     cache: Option<&moorage_cache>,
-    stats: *mut moorage_cache_figures,
+    stats: *mut moorage_cache_stats,
 ) -> moorage_status {
     guard(|| {
         let now = required(cache, "cache")?.cache.stats();
-        let value = moorage_cache_figures {
+        let value = moorage_cache_stats {
             struct_size: 0,
             entries: now.entries,
             bytes: now.bytes,

@@ -80,7 +80,7 @@ pub extern "C" fn moorage_batch_loan_poll(
     give(has_ended, || Ok(required(loan, "loan")?.0.poll()?))
 }
 
-/// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_PEER means that its peer
+/// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_RECALLED means that its peer
 /// was recalled: the buffers are fit for use, but the transfer may have been cut short.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_batch_loan_wait(

@@ -202,7 +202,7 @@ pub unsafe extern "C" fn moorage_window_atomic(
 
 /// As moorage_window_compare_swap, for a word of 4 bytes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_window_compare_swap32(
+pub unsafe extern "C" fn moorage_window_compare_swap_u32(
     window: Option<&moorage_window>,
     offset: usize,
     expected: u32,

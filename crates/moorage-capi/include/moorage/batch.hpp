@@ -82,7 +82,7 @@ class batch_loan : public handle<moorage_batch_loan, moorage_batch_loan_free> {
             detail::output_of<moorage_list_descriptor *>(moorage_batch_loan_descriptor, get()));
     }
 
-    // These three throw with MOORAGE_PEER if its peer was recalled.
+    // These three throw with MOORAGE_RECALLED if its peer was recalled.
     [[nodiscard]] bool poll() const { return detail::output_of<bool>(moorage_batch_loan_poll, get()); }
     void wait() const { moorage::check(moorage_batch_loan_wait(get(), -1)); }
     // False if the time runs out.

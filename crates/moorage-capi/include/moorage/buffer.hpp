@@ -11,8 +11,8 @@
 
 namespace moorage {
 
-// While this lives, one stream may be given work on a buffer, and its end fences that work. As a lock
-// does its mutex, it only borrows the buffer and the stream: both must outlive it.
+namespace detail {
+
 template <bool Writes> class basic_use_guard {
     template <class T> using pointer = std::conditional_t<Writes, T, const T> *;
 
@@ -51,11 +51,15 @@ template <bool Writes> class basic_use_guard {
     moorage_use use_;
 };
 
-using use_guard = basic_use_guard<true>;
-using read_guard = basic_use_guard<false>;
+} // namespace detail
+
+// While one lives, one stream may be given work on a buffer, and its end fences that work. As a lock
+// does its mutex, it only borrows the buffer and the stream: both must outlive it.
+using use_guard = detail::basic_use_guard<true>;
+using read_guard = detail::basic_use_guard<false>;
 
 // Memory that something else allocated. See moorage_adoption for what you promise.
-struct adoption : defaults<moorage_adoption> {
+struct adoption : detail::defaults<moorage_adoption> {
     adoption(const moorage_device *of, uint32_t its_kind, void *start, std::size_t bytes) noexcept {
         device = of;
         kind = its_kind;

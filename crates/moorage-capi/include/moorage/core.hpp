@@ -132,6 +132,11 @@ template <class Struct> Struct sized() noexcept {
     return value;
 }
 
+// The same as a type, for options and callbacks.
+template <class Struct> struct defaults : Struct {
+    defaults() noexcept : Struct(detail::sized<Struct>()) {}
+};
+
 } // namespace detail
 
 } // namespace moorage

@@ -64,7 +64,7 @@ class descriptor : public handle<moorage_descriptor, moorage_descriptor_destroy>
     }
 
     // The names of the domains for which it has a key.
-    std::vector<std::string> domain_names() const {
+    std::vector<std::string> domains() const {
         std::vector<std::string> names(info().domains);
         for (std::size_t index = 0; index < names.size(); index++) {
             const char *name = nullptr;
@@ -88,7 +88,7 @@ class descriptor : public handle<moorage_descriptor, moorage_descriptor_destroy>
             detail::output_of<moorage_descriptor *>(moorage_descriptor_part, get(), offset, bytes));
     }
     // The same range with only the key named `from`, which is now named `to`.
-    [[nodiscard]] descriptor renamed(const char *from, const char *to) const {
+    [[nodiscard]] descriptor rename(const char *from, const char *to) const {
         return descriptor(
             detail::output_of<moorage_descriptor *>(moorage_descriptor_rename, get(), from, to));
     }
@@ -113,8 +113,8 @@ class list_descriptor : public handle<moorage_list_descriptor, moorage_list_desc
 
     uint32_t access() const noexcept { return moorage_list_descriptor_access(get()); }
     // How many entries it has.
-    std::size_t size() const noexcept { return moorage_list_descriptor_entries(get()); }
-    std::size_t groups() const noexcept { return moorage_list_descriptor_groups(get()); }
+    std::size_t size() const noexcept { return moorage_list_descriptor_entry_count(get()); }
+    std::size_t group_count() const noexcept { return moorage_list_descriptor_group_count(get()); }
 
     moorage_list_entry entry(std::size_t index) const {
         return detail::output_of<moorage_list_entry>(moorage_list_descriptor_entry, get(), index);
@@ -134,7 +134,7 @@ class list_descriptor : public handle<moorage_list_descriptor, moorage_list_desc
     [[nodiscard]] list_descriptor part_of_each(std::size_t offset, std::size_t bytes) const {
         return made_by(moorage_list_descriptor_part_of_each, get(), offset, bytes);
     }
-    [[nodiscard]] list_descriptor renamed(const char *from, const char *to) const {
+    [[nodiscard]] list_descriptor rename(const char *from, const char *to) const {
         return made_by(moorage_list_descriptor_rename, get(), from, to);
     }
 

@@ -50,13 +50,13 @@ class device : public handle<moorage_device, moorage_device_destroy> {
     }
 
     const char *name() const noexcept { return moorage_device_name(get()); }
-    moorage_device_info describe() const {
-        auto info = detail::sized<moorage_device_info>();
-        moorage::check(moorage_device_describe(get(), &info));
-        return info;
+    moorage_device_info info() const {
+        auto filled = detail::sized<moorage_device_info>();
+        moorage::check(moorage_device_describe(get(), &filled));
+        return filled;
     }
-    uint32_t native_kind() const { return static_cast<uint32_t>(describe().native_kind); }
-    std::size_t total_memory() const { return describe().total_memory; }
+    uint32_t native_kind() const { return static_cast<uint32_t>(info().native_kind); }
+    std::size_t total_memory() const { return info().total_memory; }
     std::size_t free_memory() const {
         return detail::output_of<std::size_t>(moorage_device_free_memory, get());
     }
@@ -84,13 +84,8 @@ inline std::vector<uint32_t> numa_nodes() {
     return nodes;
 }
 
-// The C struct, with its size set and every other field at its default.
-template <class Struct> struct defaults : Struct {
-    defaults() noexcept : Struct(detail::sized<Struct>()) {}
-};
-
-using source_options = defaults<moorage_source_options>;
-using source_callbacks = defaults<moorage_source_callbacks>;
+using source_options = detail::defaults<moorage_source_options>;
+using source_callbacks = detail::defaults<moorage_source_callbacks>;
 
 // One MOORAGE_KIND of memory of one device.
 class source : public handle<moorage_source, moorage_source_destroy> {
@@ -109,10 +104,10 @@ class source : public handle<moorage_source, moorage_source_destroy> {
         : handle(detail::output_of<moorage_source *>(moorage_source_from_callbacks, of, kind,
                                                      &callbacks)) {}
 
-    moorage_source_info describe() const {
-        auto info = detail::sized<moorage_source_info>();
-        moorage::check(moorage_source_describe(get(), &info));
-        return info;
+    moorage_source_info info() const {
+        auto filled = detail::sized<moorage_source_info>();
+        moorage::check(moorage_source_describe(get(), &filled));
+        return filled;
     }
 };
 

@@ -42,7 +42,7 @@ inline std::optional<inspected> inspect(const moorage_device *asked, const void 
     return found.span.size ? std::optional<inspected>(found) : std::nullopt;
 }
 
-using domain_callbacks = defaults<moorage_domain_callbacks>;
+using domain_callbacks = detail::defaults<moorage_domain_callbacks>;
 
 // Something with which memory is registered. The C functions say what each one needs.
 class domain : public handle<moorage_domain, moorage_domain_destroy> {

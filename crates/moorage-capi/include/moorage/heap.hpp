@@ -11,7 +11,7 @@
 #include "core.hpp"
 #include "descriptor.hpp"
 #include "device.hpp"
-#include "heap_view.h"
+#include "kernel_view.h"
 
 namespace moorage {
 
@@ -53,7 +53,7 @@ class group : public handle<moorage_group, moorage_group_destroy> {
     }
 };
 
-using heap_options = defaults<moorage_heap_options>;
+using heap_options = detail::defaults<moorage_heap_options>;
 
 // How a word, on the left, must compare with a value.
 enum class comparison : uint32_t {
@@ -246,11 +246,12 @@ class heap {
     template <class T> T *ptr(T *address, std::size_t on) const {
         return static_cast<T *>(detail::output_of<void *>(moorage_heap_ptr, get(), address, on));
     }
-    moorage_heap_view kernel_view() const {
-        return detail::output_of<moorage_heap_view>(moorage_heap_kernel_view, get());
+    moorage_kernel_view kernel_view() const {
+        return detail::output_of<moorage_kernel_view>(moorage_heap_kernel_view, get());
     }
-    template <class T> descriptor describe(const T *address, std::size_t count, std::size_t on) const {
-        return descriptor(detail::output_of<moorage_descriptor *>(
+    template <class T>
+    moorage::descriptor descriptor(const T *address, std::size_t count, std::size_t on) const {
+        return moorage::descriptor(detail::output_of<moorage_descriptor *>(
             moorage_heap_descriptor, get(), address, symmetric<T>::bytes_for(count), on));
     }
     // Freeing or resizing the allocation at `address` waits for that work of this rank.

@@ -41,7 +41,7 @@ class loan : public handle<moorage_loan, moorage_loan_free> {
     }
     std::size_t mappings() const noexcept { return moorage_loan_mappings(get()); }
 
-    // These three throw with MOORAGE_PEER if its peer was recalled. Once one gives the buffer, the loan is
+    // These three throw with MOORAGE_RECALLED if its peer was recalled. Once one gives the buffer, the loan is
     // null.
     [[nodiscard]] bool poll() const { return detail::output_of<bool>(moorage_loan_poll, get()); }
     buffer wait() { return wait_for(timeout::forever()); }

@@ -31,6 +31,8 @@ class budget : public handle<moorage_budget, moorage_budget_destroy> {
     }
 };
 
+namespace detail {
+
 // The C options of a pool, and setters for those whose zero takes a flag.
 template <class Struct> struct basic_pool_options : defaults<Struct> {
     void set_thread_cache(std::size_t bytes) noexcept {
@@ -50,8 +52,10 @@ template <class Struct> struct basic_pool_options : defaults<Struct> {
     }
 };
 
-using pool_options = basic_pool_options<moorage_pool_options>;
-using block_pool_options = basic_pool_options<moorage_block_pool_options>;
+} // namespace detail
+
+using pool_options = detail::basic_pool_options<moorage_pool_options>;
+using block_pool_options = detail::basic_pool_options<moorage_block_pool_options>;
 
 // The figures of this thread's latest failure, if that was a pool's that found no memory.
 inline std::optional<moorage_out_of_memory> last_out_of_memory() noexcept {

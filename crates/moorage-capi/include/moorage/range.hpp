@@ -38,8 +38,8 @@ class range_allocator : public handle<moorage_range, moorage_range_destroy> {
     void resize(uint64_t offset, uint64_t size) {
         moorage::check(moorage_range_resize(get(), offset, size));
     }
-    void split(uint64_t offset, uint64_t size) {
-        moorage::check(moorage_range_split(get(), offset, size));
+    void split_off(uint64_t offset, uint64_t size) {
+        moorage::check(moorage_range_split_off(get(), offset, size));
     }
     void join(uint64_t lower, uint64_t higher) {
         moorage::check(moorage_range_join(get(), lower, higher));

@@ -103,12 +103,13 @@ class cached : public handle<moorage_cached, moorage_cached_destroy> {
     }
 };
 
-using cache_options = defaults<moorage_cache_options>;
+using cache_options = detail::defaults<moorage_cache_options>;
 
 // Keeps the registrations of memory that someone else allocated. See moorage_cache_get for what you
 // promise.
 class registration_cache : public handle<moorage_cache, moorage_cache_destroy> {
   public:
+    using handle::get;
     using handle::handle;
 
     explicit registration_cache(const moorage_domains *with,
@@ -116,11 +117,11 @@ class registration_cache : public handle<moorage_cache, moorage_cache_destroy> {
         : handle(detail::output_of<moorage_cache *>(moorage_cache_create, with, &options)) {}
 
     // The bytes are the host's, unless the cache's device knows them.
-    [[nodiscard]] cached look_up(const void *address, std::size_t bytes) const {
+    [[nodiscard]] cached get(const void *address, std::size_t bytes) const {
         return cached(
             detail::output_of<moorage_cached *>(moorage_cache_get, get(), address, bytes, nullptr));
     }
-    [[nodiscard]] cached look_up(const moorage_span &bytes) const {
+    [[nodiscard]] cached get(const moorage_span &bytes) const {
         return cached(detail::output_of<moorage_cached *>(moorage_cache_get, get(), bytes.address,
                                                           bytes.size, &bytes.memory));
     }
@@ -131,9 +132,9 @@ class registration_cache : public handle<moorage_cache, moorage_cache_destroy> {
     }
     void clear() const { moorage::check(moorage_cache_clear(get())); }
 
-    moorage_cache_figures stats() const {
-        auto figures = detail::sized<moorage_cache_figures>();
-        moorage::check(moorage_cache_stats(get(), &figures));
+    moorage_cache_stats stats() const {
+        auto figures = detail::sized<moorage_cache_stats>();
+        moorage::check(moorage_cache_read_stats(get(), &figures));
         return figures;
     }
 };

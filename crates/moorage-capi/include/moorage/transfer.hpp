@@ -42,13 +42,14 @@ class transfer : public handle<moorage_transfer, moorage_transfer_destroy> {
 // A range of a peer's memory, with its key unpacked. Its destructor waits for nothing, so flush first.
 class window : public handle<moorage_window, moorage_window_destroy> {
   public:
+    using handle::get;
     using handle::handle;
 
     // These start a put and a get. Leave `local` alone until a flush succeeds.
-    void write(std::size_t offset, const moorage_span &local) const {
+    void put(const moorage_span &local, std::size_t offset) const {
         moorage::check(moorage_window_put(get(), &local, offset));
     }
-    void read(std::size_t offset, const moorage_span &local) const {
+    void get(const moorage_span &local, std::size_t offset) const {
         moorage::check(moorage_window_get(get(), &local, offset));
     }
 
@@ -77,21 +78,22 @@ class window : public handle<moorage_window, moorage_window_destroy> {
         return static_cast<Word>(detail::output_of<uint64_t>(
             moorage_window_atomic, get(), offset, sizeof(Word), operation, bits, time.milliseconds()));
     }
-    uint32_t compare_swap32(std::size_t offset, uint32_t expected, uint32_t value,
-                            timeout time = timeout::forever()) const {
-        return detail::output_of<uint32_t>(moorage_window_compare_swap32, get(), offset, expected, value,
-                                           time.milliseconds());
+    uint32_t compare_swap_u32(std::size_t offset, uint32_t expected, uint32_t value,
+                              timeout time = timeout::forever()) const {
+        return detail::output_of<uint32_t>(moorage_window_compare_swap_u32, get(), offset, expected,
+                                           value, time.milliseconds());
     }
 
     // Where loads and stores reach the range from this process, or null.
     void *mapped() const noexcept { return moorage_window_mapped(get()); }
 };
 
-using rma_callbacks = defaults<moorage_rma_callbacks>;
+using rma_callbacks = detail::defaults<moorage_rma_callbacks>;
 
 // A one-sided connection to one peer. That peer must have made the descriptors that it is given.
 class rma : public handle<moorage_rma, moorage_rma_destroy> {
   public:
+    using handle::get;
     using handle::handle;
 
     explicit rma(const moorage_rma_callbacks &callbacks)
@@ -115,12 +117,12 @@ class rma : public handle<moorage_rma, moorage_rma_destroy> {
 
     // These start a get and a put of a whole list. Leave `local` alone until the transfer has succeeded,
     // or until the transport has completed `done`, which it takes as moorage_rma_get says.
-    [[nodiscard]] transfer read(const moorage_list_descriptor *list,
-                                const std::vector<moorage_span> &local, ticket &&done = ticket()) const {
+    [[nodiscard]] transfer get(const moorage_list_descriptor *list,
+                               const std::vector<moorage_span> &local, ticket &&done = ticket()) const {
         return start(moorage_rma_get, list, local, done);
     }
-    [[nodiscard]] transfer write(const moorage_list_descriptor *list,
-                                 const std::vector<moorage_span> &local, ticket &&done = ticket()) const {
+    [[nodiscard]] transfer put(const moorage_list_descriptor *list,
+                               const std::vector<moorage_span> &local, ticket &&done = ticket()) const {
         return start(moorage_rma_put, list, local, done);
     }
 
@@ -157,7 +159,7 @@ class transport : public handle<moorage_transport, moorage_transport_destroy> {
     }
 };
 
-using ucx_options = defaults<moorage_ucx_options>;
+using ucx_options = detail::defaults<moorage_ucx_options>;
 
 // A UCX context with one worker.
 class ucx_worker : public handle<moorage_ucx, moorage_ucx_destroy> {

@@ -3,7 +3,7 @@
 #define _GNU_SOURCE
 #include "heap_ranks.h"
 
-#include <moorage/heap_view.h>
+#include <moorage/kernel_view.h>
 #include <sys/mman.h>
 
 #include "driver.h"
@@ -83,7 +83,7 @@ static void use_a_device_heap(char *on_device) {
     moorage_heap_options options = small_heap();
     moorage_heap *heap;
     moorage_stream *stream;
-    moorage_heap_view view;
+    moorage_kernel_view view;
     void *block, *other, *word, *remote;
     int32_t old;
     OK(moorage_stream_create(device, &stream));
@@ -108,7 +108,7 @@ static void use_a_device_heap(char *on_device) {
 
     OK(moorage_heap_kernel_view(heap, &view));
     OK(moorage_heap_ptr(heap, block, next_rank, &remote));
-    EXPECT(remote && moorage_heap_view_ptr(&view, block, next_rank) == remote);
+    EXPECT(remote && moorage_kernel_view_ptr(&view, block, next_rank) == remote);
     if (getenv("MOORAGE_DOUBLE")) {
         /* The put returns while the stream is held up, and follows that stream's earlier work. */
         void *raw = moorage_stream_raw(stream);

@@ -4,7 +4,7 @@
 #define _GNU_SOURCE
 #include "heap_ranks.h"
 
-#include <moorage/heap_view.h>
+#include <moorage/kernel_view.h>
 
 struct words {
     int32_t i32[3];
@@ -141,7 +141,7 @@ static void make_globals_symmetric(void) {
 
 /* The view agrees with moorage_heap_ptr, whichever ranks this transport maps. */
 static void check_view(void *const *addresses, size_t count) {
-    moorage_heap_view view;
+    moorage_kernel_view view;
     EXPECT(sizeof view == 1552);
     OK(moorage_heap_kernel_view(heap, &view));
     EXPECT(view.rank == rank && view.ranks == ranks && view.segment_count == 3);
@@ -149,13 +149,13 @@ static void check_view(void *const *addresses, size_t count) {
         for (size_t peer = 0; peer < ranks; peer++) {
             void *remote;
             OK(moorage_heap_ptr(heap, addresses[at], peer, &remote));
-            EXPECT(moorage_heap_view_ptr(&view, addresses[at], peer) == remote);
+            EXPECT(moorage_kernel_view_ptr(&view, addresses[at], peer) == remote);
         }
-        EXPECT(moorage_heap_view_ptr(&view, addresses[at], rank) == addresses[at]);
-        EXPECT(!moorage_heap_view_ptr(&view, addresses[at], ranks));
+        EXPECT(moorage_kernel_view_ptr(&view, addresses[at], rank) == addresses[at]);
+        EXPECT(!moorage_kernel_view_ptr(&view, addresses[at], ranks));
     }
-    EXPECT(is_over_ucx() || moorage_heap_view_ptr(&view, addresses[0], next_rank));
-    EXPECT(!moorage_heap_view_ptr(&view, &view, rank) && !moorage_heap_view_ptr(&view, NULL, rank));
+    EXPECT(is_over_ucx() || moorage_kernel_view_ptr(&view, addresses[0], next_rank));
+    EXPECT(!moorage_kernel_view_ptr(&view, &view, rank) && !moorage_kernel_view_ptr(&view, NULL, rank));
     FAILS(moorage_heap_kernel_view(heap, NULL), MOORAGE_INVALID, "null");
 }
 

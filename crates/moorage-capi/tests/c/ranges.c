@@ -92,7 +92,7 @@ static void reshaping(void) {
     OK(moorage_range_resize(range, block, 50));
     OK(moorage_range_join(range, block, 1050));
     EXPECT(size_at(range, block) == 60);
-    OK(moorage_range_split(range, block, 15));
+    OK(moorage_range_split_off(range, block, 15));
     EXPECT(size_at(range, block) == 15 && size_at(range, 1015) == 45);
     FAILS(moorage_range_join(range, 1015, block), MOORAGE_INVALID, "no block");
     moorage_range_destroy(range);

@@ -23,9 +23,9 @@ static moorage_cache *cache_with(moorage_cache_options options) {
     return cache;
 }
 
-static moorage_cache_figures figures_of(const moorage_cache *cache) {
-    moorage_cache_figures figures = {.struct_size = sizeof figures};
-    OK(moorage_cache_stats(cache, &figures));
+static moorage_cache_stats figures_of(const moorage_cache *cache) {
+    moorage_cache_stats figures = {.struct_size = sizeof figures};
+    OK(moorage_cache_read_stats(cache, &figures));
     return figures;
 }
 
@@ -50,7 +50,7 @@ static void a_range_inside_an_earlier_one_hits(void) {
     OK(moorage_cache_create(domains, NULL, &cache));
     touch(cache, pages + 10, 3 * page);
     moorage_cached *cached = get(cache, pages + page + 5, 100);
-    moorage_cache_figures figures = figures_of(cache);
+    moorage_cache_stats figures = figures_of(cache);
     EXPECT(card.live == 1 && figures.misses == 1 && figures.entries == 1 && figures.bytes == 4 * page);
     OK(moorage_cached_span(cached, &asked));
     OK(moorage_region_span(moorage_cached_region(cached), &whole));

@@ -115,12 +115,12 @@ static void a_peer_keeps_tickets_until_it_answers_or_is_recalled(void) {
 
     FAILS(moorage_loan_wait(&lent[1], 0, &back), MOORAGE_TIMEOUT, "ticket");
     OK(moorage_peer_recall(peer, &recalled));
-    FAILS(moorage_loan_wait(&lent[1], -1, &back), MOORAGE_PEER, "recalled");
+    FAILS(moorage_loan_wait(&lent[1], -1, &back), MOORAGE_RECALLED, "recalled");
     OK(moorage_loan_take_back(&lent[1], &back));
     EXPECT(recalled == 1 && last_byte(back) == 2);
 
     OK(moorage_buffer_lend(&back, MOORAGE_ACCESS_WRITE, &lent[0], &ticket));
-    FAILS(moorage_peer_owes(peer, ticket, &unused), MOORAGE_PEER, "recalled");
+    FAILS(moorage_peer_owes(peer, ticket, &unused), MOORAGE_RECALLED, "recalled");
     moorage_ticket_destroy(ticket);
     moorage_loan_free(lent[0]);
     moorage_peer_destroy(peer);

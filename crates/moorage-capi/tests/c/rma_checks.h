@@ -92,8 +92,8 @@ static inline void check_atomics(const moorage_rma *rma, const moorage_source *s
         EXPECT(before == held && target.bytes[word] == 1);
     }
     if (word == 4) {
-        OK(moorage_window_compare_swap32(window, 0, 5, 6, LONG_MS, &narrow));
-        OK(moorage_window_compare_swap32(window, 0, narrow, 7, LONG_MS, &narrow));
+        OK(moorage_window_compare_swap_u32(window, 0, 5, 6, LONG_MS, &narrow));
+        OK(moorage_window_compare_swap_u32(window, 0, narrow, 7, LONG_MS, &narrow));
         EXPECT(narrow == 4 && *(uint32_t *)target.bytes == 7);
     }
     FAILS(moorage_window_atomic(window, 0, 2, MOORAGE_ATOMIC_ADD, 1, 0, &before), MOORAGE_INVALID, "4 or 8");

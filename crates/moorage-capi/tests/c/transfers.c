@@ -80,7 +80,7 @@ static void a_list_has_its_entries_and_each_key_once(const struct target *target
     OK(moorage_list_descriptor_write(list, bytes, sizeof bytes, &size));
     FAILS(moorage_list_descriptor_parse(bytes, size - 1, &parsed), MOORAGE_INVALID, "list");
     OK(moorage_list_descriptor_parse(bytes, size, &parsed));
-    EXPECT(moorage_list_descriptor_entries(parsed) == BLOCKS && moorage_list_descriptor_groups(parsed) == 1);
+    EXPECT(moorage_list_descriptor_entry_count(parsed) == BLOCKS && moorage_list_descriptor_group_count(parsed) == 1);
     EXPECT(moorage_list_descriptor_access(parsed) == MOORAGE_ACCESS_READ);
     OK(moorage_list_descriptor_describe_group(parsed, 0, &descriptor));
     EXPECT(describes(descriptor, target->bytes, BLOCKS * BLOCK));

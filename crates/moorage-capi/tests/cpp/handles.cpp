@@ -49,7 +49,7 @@ static void devices(const rig &rig) {
     options.flags = MOORAGE_SOURCE_PREFAULT;
     const moorage::chunk chunk(moorage::source(rig.gpu, MOORAGE_KIND_HOST, options), 1);
     const moorage::source host(moorage::device("host"), MOORAGE_KIND_HOST);
-    EXPECT(host.describe().granularity == chunk.size());
+    EXPECT(host.info().granularity == chunk.size());
     EXPECT(chunk.size() == moorage::host_limits().page_size && chunk.address());
     EXPECT(throws<error>([&] { moorage::source(rig.gpu, 0, moorage::source_callbacks()); }, "allocate"));
 }
@@ -120,6 +120,21 @@ static void limits(const rig &rig) {
     EXPECT(budget.set_limit(2 * MiB) == 2 * MiB && budget.limit() == 2 * MiB);
     EXPECT(pool.set_limit(0) == 2 * MiB && pool.reserved() == 0 && pool.trim() == 0);
     EXPECT(moorage::budget(0).limit() == 0 && moorage::budget(0));
+}
+
+static void ticket_patience(const rig &rig) {
+    moorage::pool_options options;
+    options.limit = 2 * MiB;
+    options.set_ticket_patience(0s);
+    EXPECT(options.flags == MOORAGE_POOL_NO_TICKET_PATIENCE);
+    options.set_ticket_patience(3ms);
+    EXPECT(options.flags == 0 && options.ticket_patience_ms == 3);
+    const moorage::pool pool(moorage::source(rig.gpu, MOORAGE_KIND_DEVICE), options);
+    auto [ticket, fence] = moorage::ticket::create();
+    pool.alloc(2 * MiB).hold_until(fence);
+    EXPECT(throws<std::bad_alloc>([&] { static_cast<void>(pool.alloc(2 * MiB)); }, "ticket_patience"));
+    ticket.complete();
+    EXPECT(pool.alloc(2 * MiB));
 }
 
 static void sleeping(const rig &rig) {
@@ -216,6 +231,7 @@ int main() {
     guards(rig);
     frees_after_the_device(rig);
     limits(rig);
+    ticket_patience(rig);
     sleeping(rig);
     blocks(rig);
     adoption(rig);

@@ -80,10 +80,10 @@ static void data_arrives_before_its_signal(moorage::heap &heap) {
     heap.barrier();
     EXPECT(copy[0] == 0.5 && global[0] == 3.5 && global[1] == 4);
 
-    const moorage_heap_view view = heap.kernel_view();
-    EXPECT(moorage_heap_view_ptr(&view, &copy[1], next_rank) == heap.ptr(&copy[1], next_rank));
+    const moorage_kernel_view view = heap.kernel_view();
+    EXPECT(moorage_kernel_view_ptr(&view, &copy[1], next_rank) == heap.ptr(&copy[1], next_rank));
     EXPECT(heap.ptr(&copy[1], rank) == &copy[1]);
-    if (is_over_ucx()) EXPECT(heap.describe(copy.data(), 3, next_rank).to_bytes().size() > 24);
+    if (is_over_ucx()) EXPECT(heap.descriptor(copy.data(), 3, next_rank).to_bytes().size() > 24);
 }
 
 static void buffers_and_fences_go_with_the_heap(moorage::heap &heap) {
@@ -127,6 +127,7 @@ int main() {
         const auto group = moorage::group::from_group(first, 100s);
         EXPECT(group.rank() == rank && group.size() == 2);
         EXPECT(throws<moorage::error>([] { moorage::group::from_mpi(0, 1s); }, "MPI"));
+        EXPECT(throws<moorage::error>([] { moorage::group::from_mpi_world(1s); }, "MPI"));
         moorage::heap heap(group, small_heap());
         EXPECT(heap.rank() == rank && heap.ranks() == 2);
         allocations_end_with_their_scope(heap);

@@ -73,8 +73,8 @@ static void regions_and_descriptors(const source &host) {
     const descriptor theirs = descriptor::from_bytes(wire.data(), wire.size()).clone();
     EXPECT(theirs.address() == number_of(owned.address()) + 10 && theirs.size() == 20);
     EXPECT(theirs.access() == MOORAGE_ACCESS_READ && theirs.generation() == described.generation());
-    EXPECT(theirs.domain_names() == std::vector<std::string>{"a"} && theirs.domain_map(both) == 2);
-    const descriptor renamed = theirs.renamed("a", "b");
+    EXPECT(theirs.domains() == std::vector<std::string>{"a"} && theirs.domain_map(both) == 2);
+    const descriptor renamed = theirs.rename("a", "b");
     EXPECT(moorage_memory_is_host(theirs.memory_type()) && renamed.key("b").size == 1);
     const domains none;
     EXPECT(throws<error>([&] { owned.set_domains(none); }, "loan"));
@@ -126,8 +126,8 @@ static void pointers_of_any_origin(const device &gpu) {
     allocator.deallocate(bytes, 1000);
     EXPECT(cache.stats().misses == 1 && counted.live == 2);
 
-    cached held = cache.look_up(foreign + 7, 3);
-    cached again = cache.look_up(held.span());
+    cached held = cache.get(foreign + 7, 3);
+    cached again = cache.get(held.span());
     EXPECT(again.registration_or_null(in) == held.registration(in));
     again.reset();
     held.lend(read_write).ticket.complete();
@@ -151,32 +151,32 @@ static void windows_and_lists(const rma &peer, const domain &in, const source &m
     peer.establish(60s);
     {
         const window reach = peer.open(lent.descriptor);
-        reach.write(0, host_span(words.data(), sizeof words));
+        reach.put(host_span(words.data(), sizeof words), 0);
         reach.flush();
         EXPECT(reach.fetch_add(0, 2) == 5 && reach.compare_swap(8, 6, 9, 60s) == 6);
         reach.atomic<int32_t>(32, MOORAGE_ATOMIC_SET, -1);
-        EXPECT(reach.atomic<int32_t>(32, MOORAGE_ATOMIC_ADD, 3) == -1 && reach.compare_swap32(32, 2, 0) == 2);
-        reach.read(0, host_span(back.data(), sizeof back));
+        EXPECT(reach.atomic<int32_t>(32, MOORAGE_ATOMIC_ADD, 3) == -1 && reach.compare_swap_u32(32, 2, 0) == 2);
+        reach.get(host_span(back.data(), sizeof back), 0);
         EXPECT(reach.flush_for(60s) && back[0] == 7 && back[1] == 9);
     }
 
     const descriptor low = lent.descriptor.part(0, 16), high = lent.descriptor.part(8, 16);
-    const auto wire = list_descriptor({low, high}, read_write).renamed(peer.domain_name(), "x").to_bytes();
+    const auto wire = list_descriptor({low, high}, read_write).rename(peer.domain_name(), "x").to_bytes();
     const list_descriptor list = list_descriptor::from_bytes(wire.data(), wire.size())
-                                     .renamed("x", peer.domain_name()).select({1, 0}).part_of_each(0, 8);
-    EXPECT(list.size() == 2 && list.groups() == 1 && list.access() == read_write);
+                                     .rename("x", peer.domain_name()).select({1, 0}).part_of_each(0, 8);
+    EXPECT(list.size() == 2 && list.group_count() == 1 && list.access() == read_write);
     EXPECT(list.entry(0).address == high.address() && list.describe_entry(1).address() == low.address());
     EXPECT(list.describe_group(0).size() == 16);
 
     auto [done, end] = ticket::create();
     ticket &kept = done;
-    EXPECT(throws<error>([&] { static_cast<void>(peer.read(list, {}, std::move(kept))); }, "list") && done);
+    EXPECT(throws<error>([&] { static_cast<void>(peer.get(list, {}, std::move(kept))); }, "list") && done);
     const std::vector local{host_span(&back[0], 8), host_span(&back[1], 8)};
-    peer.read(list, local, std::move(done)).wait();
+    peer.get(list, local, std::move(done)).wait();
     EXPECT(back[0] == 9 && back[1] == 7 && !done && end.poll());
 
     back[1] = 11;
-    transfer put = peer.write(list, local);
+    transfer put = peer.put(list, local);
     for (auto woken = std::make_shared<std::atomic<bool>>(); !put.poll_or_wake([woken] { *woken = true; });) {
         while (!woken->exchange(false)) std::this_thread::yield();
     }
@@ -192,7 +192,7 @@ static void on_the_simulated_card(const device &gpu, const source &host) {
     windows_and_lists(itself, in, host);
     char from = 3, to = 0;
     const window own = itself.loopback(in, host_span(&to, 1), MOORAGE_ACCESS_WRITE);
-    own.write(0, host_span(&from, 1));
+    own.put(host_span(&from, 1), 0);
     own.flush();
     EXPECT(to == 3 && !own.mapped());
     EXPECT(throws<error>([&] { simulated.source(); }, "no memory"));

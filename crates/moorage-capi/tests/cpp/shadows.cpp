@@ -18,7 +18,7 @@ static void ranges() {
     space.free(low);
     space.join(high, grown.offset);
     space.resize(high, 20);
-    space.split(high, 5);
+    space.split_off(high, 5);
     space.free(high + 5, 10);
     space.alloc_at(0, 32);
     EXPECT(space.size(high + 15) == 5 && space.holes().size() == 2);

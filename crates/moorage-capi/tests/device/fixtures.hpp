@@ -13,7 +13,7 @@ inline moorage::pool make_pool(const moorage_device *device, uint32_t kind) {
 
 // Default pools have no C++ handle to ask.
 inline moorage_stats stats_of(const moorage_pool *pool) {
-    moorage::defaults<moorage_stats> stats;
+    moorage::detail::defaults<moorage_stats> stats;
     OK(moorage_pool_stats(pool, &stats));
     return stats;
 }

@@ -17,7 +17,7 @@ int main() {
     EXPECT(*moorage::nixl_keys(peer, {lent.descriptor}).peer_name());
     const moorage::list_descriptor list({lent.descriptor}, MOORAGE_ACCESS_READ);
     auto [done, end] = moorage::ticket::create();
-    const moorage::transfer get = peer.read(list, {moorage::host_span(back, sizeof back)}, std::move(done));
+    const moorage::transfer get = peer.get(list, {moorage::host_span(back, sizeof back)}, std::move(done));
     while (!end.poll()) reader.progress();
     EXPECT(get.poll() && strcmp(back, text) == 0);
     lent.ticket.complete();

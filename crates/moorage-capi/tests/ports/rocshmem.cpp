@@ -5,7 +5,7 @@
 // Runs on: cuda hip7
 
 #include <moorage.hpp>
-#include <moorage/heap_view.h>
+#include <moorage/kernel_view.h>
 #include <string>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -99,12 +99,12 @@ template <class T> class ObjectProxy {
 
 struct Backend {
     // Members start empty, and get their memory once the sizes are known.
-    explicit Backend(const moorage_heap_view &view) : heap(view) {
+    explicit Backend(const moorage_kernel_view &view) : heap(view) {
         puts_to = DeviceProxy<FinegrainedAllocator, uint64_t>(heap.ranks);
         queue = ObjectProxy<Queue>(std::in_place, size_t{4});
     }
 
-    moorage_heap_view heap;
+    moorage_kernel_view heap;
     DeviceProxy<FinegrainedAllocator, uint64_t> puts_to;
     ObjectProxy<Queue> queue;
 };
@@ -112,7 +112,7 @@ struct Backend {
 // Stores to a mapped peer's copy, and leaves any other PE to the host's queue.
 struct PutKernel {
     DEVICE_CODE void operator()() const {
-        auto *remote = static_cast<uint64_t *>(moorage_heap_view_ptr(&backend->heap, target, pe));
+        auto *remote = static_cast<uint64_t *>(moorage_kernel_view_ptr(&backend->heap, target, pe));
         if (!remote) return backend->queue.get()->push(value);
         store(remote, value);
         uint64_t *puts = backend->puts_to.get() + pe;

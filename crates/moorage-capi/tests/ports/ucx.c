@@ -259,8 +259,8 @@ static bool rndv_send(const moorage_pool *allocator, char *from, size_t size, ch
 }
 
 static uint64_t rcache_misses(void) {
-    moorage_cache_figures figures = {.struct_size = sizeof figures};
-    OK(moorage_cache_stats(context.rcache, &figures));
+    moorage_cache_stats figures = {.struct_size = sizeof figures};
+    OK(moorage_cache_read_stats(context.rcache, &figures));
     return figures.misses;
 }
 

@@ -31,8 +31,10 @@ pub enum ErrorKind {
     Interrupted,
     /// A ticket was dropped uncompleted, and its memory is in quarantine.
     Abandoned,
-    /// Another rank differed, failed or died, or a peer was recalled.
+    /// Another rank differed, failed or died.
     Peer,
+    /// A peer was [recalled](crate::Peer::recall), so its transfer may have been cut short.
+    Recalled,
     /// A driver or a domain failed.
     Driver,
     /// The object belongs to the parent process.
@@ -63,7 +65,8 @@ impl Error {
             Self::Timeout { .. } => ErrorKind::Timeout,
             Self::Interrupted => ErrorKind::Interrupted,
             Self::Abandoned => ErrorKind::Abandoned,
-            Self::Peer { .. } | Self::Recalled => ErrorKind::Peer,
+            Self::Peer { .. } => ErrorKind::Peer,
+            Self::Recalled => ErrorKind::Recalled,
             Self::Forked => ErrorKind::Forked,
         }
     }

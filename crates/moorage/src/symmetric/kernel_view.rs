@@ -10,7 +10,7 @@ const MOST_PARTS: usize = 128;
 
 /// Finds a peer's copy of an address with no call into Moorage. Pass it to a kernel by value.
 ///
-/// It is `moorage_heap_view` of the header `moorage/heap_view.h`, which has the same lookup for CUDA
+/// It is `moorage_kernel_view` of the header `moorage/kernel_view.h`, which has the same lookup for CUDA
 /// and HIP. It knows the segments that the heap had when it was made, and is good until `destroy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]

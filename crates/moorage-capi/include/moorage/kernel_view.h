@@ -1,27 +1,27 @@
 // Where a symmetric heap is mapped, as a plain struct for C, C++, CUDA and HIP.
 //
-//     moorage_heap_view view;
+//     moorage_kernel_view view;
 //     moorage_heap_kernel_view(heap, &view);
 //     send<<<1, 1>>>(view, inbox);
 //
-//     __global__ void send(moorage_heap_view view, int *inbox) {
-//         int *next = (int *)moorage_heap_view_ptr(&view, inbox, (view.rank + 1) % view.ranks);
+//     __global__ void send(moorage_kernel_view view, int *inbox) {
+//         int *next = (int *)moorage_kernel_view_ptr(&view, inbox, (view.rank + 1) % view.ranks);
 //         if (next) *next = view.rank;
 //     }
 
-#ifndef MOORAGE_HEAP_VIEW_H
-#define MOORAGE_HEAP_VIEW_H
+#ifndef MOORAGE_KERNEL_VIEW_H
+#define MOORAGE_KERNEL_VIEW_H
 
 #include "../moorage.h"
 
 #if defined(__CUDACC__) || defined(__HIP__)
-#define MOORAGE_HEAP_VIEW_INLINE static inline __attribute__((host)) __attribute__((device))
+#define MOORAGE_KERNEL_VIEW_INLINE static inline __attribute__((host)) __attribute__((device))
 #else
-#define MOORAGE_HEAP_VIEW_INLINE static inline
+#define MOORAGE_KERNEL_VIEW_INLINE static inline
 #endif
 
 // One segment of a heap, or one range that was made symmetric.
-struct moorage_heap_view_segment {
+struct moorage_kernel_view_segment {
     // This rank's part.
     uintptr_t start;
     size_t size;
@@ -34,19 +34,19 @@ struct moorage_heap_view_segment {
 };
 
 // moorage_heap_kernel_view fills it. Copy it freely, and use it until the heap is destroyed.
-struct moorage_heap_view {
+struct moorage_kernel_view {
     uint32_t rank;
     uint32_t ranks;
     uint64_t segment_count;
-    struct moorage_heap_view_segment segments[16];
+    struct moorage_kernel_view_segment segments[16];
     // A part that is not mapped has 0.
     uintptr_t parts[128];
 };
 
 // shmem_ptr: where loads and stores reach `rank`'s copy of this rank's `address`. It is null if that
 // rank is not mapped or does not exist, or if the address lies in no segment that the view knows.
-MOORAGE_HEAP_VIEW_INLINE void *moorage_heap_view_ptr(const struct moorage_heap_view *view,
-                                                     const void *address, size_t rank) {
+MOORAGE_KERNEL_VIEW_INLINE void *moorage_kernel_view_ptr(const struct moorage_kernel_view *view,
+                                                         const void *address, size_t rank) {
 #ifdef __cplusplus
     const uintptr_t own = reinterpret_cast<uintptr_t>(address);
 #else
@@ -54,7 +54,7 @@ MOORAGE_HEAP_VIEW_INLINE void *moorage_heap_view_ptr(const struct moorage_heap_v
 #endif
     uintptr_t found = 0;
     for (uint64_t number = 0; number < view->segment_count; number++) {
-        const struct moorage_heap_view_segment *segment = &view->segments[number];
+        const struct moorage_kernel_view_segment *segment = &view->segments[number];
         const size_t offset = own - segment->start, index = rank - segment->first_rank;
         if (offset >= segment->size) continue;
         if (index >= segment->rank_count) break;
