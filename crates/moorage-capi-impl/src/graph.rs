@@ -6,7 +6,7 @@ use std::sync::Arc;
 use moorage::stream::{CaptureScope, GraphPool, LaunchGuard};
 use moorage::{Error, Stream};
 
-use crate::arguments::{create, give, required};
+use crate::arguments::{create, offer, required};
 use crate::buffer_handle::BufferMut;
 use crate::status::{destroy, guard, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
@@ -82,14 +82,17 @@ pub extern "C" fn moorage_graph_pool_capture_on(
 
 /// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
 /// graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
-/// launch the earlier graph before each launch of this one.
+/// launch the earlier graph before each launch of this one. `is_passed` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_pass_to_capture(
     mut buffer: BufferMut,
     stream: StreamRef,
     is_passed: Option<&mut MaybeUninit<bool>>,
 ) -> moorage_status {
-    give(is_passed, || Ok(buffer.writable("buffer")?.pass_to_capture(stream.required()?)?))
+    guard(|| {
+        offer(is_passed, buffer.writable("buffer")?.pass_to_capture(stream.required()?)?);
+        Ok(())
+    })
 }
 
 /// Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'

@@ -1116,6 +1116,16 @@ void moorage_block_pool_destroy(struct moorage_block_pool *pool);
 // The bytes of each block. Null gives 0.
 size_t moorage_block_pool_block_size(const struct moorage_block_pool *pool);
 
+// The most blocks that may exist, or SIZE_MAX if it has no quota and no adopted memory. Null gives 0.
+size_t moorage_block_pool_quota(const struct moorage_block_pool *pool);
+
+// How many blocks their holders must free before the quota has room for all who wait, and then for
+// `count` more. A cache evicts that many. Pending blocks count as on their way back. It costs as much
+// as a census.
+enum moorage_status moorage_block_pool_shortfall(const struct moorage_block_pool *pool,
+                                                 size_t count,
+                                                 size_t *blocks);
+
 // Takes a block as moorage_pool_alloc would. With a `stream`, which may be null, it can reuse one on
 // which that stream still has work. At the quota it waits for streams and tickets, within the pool's
 // patience, but for no holder, and then returns MOORAGE_OUT_OF_MEMORY.
@@ -1130,6 +1140,11 @@ enum moorage_status moorage_block_pool_warm_up(const struct moorage_block_pool *
 // As moorage_pool_trim.
 enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *pool,
                                             size_t *released);
+
+// As moorage_pool_trim_to.
+enum moorage_status moorage_block_pool_trim_to(const struct moorage_block_pool *pool,
+                                               size_t keep,
+                                               size_t *released);
 
 // As moorage_pool_stats.
 enum moorage_status moorage_block_pool_stats(const struct moorage_block_pool *pool,
@@ -1713,7 +1728,7 @@ enum moorage_status moorage_graph_pool_capture_on(const struct moorage_graph_poo
 
 // Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
 // graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
-// launch the earlier graph before each launch of this one.
+// launch the earlier graph before each launch of this one. `is_passed` may be null.
 enum moorage_status moorage_buffer_pass_to_capture(moorage_buffer *buffer,
                                                    const moorage_stream *stream,
                                                    bool *is_passed);

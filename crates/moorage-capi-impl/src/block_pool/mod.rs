@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use moorage::ByteSize;
 use moorage::pool::BlockPool;
 
 use self::options::build;
@@ -49,6 +50,24 @@ pub extern "C" fn moorage_block_pool_block_size(pool: Option<&moorage_block_pool
     pool.map_or(0, |pool| pool.0.block_len())
 }
 
+/// The most blocks that may exist, or SIZE_MAX if it has no quota and no adopted memory. Null gives 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_quota(pool: Option<&moorage_block_pool>) -> usize {
+    pool.map_or(0, |pool| pool.0.quota().unwrap_or(usize::MAX))
+}
+
+/// How many blocks their holders must free before the quota has room for all who wait, and then for
+/// `count` more. A cache evicts that many. Pending blocks count as on their way back. It costs as much
+/// as a census.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_shortfall(
+    pool: Option<&moorage_block_pool>,
+    count: usize,
+    blocks: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    give(blocks, || Ok(required(pool, "pool")?.0.shortfall(count)))
+}
+
 /// Takes a block as moorage_pool_alloc would. With a `stream`, which may be null, it can reuse one on
 /// which that stream still has work. At the quota it waits for streams and tickets, within the pool's
 /// patience, but for no holder, and then returns MOORAGE_OUT_OF_MEMORY.
@@ -89,6 +108,19 @@ pub extern "C" fn moorage_block_pool_trim(
     released: Option<&mut MaybeUninit<usize>>,
 ) -> moorage_status {
     guard(|| Ok(required(pool, "pool")?.0.trim().map(|bytes| offer(released, bytes))?))
+}
+
+/// As moorage_pool_trim_to.
+#[unsafe(no_mangle)]
+pub extern "C" fn moorage_block_pool_trim_to(
+    pool: Option<&moorage_block_pool>,
+    keep: usize,
+    released: Option<&mut MaybeUninit<usize>>,
+) -> moorage_status {
+    guard(|| {
+        offer(released, required(pool, "pool")?.0.trim_to(ByteSize(keep))?);
+        Ok(())
+    })
 }
 
 /// As moorage_pool_stats.

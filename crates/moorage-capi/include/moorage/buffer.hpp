@@ -162,6 +162,12 @@ class buffer : public handle<moorage_buffer, moorage_buffer_free> {
     // The same for all the work that any stream has so far. See moorage_buffer_hold_for_device.
     void hold_for_device() { moorage::check(moorage_buffer_hold_for_device(get())); }
 
+    // Makes an earlier graph's temporary one of the graph that the stream is capturing, and says whether
+    // it did. See moorage_buffer_pass_to_capture.
+    bool pass_to_capture(const moorage_stream *on) {
+        return detail::output_of<bool>(moorage_buffer_pass_to_capture, get(), on);
+    }
+
     // These are asynchronous. Offsets and sizes are in bytes.
     void fill(uint8_t byte, const moorage_stream *on) {
         moorage::check(moorage_buffer_fill(get(), byte, on));

@@ -217,6 +217,12 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
     [[nodiscard]] buffer try_acquire() const { return try_acquire_for(std::chrono::seconds(0)); }
 
     std::size_t block_size() const noexcept { return moorage_block_pool_block_size(get()); }
+    // SIZE_MAX if it has none.
+    std::size_t quota() const noexcept { return moorage_block_pool_quota(get()); }
+    // How many blocks their holders must free before there is room for all who wait, and `count` more.
+    std::size_t shortfall(std::size_t count) const {
+        return detail::output_of<std::size_t>(moorage_block_pool_shortfall, get(), count);
+    }
 
     // These three are for adopted memory.
     std::size_t block_count() const noexcept { return moorage_block_pool_block_count(get()); }
@@ -240,7 +246,10 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
     void warm_up(std::size_t blocks) const {
         moorage::check(moorage_block_pool_warm_up(get(), blocks));
     }
-    std::size_t trim() const { return detail::output_of<std::size_t>(moorage_block_pool_trim, get()); }
+    std::size_t trim() const { return trim_to(0); }
+    std::size_t trim_to(std::size_t keep) const {
+        return detail::output_of<std::size_t>(moorage_block_pool_trim_to, get(), keep);
+    }
     void grant_access(const moorage_device *to) const {
         moorage::check(moorage_block_pool_grant_access(get(), to));
     }

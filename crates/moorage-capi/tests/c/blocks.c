@@ -69,6 +69,21 @@ static void an_initialiser_sees_the_registration(void) {
     EXPECT(releases == 1 && registrations == 0);
 }
 
+static void a_trim_keeps_what_it_is_told_to(void) {
+    enum { BLOCK = 2 << 20 };
+    moorage_block_pool_options options = {.struct_size = sizeof options, .blocks_per_segment = 1};
+    moorage_block_pool *pool;
+    moorage_buffer *blocks[3];
+    size_t released;
+    OK(moorage_block_pool_create(pinned, BLOCK, &options, &pool));
+    for (int at = 0; at < 3; at++) OK(moorage_block_pool_acquire(pool, 0, &blocks[at]));
+    for (int at = 0; at < 3; at++) moorage_buffer_free(blocks[at]);
+    OK(moorage_block_pool_trim_to(pool, BLOCK, &released));
+    EXPECT(released == 2 * BLOCK && moorage_block_pool_quota(pool) == SIZE_MAX);
+    OK(moorage_block_pool_trim_to(pool, 0, NULL));
+    moorage_block_pool_destroy(pool);
+}
+
 static void streams_and_options(void) {
     moorage_block_pool_options options = {.struct_size = sizeof options, .quota = 2,
                                           .flags = MOORAGE_POOL_SUSPENDABLE};
@@ -84,6 +99,12 @@ static void streams_and_options(void) {
     OK(moorage_block_pool_acquire_on(pool, stream, &block));
     OK(moorage_buffer_fill(block, 1, stream));
     moorage_buffer_free(block);
+
+    /* The pending block counts as on its way back. */
+    size_t lacking;
+    OK(moorage_block_pool_shortfall(pool, 2, &lacking));
+    EXPECT(lacking == 1 && moorage_block_pool_quota(pool) == 2 && moorage_block_pool_quota(NULL) == 0);
+    FAILS(moorage_block_pool_shortfall(NULL, 1, &lacking), MOORAGE_INVALID, "pool is null");
 
     /* The simulator runs nothing until someone waits, and without patience nobody does. */
     FAILS(moorage_block_pool_acquire_on(pool, NULL, &none), MOORAGE_OUT_OF_MEMORY, "quota");
@@ -177,6 +198,7 @@ int main(void) {
     OK(moorage_domains_create(&domains));
     OK(moorage_domains_require(domains, domain, MOORAGE_ACCESS_LOCAL));
     an_initialiser_sees_the_registration();
+    a_trim_keeps_what_it_is_told_to();
     streams_and_options();
     staging();
     adopted_blocks();

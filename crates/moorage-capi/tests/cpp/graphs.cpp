@@ -118,6 +118,26 @@ static void graphs_of_a_pool_share_temporaries(const moorage::device &gpu) {
     }));
 }
 
+static void a_later_graph_reuses_a_passed_output(const moorage::device &gpu) {
+    const auto pool = pool_of(gpu, MOORAGE_KIND_DEVICE);
+    const moorage::stream stream(gpu);
+    const moorage::graph_pool shared;
+    const auto scope = shared.capture_on(stream);
+    moorage::buffer output;
+    const auto forward = capture(stream, [&] {
+        output = pool.alloc(2 * MiB, stream);
+        output.fill(1, stream);
+    });
+    EXPECT(!output.pass_to_capture(stream));
+    OK(moorage_buffer_pass_to_capture(output.get(), stream, nullptr));
+    const auto backward = capture(stream, [&] {
+        void *address = output.address();
+        EXPECT(output.pass_to_capture(stream));
+        output.reset();
+        EXPECT(pool.alloc(2 * MiB, stream).address() == address);
+    });
+}
+
 static bool a_capture_reuses_blocks(const moorage::device &gpu, uint32_t kind) {
     const moorage::block_pool pool(moorage::source(gpu, kind), 256);
     const moorage::stream stream(gpu);
@@ -176,6 +196,7 @@ int main() {
     a_graph_holds_its_buffers(gpu);
     uses_that_span_a_capture(gpu);
     graphs_of_a_pool_share_temporaries(gpu);
+    a_later_graph_reuses_a_passed_output(gpu);
     EXPECT(a_capture_reuses_blocks(gpu, MOORAGE_KIND_DEVICE));
     EXPECT(!a_capture_reuses_blocks(gpu, MOORAGE_KIND_PINNED));
     launches_are_ordered(gpu);

@@ -164,7 +164,9 @@ static void blocks(const rig &rig) {
     EXPECT(throws<error>([&] { static_cast<void>(pool.acquire()); }, "initialise"));
     auto block = pool.acquire(rig.stream);
     EXPECT(block.data<char>()[15] == 5 && !pool.try_acquire() && !pool.try_acquire_for(1ms));
+    EXPECT(pool.quota() == 1 && pool.shortfall(1) == 1);
     block.reset();
+    EXPECT(pool.shortfall(1) == 0 && pool.trim_to(SIZE_MAX) == 0);
 
     auto target = rig.on_device.alloc(40);
     const std::string sent(40, 's');
