@@ -2535,8 +2535,11 @@ enum moorage_status moorage_cache_get(const struct moorage_cache *cache,
                                       struct moorage_cached **cached);
 
 // Makes later look-ups miss every registration that overlaps the range, and deregisters those that
-// nobody holds. An error means that one could not be ended, now or earlier. Its key may work for
-// good, so never free that memory.
+// nobody holds. Free the memory only after MOORAGE_OK.
+//
+// MOORAGE_BUSY means that one is held or on loan, so its key still works: call again once that is over.
+// Any look-up on another thread may hold one for a moment. Another error means that one could not be
+// ended, now or earlier. Its key may work for good, so never free that memory.
 enum moorage_status moorage_cache_invalidate(const struct moorage_cache *cache,
                                              const void *address,
                                              size_t size);

@@ -216,8 +216,11 @@ pub unsafe extern "C" fn moorage_cache_get(
 }
 
 /// Makes later look-ups miss every registration that overlaps the range, and deregisters those that
-/// nobody holds. An error means that one could not be ended, now or earlier. Its key may work for
-/// good, so never free that memory.
+/// nobody holds. Free the memory only after MOORAGE_OK.
+///
+/// MOORAGE_BUSY means that one is held or on loan, so its key still works: call again once that is over.
+/// Any look-up on another thread may hold one for a moment. Another error means that one could not be
+/// ended, now or earlier. Its key may work for good, so never free that memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_cache_invalidate(
     cache: Option<&moorage_cache>,

@@ -126,11 +126,14 @@ class registration_cache : public handle<moorage_cache, moorage_cache_destroy> {
                                                           bytes.size, &bytes.memory));
     }
 
-    // If these throw, a key may work for good, so never free that memory.
-    void invalidate(const void *address, std::size_t bytes) const {
-        moorage::check(moorage_cache_invalidate(get(), address, bytes));
+    // Whether the memory may be freed. False while a registration of it is held or on loan: call again
+    // once that is over. If these throw, a key may work for good, so never free that memory.
+    [[nodiscard]] bool invalidate(const void *address, std::size_t bytes) const {
+        return detail::succeeded(moorage_cache_invalidate(get(), address, bytes), MOORAGE_BUSY);
     }
-    void clear() const { moorage::check(moorage_cache_clear(get())); }
+    [[nodiscard]] bool clear() const {
+        return detail::succeeded(moorage_cache_clear(get()), MOORAGE_BUSY);
+    }
 
     moorage_cache_stats stats() const {
         auto figures = detail::sized<moorage_cache_stats>();

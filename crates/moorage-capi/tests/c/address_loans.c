@@ -197,9 +197,10 @@ static void any_pointer_is_lent_by_whoever_has_it(void) {
 
     /* The handle lasts as long as the loan, though the cache has let go. */
     OK(moorage_address_lend(&lenders, foreign, 100, 0, handles, &descriptor, &ticket));
-    OK(moorage_cache_clear(cache));
+    FAILS(moorage_cache_clear(cache), MOORAGE_BUSY, "loan");
     EXPECT(card_covers(handles[1], foreign, 100));
     end_loan(descriptor, ticket);
+    OK(moorage_cache_clear(cache));
 
     FAILS(moorage_address_lend(NULL, foreign, 1, 0, handles, &descriptor, &ticket), MOORAGE_INVALID, "lenders");
     FAILS(moorage_address_lend(&lenders, foreign, 1, 0, NULL, &descriptor, &ticket), MOORAGE_INVALID, "handles");

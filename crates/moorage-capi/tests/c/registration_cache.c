@@ -61,10 +61,10 @@ static void a_range_inside_an_earlier_one_hits(void) {
     EXPECT(describes(descriptor, asked.address, 100));
 
     /* The holder outlives its invalidation and its cache, and the loan outlives the holder. */
-    OK(moorage_cache_invalidate(cache, pages, 1));
+    FAILS(moorage_cache_invalidate(cache, pages, 1), MOORAGE_BUSY, "still works");
     touch(cache, pages + page + 5, 100);
     EXPECT(card.live == 2 && figures_of(cache).misses == 2);
-    OK(moorage_cache_clear(cache));
+    FAILS(moorage_cache_clear(cache), MOORAGE_BUSY, "still works");
     moorage_cache_destroy(cache);
     EXPECT(card.live == 1 && moorage_region_domain_map(moorage_cached_region(cached), domains) == 1);
     moorage_cached_destroy(cached);
@@ -184,7 +184,9 @@ static void the_watcher_sees_new_pages_at_an_old_address(void) {
 static void *look_up_and_invalidate(void *cache) {
     for (size_t round = 0; round < 200; round++) {
         touch(cache, pages + round % PAGES * page, 1);
-        if (round % 7 == 0) OK(moorage_cache_invalidate(cache, pages + round % 5 * page, page));
+        if (round % 7) continue;
+        moorage_status status = moorage_cache_invalidate(cache, pages + round % 5 * page, page);
+        EXPECT(status == MOORAGE_OK || status == MOORAGE_BUSY);
     }
     return NULL;
 }

@@ -131,10 +131,10 @@ static void pointers_of_any_origin(const device &gpu) {
     EXPECT(again.registration_or_null(in) == held.registration(in));
     again.reset();
     held.lend(read_write).ticket.complete();
-    cache.invalidate(foreign, sizeof foreign);
+    EXPECT(!cache.invalidate(foreign, sizeof foreign));
     EXPECT(counted.live == 2 && refusals_of(held.whole()).empty());
     held.reset();
-    cache.clear();
+    EXPECT(cache.clear());
     EXPECT(counted.live == 1);
 
     EXPECT(in.supports(memory_type_of(memory)) && in.max_registration() == SIZE_MAX);

@@ -1,5 +1,5 @@
-//! A record of deregistrations that are under way or have failed, for regions whose drop has nobody
-//! to tell.
+//! A record of deregistrations that are yet to come, are under way or have failed, for regions whose
+//! drop has nobody to tell.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -23,6 +23,8 @@ pub(super) struct Deregistrations(Mutex<Record>);
 struct Record {
     /// How many regions there have been, and so the number of the next.
     regions: u64,
+    /// By number, the addresses of the regions that have not ended and that no invalidation can find.
+    unlisted: BTreeMap<u64, Range<usize>>,
     /// By the region's number: its addresses, and how many [`UnderWay`] it has.
     under_way: BTreeMap<u64, (Range<usize>, usize)>,
     /// Their keys may work for good, so none is ever removed.
@@ -48,8 +50,15 @@ fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
 impl Deregistrations {
     pub(super) fn reporter(self: &Arc<Self>, addresses: Range<usize>) -> Reporter {
         let mut record = lock(&self.0);
+        let number = record.regions;
         record.regions += 1;
-        Reporter { record: Arc::clone(self), number: record.regions - 1, addresses }
+        record.unlisted.insert(number, addresses.clone());
+        Reporter { record: Arc::clone(self), number, addresses }
+    }
+
+    /// How many regions there have been.
+    pub(super) fn regions(&self) -> u64 {
+        lock(&self.0).regions
     }
 
     pub(super) fn failures(&self) -> u64 {
@@ -70,14 +79,29 @@ impl Deregistrations {
         }
     }
 
-    /// Fails with the cause of the first failure that overlaps `addresses`.
-    pub(super) fn check(&self, addresses: &Range<usize>) -> Result<()> {
-        let failed = &lock(&self.0).failed;
-        failed.iter().find(|(it, _)| overlap(it, addresses)).map_or(Ok(()), |it| Err(it.1.clone()))
+    /// Fails with the cause of the first failure that overlaps `addresses`, or else if one of the first
+    /// `regions` overlaps them, is unlisted and has not ended.
+    pub(super) fn check(&self, addresses: &Range<usize>, regions: u64) -> Result<()> {
+        let Record { failed, unlisted, .. } = &*lock(&self.0);
+        if let Some((_, cause)) = failed.iter().find(|(it, _)| overlap(it, addresses)) {
+            return Err(cause.clone());
+        }
+        match unlisted.range(..regions).any(|(_, it)| overlap(it, addresses)) {
+            true => Err(Error::Busy("a holder or a loan of a registration, whose key still works")),
+            false => Ok(()),
+        }
     }
 }
 
 impl Reporter {
+    pub(super) fn note_unlisted(&self) {
+        lock(&self.record.0).unlisted.insert(self.number, self.addresses.clone());
+    }
+
+    pub(super) fn note_listed_or_ended(&self) {
+        lock(&self.record.0).unlisted.remove(&self.number);
+    }
+
     pub(super) fn begin(&self) -> UnderWay {
         let under_way = &mut lock(&self.record.0).under_way;
         under_way.entry(self.number).or_insert((self.addresses.clone(), 0)).1 += 1;

@@ -45,6 +45,12 @@ struct Report {
     under_way: Option<UnderWay>,
 }
 
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.reporter.note_listed_or_ended();
+    }
+}
+
 /// Regions that were dropped while on loan, and of whose loans one has since ended.
 static RETURNED: Deferred<Held> = Deferred::new();
 
@@ -112,6 +118,15 @@ impl Region {
         let reporter = record.reporter(span.address.0..span.address.0 + span.len);
         region.held.report = Some(Box::new(Report { reporter, under_way: None }));
         region.set_domains(domains).map(|()| region)
+    }
+
+    /// Tells its record whether an invalidation can find it. At first none can.
+    pub(super) fn note_listed(&self, is_listed: bool) {
+        match &self.held.report {
+            Some(report) if is_listed => report.reporter.note_listed_or_ended(),
+            Some(report) => report.reporter.note_unlisted(),
+            None => {}
+        }
     }
 
     /// Tells its record that the calling thread is about to drop it.

@@ -47,7 +47,7 @@ fn one_that_fails_in_a_miss_is_reported_and_the_miss_succeeds() {
 fn one_that_fails_with_its_last_holder_is_reported() {
     assert_reported(|cache, pages| {
         let _held = get(cache, pages.span(0, 1)).unwrap();
-        assert_eq!(cache.try_clear(), Ok(()));
+        assert_fails(cache.try_clear(), "still works");
     });
 }
 
@@ -55,9 +55,37 @@ fn one_that_fails_with_its_last_holder_is_reported() {
 fn one_that_fails_after_its_last_loan_is_reported() {
     assert_reported(|cache, pages| {
         let (_, ticket) = get(cache, pages.span(0, 1)).unwrap().lend(Access::LOCAL).unwrap();
-        assert_eq!(cache.try_clear(), Ok(()));
+        assert_fails(cache.try_clear(), "still works");
         complete(ticket);
     });
+}
+
+#[test]
+fn one_that_is_held_or_on_loan_is_busy_until_it_ends() {
+    for max_entries in [0, 4] {
+        let (sim, pages) = (Sim::new(), Pages::new(2));
+        let cache = RegistrationCache::builder(exposing(&sim.domain())).max_entries(max_entries);
+        let (cache, first) = (cache.build().unwrap(), pages.span(0, 1));
+        let is_busy = |span| matches!(cache.try_invalidate(span), Err(Error::Busy(_)));
+        let held = get(&cache, first).unwrap();
+        let (_, ticket) = held.lend(Access::REMOTE_WRITE).unwrap();
+        assert!(is_busy(first) && is_busy(pages.all()) && !is_busy(pages.span(1, 1)));
+        drop(held);
+        assert!(is_busy(first));
+        complete(ticket);
+        assert_eq!((cache.try_invalidate(first), sim.registrations()), (Ok(()), 0));
+    }
+}
+
+#[test]
+fn one_that_a_wider_one_replaced_is_busy_while_it_is_held() {
+    let (sim, pages) = (Sim::new(), Pages::new(2));
+    let cache = cache_on(&sim.domain());
+    let held = get(&cache, pages.span(0, 1)).unwrap();
+    generation(&cache, pages.all());
+    assert_fails(cache.try_clear(), "still works");
+    drop(held);
+    assert_eq!((cache.try_clear(), sim.registrations()), (Ok(()), 0));
 }
 
 #[test]

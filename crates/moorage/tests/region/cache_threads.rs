@@ -196,7 +196,7 @@ fn reports_inside_two_deregistrations_wait_neither_for_themselves_nor_for_each_o
         let (sim, pages, both) = (Sim::new(), Pages::new(2), Barrier::new(2));
         let cache = calling_back(&sim, 2, move |cache, _| {
             both.wait();
-            assert_eq!(cache.try_clear(), Ok(()));
+            assert_fails(cache.try_clear(), "still works");
         });
         let (cache, spans) = (&cache, [0, 1].map(|first| pages.span(first, 1)));
         spans.iter().for_each(|&span| _ = generation(cache, span));

@@ -236,22 +236,27 @@ impl RegistrationCache {
         }
     }
 
-    /// As [`invalidate`](Self::invalidate), and reports any registration that overlaps `span` and
-    /// could not be ended: in this call, or earlier by an eviction, the watcher, its last holder
-    /// or its last loan. For one that is still in use, call again once that is over.
+    /// As [`invalidate`](Self::invalidate), and succeeds only if no earlier registration that overlaps
+    /// `span` is left, so that the memory may be freed. Linear in the registrations that are in use and
+    /// were invalidated or never kept.
     ///
     /// It waits for those that other threads are deregistering, unless a domain calls it from inside
     /// a deregistration.
     ///
     /// # Errors
     ///
-    /// The domain's, or [`Error::Abandoned`](crate::Error::Abandoned) if a loan's ticket was
-    /// dropped. Its key may work for good, so never free that memory. Later calls say the same.
+    /// [`Error::Busy`](crate::Error::Busy) while one is held or on loan. It is invalidated all the
+    /// same, so call again once that is over. Any look-up on another thread may hold one for a moment.
+    ///
+    /// The domain's if one could not be ended, now or earlier, or
+    /// [`Error::Abandoned`](crate::Error::Abandoned) if a loan's ticket was dropped. Its key may work
+    /// for good, so never free that memory. Later calls say the same.
     pub fn try_invalidate(&self, span: Span) -> Result<()> {
         self.origin.check()?;
+        let earlier = self.deregistrations.regions();
         self.invalidate(span);
         self.deregistrations.wait_for(&range_of(span), release_returned_regions);
-        self.deregistrations.check(&range_of(span))
+        self.deregistrations.check(&range_of(span), earlier)
     }
 
     /// Invalidates everything.

@@ -106,7 +106,10 @@ impl Index {
         if let Some(previous) = self.latest.replace(range.start) {
             self.set_aside_if_busy(previous, entries);
         }
-        let age = entries[slot as usize].last_used();
+        let entry = &entries[slot as usize];
+        // SAFETY: the entry is listed, and only this lock's holder unlists.
+        unsafe { entry.contents() }.region.note_listed(true);
+        let age = entry.last_used();
         self.listed.insert(range.start, Listed { end: range.end, slot, age });
         self.by_age.insert((age, range.start));
         vacated
@@ -126,7 +129,10 @@ impl Index {
             let Listed { slot, age, .. } = self.listed.remove(&start)?;
             self.by_age.remove(&(age, start));
             self.busy.remove(&slot);
-            Some(self.leave(slot, entries[slot as usize].unlist()?))
+            let entry = &entries[slot as usize];
+            // SAFETY: the entry is still listed, and only this lock's holder unlists.
+            unsafe { entry.contents() }.region.note_listed(false);
+            Some(self.leave(slot, entry.unlist()?))
         };
         starts.into_iter().filter_map(unlist).collect()
     }
@@ -217,6 +223,8 @@ impl Index {
                 }
             } else if let Some(contents) = entry.unlist_or_await() {
                 self.listed.remove(&start);
+                // A holder may have lent it and gone since the look at its loans.
+                contents.region.note_listed(false);
                 self.evictions += 1;
                 return Some(self.leave(slot, contents));
             }
