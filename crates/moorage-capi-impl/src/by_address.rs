@@ -213,7 +213,7 @@ mod tests {
     fn reuses_in_a_capture(kind: Kind) -> moorage::Result<bool> {
         let sim = Sim::new();
         let pool = Pool::builder(sim.source(kind)?).build()?;
-        let pool = moorage_pool { pool, by_address: Default::default() };
+        let pool = moorage_pool::from(pool);
         let stream = sim.foreign_stream()?;
         let malloc = || {
             let mut address = MaybeUninit::new(std::ptr::null_mut());

@@ -12,7 +12,7 @@ use moorage::pool::{Growth, Warm};
 use moorage::{Address, Buffer, Device, Error, Kind, Pool};
 
 use crate::arguments::{give, lock, offer};
-use crate::by_address::{ByAddress, hold_for_device, moorage_pool_malloc};
+use crate::by_address::{hold_for_device, moorage_pool_malloc};
 use crate::device::kind_of;
 use crate::pool::moorage_pool;
 use crate::status::{Outcome, guard, moorage_status};
@@ -88,7 +88,7 @@ fn current_pool(kind: u32, is_direct: bool) -> Outcome<&'static moorage_pool> {
     };
     let builder = Pool::builder(device.source(kind)?);
     let pool = if is_direct { builder.growth(Growth::PassThrough) } else { builder }.build()?;
-    let pool = moorage_pool { by_address: ByAddress::default(), pool };
+    let pool = moorage_pool::from(pool);
     let end = all().last().map_or(&FIRST, |last| &last.next);
     Ok(&end.get_or_init(|| Box::new(DefaultPool { key, pool, next: OnceLock::new() })).pool)
 }

@@ -2500,8 +2500,10 @@ enum moorage_status moorage_pool_handle(const struct moorage_pool *pool,
                                         void **handle);
 
 // Lends `size` bytes at a pointer of unknown origin: as moorage_pool_lend if one of the pools has it, and
-// otherwise as moorage_cache_get with no memory type, whose rules then hold. A pool's buffers and blocks
-// are not found by address, so lend those by their handles.
+// otherwise as moorage_cache_get with no memory type, whose rules then hold.
+//
+// Lend a pool's buffers and blocks with moorage_buffer_lend, since the cache cannot keep them from reuse.
+// Their addresses are an error if that pool has domains and is one of the lenders, and go unnoticed if not.
 //
 // `handles` gets one for each of the lenders' domains, as from moorage_buffer_handle_or_null, and may be
 // null if there are none. They are valid until the ticket is completed.

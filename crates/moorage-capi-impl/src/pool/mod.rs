@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod census;
 pub mod options;
+mod registered;
 pub mod shortage;
 pub mod sleep;
 pub mod stats;
@@ -16,6 +17,7 @@ pub use self::budget::moorage_budget;
 pub use self::census::moorage_census;
 pub(crate) use self::options::configure;
 pub use self::options::{MOORAGE_GROWTH_PAGES, moorage_pool_options};
+use self::registered::RegisteredRuns;
 pub use self::stats::moorage_stats;
 pub(crate) use self::stats::write_stats;
 use crate::arguments::{create, give, offer, required};
@@ -31,11 +33,12 @@ pub struct moorage_pool {
     /// Before the pool, so that its drop finds them free.
     pub(crate) by_address: ByAddress,
     pub(crate) pool: Pool,
+    pub(crate) registered: RegisteredRuns,
 }
 
 impl From<Pool> for moorage_pool {
     fn from(pool: Pool) -> Self {
-        Self { by_address: ByAddress::default(), pool }
+        Self { by_address: ByAddress::default(), pool, registered: RegisteredRuns::default() }
     }
 }
 

@@ -128,8 +128,10 @@ pub extern "C" fn moorage_pool_handle(
 }
 
 /// Lends `size` bytes at a pointer of unknown origin: as moorage_pool_lend if one of the pools has it, and
-/// otherwise as moorage_cache_get with no memory type, whose rules then hold. A pool's buffers and blocks
-/// are not found by address, so lend those by their handles.
+/// otherwise as moorage_cache_get with no memory type, whose rules then hold.
+///
+/// Lend a pool's buffers and blocks with moorage_buffer_lend, since the cache cannot keep them from reuse.
+/// Their addresses are an error if that pool has domains and is one of the lenders, and go unnoticed if not.
 ///
 /// `handles` gets one for each of the lenders' domains, as from moorage_buffer_handle_or_null, and may be
 /// null if there are none. They are valid until the ticket is completed.
@@ -182,6 +184,13 @@ unsafe fn lend_from_any(
         if let Some(lent) = lend_from_pool(pool, range, access, handles_of)? {
             return Ok(lent);
         }
+    }
+    if pools.iter().flatten().any(|it| it.registered.overlap(&it.pool, range)) {
+        return Err(invalid(format!(
+            "{} bytes at {} reach into a pool, and are no allocation of moorage_pool_malloc; \
+             lend a buffer with moorage_buffer_lend",
+            range.len, range.address
+        )));
     }
     let Some(cache) = cache else {
         let (descriptor, ticket) = lend_unowned(range, access)?;

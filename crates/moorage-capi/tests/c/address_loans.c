@@ -220,6 +220,42 @@ static void any_pointer_is_lent_by_whoever_has_it(void) {
     moorage_domains_destroy(set);
 }
 
+static void a_pools_buffer_is_not_left_to_the_cache(uint64_t growth) {
+    static char foreign[100];
+    moorage_domains *set = set_of(card.domain, READ_WRITE);
+    moorage_pool_options options = {.struct_size = sizeof options, .growth = growth, .domains = set};
+    moorage_source *source;
+    moorage_pool *pool;
+    moorage_cache *cache;
+    moorage_buffer *buffer;
+    moorage_descriptor *descriptor;
+    moorage_ticket *ticket;
+    OK(moorage_source_create(device, MOORAGE_KIND_HOST, &source));
+    OK(moorage_pool_create(source, &options, &pool));
+    OK(moorage_cache_create(set, NULL, &cache));
+    const moorage_pool *pools[] = {pool};
+    moorage_lenders lenders = {sizeof lenders, pools, 1, cache, NULL, 0};
+    /* Each round has other keys than the one before. */
+    for (size_t size = SIZE; size <= 32 << 20; size *= 64) {
+        OK(moorage_pool_alloc(pool, size, 0, NULL, 0, &buffer));
+        char *last = (char *)moorage_buffer_address(buffer) + size - 1;
+        FAILS(moorage_address_lend(&lenders, last, 1, 0, NULL, &descriptor, &ticket), MOORAGE_INVALID,
+              "moorage_buffer_lend");
+        OK(moorage_address_lend(&lenders, foreign, 100, 0, NULL, &descriptor, &ticket));
+        end_loan(descriptor, ticket);
+        moorage_buffer_free(buffer);
+        OK(moorage_pool_trim(pool, NULL));
+        /* The addresses may now be anyone's, and the card does not touch them. */
+        OK(moorage_address_lend(&lenders, last, 1, 0, NULL, &descriptor, &ticket));
+        end_loan(descriptor, ticket);
+        OK(moorage_cache_clear(cache));
+    }
+    moorage_cache_destroy(cache);
+    moorage_pool_destroy(pool);
+    moorage_source_destroy(source);
+    moorage_domains_destroy(set);
+}
+
 int main(void) {
     moorage_stream *stream;
     OK(moorage_device_open(NULL, &device));
@@ -234,6 +270,8 @@ int main(void) {
     a_loan_waits_for_the_zeroing(stream);
     a_refused_loan_holds_nothing();
     any_pointer_is_lent_by_whoever_has_it();
+    a_pools_buffer_is_not_left_to_the_cache(MOORAGE_GROWTH_SEGMENTS);
+    a_pools_buffer_is_not_left_to_the_cache(MOORAGE_GROWTH_PAGES);
     card_close(&card);
     card_close(&absent);
     moorage_stream_destroy(stream);
