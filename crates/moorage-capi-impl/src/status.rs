@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use moorage::{Error, ErrorKind};
@@ -82,13 +82,17 @@ impl From<moorage_range::Error> for Failure {
     }
 }
 
-/// What a user's callback returned, as the library's error.
-pub(crate) fn callback_outcome(
+/// Runs a user's callback, and gives its code and its cause as the library's error.
+pub(crate) fn call_back(
     call: &'static str,
     requested: usize,
-    code: i32,
+    callback: impl FnOnce() -> i32,
 ) -> moorage::Result<()> {
-    let detail = || "the callback failed".into();
+    // Callbacks may nest, and each has its own cause.
+    let outer = swap_callback_error(None);
+    let code = callback();
+    let cause = swap_callback_error(outer);
+    let detail = || cause.unwrap_or_else(|| "the callback failed".into());
     match code {
         0 => Ok(()),
         _ if code == moorage_status::MOORAGE_OUT_OF_MEMORY as i32 => {
@@ -98,9 +102,27 @@ pub(crate) fn callback_outcome(
     }
 }
 
+fn swap_callback_error(cause: Option<String>) -> Option<String> {
+    // A thread that is ending has nowhere to keep it.
+    CALLBACK_ERROR.try_with(|kept| kept.replace(cause)).ok()?
+}
+
+/// Gives the cause of the failure that the running callback is about to return, for the error of the
+/// call that it fails. Call it on the callback's thread. The text is copied, and null takes it back.
+///
+/// Callbacks return statuses, and errno values are none: ENOENT would be read as MOORAGE_OUT_OF_MEMORY,
+/// and ENOMEM would not. Return MOORAGE_DRIVER, and give strerror's text here.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moorage_set_callback_error(cause: *const c_char) {
+    // SAFETY: `cause` is null or a C string.
+    let cause = (!cause.is_null()).then(|| unsafe { CStr::from_ptr(cause) });
+    swap_callback_error(cause.map(|it| it.to_string_lossy().into_owned()));
+}
+
 const LATE_ERROR_LEN: usize = 192;
 
 thread_local! {
+    static CALLBACK_ERROR: Cell<Option<String>> = const { Cell::new(None) };
     static LAST_ERROR: RefCell<CString> = RefCell::default();
     /// The start of the cause, once `LAST_ERROR` is destroyed. C++ destroys its static objects after that.
     static LATE_ERROR: Cell<[u8; LATE_ERROR_LEN]> = const { Cell::new([0; LATE_ERROR_LEN]) };
@@ -171,6 +193,24 @@ pub extern "C" fn moorage_version() -> *const c_char {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_callback_has_its_own_cause() {
+        // SAFETY: it is a C string.
+        let set = |cause: &CStr| unsafe { moorage_set_callback_error(cause.as_ptr()) };
+        let text = |outcome: moorage::Result<()>| outcome.unwrap_err().to_string();
+        set(c"from no callback");
+        let outer = call_back("outer", 0, || {
+            set(c"no link");
+            assert_eq!(
+                text(call_back("inner", 0, || 9)),
+                "inner failed: the callback failed (code 9)"
+            );
+            9
+        });
+        assert_eq!(text(outer), "outer failed: no link (code 9)");
+        assert!(text(call_back("next", 0, || 9)).contains("the callback failed"));
+    }
 
     #[test]
     fn a_panic_becomes_a_status() {

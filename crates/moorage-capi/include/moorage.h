@@ -449,6 +449,7 @@ typedef struct moorage_block_pool_options {
   // A budget to share.
   const struct moorage_budget *budget;
   // Prepares each block once, before it is first handed out, and returns 0.
+  // An errno is no status: see moorage_set_callback_error.
   int (*initialise)(void *context, void *block, size_t size);
   // The first argument of each callback. Keep it until the pool is destroyed.
   void *context;
@@ -663,6 +664,7 @@ typedef struct moorage_device_info {
 
 // Your own source. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
 // help, or any other code. They may block, and several may run at once.
+// An errno is no status: see moorage_set_callback_error.
 typedef struct moorage_source_callbacks {
   // sizeof(moorage_source_callbacks).
   size_t struct_size;
@@ -759,8 +761,9 @@ typedef struct moorage_probe {
 } moorage_probe;
 
 // Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-// help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
-// Those of a cache may.
+// help, or any other code. An errno is no status: see moorage_set_callback_error.
+//
+// One pool's registrations never overlap, unless `allows_overlap` is set. Those of a cache may.
 typedef struct moorage_domain_callbacks {
   // sizeof(moorage_domain_callbacks).
   size_t struct_size;
@@ -814,6 +817,7 @@ typedef struct moorage_group_callbacks {
   void *context;
   // Fills `all` with the `size` bytes of `mine` of each rank in turn, and returns 0. On a heap
   // over UCX, it must call moorage_wait_progress while it waits.
+  // An errno is no status: see moorage_set_callback_error.
   int (*all_gather)(void *context,
                     const void *mine,
                     void *all,
@@ -1026,6 +1030,7 @@ typedef struct moorage_export {
 
 // Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or
 // any other code. A timeout is negative for ever. Moorage checks bounds, rights and alignment first.
+// An errno is no status: see moorage_set_callback_error.
 typedef struct moorage_rma_callbacks {
   // sizeof(moorage_rma_callbacks).
   size_t struct_size;
@@ -3002,6 +3007,13 @@ enum moorage_status moorage_shared_memory_attach(struct moorage_shared_memory *m
 // Promises that the other ranks' parts are not used again, and unmaps them where a driver forbids
 // freeing a part that a peer maps. Every rank calls it, and passes a barrier, before any destroys its own.
 enum moorage_status moorage_shared_memory_detach(struct moorage_shared_memory *memory);
+
+// Gives the cause of the failure that the running callback is about to return, for the error of the
+// call that it fails. Call it on the callback's thread. The text is copied, and null takes it back.
+//
+// Callbacks return statuses, and errno values are none: ENOENT would be read as MOORAGE_OUT_OF_MEMORY,
+// and ENOMEM would not. Return MOORAGE_DRIVER, and give strerror's text here.
+void moorage_set_callback_error(const char *cause);
 
 // The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 const char *moorage_last_error(void);

@@ -10,7 +10,7 @@ use crate::buffer_handle::BufferMut;
 use crate::domain::moorage_domains;
 use crate::pool::moorage_budget;
 use crate::pool::options::{COMMON_FLAGS, MOORAGE_POOL_LAZY_FENCES, Tuning};
-use crate::status::{Outcome, callback_outcome, invalid};
+use crate::status::{Outcome, call_back, invalid};
 
 /// A block pool's options.
 #[repr(C)]
@@ -31,6 +31,7 @@ pub struct moorage_block_pool_options {
     /// A budget to share.
     pub budget: *const moorage_budget,
     /// Prepares each block once, before it is first handed out, and returns 0.
+    /// An errno is no status: see moorage_set_callback_error.
     pub initialise: Option<
         unsafe extern "C" fn(context: *mut c_void, block: *mut c_void, size: usize) -> c_int,
     >,
@@ -85,11 +86,11 @@ impl moorage_block_pool_options {
             block.wait()?;
             let (context, address, size) = (owner.context(), block.address().as_ptr(), block.len());
             // SAFETY: the user's own callback, with its context and a block that is idle.
-            let code = unsafe {
+            call_back("initialise", size, || unsafe {
                 (by_address.map(|initialise| initialise(context, address, size)))
                     .or_else(|| by_buffer.map(|initialise| initialise(context, block.into())))
-            };
-            callback_outcome("initialise", size, code.unwrap_or(0))
+                    .unwrap_or(0)
+            })
         }))
     }
 }

@@ -9,10 +9,11 @@ use moorage::{Address, Error, MemoryType, Result};
 
 use super::{kind_of, moorage_device, moorage_source};
 use crate::arguments::{create, read_versioned, required};
-use crate::status::{Outcome, callback_outcome, invalid, moorage_status};
+use crate::status::{Outcome, call_back, invalid, moorage_status};
 
 /// Your own source. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
 /// help, or any other code. They may block, and several may run at once.
+/// An errno is no status: see moorage_set_callback_error.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_source_callbacks {
@@ -121,11 +122,12 @@ unsafe impl Source for UserSource {
     fn allocate(&self, size: usize, alignment: usize) -> Result<Allocation> {
         let (table, mut address, mut token) =
             (&self.1.0, std::ptr::null_mut(), std::ptr::null_mut());
-        // SAFETY: the user's own callback, with its context and two locals.
-        let code = table.allocate.map_or(-1, |allocate| unsafe {
-            allocate(table.context, size, alignment, &mut address, &mut token)
-        });
-        callback_outcome("allocate", size, code)?;
+        call_back("allocate", size, || {
+            // SAFETY: the user's own callback, with its context and two locals.
+            table.allocate.map_or(-1, |allocate| unsafe {
+                allocate(table.context, size, alignment, &mut address, &mut token)
+            })
+        })?;
         let allocation = Allocation::new(Address::of(address), size, Address::of(token).0);
         match check_placed(allocation.address, alignment) {
             Ok(()) => Ok(allocation),
@@ -137,11 +139,12 @@ unsafe impl Source for UserSource {
 
     unsafe fn release(&self, allocation: Allocation) -> Result<()> {
         let (table, Allocation { address, len, token, .. }) = (&self.1.0, allocation);
-        // SAFETY: the user's own callback, with its context and what it allocated.
-        let code = table.deallocate.map_or(-1, |deallocate| unsafe {
-            deallocate(table.context, address.as_ptr(), len, Address(token).as_ptr())
-        });
-        callback_outcome("deallocate", len, code)
+        call_back("deallocate", len, || {
+            // SAFETY: the user's own callback, with its context and what it allocated.
+            table.deallocate.map_or(-1, |deallocate| unsafe {
+                deallocate(table.context, address.as_ptr(), len, Address(token).as_ptr())
+            })
+        })
     }
 
     fn page_size(&self) -> Option<usize> {
@@ -153,8 +156,7 @@ unsafe impl Source for UserSource {
         let lacking = || Error::Unsupported("this source has no callbacks for pages".into());
         let reserve = table.reserve.ok_or_else(lacking)?;
         // SAFETY: the user's own callback, with its context and a local.
-        let code = unsafe { reserve(table.context, size, page, &mut address) };
-        callback_outcome("reserve", size, code)?;
+        call_back("reserve", size, || unsafe { reserve(table.context, size, page, &mut address) })?;
         let range = UserRange { table: Arc::clone(&self.1), address: Address::of(address), size };
         check_placed(range.address, page)?;
         Ok(Box::new(range))
@@ -169,16 +171,18 @@ unsafe impl Reservation for UserRange {
 
     unsafe fn commit(&self, offset: usize, len: usize) -> Result<()> {
         let (table, start) = (&self.table.0, self.address.offset(offset).as_ptr());
-        // SAFETY: the user's own callback, with its context and pages of its range.
-        let code = table.commit.map_or(-1, |call| unsafe { call(table.context, start, len) });
-        callback_outcome("commit", len, code)
+        call_back("commit", len, || {
+            // SAFETY: the user's own callback, with its context and pages of its range.
+            table.commit.map_or(-1, |call| unsafe { call(table.context, start, len) })
+        })
     }
 
     unsafe fn decommit(&self, offset: usize, len: usize) -> Result<()> {
         let (table, start) = (&self.table.0, self.address.offset(offset).as_ptr());
-        // SAFETY: the user's own callback, with its context and pages of its range.
-        let code = table.decommit.map_or(-1, |call| unsafe { call(table.context, start, len) });
-        callback_outcome("decommit", len, code)
+        call_back("decommit", len, || {
+            // SAFETY: the user's own callback, with its context and pages of its range.
+            table.decommit.map_or(-1, |call| unsafe { call(table.context, start, len) })
+        })
     }
 }
 

@@ -11,14 +11,15 @@ use moorage::{Access, Error, MemoryType};
 use super::moorage_domain;
 use crate::arguments::{Callbacks, Context, create, lock, read_versioned, required, text};
 use crate::device::KINDS;
-use crate::status::{callback_outcome, moorage_status};
+use crate::status::{call_back, moorage_status};
 
 /// The room that a domain's callback has for a key.
 pub const MOORAGE_MAX_KEY: usize = 1024;
 
 /// Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-/// help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
-/// Those of a cache may.
+/// help, or any other code. An errno is no status: see moorage_set_callback_error.
+///
+/// One pool's registrations never overlap, unless `allows_overlap` is set. Those of a cache may.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_domain_callbacks {
@@ -99,19 +100,20 @@ unsafe impl Domain for UserDomain {
         let (table, mut handle, mut key, mut key_size) =
             (&self.table, std::ptr::null_mut(), [0; MOORAGE_MAX_KEY], 0);
         let (address, access) = (span.address.as_ptr(), access.bits().into());
-        // SAFETY: the user's own callback, with its context and the room that it was promised.
-        let code = table.register_memory.map_or(-1, |register| unsafe {
-            register(
-                table.context,
-                address,
-                span.len,
-                access,
-                &mut handle,
-                key.as_mut_ptr(),
-                &mut key_size,
-            )
-        });
-        callback_outcome("register_memory", span.len, code)?;
+        call_back("register_memory", span.len, || {
+            // SAFETY: the user's own callback, with its context and the room that it was promised.
+            table.register_memory.map_or(-1, |register| unsafe {
+                register(
+                    table.context,
+                    address,
+                    span.len,
+                    access,
+                    &mut handle,
+                    key.as_mut_ptr(),
+                    &mut key_size,
+                )
+            })
+        })?;
         let (table, key) = (Arc::clone(&self.table), key[..key_size.min(MOORAGE_MAX_KEY)].into());
         let (handle, has_ended) = (Context(handle), Mutex::new(false));
         let registration = Box::new(UserRegistration { table, handle, key, has_ended });
@@ -145,10 +147,11 @@ impl Registration for UserRegistration {
             return Ok(());
         }
         let table = &self.table;
-        // SAFETY: the user's own callback, with its context and the handle that it made.
-        let code =
-            table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) });
-        callback_outcome("deregister_memory", 0, code).inspect(|()| *has_ended = true)
+        call_back("deregister_memory", 0, || {
+            // SAFETY: the user's own callback, with its context and the handle that it made.
+            table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) })
+        })
+        .inspect(|()| *has_ended = true)
     }
 }
 

@@ -10,7 +10,7 @@ use moorage::backend::shm::LocalGroup;
 use moorage::symmetric::{CallbackGroup, Group, Patience};
 
 use crate::arguments::{Context, create, read_versioned, required, timeout};
-use crate::status::{callback_outcome, destroy, moorage_status};
+use crate::status::{call_back, destroy, moorage_status};
 
 /// The ranks of one job.
 #[derive(Debug)]
@@ -45,6 +45,7 @@ pub struct moorage_group_callbacks {
     pub context: *mut c_void,
     /// Fills `all` with the `size` bytes of `mine` of each rank in turn, and returns 0. On a heap
     /// over UCX, it must call moorage_wait_progress while it waits.
+    /// An errno is no status: see moorage_set_callback_error.
     pub all_gather: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn moorage_group_create(
             let (from, to, wait) =
                 (mine.as_ptr().cast(), all.as_mut_ptr().cast(), moorage_wait(patience));
             // SAFETY: the user's own callback, with its context and arrays of the promised sizes.
-            callback_outcome("all_gather", mine.len(), unsafe {
+            call_back("all_gather", mine.len(), || unsafe {
                 all_gather(context.get(), from, to, mine.len(), &wait)
             })
         };

@@ -12,10 +12,11 @@ use moorage::{Error, MemoryType};
 use super::moorage_rma;
 use crate::arguments::{Callbacks, Context, create, read_versioned, required, text};
 use crate::region::memory::moorage_span;
-use crate::status::{callback_outcome, moorage_status};
+use crate::status::{call_back, moorage_status};
 
 /// Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or
 /// any other code. A timeout is negative for ever. Moorage checks bounds, rights and alignment first.
+/// An errno is no status: see moorage_set_callback_error.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_rma_callbacks {
@@ -118,12 +119,13 @@ fn timed(
     timeout: Duration,
     call: impl FnOnce(i64) -> c_int,
 ) -> moorage::Result<()> {
-    match call(timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(-1)) {
-        code if code == moorage_status::MOORAGE_TIMEOUT as c_int => {
-            Err(Error::Timeout { what: name, after: timeout })
+    let milliseconds = timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(-1);
+    call_back(name, 0, || call(milliseconds)).map_err(|cause| match cause {
+        Error::Driver { code, .. } if code == moorage_status::MOORAGE_TIMEOUT as i64 => {
+            Error::Timeout { what: name, after: timeout }
         }
-        code => callback_outcome(name, 0, code),
-    }
+        cause => cause,
+    })
 }
 
 // SAFETY: the callbacks keep the trait's promises, as the header asks.
@@ -141,10 +143,9 @@ unsafe impl Rma for UserRma {
         let (table, mut unpacked) = (&self.table, std::ptr::null_mut());
         let open = present(table.open, "open")?;
         // SAFETY: the user's own callback, with its context.
-        let code = unsafe {
+        call_back("open", len, || unsafe {
             open(table.context, key.as_ptr().cast(), key.len(), start.0, len, &mut unpacked)
-        };
-        callback_outcome("open", len, code)?;
+        })?;
         Ok(Box::new(UserWindow {
             table: Arc::clone(&self.table),
             unpacked: Context(unpacked),
@@ -156,7 +157,7 @@ unsafe impl Rma for UserRma {
     fn progress(&self) -> moorage::Result<()> {
         let table = &self.table;
         // SAFETY: the user's own callback, with its context.
-        callback_outcome("progress", 0, table.progress.map_or(0, |it| unsafe { it(table.context) }))
+        call_back("progress", 0, || table.progress.map_or(0, |it| unsafe { it(table.context) }))
     }
 }
 
@@ -188,8 +189,9 @@ impl UserWindow {
             return Ok(());
         }
         // SAFETY: the user's own callback, with its context and the key that it unpacked.
-        let code = unsafe { callback(self.table.context, self.unpacked.0, &local.into(), address) };
-        callback_outcome(name, local.len, code)
+        call_back(name, local.len, || unsafe {
+            callback(self.table.context, self.unpacked.0, &local.into(), address)
+        })
     }
 }
 

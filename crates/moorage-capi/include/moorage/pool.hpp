@@ -268,8 +268,12 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
         try {
             (*static_cast<Initialise *>(context))(block);
             return MOORAGE_OK;
-        } catch (const std::bad_alloc &) {
+        } catch (const std::bad_alloc &cause) {
+            moorage_set_callback_error(cause.what());
             return MOORAGE_OUT_OF_MEMORY;
+        } catch (const std::exception &cause) {
+            moorage_set_callback_error(cause.what());
+            return MOORAGE_DRIVER;
         } catch (...) {
             return MOORAGE_DRIVER;
         }

@@ -12,6 +12,8 @@ struct card {
     _Atomic int live, made;
     /* What its callbacks return instead of working, unless it is 0. */
     int refusal, deregistration_failure;
+    /* The cause of a refusal, or null. */
+    const char *cause;
 };
 
 /* A card's handle. Its key for peers is a copy. */
@@ -25,6 +27,7 @@ static inline int card_register(void *context, void *address, size_t size, uint3
                                 void **handle, uint8_t *key, size_t *key_size) {
     struct card *card = context;
     EXPECT(address && size);
+    moorage_set_callback_error(card->cause);
     if (card->refusal) return card->refusal;
     struct card_key *made = malloc(sizeof *made);
     EXPECT(made);

@@ -115,6 +115,12 @@ static void bad_input_is_refused(void) {
     EXPECT(card.live == 0 && !moorage_region_handle_or_null(moorage_cached_region(cached), card.domain));
     moorage_cached_destroy(cached);
 
+    card.refusal = MOORAGE_DRIVER, card.cause = "the link is down";
+    FAILS(moorage_cache_get(cache, pages, 1, NULL, &cached), MOORAGE_DRIVER, "failed: the link is down");
+    card.cause = NULL;
+    FAILS(moorage_cache_get(cache, pages, 1, NULL, &cached), MOORAGE_DRIVER, "the callback failed");
+    card.refusal = 0;
+
     touch(cache, pages, 1);
     card.deregistration_failure = 55;
     FAILS(moorage_cache_invalidate(cache, pages, page), MOORAGE_DRIVER, "55");

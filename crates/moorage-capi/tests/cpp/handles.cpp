@@ -161,7 +161,7 @@ static void blocks(const rig &rig) {
     options.quota = 1;
     moorage::block_pool pool(moorage::source(rig.gpu, MOORAGE_KIND_PINNED), 16, options, prepare);
     pool.warm_up(1);
-    EXPECT(throws<error>([&] { static_cast<void>(pool.acquire()); }, "initialise"));
+    EXPECT(throws<error>([&] { static_cast<void>(pool.acquire()); }, "initialise failed: not yet"));
     auto block = pool.acquire(rig.stream);
     EXPECT(block.data<char>()[15] == 5 && !pool.try_acquire() && !pool.try_acquire_for(1ms));
     EXPECT(pool.quota() == 1 && pool.shortfall(1) == 1);
