@@ -8,7 +8,7 @@ use moorage::{Error, Stream};
 
 use crate::arguments::{create, offer, required};
 use crate::buffer_handle::BufferMut;
-use crate::status::{destroy, guard, moorage_status};
+use crate::status::{destroy, guard, invalid, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
 
@@ -125,7 +125,8 @@ pub extern "C" fn moorage_launch_finish(
         if place.as_ref().is_some_and(|launch| !launch.lenders.1.is_for_this_thread()) {
             return Err(Error::WrongThread.into());
         }
-        let moorage_launch { guard, lenders: _lenders } = *required(place.take(), "*launch")?;
+        let launch = place.take().ok_or_else(|| invalid("the launch has ended, or never began"))?;
+        let moorage_launch { guard, lenders: _lenders } = *launch;
         offer_fence(fence, guard.finish()?);
         Ok(())
     })

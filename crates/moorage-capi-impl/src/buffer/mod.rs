@@ -163,6 +163,6 @@ pub extern "C" fn moorage_buffer_handle(
     give(handle, || {
         let buffer = buffer.required("buffer")?;
         let domains = buffer.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
-        native_handle(domains, domain, |id| buffer.registration(id))
+        native_handle(domains, buffer.refusals(), domain, |id| buffer.registration(id))
     })
 }

@@ -72,13 +72,21 @@ fn native_value(registration: &dyn Registration) -> Option<*mut c_void> {
     native
 }
 
-/// The transport's own value for the registration that `find` has in `domain`.
+/// The transport's own value for the registration that `find` has in `domain`. If it has none,
+/// `refusals` may say why.
 pub(crate) fn native_handle<'a>(
     domains: &Domains,
+    refusals: &[Refusal],
     domain: Option<&moorage_domain>,
     find: impl FnOnce(DomainId) -> Option<&'a dyn Registration>,
 ) -> Outcome<*mut c_void> {
-    required_handle(domains.id_of(&required(domain, "domain")?.0).and_then(find))
+    let id = domains.id_of(&required(domain, "domain")?.0);
+    required_handle(id.and_then(find)).map_err(|Failure(status, mut message)| {
+        let name = id.and_then(|id| domains.iter().nth(id.0)).map(|(_, name)| name);
+        let its_own = refusals.iter().filter(|refusal| Some(&*refusal.domain) == name);
+        message.extend(its_own.map(|refusal| format!("; {refusal}")));
+        Failure(status, message)
+    })
 }
 
 /// The transport's own value for a registration, or an error that says why there is none.

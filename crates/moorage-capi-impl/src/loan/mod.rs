@@ -99,7 +99,7 @@ pub extern "C" fn moorage_loan_handle(
     give(handle, || {
         let loan = &required(loan, "loan")?.0;
         let domains = loan.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
-        native_handle(domains, domain, |id| loan.registration(id))
+        native_handle(domains, &[], domain, |id| loan.registration(id))
     })
 }
 

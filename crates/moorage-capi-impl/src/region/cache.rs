@@ -287,7 +287,7 @@ pub extern "C" fn moorage_cached_handle(
 ) -> moorage_status {
     give(handle, || {
         let region = required(cached, "cached")?.found.region();
-        native_handle(region.domains(), domain, |id| region.registration(id))
+        native_handle(region.domains(), region.refusals(), domain, |id| region.registration(id))
     })
 }
 

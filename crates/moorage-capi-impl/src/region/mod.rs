@@ -167,7 +167,7 @@ pub extern "C" fn moorage_region_handle(
 ) -> moorage_status {
     give(handle, || {
         let region = &required(region, "region")?.0;
-        native_handle(region.domains(), domain, |id| region.registration(id))
+        native_handle(region.domains(), region.refusals(), domain, |id| region.registration(id))
     })
 }
 

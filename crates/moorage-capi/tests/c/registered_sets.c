@@ -117,12 +117,14 @@ static void a_region_says_who_refused(const moorage_domains *set) {
     EXPECT(count == 2 && refusals[1].status == MOORAGE_OK);
     FAILS(moorage_region_refusals(region, NULL, 1, &count), MOORAGE_INVALID, "null");
     FAILS(moorage_region_lend(region, MOORAGE_ACCESS_READ, &descriptor, &ticket), MOORAGE_INVALID, "exposes");
+    EXPECT(strstr(moorage_last_error(), "; domain card1 refused") && strstr(moorage_last_error(), "77"));
     moorage_region_destroy(region);
     first.refusal = second.refusal = 0;
 
     OK(moorage_region_borrow(source, bytes, sizeof bytes, set, &region));
     first.deregistration_failure = 55;
     FAILS(moorage_region_release(region), MOORAGE_DRIVER, "55");
+    EXPECT(strstr(moorage_last_error(), " bytes at 0x") && strstr(moorage_last_error(), "in domain card "));
     first.deregistration_failure = 0;
     EXPECT(!moorage_region_handle_or_null(NULL, first.domain) && !moorage_region_domain_map(NULL, set));
 }
@@ -144,6 +146,8 @@ static void a_buffer_says_who_refused(const moorage_domains *set) {
     OK(moorage_buffer_refusals(buffer, &refusal, 1, &count));
     EXPECT(count == 1 && refusal.status == MOORAGE_DRIVER && strcmp(refusal.domain, "card1") == 0);
     EXPECT(IS_SPARE_ZERO(refusal));
+    void *handle;
+    FAILS(moorage_buffer_handle(buffer, second.domain, &handle), MOORAGE_INVALID, "; domain card1 refused");
     OK(moorage_buffer_lend(&buffer, MOORAGE_ACCESS_READ, &loan, &ticket));
     OK(moorage_ticket_complete(ticket));
     moorage_loan_free(loan);

@@ -174,7 +174,7 @@ static void launches_are_ordered(const moorage::device &gpu) {
     EXPECT(throws<error>([&] { output.data(); }, "launch guard"));
     EXPECT(throws<error>([&] { static_cast<void>(graphs.launch_on(other)); }, "launch guard"));
     const auto launched = guard.finish();
-    EXPECT(!guard && !launched.poll() && throws<error>([&] { guard.finish(); }, "null"));
+    EXPECT(!guard && !launched.poll() && throws<error>([&] { guard.finish(); }, "has ended"));
     gpu_resume(stall);
     EXPECT(output.data<char>()[63] == 7);
 

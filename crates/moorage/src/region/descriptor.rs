@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::name::Name;
 use super::restricted::Restricted;
 use super::{Access, Rma, Window, wire};
-use crate::error::{Error, Result, check_bounds};
+use crate::error::{Error, Refusal, Result, check_bounds};
 use crate::memory::{MemoryType, RemoteAddress, Span};
 
 /// A range of some process's memory, with a key for each domain through which it can be reached.
@@ -36,6 +36,8 @@ pub(super) struct Key {
 pub(crate) struct Keyring {
     pub(crate) generation: u64,
     pub(super) keys: Vec<(Access, Key)>,
+    /// Why it has no key for these rights.
+    pub(super) refusals: Vec<(Access, Refusal)>,
 }
 
 impl Keyring {
@@ -44,14 +46,27 @@ impl Keyring {
         let suits = |rights: Access| access != Access::LOCAL && rights.contains(access);
         let keys =
             self.keys.iter().filter(|(rights, _)| suits(*rights)).map(|(_, key)| key.clone());
-        Descriptor::new(part, access, self.generation, keys.collect())
+        let refusals = self.refusals.iter().map(|(rights, refusal)| (*rights, refusal));
+        Descriptor::new(part, access, self.generation, keys.collect(), refusals)
     }
 }
 
 impl Descriptor {
-    pub(super) fn new(span: Span, access: Access, generation: u64, keys: Vec<Key>) -> Result<Self> {
+    /// `refusals` have the rights that their domains would have given, and explain a lack of keys.
+    pub(super) fn new<'a>(
+        span: Span,
+        access: Access,
+        generation: u64,
+        keys: Vec<Key>,
+        refusals: impl Iterator<Item = (Access, &'a Refusal)>,
+    ) -> Result<Self> {
         if keys.is_empty() && access != Access::LOCAL {
-            return Err(Self::unexposed(access));
+            let mut error = Self::unexposed(access);
+            if let Error::Invalid { reason, .. } = &mut error {
+                let to_blame = refusals.filter(|(rights, _)| rights.contains(access));
+                reason.extend(to_blame.map(|(_, refusal)| format!("; {refusal}")));
+            }
+            return Err(error);
         }
         if let Some(key) = keys.iter().find(|key| key.bytes.len() > wire::MAX_KEY) {
             let reason = format!("{}'s has {} bytes", &*key.domain, key.bytes.len());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::domains::{DomainId, Domains, Wanted};
+use super::name::Name;
 use super::{Access, Adopted, Domain, Registration};
 use crate::error::{Error, Refusal, Result};
 use crate::memory::Span;
@@ -31,15 +32,29 @@ enum Handle {
 #[derive(Debug)]
 struct Own {
     domain: Arc<dyn Domain>,
+    name: Name,
+    span: Span,
     registration: Option<Box<dyn Registration>>,
     is_revoked: AtomicBool,
 }
 
 impl Own {
+    /// Adds which registration it was to a driver's failure. The caller of a trim cannot know that.
+    fn explain(&self, mut cause: Error) -> Error {
+        if let Error::Driver { detail, .. } = &mut cause {
+            let (name, Span { address, len, .. }) = (&*self.name, self.span);
+            *detail = format!("{detail}, for {len} bytes at {address} in domain {name}");
+        }
+        cause
+    }
+
     fn revoke(&self) -> Result<()> {
         match &self.registration {
             Some(_) if !self.domain.is_alive() => Err(Error::ShutDown),
-            Some(it) => it.revoke().map(|()| self.is_revoked.store(true, Ordering::Relaxed)),
+            Some(it) => it
+                .revoke()
+                .map_err(|cause| self.explain(cause))
+                .map(|()| self.is_revoked.store(true, Ordering::Relaxed)),
             None => Ok(()),
         }
     }
@@ -47,7 +62,9 @@ impl Own {
     fn end(&mut self) -> Result<()> {
         match self.registration.take() {
             Some(_) if *self.is_revoked.get_mut() => Ok(()),
-            Some(registration) if self.domain.is_alive() => registration.deregister(),
+            Some(registration) if self.domain.is_alive() => {
+                registration.deregister().map_err(|cause| self.explain(cause))
+            }
             Some(registration) => {
                 std::mem::forget(registration);
                 Err(Error::ShutDown)
@@ -155,7 +172,8 @@ impl Handles {
         }
         // SAFETY: the span is mapped and admitted. Remote rights come from the unsafe `expose`.
         let registration = Some(unsafe { domain.register(span, *access) }?);
-        let own = Own { domain: Arc::clone(domain), registration, is_revoked: false.into() };
+        let (domain, name) = (Arc::clone(domain), wanted.name.clone());
+        let own = Own { domain, name, span, registration, is_revoked: false.into() };
         Ok(Step::New(Handle::Own(own)))
     }
 
@@ -175,6 +193,13 @@ impl Handles {
         end_all(self.dense.drain(..).rev())?;
         self.stuck = was_stuck;
         if was_stuck { Err(Error::Busy("a registration that could not be ended")) } else { Ok(()) }
+    }
+
+    /// Its refusals, each with the rights that its domain would have given.
+    pub(super) fn refused_rights(&self) -> impl Iterator<Item = (Access, &Refusal)> {
+        let places = self.domains.0.iter().enumerate();
+        let absent = places.filter(|(place, _)| self.present >> place & 1 == 0);
+        absent.map(|(_, wanted)| wanted.access).zip(&self.refusals)
     }
 
     /// The domains that give peers `access`, which is not only local.

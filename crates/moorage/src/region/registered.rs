@@ -209,7 +209,8 @@ impl Region {
         let keys = exposing.filter_map(|(id, wanted)| {
             Some(Key { domain: wanted.name.clone(), bytes: self.registration(id)?.key().into() })
         });
-        Descriptor::new(part, access, self.generation, keys.collect())
+        let refusals = self.held.handles.refused_rights();
+        Descriptor::new(part, access, self.generation, keys.collect(), refusals)
     }
 
     /// A bit for each of its domains in which it has a handle.
@@ -229,7 +230,8 @@ impl Region {
                 self.registration(DomainId(place)).filter(|_| wanted.access != Access::LOCAL)?;
             Some((wanted.access, Key { domain: wanted.name.clone(), bytes: exposed.key().into() }))
         });
-        Keyring { generation: self.generation, keys: keys.collect() }
+        let refusals = handles.refused_rights().map(|(rights, it)| (rights, it.clone())).collect();
+        Keyring { generation: self.generation, keys: keys.collect(), refusals }
     }
 
     /// Ends its registrations, though others may still borrow them. Dropping it then calls no domain.

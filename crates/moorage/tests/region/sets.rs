@@ -192,3 +192,17 @@ fn a_span_that_is_no_range_is_refused() {
     }
     assert_eq!(sim.calls().total(), 0);
 }
+
+#[test]
+fn a_loan_names_the_refusals_of_the_domains_that_would_have_served_it() {
+    let (sim, pages) = (Sim::new(), Pages::new(1));
+    let cards = cards::<3>(&sim);
+    let set = cards.iter().fold(Domains::new(), |set, card| set.prefer(card.domain()));
+    let set = expose(set, cards[2].domain(), Access::REMOTE_READ);
+    cards[1..].iter().for_each(|card| card.refuse(pages.all()));
+    // SAFETY: the pages outlive the region.
+    let region = unsafe { Region::borrow(pages.all(), &set) }.unwrap();
+    let cause = |access| region.lend(access).unwrap_err().to_string();
+    assert!(cause(Access::REMOTE_READ).ends_with(&format!("read; {}", region.refusals()[1])));
+    assert!(!cause(Access::REMOTE_WRITE).contains("refused"));
+}
