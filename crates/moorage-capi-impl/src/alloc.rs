@@ -21,6 +21,7 @@ use crate::this_thread::{remember, warm};
 /// give no stream or call moorage_buffer_data.
 pub const MOORAGE_ALLOC_ZEROED: u32 = 1;
 /// For contents that must last from one launch of a graph to the next, as those of an input do.
+/// The buffer is then no temporary: see moorage_pool_alloc.
 pub const MOORAGE_ALLOC_LASTING: u32 = 2;
 
 /// Tells the compiler that a branch is the rare one, without making it optimise the callee for size.
@@ -75,6 +76,10 @@ pub(crate) fn alloc_warm(
 
 /// Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
 /// on which that stream still has work.
+///
+/// While `stream` captures a graph, device memory is a temporary: later requests of that capture get
+/// its bytes once it is freed, and each launch may overwrite them before the graph gets to the buffer.
+/// So allocate a graph's inputs before the capture, or with MOORAGE_ALLOC_LASTING.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_pool_alloc(
     pool: Option<&moorage_pool>,

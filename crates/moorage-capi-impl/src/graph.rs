@@ -35,6 +35,9 @@ pub struct moorage_launch {
 /// the driver, inside the scope. A buffer that is used during it is held until the graph and its
 /// executables are destroyed.
 ///
+/// Without a scope the capture goes unseen. The pool then reuses the bytes of the graph's freed buffers,
+/// and a launch overwrites unrelated buffers.
+///
 /// A wrapped stream needs no scope, and nor does a kept one unless its captures are reported. On a
 /// HIP stream that Moorage made, this waits for the earlier work.
 #[unsafe(no_mangle)]

@@ -34,6 +34,7 @@ typedef struct moorage_stream moorage_stream;
 #define MOORAGE_ALLOC_ZEROED 1
 
 // For contents that must last from one launch of a graph to the next, as those of an input do.
+// The buffer is then no temporary: see moorage_pool_alloc.
 #define MOORAGE_ALLOC_LASTING 2
 
 // Pageable host memory.
@@ -776,7 +777,7 @@ typedef struct moorage_domain_callbacks {
   // The most bytes in one registration. The default is no limit.
   size_t max_registration;
   // Registers memory. It sets `handle`, and may write up to MOORAGE_MAX_KEY bytes for peers to
-  // `key` and their count to `key_size`.
+  // `key` and their count to `key_size`, which arrives as 0.
   int (*register_memory)(void *context,
                          void *address,
                          size_t size,
@@ -786,7 +787,10 @@ typedef struct moorage_domain_callbacks {
                          size_t *key_size);
   // Ends a registration. If it fails, the memory is never released.
   int (*deregister_memory)(void *context, void *handle);
-  // Called once no other callback will be, which can be after the handle is destroyed. May be null.
+  // Called once no other callback will be, and `context` must live until then. May be null.
+  //
+  // That can be long after the handle is destroyed: once the last buffer is freed and the last ticket
+  // completed, it may still wait for moorage_collect. After an abandoned ticket it is never called.
   void (*release)(void *context);
   // Not 0 if registrations may overlap, and each is used only through its own handle or key. A
   // pool of pages then packs as if it had no domain.
@@ -1092,6 +1096,10 @@ extern "C" {
 
 // Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
 // on which that stream still has work.
+//
+// While `stream` captures a graph, device memory is a temporary: later requests of that capture get
+// its bytes once it is freed, and each launch may overwrite them before the graph gets to the buffer.
+// So allocate a graph's inputs before the capture, or with MOORAGE_ALLOC_LASTING.
 enum moorage_status moorage_pool_alloc(const struct moorage_pool *pool,
                                        size_t size,
                                        size_t alignment,
@@ -1710,6 +1718,9 @@ void moorage_domains_destroy(struct moorage_domains *domains);
 // the driver, inside the scope. A buffer that is used during it is held until the graph and its
 // executables are destroyed.
 //
+// Without a scope the capture goes unseen. The pool then reuses the bytes of the graph's freed buffers,
+// and a launch overwrites unrelated buffers.
+//
 // A wrapped stream needs no scope, and nor does a kept one unless its captures are reported. On a
 // HIP stream that Moorage made, this waits for the earlier work.
 enum moorage_status moorage_stream_capture_scope(const moorage_stream *stream,
@@ -2172,7 +2183,8 @@ enum moorage_status moorage_loan_take_back(struct moorage_loan **loan, moorage_b
 // Gives up on a loan. Its bytes are not reused before the ticket is completed.
 void moorage_loan_free(struct moorage_loan *loan);
 
-// Promises that nothing will touch the lent bytes again, and ends the ticket.
+// Promises that nothing will touch the lent bytes again, and frees the ticket's handle. Do not
+// destroy that as well.
 enum moorage_status moorage_ticket_complete(struct moorage_ticket *ticket);
 
 // Ends a ticket without that promise. Its bytes stay mapped, and are never reused, unless a
@@ -2255,7 +2267,9 @@ enum moorage_status moorage_pool_grant_access(const struct moorage_pool *pool,
 // Writes the latest frees to its trace, and reports any write that has failed.
 enum moorage_status moorage_pool_flush_trace(const struct moorage_pool *pool);
 
-// Releases idle memory that outlived its pool or region. `released` may be null.
+// Releases idle memory that outlived its pool or region, and ends the registrations that a cache let
+// go while they were on loan, if those loans are over. `released`, which may be null, gets the bytes
+// that came from pools.
 enum moorage_status moorage_collect(size_t *released);
 
 // Makes a budget of `limit` bytes.

@@ -34,7 +34,7 @@ pub struct moorage_domain_callbacks {
     /// The most bytes in one registration. The default is no limit.
     pub max_registration: usize,
     /// Registers memory. It sets `handle`, and may write up to MOORAGE_MAX_KEY bytes for peers to
-    /// `key` and their count to `key_size`.
+    /// `key` and their count to `key_size`, which arrives as 0.
     pub register_memory: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -49,7 +49,10 @@ pub struct moorage_domain_callbacks {
     /// Ends a registration. If it fails, the memory is never released.
     pub deregister_memory:
         Option<unsafe extern "C" fn(context: *mut c_void, handle: *mut c_void) -> c_int>,
-    /// Called once no other callback will be, which can be after the handle is destroyed. May be null.
+    /// Called once no other callback will be, and `context` must live until then. May be null.
+    ///
+    /// That can be long after the handle is destroyed: once the last buffer is freed and the last ticket
+    /// completed, it may still wait for moorage_collect. After an abandoned ticket it is never called.
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
     /// Not 0 if registrations may overlap, and each is used only through its own handle or key. A
     /// pool of pages then packs as if it had no domain.

@@ -165,7 +165,8 @@ pub extern "C" fn moorage_loan_free(loan: Option<Box<moorage_loan>>) {
     destroy(loan);
 }
 
-/// Promises that nothing will touch the lent bytes again, and ends the ticket.
+/// Promises that nothing will touch the lent bytes again, and frees the ticket's handle. Do not
+/// destroy that as well.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_ticket_complete(ticket: Option<Box<moorage_ticket>>) -> moorage_status {
     guard(|| {

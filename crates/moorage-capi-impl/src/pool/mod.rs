@@ -150,7 +150,9 @@ pub extern "C" fn moorage_pool_flush_trace(pool: Option<&moorage_pool>) -> moora
     guard(|| Ok(required(pool, "pool")?.pool.flush_trace()?))
 }
 
-/// Releases idle memory that outlived its pool or region. `released` may be null.
+/// Releases idle memory that outlived its pool or region, and ends the registrations that a cache let
+/// go while they were on loan, if those loans are over. `released`, which may be null, gets the bytes
+/// that came from pools.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_collect(released: Option<&mut MaybeUninit<usize>>) -> moorage_status {
     guard(|| {

@@ -83,6 +83,9 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
         : pool(from.get(), options) {}
 
     // With a stream, it can reuse bytes on which that still has work. `flags` are MOORAGE_ALLOC's.
+    //
+    // While the stream captures a graph, device memory is a temporary: the graph's other steps share its
+    // bytes, so each launch may overwrite them. An input needs MOORAGE_ALLOC_LASTING.
     [[nodiscard]] buffer alloc(std::size_t bytes, const moorage_stream *on = nullptr,
                                uint32_t flags = 0) const {
         return alloc_aligned(bytes, 0, on, flags);
@@ -149,7 +152,7 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
     void flush_trace() const { moorage::check(moorage_pool_flush_trace(get())); }
 };
 
-// Releases idle memory that outlived its pool or region, and returns its size.
+// Releases what outlived its pool, region or cache and is now idle. Returns the bytes from pools.
 inline std::size_t collect() { return detail::output_of<std::size_t>(moorage_collect); }
 
 // Trims every default pool, and returns the bytes that went back to the driver.
