@@ -233,7 +233,7 @@ static void a_batch_is_lent_and_moved(void) {
     OK(moorage_transfer_wait(transfers[1], -1));
 
     OK(moorage_batch_loan_poll(loan, &has_ended));
-    FAILS(moorage_batch_loan_wait(loan, 0), MOORAGE_TIMEOUT, "ticket");
+    FAILS(moorage_batch_loan_wait(loan, 0), MOORAGE_TIMEOUT, "loan");
     moorage_buffer_free(owned[1]);
     OK(moorage_ticket_complete(ticket));
     OK(moorage_batch_loan_wait(loan, -1));
