@@ -1,0 +1,5 @@
+#include <moorage.hpp>
+
+int main() {
+BLOCK
+}
