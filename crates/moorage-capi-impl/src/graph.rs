@@ -6,9 +6,9 @@ use std::sync::Arc;
 use moorage::stream::{CaptureScope, GraphPool, LaunchGuard};
 use moorage::{Error, Stream};
 
-use crate::arguments::{create, give, required};
+use crate::arguments::{create, offer, required};
 use crate::buffer_handle::BufferMut;
-use crate::status::{destroy, guard, moorage_status};
+use crate::status::{destroy, guard, invalid, moorage_status};
 use crate::stream::fence::{moorage_fence, offer_fence};
 use crate::stream_handle::StreamRef;
 
@@ -34,6 +34,9 @@ pub struct moorage_launch {
 /// Lets the stream capture a graph until the scope is destroyed. Begin and end the capture through
 /// the driver, inside the scope. A buffer that is used during it is held until the graph and its
 /// executables are destroyed.
+///
+/// Without a scope the capture goes unseen. The pool then reuses the bytes of the graph's freed buffers,
+/// and a launch overwrites unrelated buffers.
 ///
 /// A wrapped stream needs no scope, and nor does a kept one unless its captures are reported. On a
 /// HIP stream that Moorage made, this waits for the earlier work.
@@ -82,14 +85,17 @@ pub extern "C" fn moorage_graph_pool_capture_on(
 
 /// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
 /// graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
-/// launch the earlier graph before each launch of this one.
+/// launch the earlier graph before each launch of this one. `is_passed` may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_buffer_pass_to_capture(
     mut buffer: BufferMut,
     stream: StreamRef,
     is_passed: Option<&mut MaybeUninit<bool>>,
 ) -> moorage_status {
-    give(is_passed, || Ok(buffer.writable("buffer")?.pass_to_capture(stream.required()?)?))
+    guard(|| {
+        offer(is_passed, buffer.writable("buffer")?.pass_to_capture(stream.required()?)?);
+        Ok(())
+    })
 }
 
 /// Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'
@@ -122,7 +128,8 @@ pub extern "C" fn moorage_launch_finish(
         if place.as_ref().is_some_and(|launch| !launch.lenders.1.is_for_this_thread()) {
             return Err(Error::WrongThread.into());
         }
-        let moorage_launch { guard, lenders: _lenders } = *required(place.take(), "*launch")?;
+        let launch = place.take().ok_or_else(|| invalid("the launch has ended, or never began"))?;
+        let moorage_launch { guard, lenders: _lenders } = *launch;
         offer_fence(fence, guard.finish()?);
         Ok(())
     })

@@ -11,7 +11,7 @@
 // comment allows more. Callbacks may run on any thread, and must not throw or jump out.
 //
 // Structs with a struct_size field may grow. Zero them, and set it to their sizeof. A field that
-// is zero has its default.
+// is zero has its default. A struct with a `spare` field keeps its size, and grows into that.
 
 #ifndef MOORAGE_H
 #define MOORAGE_H
@@ -34,6 +34,7 @@ typedef struct moorage_stream moorage_stream;
 #define MOORAGE_ALLOC_ZEROED 1
 
 // For contents that must last from one launch of a graph to the next, as those of an input do.
+// The buffer is then no temporary: see moorage_pool_alloc.
 #define MOORAGE_ALLOC_LASTING 2
 
 // Pageable host memory.
@@ -267,7 +268,7 @@ typedef enum moorage_status {
   MOORAGE_TIMEOUT = 6,
   // A ticket was abandoned, and its memory is in quarantine.
   MOORAGE_ABANDONED = 7,
-  // Another rank differed, failed or died, or a peer was recalled.
+  // Another rank differed, failed or died.
   MOORAGE_PEER = 8,
   // A driver, a domain or a callback failed.
   MOORAGE_DRIVER = 9,
@@ -275,6 +276,8 @@ typedef enum moorage_status {
   MOORAGE_INTERNAL = 10,
   // The pool is asleep.
   MOORAGE_SUSPENDED = 11,
+  // A peer was recalled, so its transfer may have been cut short.
+  MOORAGE_RECALLED = 12,
   // Never returned. It keeps the type wide enough for later codes.
   MOORAGE_STATUS_MAX = 2147483647,
 } moorage_status;
@@ -349,12 +352,12 @@ typedef struct moorage_group moorage_group;
 // needs the heap to itself.
 typedef struct moorage_heap moorage_heap;
 
-// Where a heap is mapped, for kernels. moorage/heap_view.h defines it.
-typedef struct moorage_heap_view moorage_heap_view;
-
 // The bytes of a loan from a shareable pool, mapped with no copy. The owner does not get its buffer
 // back while this lives. A forked child does not have the mapping, and may only destroy the handle.
 typedef struct moorage_import moorage_import;
+
+// Where a heap is mapped, for kernels. moorage/kernel_view.h defines it.
+typedef struct moorage_kernel_view moorage_kernel_view;
 
 // Tells which of a pool's keys came and went. It does not keep the pool alive.
 typedef struct moorage_key_watch moorage_key_watch;
@@ -447,6 +450,7 @@ typedef struct moorage_block_pool_options {
   // A budget to share.
   const struct moorage_budget *budget;
   // Prepares each block once, before it is first handed out, and returns 0.
+  // An errno is no status: see moorage_set_callback_error.
   int (*initialise)(void *context, void *block, size_t size);
   // The first argument of each callback. Keep it until the pool is destroyed.
   void *context;
@@ -505,6 +509,8 @@ typedef struct moorage_pending_on_stream {
   void *raw;
   // The bytes.
   size_t bytes;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_pending_on_stream;
 
 // A loan that has neither ended nor been abandoned.
@@ -515,6 +521,8 @@ typedef struct moorage_open_loan {
   uint64_t age_ns;
   // Whether its ticket was destroyed, so that only the peer that owes it can end it.
   bool is_left_to_peer;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_open_loan;
 
 // What holds a pool's memory at one moment. Each byte of `reserved` and `suspended` is counted once,
@@ -583,6 +591,8 @@ typedef struct moorage_use {
   uint64_t start;
   // Whether it may write.
   bool writes;
+  // Room for later fields. Only the library that fills a use reads it, so this is left unset.
+  uint64_t spare[2];
 } moorage_use;
 
 // What a descriptor says besides its keys.
@@ -631,6 +641,8 @@ typedef struct moorage_list_entry {
   size_t size;
   // The index of the group that has its keys.
   size_t group;
+  // Zeros, and room for later fields.
+  uint64_t spare[3];
 } moorage_list_entry;
 
 // What does not change about a device.
@@ -653,6 +665,7 @@ typedef struct moorage_device_info {
 
 // Your own source. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
 // help, or any other code. They may block, and several may run at once.
+// An errno is no status: see moorage_set_callback_error.
 typedef struct moorage_source_callbacks {
   // sizeof(moorage_source_callbacks).
   size_t struct_size;
@@ -749,8 +762,9 @@ typedef struct moorage_probe {
 } moorage_probe;
 
 // Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-// help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
-// Those of a cache may.
+// help, or any other code. An errno is no status: see moorage_set_callback_error.
+//
+// One pool's registrations never overlap, unless `allows_overlap` is set. Those of a cache may.
 typedef struct moorage_domain_callbacks {
   // sizeof(moorage_domain_callbacks).
   size_t struct_size;
@@ -763,7 +777,7 @@ typedef struct moorage_domain_callbacks {
   // The most bytes in one registration. The default is no limit.
   size_t max_registration;
   // Registers memory. It sets `handle`, and may write up to MOORAGE_MAX_KEY bytes for peers to
-  // `key` and their count to `key_size`.
+  // `key` and their count to `key_size`, which arrives as 0.
   int (*register_memory)(void *context,
                          void *address,
                          size_t size,
@@ -773,7 +787,10 @@ typedef struct moorage_domain_callbacks {
                          size_t *key_size);
   // Ends a registration. If it fails, the memory is never released.
   int (*deregister_memory)(void *context, void *handle);
-  // Called once no other callback will be, which can be after the handle is destroyed. May be null.
+  // Called once no other callback will be, and `context` must live until then. May be null.
+  //
+  // That can be long after the handle is destroyed: once the last buffer is freed and the last ticket
+  // completed, it may still wait for moorage_collect. After an abandoned ticket it is never called.
   void (*release)(void *context);
   // Not 0 if registrations may overlap, and each is used only through its own handle or key. A
   // pool of pages then packs as if it had no domain.
@@ -788,6 +805,8 @@ typedef struct moorage_refusal {
   char domain[256];
   // The cause, cut short if it is longer.
   char cause[512];
+  // Zeros, and room for later fields.
+  uint64_t spare[4];
 } moorage_refusal;
 
 // Your own all-gather, such as MPI_Allgather.
@@ -802,6 +821,7 @@ typedef struct moorage_group_callbacks {
   void *context;
   // Fills `all` with the `size` bytes of `mine` of each rank in turn, and returns 0. On a heap
   // over UCX, it must call moorage_wait_progress while it waits.
+  // An errno is no status: see moorage_set_callback_error.
   int (*all_gather)(void *context,
                     const void *mine,
                     void *all,
@@ -977,8 +997,8 @@ typedef struct moorage_cache_options {
 } moorage_cache_options;
 
 // A cache's figures.
-typedef struct moorage_cache_figures {
-  // sizeof(moorage_cache_figures).
+typedef struct moorage_cache_stats {
+  // sizeof(moorage_cache_stats).
   size_t struct_size;
   // The registrations that count against its limits.
   size_t entries;
@@ -994,7 +1014,7 @@ typedef struct moorage_cache_figures {
   uint64_t unwatched;
   // The registrations that could not be ended, whose keys may still work.
   uint64_t failed_deregistrations;
-} moorage_cache_figures;
+} moorage_cache_stats;
 
 // What another process needs to map a rank's part. Send it as it is, but `file` over a Unix socket.
 typedef struct moorage_export {
@@ -1008,10 +1028,13 @@ typedef struct moorage_export {
   uint32_t handle_size;
   // The handle.
   uint8_t handle[MOORAGE_MAX_EXPORT];
+  // Room for later fields. Send it with the rest.
+  uint64_t spare[4];
 } moorage_export;
 
 // Your own connection. Callbacks return 0, MOORAGE_TIMEOUT if they have a timeout and it ran out, or
 // any other code. A timeout is negative for ever. Moorage checks bounds, rights and alignment first.
+// An errno is no status: see moorage_set_callback_error.
 typedef struct moorage_rma_callbacks {
   // sizeof(moorage_rma_callbacks).
   size_t struct_size;
@@ -1073,6 +1096,10 @@ extern "C" {
 
 // Allocates a buffer. `alignment` may be 0. With a `stream`, which may be null, it can reuse bytes
 // on which that stream still has work.
+//
+// While `stream` captures a graph, device memory is a temporary: later requests of that capture get
+// its bytes once it is freed, and each launch may overwrite them before the graph gets to the buffer.
+// So allocate a graph's inputs before the capture, or with MOORAGE_ALLOC_LASTING.
 enum moorage_status moorage_pool_alloc(const struct moorage_pool *pool,
                                        size_t size,
                                        size_t alignment,
@@ -1102,6 +1129,16 @@ void moorage_block_pool_destroy(struct moorage_block_pool *pool);
 // The bytes of each block. Null gives 0.
 size_t moorage_block_pool_block_size(const struct moorage_block_pool *pool);
 
+// The most blocks that may exist, or SIZE_MAX if it has no quota and no adopted memory. Null gives 0.
+size_t moorage_block_pool_quota(const struct moorage_block_pool *pool);
+
+// How many blocks their holders must free before the quota has room for all who wait, and then for
+// `count` more. A cache evicts that many. Pending blocks count as on their way back. It costs as much
+// as a census.
+enum moorage_status moorage_block_pool_shortfall(const struct moorage_block_pool *pool,
+                                                 size_t count,
+                                                 size_t *blocks);
+
 // Takes a block as moorage_pool_alloc would. With a `stream`, which may be null, it can reuse one on
 // which that stream still has work. At the quota it waits for streams and tickets, within the pool's
 // patience, but for no holder, and then returns MOORAGE_OUT_OF_MEMORY.
@@ -1116,6 +1153,11 @@ enum moorage_status moorage_block_pool_warm_up(const struct moorage_block_pool *
 // As moorage_pool_trim.
 enum moorage_status moorage_block_pool_trim(const struct moorage_block_pool *pool,
                                             size_t *released);
+
+// As moorage_pool_trim_to.
+enum moorage_status moorage_block_pool_trim_to(const struct moorage_block_pool *pool,
+                                               size_t keep,
+                                               size_t *released);
 
 // As moorage_pool_stats.
 enum moorage_status moorage_block_pool_stats(const struct moorage_block_pool *pool,
@@ -1431,10 +1473,10 @@ enum moorage_status moorage_list_descriptor_write(const struct moorage_list_desc
 uint32_t moorage_list_descriptor_access(const struct moorage_list_descriptor *list);
 
 // How many entries it has. Null gives 0.
-size_t moorage_list_descriptor_entries(const struct moorage_list_descriptor *list);
+size_t moorage_list_descriptor_entry_count(const struct moorage_list_descriptor *list);
 
 // How many groups it has. Null gives 0.
-size_t moorage_list_descriptor_groups(const struct moorage_list_descriptor *list);
+size_t moorage_list_descriptor_group_count(const struct moorage_list_descriptor *list);
 
 // One of its ranges, in the order in which they were lent.
 enum moorage_status moorage_list_descriptor_entry(const struct moorage_list_descriptor *list,
@@ -1676,6 +1718,9 @@ void moorage_domains_destroy(struct moorage_domains *domains);
 // the driver, inside the scope. A buffer that is used during it is held until the graph and its
 // executables are destroyed.
 //
+// Without a scope the capture goes unseen. The pool then reuses the bytes of the graph's freed buffers,
+// and a launch overwrites unrelated buffers.
+//
 // A wrapped stream needs no scope, and nor does a kept one unless its captures are reported. On a
 // HIP stream that Moorage made, this waits for the earlier work.
 enum moorage_status moorage_stream_capture_scope(const moorage_stream *stream,
@@ -1699,7 +1744,7 @@ enum moorage_status moorage_graph_pool_capture_on(const struct moorage_graph_poo
 
 // Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
 // graph pool, and says whether it did. Once it is freed, this graph's later steps may have its bytes. So
-// launch the earlier graph before each launch of this one.
+// launch the earlier graph before each launch of this one. `is_passed` may be null.
 enum moorage_status moorage_buffer_pass_to_capture(moorage_buffer *buffer,
                                                    const moorage_stream *stream,
                                                    bool *is_passed);
@@ -1865,7 +1910,7 @@ enum moorage_status moorage_heap_hold_until(const struct moorage_heap *heap,
 // the heap has now, so take a new one after the heap has grown. It has room for 16 of them, and for
 // 128 mapped parts that lie at no fixed stride, as those of UCX and of GPU IPC handles do.
 enum moorage_status moorage_heap_kernel_view(const struct moorage_heap *heap,
-                                             struct moorage_heap_view *view);
+                                             struct moorage_kernel_view *view);
 
 // Does a MOORAGE_ATOMIC to `rank`'s copy of a word, and gives what it held. `old` may be null. It
 // blocks until that has happened. On a heap in device memory, only FETCH and SET are supported.
@@ -2127,7 +2172,7 @@ enum moorage_status moorage_loan_poll(const struct moorage_loan *loan,
 // Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
 // On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
 //
-// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
+// MOORAGE_RECALLED means that its peer was recalled, so only some bytes may have moved.
 enum moorage_status moorage_loan_wait(struct moorage_loan **loan,
                                       int64_t timeout_ms,
                                       moorage_buffer **buffer);
@@ -2138,7 +2183,8 @@ enum moorage_status moorage_loan_take_back(struct moorage_loan **loan, moorage_b
 // Gives up on a loan. Its bytes are not reused before the ticket is completed.
 void moorage_loan_free(struct moorage_loan *loan);
 
-// Promises that nothing will touch the lent bytes again, and ends the ticket.
+// Promises that nothing will touch the lent bytes again, and frees the ticket's handle. Do not
+// destroy that as well.
 enum moorage_status moorage_ticket_complete(struct moorage_ticket *ticket);
 
 // Ends a ticket without that promise. Its bytes stay mapped, and are never reused, unless a
@@ -2154,7 +2200,7 @@ void moorage_peer_destroy(struct moorage_peer *peer);
 // Makes `ticket` one that the peer owes, after which moorage_ticket_destroy does not abandon it. Send
 // `*number` with the descriptor, for the peer to answer with.
 //
-// MOORAGE_PEER means that the peer has been recalled. The ticket has then ended too, and its
+// MOORAGE_RECALLED means that the peer has been recalled. The ticket has then ended too, and its
 // descriptor must go to nobody.
 enum moorage_status moorage_peer_owes(const struct moorage_peer *peer,
                                       const struct moorage_ticket *ticket,
@@ -2169,7 +2215,7 @@ enum moorage_status moorage_peer_complete(const struct moorage_peer *peer,
 // or a closed socket does not prove that; docs/requests.md says what does.
 //
 // It ends every ticket that the peer owes, and those that it is given later. Waiting for their loans
-// gives MOORAGE_PEER. `count`, which may be null, gets how many it owed.
+// gives MOORAGE_RECALLED. `count`, which may be null, gets how many it owed.
 enum moorage_status moorage_peer_recall(const struct moorage_peer *peer,
                                         size_t *count);
 
@@ -2221,7 +2267,9 @@ enum moorage_status moorage_pool_grant_access(const struct moorage_pool *pool,
 // Writes the latest frees to its trace, and reports any write that has failed.
 enum moorage_status moorage_pool_flush_trace(const struct moorage_pool *pool);
 
-// Releases idle memory that outlived its pool or region. `released` may be null.
+// Releases idle memory that outlived its pool or region, and ends the registrations that a cache let
+// go while they were on loan, if those loans are over. `released`, which may be null, gets the bytes
+// that came from pools.
 enum moorage_status moorage_collect(size_t *released);
 
 // Makes a budget of `limit` bytes.
@@ -2326,9 +2374,9 @@ enum moorage_status moorage_range_room(struct moorage_range *range,
                                        uint64_t *room);
 
 // Cuts a block in two. It keeps its first `size` offsets, and the rest is a block of its own.
-enum moorage_status moorage_range_split(struct moorage_range *range,
-                                        uint64_t offset,
-                                        uint64_t size);
+enum moorage_status moorage_range_split_off(struct moorage_range *range,
+                                            uint64_t offset,
+                                            uint64_t size);
 
 // Has the block at `lower` take in the one at `higher`, which lies just above it.
 enum moorage_status moorage_range_join(struct moorage_range *range,
@@ -2471,8 +2519,10 @@ enum moorage_status moorage_pool_handle(const struct moorage_pool *pool,
                                         void **handle);
 
 // Lends `size` bytes at a pointer of unknown origin: as moorage_pool_lend if one of the pools has it, and
-// otherwise as moorage_cache_get with no memory type, whose rules then hold. A pool's buffers and blocks
-// are not found by address, so lend those by their handles.
+// otherwise as moorage_cache_get with no memory type, whose rules then hold.
+//
+// Lend a pool's buffers and blocks with moorage_buffer_lend, since the cache cannot keep them from reuse.
+// Their addresses are an error if that pool has domains and is one of the lenders, and go unnoticed if not.
 //
 // `handles` gets one for each of the lenders' domains, as from moorage_buffer_handle_or_null, and may be
 // null if there are none. They are valid until the ticket is completed.
@@ -2506,8 +2556,11 @@ enum moorage_status moorage_cache_get(const struct moorage_cache *cache,
                                       struct moorage_cached **cached);
 
 // Makes later look-ups miss every registration that overlaps the range, and deregisters those that
-// nobody holds. An error means that one could not be ended, now or earlier. Its key may work for
-// good, so never free that memory.
+// nobody holds. Free the memory only after MOORAGE_OK.
+//
+// MOORAGE_BUSY means that one is held or on loan, so its key still works: call again once that is over.
+// Any look-up on another thread may hold one for a moment. Another error means that one could not be
+// ended, now or earlier. Its key may work for good, so never free that memory.
 enum moorage_status moorage_cache_invalidate(const struct moorage_cache *cache,
                                              const void *address,
                                              size_t size);
@@ -2516,8 +2569,8 @@ enum moorage_status moorage_cache_invalidate(const struct moorage_cache *cache,
 enum moorage_status moorage_cache_clear(const struct moorage_cache *cache);
 
 // Fills `stats`, whose struct_size you set.
-enum moorage_status moorage_cache_stats(const struct moorage_cache *cache,
-                                        struct moorage_cache_figures *stats);
+enum moorage_status moorage_cache_read_stats(const struct moorage_cache *cache,
+                                             struct moorage_cache_stats *stats);
 
 // The bytes that were asked for, with their memory type.
 enum moorage_status moorage_cached_span(const struct moorage_cached *cached,
@@ -2670,7 +2723,7 @@ enum moorage_status moorage_batch_loan_descriptor(const struct moorage_batch_loa
 // Whether the ticket is completed. It fails as moorage_batch_loan_wait does, but never times out.
 enum moorage_status moorage_batch_loan_poll(const struct moorage_batch_loan *loan, bool *has_ended);
 
-// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_PEER means that its peer
+// Waits for the ticket: not at all with 0, and for ever if negative. MOORAGE_RECALLED means that its peer
 // was recalled: the buffers are fit for use, but the transfer may have been cut short.
 enum moorage_status moorage_batch_loan_wait(const struct moorage_batch_loan *loan,
                                             int64_t timeout_ms);
@@ -2968,6 +3021,13 @@ enum moorage_status moorage_shared_memory_attach(struct moorage_shared_memory *m
 // Promises that the other ranks' parts are not used again, and unmaps them where a driver forbids
 // freeing a part that a peer maps. Every rank calls it, and passes a barrier, before any destroys its own.
 enum moorage_status moorage_shared_memory_detach(struct moorage_shared_memory *memory);
+
+// Gives the cause of the failure that the running callback is about to return, for the error of the
+// call that it fails. Call it on the callback's thread. The text is copied, and null takes it back.
+//
+// Callbacks return statuses, and errno values are none: ENOENT would be read as MOORAGE_OUT_OF_MEMORY,
+// and ENOMEM would not. Return MOORAGE_DRIVER, and give strerror's text here.
+void moorage_set_callback_error(const char *cause);
 
 // The cause of this thread's latest failure, or "". It lasts until the thread's next failure.
 const char *moorage_last_error(void);
@@ -3372,12 +3432,12 @@ enum moorage_status moorage_window_atomic(const struct moorage_window *window,
                                           uint64_t *before);
 
 // As moorage_window_compare_swap, for a word of 4 bytes.
-enum moorage_status moorage_window_compare_swap32(const struct moorage_window *window,
-                                                  size_t offset,
-                                                  uint32_t expected,
-                                                  uint32_t value,
-                                                  int64_t timeout_ms,
-                                                  uint32_t *before);
+enum moorage_status moorage_window_compare_swap_u32(const struct moorage_window *window,
+                                                    size_t offset,
+                                                    uint32_t expected,
+                                                    uint32_t value,
+                                                    int64_t timeout_ms,
+                                                    uint32_t *before);
 
 // Waits until all that was started is complete on both sides, for ever if `timeout_ms` is negative.
 // After MOORAGE_TIMEOUT it is still in flight.

@@ -25,6 +25,8 @@ pub struct moorage_list_entry {
     pub size: usize,
     /// The index of the group that has its keys.
     pub group: usize,
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 3],
 }
 
 fn missing(what: &str, index: usize) -> Failure {
@@ -82,13 +84,17 @@ pub extern "C" fn moorage_list_descriptor_access(list: Option<&moorage_list_desc
 
 /// How many entries it has. Null gives 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_list_descriptor_entries(list: Option<&moorage_list_descriptor>) -> usize {
+pub extern "C" fn moorage_list_descriptor_entry_count(
+    list: Option<&moorage_list_descriptor>,
+) -> usize {
     list.map_or(0, |list| list.0.len())
 }
 
 /// How many groups it has. Null gives 0.
 #[unsafe(no_mangle)]
-pub extern "C" fn moorage_list_descriptor_groups(list: Option<&moorage_list_descriptor>) -> usize {
+pub extern "C" fn moorage_list_descriptor_group_count(
+    list: Option<&moorage_list_descriptor>,
+) -> usize {
     list.map_or(0, |list| list.0.groups().len())
 }
 
@@ -102,7 +108,12 @@ pub extern "C" fn moorage_list_descriptor_entry(
     give(entry, || {
         let entry = required(list, "list")?.0.entries().get(index);
         let entry = entry.ok_or_else(|| missing("entry", index))?;
-        Ok(moorage_list_entry { address: entry.address.0, size: entry.len, group: entry.group })
+        Ok(moorage_list_entry {
+            address: entry.address.0,
+            size: entry.len,
+            group: entry.group,
+            spare: [0; 3],
+        })
     })
 }
 

@@ -11,14 +11,15 @@ use moorage::{Access, Error, MemoryType};
 use super::moorage_domain;
 use crate::arguments::{Callbacks, Context, create, lock, read_versioned, required, text};
 use crate::device::KINDS;
-use crate::status::{callback_outcome, moorage_status};
+use crate::status::{call_back, moorage_status};
 
 /// The room that a domain's callback has for a key.
 pub const MOORAGE_MAX_KEY: usize = 1024;
 
 /// Your own domain. Callbacks return 0, or MOORAGE_OUT_OF_MEMORY if giving other memory back could
-/// help, or any other code. One pool's registrations never overlap, unless `allows_overlap` is set.
-/// Those of a cache may.
+/// help, or any other code. An errno is no status: see moorage_set_callback_error.
+///
+/// One pool's registrations never overlap, unless `allows_overlap` is set. Those of a cache may.
 #[repr(C)]
 #[derive(Debug)]
 pub struct moorage_domain_callbacks {
@@ -33,7 +34,7 @@ pub struct moorage_domain_callbacks {
     /// The most bytes in one registration. The default is no limit.
     pub max_registration: usize,
     /// Registers memory. It sets `handle`, and may write up to MOORAGE_MAX_KEY bytes for peers to
-    /// `key` and their count to `key_size`.
+    /// `key` and their count to `key_size`, which arrives as 0.
     pub register_memory: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -48,7 +49,10 @@ pub struct moorage_domain_callbacks {
     /// Ends a registration. If it fails, the memory is never released.
     pub deregister_memory:
         Option<unsafe extern "C" fn(context: *mut c_void, handle: *mut c_void) -> c_int>,
-    /// Called once no other callback will be, which can be after the handle is destroyed. May be null.
+    /// Called once no other callback will be, and `context` must live until then. May be null.
+    ///
+    /// That can be long after the handle is destroyed: once the last buffer is freed and the last ticket
+    /// completed, it may still wait for moorage_collect. After an abandoned ticket it is never called.
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
     /// Not 0 if registrations may overlap, and each is used only through its own handle or key. A
     /// pool of pages then packs as if it had no domain.
@@ -99,19 +103,20 @@ unsafe impl Domain for UserDomain {
         let (table, mut handle, mut key, mut key_size) =
             (&self.table, std::ptr::null_mut(), [0; MOORAGE_MAX_KEY], 0);
         let (address, access) = (span.address.as_ptr(), access.bits().into());
-        // SAFETY: the user's own callback, with its context and the room that it was promised.
-        let code = table.register_memory.map_or(-1, |register| unsafe {
-            register(
-                table.context,
-                address,
-                span.len,
-                access,
-                &mut handle,
-                key.as_mut_ptr(),
-                &mut key_size,
-            )
-        });
-        callback_outcome("register_memory", span.len, code)?;
+        call_back("register_memory", span.len, || {
+            // SAFETY: the user's own callback, with its context and the room that it was promised.
+            table.register_memory.map_or(-1, |register| unsafe {
+                register(
+                    table.context,
+                    address,
+                    span.len,
+                    access,
+                    &mut handle,
+                    key.as_mut_ptr(),
+                    &mut key_size,
+                )
+            })
+        })?;
         let (table, key) = (Arc::clone(&self.table), key[..key_size.min(MOORAGE_MAX_KEY)].into());
         let (handle, has_ended) = (Context(handle), Mutex::new(false));
         let registration = Box::new(UserRegistration { table, handle, key, has_ended });
@@ -145,10 +150,11 @@ impl Registration for UserRegistration {
             return Ok(());
         }
         let table = &self.table;
-        // SAFETY: the user's own callback, with its context and the handle that it made.
-        let code =
-            table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) });
-        callback_outcome("deregister_memory", 0, code).inspect(|()| *has_ended = true)
+        call_back("deregister_memory", 0, || {
+            // SAFETY: the user's own callback, with its context and the handle that it made.
+            table.deregister_memory.map_or(-1, |end| unsafe { end(table.context, self.handle.0) })
+        })
+        .inspect(|()| *has_ended = true)
     }
 }
 

@@ -27,6 +27,8 @@ pub struct moorage_refusal {
     pub domain: [c_char; 256],
     /// The cause, cut short if it is longer.
     pub cause: [c_char; 512],
+    /// Zeros, and room for later fields.
+    pub spare: [u64; 4],
 }
 
 /// A region or a buffer.
@@ -70,13 +72,21 @@ fn native_value(registration: &dyn Registration) -> Option<*mut c_void> {
     native
 }
 
-/// The transport's own value for the registration that `find` has in `domain`.
+/// The transport's own value for the registration that `find` has in `domain`. If it has none,
+/// `refusals` may say why.
 pub(crate) fn native_handle<'a>(
     domains: &Domains,
+    refusals: &[Refusal],
     domain: Option<&moorage_domain>,
     find: impl FnOnce(DomainId) -> Option<&'a dyn Registration>,
 ) -> Outcome<*mut c_void> {
-    required_handle(domains.id_of(&required(domain, "domain")?.0).and_then(find))
+    let id = domains.id_of(&required(domain, "domain")?.0);
+    required_handle(id.and_then(find)).map_err(|Failure(status, mut message)| {
+        let name = id.and_then(|id| domains.iter().nth(id.0)).map(|(_, name)| name);
+        let its_own = refusals.iter().filter(|refusal| Some(&*refusal.domain) == name);
+        message.extend(its_own.map(|refusal| format!("; {refusal}")));
+        Failure(status, message)
+    })
 }
 
 /// The transport's own value for a registration, or an error that says why there is none.
@@ -115,7 +125,7 @@ unsafe fn write_refusals(
         let Failure(status, cause) = refusal.cause.clone().into();
         let (domain, cause) = (terminated(&refusal.domain), terminated(&cause));
         // SAFETY: the caller's promise.
-        unsafe { out.add(at).write(moorage_refusal { status, domain, cause }) };
+        unsafe { out.add(at).write(moorage_refusal { status, domain, cause, spare: [0; 4] }) };
     }
     Ok(refusals.len())
 }

@@ -99,7 +99,7 @@ pub extern "C" fn moorage_loan_handle(
     give(handle, || {
         let loan = &required(loan, "loan")?.0;
         let domains = loan.domains().ok_or_else(|| invalid("the buffer is not registered"))?;
-        native_handle(domains, domain, |id| loan.registration(id))
+        native_handle(domains, &[], domain, |id| loan.registration(id))
     })
 }
 
@@ -140,7 +140,7 @@ fn end_by(
 /// Waits for the ticket, and for the end of all imports: not at all with 0, and for ever if negative.
 /// On success you have the buffer, and `*loan` is null. On failure the loan is still yours.
 ///
-/// MOORAGE_PEER means that its peer was recalled, so only some bytes may have moved.
+/// MOORAGE_RECALLED means that its peer was recalled, so only some bytes may have moved.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_loan_wait(
     loan: Option<&mut Option<Box<moorage_loan>>>,
@@ -165,7 +165,8 @@ pub extern "C" fn moorage_loan_free(loan: Option<Box<moorage_loan>>) {
     destroy(loan);
 }
 
-/// Promises that nothing will touch the lent bytes again, and ends the ticket.
+/// Promises that nothing will touch the lent bytes again, and frees the ticket's handle. Do not
+/// destroy that as well.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_ticket_complete(ticket: Option<Box<moorage_ticket>>) -> moorage_status {
     guard(|| {

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod census;
 pub mod options;
+mod registered;
 pub mod shortage;
 pub mod sleep;
 pub mod stats;
@@ -16,6 +17,7 @@ pub use self::budget::moorage_budget;
 pub use self::census::moorage_census;
 pub(crate) use self::options::configure;
 pub use self::options::{MOORAGE_GROWTH_PAGES, moorage_pool_options};
+use self::registered::RegisteredRuns;
 pub use self::stats::moorage_stats;
 pub(crate) use self::stats::write_stats;
 use crate::arguments::{create, give, offer, required};
@@ -31,11 +33,12 @@ pub struct moorage_pool {
     /// Before the pool, so that its drop finds them free.
     pub(crate) by_address: ByAddress,
     pub(crate) pool: Pool,
+    pub(crate) registered: RegisteredRuns,
 }
 
 impl From<Pool> for moorage_pool {
     fn from(pool: Pool) -> Self {
-        Self { by_address: ByAddress::default(), pool }
+        Self { by_address: ByAddress::default(), pool, registered: RegisteredRuns::default() }
     }
 }
 
@@ -147,7 +150,9 @@ pub extern "C" fn moorage_pool_flush_trace(pool: Option<&moorage_pool>) -> moora
     guard(|| Ok(required(pool, "pool")?.pool.flush_trace()?))
 }
 
-/// Releases idle memory that outlived its pool or region. `released` may be null.
+/// Releases idle memory that outlived its pool or region, and ends the registrations that a cache let
+/// go while they were on loan, if those loans are over. `released`, which may be null, gets the bytes
+/// that came from pools.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_collect(released: Option<&mut MaybeUninit<usize>>) -> moorage_status {
     guard(|| {

@@ -72,8 +72,8 @@ pub struct moorage_cache_options {
 /// A cache's figures.
 #[repr(C)]
 #[derive(Debug)]
-pub struct moorage_cache_figures {
-    /// sizeof(moorage_cache_figures).
+pub struct moorage_cache_stats {
+    /// sizeof(moorage_cache_stats).
     pub struct_size: usize,
     /// The registrations that count against its limits.
     pub entries: usize,
@@ -216,8 +216,11 @@ pub unsafe extern "C" fn moorage_cache_get(
 }
 
 /// Makes later look-ups miss every registration that overlaps the range, and deregisters those that
-/// nobody holds. An error means that one could not be ended, now or earlier. Its key may work for
-/// good, so never free that memory.
+/// nobody holds. Free the memory only after MOORAGE_OK.
+///
+/// MOORAGE_BUSY means that one is held or on loan, so its key still works: call again once that is over.
+/// Any look-up on another thread may hold one for a moment. Another error means that one could not be
+/// ended, now or earlier. Its key may work for good, so never free that memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_cache_invalidate(
     cache: Option<&moorage_cache>,
@@ -238,13 +241,13 @@ pub extern "C" fn moorage_cache_clear(cache: Option<&moorage_cache>) -> moorage_
 
 /// Fills `stats`, whose struct_size you set.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn moorage_cache_stats(
+pub unsafe extern "C" fn moorage_cache_read_stats(
     cache: Option<&moorage_cache>,
-    stats: *mut moorage_cache_figures,
+    stats: *mut moorage_cache_stats,
 ) -> moorage_status {
     guard(|| {
         let now = required(cache, "cache")?.cache.stats();
-        let value = moorage_cache_figures {
+        let value = moorage_cache_stats {
             struct_size: 0,
             entries: now.entries,
             bytes: now.bytes,
@@ -284,7 +287,7 @@ pub extern "C" fn moorage_cached_handle(
 ) -> moorage_status {
     give(handle, || {
         let region = required(cached, "cached")?.found.region();
-        native_handle(region.domains(), domain, |id| region.registration(id))
+        native_handle(region.domains(), region.refusals(), domain, |id| region.registration(id))
     })
 }
 

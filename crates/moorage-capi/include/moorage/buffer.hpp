@@ -11,8 +11,8 @@
 
 namespace moorage {
 
-// While this lives, one stream may be given work on a buffer, and its end fences that work. As a lock
-// does its mutex, it only borrows the buffer and the stream: both must outlive it.
+namespace detail {
+
 template <bool Writes> class basic_use_guard {
     template <class T> using pointer = std::conditional_t<Writes, T, const T> *;
 
@@ -47,14 +47,19 @@ template <bool Writes> class basic_use_guard {
     void note_capture() { moorage::check(moorage_use_note_capture(&use_)); }
 
   private:
-    moorage_use use_{};
+    // Each constructor fills it or throws.
+    moorage_use use_;
 };
 
-using use_guard = basic_use_guard<true>;
-using read_guard = basic_use_guard<false>;
+} // namespace detail
+
+// While one lives, one stream may be given work on a buffer, and its end fences that work. As a lock
+// does its mutex, it only borrows the buffer and the stream: both must outlive it.
+using use_guard = detail::basic_use_guard<true>;
+using read_guard = detail::basic_use_guard<false>;
 
 // Memory that something else allocated. See moorage_adoption for what you promise.
-struct adoption : defaults<moorage_adoption> {
+struct adoption : detail::defaults<moorage_adoption> {
     adoption(const moorage_device *of, uint32_t its_kind, void *start, std::size_t bytes) noexcept {
         device = of;
         kind = its_kind;
@@ -156,6 +161,12 @@ class buffer : public handle<moorage_buffer, moorage_buffer_free> {
     }
     // The same for all the work that any stream has so far. See moorage_buffer_hold_for_device.
     void hold_for_device() { moorage::check(moorage_buffer_hold_for_device(get())); }
+
+    // Makes an earlier graph's temporary one of the graph that the stream is capturing, and says whether
+    // it did. See moorage_buffer_pass_to_capture.
+    bool pass_to_capture(const moorage_stream *on) {
+        return detail::output_of<bool>(moorage_buffer_pass_to_capture, get(), on);
+    }
 
     // These are asynchronous. Offsets and sizes are in bytes.
     void fill(uint8_t byte, const moorage_stream *on) {

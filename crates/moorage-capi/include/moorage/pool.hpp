@@ -31,6 +31,8 @@ class budget : public handle<moorage_budget, moorage_budget_destroy> {
     }
 };
 
+namespace detail {
+
 // The C options of a pool, and setters for those whose zero takes a flag.
 template <class Struct> struct basic_pool_options : defaults<Struct> {
     void set_thread_cache(std::size_t bytes) noexcept {
@@ -50,8 +52,10 @@ template <class Struct> struct basic_pool_options : defaults<Struct> {
     }
 };
 
-using pool_options = basic_pool_options<moorage_pool_options>;
-using block_pool_options = basic_pool_options<moorage_block_pool_options>;
+} // namespace detail
+
+using pool_options = detail::basic_pool_options<moorage_pool_options>;
+using block_pool_options = detail::basic_pool_options<moorage_block_pool_options>;
 
 // The figures of this thread's latest failure, if that was a pool's that found no memory.
 inline std::optional<moorage_out_of_memory> last_out_of_memory() noexcept {
@@ -79,6 +83,9 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
         : pool(from.get(), options) {}
 
     // With a stream, it can reuse bytes on which that still has work. `flags` are MOORAGE_ALLOC's.
+    //
+    // While the stream captures a graph, device memory is a temporary: the graph's other steps share its
+    // bytes, so each launch may overwrite them. An input needs MOORAGE_ALLOC_LASTING.
     [[nodiscard]] buffer alloc(std::size_t bytes, const moorage_stream *on = nullptr,
                                uint32_t flags = 0) const {
         return alloc_aligned(bytes, 0, on, flags);
@@ -145,7 +152,7 @@ class pool : public handle<moorage_pool, moorage_pool_destroy> {
     void flush_trace() const { moorage::check(moorage_pool_flush_trace(get())); }
 };
 
-// Releases idle memory that outlived its pool or region, and returns its size.
+// Releases what outlived its pool, region or cache and is now idle. Returns the bytes from pools.
 inline std::size_t collect() { return detail::output_of<std::size_t>(moorage_collect); }
 
 // Trims every default pool, and returns the bytes that went back to the driver.
@@ -213,6 +220,12 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
     [[nodiscard]] buffer try_acquire() const { return try_acquire_for(std::chrono::seconds(0)); }
 
     std::size_t block_size() const noexcept { return moorage_block_pool_block_size(get()); }
+    // SIZE_MAX if it has none.
+    std::size_t quota() const noexcept { return moorage_block_pool_quota(get()); }
+    // How many blocks their holders must free before there is room for all who wait, and `count` more.
+    std::size_t shortfall(std::size_t count) const {
+        return detail::output_of<std::size_t>(moorage_block_pool_shortfall, get(), count);
+    }
 
     // These three are for adopted memory.
     std::size_t block_count() const noexcept { return moorage_block_pool_block_count(get()); }
@@ -236,7 +249,10 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
     void warm_up(std::size_t blocks) const {
         moorage::check(moorage_block_pool_warm_up(get(), blocks));
     }
-    std::size_t trim() const { return detail::output_of<std::size_t>(moorage_block_pool_trim, get()); }
+    std::size_t trim() const { return trim_to(0); }
+    std::size_t trim_to(std::size_t keep) const {
+        return detail::output_of<std::size_t>(moorage_block_pool_trim_to, get(), keep);
+    }
     void grant_access(const moorage_device *to) const {
         moorage::check(moorage_block_pool_grant_access(get(), to));
     }
@@ -255,8 +271,12 @@ class block_pool : public handle<moorage_block_pool, moorage_block_pool_destroy>
         try {
             (*static_cast<Initialise *>(context))(block);
             return MOORAGE_OK;
-        } catch (const std::bad_alloc &) {
+        } catch (const std::bad_alloc &cause) {
+            moorage_set_callback_error(cause.what());
             return MOORAGE_OUT_OF_MEMORY;
+        } catch (const std::exception &cause) {
+            moorage_set_callback_error(cause.what());
+            return MOORAGE_DRIVER;
         } catch (...) {
             return MOORAGE_DRIVER;
         }

@@ -23,9 +23,9 @@ static moorage_cache *cache_with(moorage_cache_options options) {
     return cache;
 }
 
-static moorage_cache_figures figures_of(const moorage_cache *cache) {
-    moorage_cache_figures figures = {.struct_size = sizeof figures};
-    OK(moorage_cache_stats(cache, &figures));
+static moorage_cache_stats figures_of(const moorage_cache *cache) {
+    moorage_cache_stats figures = {.struct_size = sizeof figures};
+    OK(moorage_cache_read_stats(cache, &figures));
     return figures;
 }
 
@@ -50,7 +50,7 @@ static void a_range_inside_an_earlier_one_hits(void) {
     OK(moorage_cache_create(domains, NULL, &cache));
     touch(cache, pages + 10, 3 * page);
     moorage_cached *cached = get(cache, pages + page + 5, 100);
-    moorage_cache_figures figures = figures_of(cache);
+    moorage_cache_stats figures = figures_of(cache);
     EXPECT(card.live == 1 && figures.misses == 1 && figures.entries == 1 && figures.bytes == 4 * page);
     OK(moorage_cached_span(cached, &asked));
     OK(moorage_region_span(moorage_cached_region(cached), &whole));
@@ -61,10 +61,10 @@ static void a_range_inside_an_earlier_one_hits(void) {
     EXPECT(describes(descriptor, asked.address, 100));
 
     /* The holder outlives its invalidation and its cache, and the loan outlives the holder. */
-    OK(moorage_cache_invalidate(cache, pages, 1));
+    FAILS(moorage_cache_invalidate(cache, pages, 1), MOORAGE_BUSY, "still works");
     touch(cache, pages + page + 5, 100);
     EXPECT(card.live == 2 && figures_of(cache).misses == 2);
-    OK(moorage_cache_clear(cache));
+    FAILS(moorage_cache_clear(cache), MOORAGE_BUSY, "still works");
     moorage_cache_destroy(cache);
     EXPECT(card.live == 1 && moorage_region_domain_map(moorage_cached_region(cached), domains) == 1);
     moorage_cached_destroy(cached);
@@ -114,6 +114,12 @@ static void bad_input_is_refused(void) {
     OK(moorage_cache_get(cache, NULL, 0, NULL, &cached));
     EXPECT(card.live == 0 && !moorage_region_handle_or_null(moorage_cached_region(cached), card.domain));
     moorage_cached_destroy(cached);
+
+    card.refusal = MOORAGE_DRIVER, card.cause = "the link is down";
+    FAILS(moorage_cache_get(cache, pages, 1, NULL, &cached), MOORAGE_DRIVER, "failed: the link is down");
+    card.cause = NULL;
+    FAILS(moorage_cache_get(cache, pages, 1, NULL, &cached), MOORAGE_DRIVER, "the callback failed");
+    card.refusal = 0;
 
     touch(cache, pages, 1);
     card.deregistration_failure = 55;
@@ -184,7 +190,9 @@ static void the_watcher_sees_new_pages_at_an_old_address(void) {
 static void *look_up_and_invalidate(void *cache) {
     for (size_t round = 0; round < 200; round++) {
         touch(cache, pages + round % PAGES * page, 1);
-        if (round % 7 == 0) OK(moorage_cache_invalidate(cache, pages + round % 5 * page, page));
+        if (round % 7) continue;
+        moorage_status status = moorage_cache_invalidate(cache, pages + round % 5 * page, page);
+        EXPECT(status == MOORAGE_OK || status == MOORAGE_BUSY);
     }
     return NULL;
 }

@@ -49,7 +49,7 @@ static void devices(const rig &rig) {
     options.flags = MOORAGE_SOURCE_PREFAULT;
     const moorage::chunk chunk(moorage::source(rig.gpu, MOORAGE_KIND_HOST, options), 1);
     const moorage::source host(moorage::device("host"), MOORAGE_KIND_HOST);
-    EXPECT(host.describe().granularity == chunk.size());
+    EXPECT(host.info().granularity == chunk.size());
     EXPECT(chunk.size() == moorage::host_limits().page_size && chunk.address());
     EXPECT(throws<error>([&] { moorage::source(rig.gpu, 0, moorage::source_callbacks()); }, "allocate"));
 }
@@ -122,6 +122,21 @@ static void limits(const rig &rig) {
     EXPECT(moorage::budget(0).limit() == 0 && moorage::budget(0));
 }
 
+static void ticket_patience(const rig &rig) {
+    moorage::pool_options options;
+    options.limit = 2 * MiB;
+    options.set_ticket_patience(0s);
+    EXPECT(options.flags == MOORAGE_POOL_NO_TICKET_PATIENCE);
+    options.set_ticket_patience(3ms);
+    EXPECT(options.flags == 0 && options.ticket_patience_ms == 3);
+    const moorage::pool pool(moorage::source(rig.gpu, MOORAGE_KIND_DEVICE), options);
+    auto [ticket, fence] = moorage::ticket::create();
+    pool.alloc(2 * MiB).hold_until(fence);
+    EXPECT(throws<std::bad_alloc>([&] { static_cast<void>(pool.alloc(2 * MiB)); }, "ticket_patience"));
+    ticket.complete();
+    EXPECT(pool.alloc(2 * MiB));
+}
+
 static void sleeping(const rig &rig) {
     moorage::pool_options options;
     options.flags = MOORAGE_POOL_SUSPENDABLE;
@@ -146,10 +161,12 @@ static void blocks(const rig &rig) {
     options.quota = 1;
     moorage::block_pool pool(moorage::source(rig.gpu, MOORAGE_KIND_PINNED), 16, options, prepare);
     pool.warm_up(1);
-    EXPECT(throws<error>([&] { static_cast<void>(pool.acquire()); }, "initialise"));
+    EXPECT(throws<error>([&] { static_cast<void>(pool.acquire()); }, "initialise failed: not yet"));
     auto block = pool.acquire(rig.stream);
     EXPECT(block.data<char>()[15] == 5 && !pool.try_acquire() && !pool.try_acquire_for(1ms));
+    EXPECT(pool.quota() == 1 && pool.shortfall(1) == 1);
     block.reset();
+    EXPECT(pool.shortfall(1) == 0 && pool.trim_to(SIZE_MAX) == 0);
 
     auto target = rig.on_device.alloc(40);
     const std::string sent(40, 's');
@@ -216,6 +233,7 @@ int main() {
     guards(rig);
     frees_after_the_device(rig);
     limits(rig);
+    ticket_patience(rig);
     sleeping(rig);
     blocks(rig);
     adoption(rig);

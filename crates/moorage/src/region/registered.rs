@@ -45,6 +45,12 @@ struct Report {
     under_way: Option<UnderWay>,
 }
 
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.reporter.note_listed_or_ended();
+    }
+}
+
 /// Regions that were dropped while on loan, and of whose loans one has since ended.
 static RETURNED: Deferred<Held> = Deferred::new();
 
@@ -112,6 +118,15 @@ impl Region {
         let reporter = record.reporter(span.address.0..span.address.0 + span.len);
         region.held.report = Some(Box::new(Report { reporter, under_way: None }));
         region.set_domains(domains).map(|()| region)
+    }
+
+    /// Tells its record whether an invalidation can find it. At first none can.
+    pub(super) fn note_listed(&self, is_listed: bool) {
+        match &self.held.report {
+            Some(report) if is_listed => report.reporter.note_listed_or_ended(),
+            Some(report) => report.reporter.note_unlisted(),
+            None => {}
+        }
     }
 
     /// Tells its record that the calling thread is about to drop it.
@@ -194,7 +209,8 @@ impl Region {
         let keys = exposing.filter_map(|(id, wanted)| {
             Some(Key { domain: wanted.name.clone(), bytes: self.registration(id)?.key().into() })
         });
-        Descriptor::new(part, access, self.generation, keys.collect())
+        let refusals = self.held.handles.refused_rights();
+        Descriptor::new(part, access, self.generation, keys.collect(), refusals)
     }
 
     /// A bit for each of its domains in which it has a handle.
@@ -214,7 +230,8 @@ impl Region {
                 self.registration(DomainId(place)).filter(|_| wanted.access != Access::LOCAL)?;
             Some((wanted.access, Key { domain: wanted.name.clone(), bytes: exposed.key().into() }))
         });
-        Keyring { generation: self.generation, keys: keys.collect() }
+        let refusals = handles.refused_rights().map(|(rights, it)| (rights, it.clone())).collect();
+        Keyring { generation: self.generation, keys: keys.collect(), refusals }
     }
 
     /// Ends its registrations, though others may still borrow them. Dropping it then calls no domain.
