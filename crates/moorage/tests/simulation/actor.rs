@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
-use moorage::pool::{BlockPool, Loan, Request};
+use moorage::pool::{BlockPool, Loan, Request, Warm};
 use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
 
+use crate::adopted::ADOPTED;
 use crate::graphs::Graphs;
 use crate::model::{Block, Work};
 use crate::oracle::{Ask, BLOCK_LEN, BLOCKS, POOLS};
 use crate::requests::{Client, Contents, Host, Piece};
+use crate::steps::{Step, draw};
 use crate::world::World;
 
 /// The calls of pools and streams. The peer's transfers are left alone, since they are a check.
@@ -35,6 +37,45 @@ const FALLIBLE: [Call; 14] = [
 
 pub(crate) const MOST_HELD: usize = 24;
 
+type Action = fn(&mut Actor) -> Option<()>;
+
+pub(crate) const STEPS: &[Step<Action>] = &[
+    ("allocations", 60, |it| it.allocate()),
+    ("drops", 40, |it| it.pick().map(|held| held.drop_in(it.world))),
+    ("warm drops", 5, |it| it.pick()?.drop_warm(it.world)),
+    ("kernels", 45, |it| it.launch()),
+    ("advances", 12, |it| it.advance()),
+    ("loans", 8, |it| it.lend()),
+    ("ended loans", 9, |it| it.end_transfer()),
+    ("dropped loans", 3, |it| give_up(it.world, it.transfers.last_mut()?)),
+    ("waits", 3, |it| it.wait()),
+    ("buffers kept by address", 5, |it| it.send()),
+    ("buffers found by address", 6, |it| it.receive()),
+    ("trims", 1, |it| it.world.pools[it.random.usize(..3)].trim().ok().map(drop)),
+    ("trims of blocks", 1, |it| it.world.blocks.trim().ok().map(drop)),
+    ("warm-ups of blocks", 1, |it| it.warm_up_blocks()),
+    ("new streams", 2, |it| it.world.streams.replace_one(&it.world.sim, &mut it.random).ok()),
+    ("changes of fence mode", 1, |it| it.change_fence_mode()),
+    ("waits of streams", 5, |it| it.stream().wait(&it.stream().fence().ok()?).ok()),
+    ("waits for guards", 5, |it| it.follow_finished()),
+    ("captures", 3, |it| it.capture()),
+    ("launches of graph pools", 6, |it| it.launch_graph()),
+    ("kernels beside graphs", 5, |it| it.use_beside_graphs()),
+    ("drops from graphs", 1, |it| it.drop_from_graphs()),
+    ("splits in graphs", 3, |it| it.split_in_graphs()),
+    ("ends of graphs", 1, |it| it.destroy_graphs()),
+    ("shelvings", 16, |it| it.shelve()),
+    ("unshelvings", 8, |it| it.unshelve()),
+    ("requests", 90, |it| it.client().step()),
+    ("batches at once", 5, |it| it.acquire_batch()),
+    ("awaited batches", 2, |it| it.await_batches()),
+    ("adoptions", 3, |it| it.adopt()),
+    ("batches of adopted blocks", 3, |it| it.acquire_adopted()),
+    ("cached loans", 3, |it| it.lend_cached()),
+    ("invalidations", 1, |it| it.invalidate_cached()),
+    ("injections", 1, |it| it.inject()),
+];
+
 pub(crate) struct Held {
     pub(crate) buffer: Buffer,
     /// What may still touch it, under this owner or earlier ones.
@@ -53,12 +94,16 @@ struct Transfer {
 
 pub(crate) struct Actor<'a> {
     pub(crate) world: &'a World,
+    /// The world itself, or the elastic one of which it is part.
+    pub(crate) host: &'a dyn Host,
     pub(crate) random: fastrand::Rng,
     pub(crate) held: Vec<Held>,
     pub(crate) graphs: Graphs,
     /// The latest pool that it has made of a framework's tensor.
     pub(crate) adopted: Option<BlockPool>,
     transfers: Vec<Transfer>,
+    /// Its thread's default stream.
+    own_stream: Stream,
     /// The latest kernel whose guard it finished, and the fence that it got.
     finished: Option<(Work, Fence)>,
     /// Whether no other thread takes a step meanwhile.
@@ -74,12 +119,23 @@ impl Held {
         world.model.release(range_of(self.buffer.span()), self.works);
         world.oracle.end([self.block], || drop(self.buffer));
     }
+
+    /// As a binding does. If that gives up, it is an ordinary drop.
+    fn drop_warm(self, world: &World) -> Option<()> {
+        let mut was_warm = false;
+        world.model.release(range_of(self.buffer.span()), self.works);
+        world.oracle.end([self.block], || was_warm = Warm::get().free(self.buffer).is_none());
+        was_warm.then_some(())
+    }
 }
 
 impl<'a> Actor<'a> {
-    pub(crate) fn new(world: &'a World, seed: u64) -> Self {
+    /// Call it on the thread that will run it.
+    pub(crate) fn new(world: &'a World, host: &'a dyn Host, seed: u64) -> Self {
         Self {
             world,
+            host,
+            own_stream: world.sim.per_thread_stream().unwrap(),
             random: fastrand::Rng::with_seed(seed),
             held: Vec::new(),
             graphs: Graphs::default(),
@@ -90,16 +146,24 @@ impl<'a> Actor<'a> {
         }
     }
 
-    pub(crate) fn run(mut self, operations: u64) {
+    /// Gives the number of steps that succeeded.
+    pub(crate) fn run(mut self, operations: u64) -> u64 {
+        let (world, mut successes) = (self.world, 0);
         for _ in 0..operations {
-            if self.world.threads > 1 && self.random.u32(..500) == 0 {
-                self.world.rush(&self.world.pools[self.random.usize(..3)]);
+            if world.setup.threads > 1 && self.random.u32(..500) == 0 {
+                world.rush(&world.pools[self.random.usize(..3)]);
             }
-            self.is_alone = self.world.threads == 1 || self.random.u8(..16) == 0;
-            let _alone = self.is_alone.then(|| self.world.floor.write().unwrap());
-            let _beside = (!self.is_alone).then(|| self.world.floor.read().unwrap());
-            self.step();
+            self.is_alone = world.setup.threads == 1 || self.random.u8(..16) == 0;
+            let _alone = self.is_alone.then(|| world.floor.write().unwrap());
+            let _beside = (!self.is_alone).then(|| world.floor.read().unwrap());
+            successes += u64::from(self.step().is_some());
         }
+        self.leave();
+        successes
+    }
+
+    /// Gives back all that it has.
+    pub(crate) fn leave(mut self) {
         let _beside = self.world.floor.read().unwrap();
         self.destroy_graphs();
         while self.end_transfer().is_some() {}
@@ -107,61 +171,46 @@ impl<'a> Actor<'a> {
         self.held.into_iter().for_each(|held| held.drop_in(self.world));
     }
 
-    fn step(&mut self) -> Option<()> {
+    pub(crate) fn step(&mut self) -> Option<()> {
+        let (name, step) = draw(STEPS, &mut self.random);
+        self.world.model.count_if(name, step(self))
+    }
+
+    fn inject(&mut self) -> Option<()> {
         let world = self.world;
-        match self.random.u32(..356) {
-            0..60 if self.held.len() < MOST_HELD => self.allocate()?,
-            0..105 => self.pick()?.drop_in(world),
-            105..150 => self.launch()?,
-            150..162 => drop(world.sim.advance(&self.stream(), self.random.usize(1..6))),
-            162..170 => self.lend()?,
-            170..179 => self.end_transfer()?,
-            179..182 => self.transfers.last_mut().map(|it| give_up(world, it))?,
-            182..185 => {
-                let mut held = self.pick()?;
-                let waited = held.buffer.wait().is_ok();
-                world
-                    .model
-                    .require(!waited || held.works.iter().all(Work::is_done), "a wait ended early");
-                self.held.push(held);
-            }
-            185..190 => self.pick().map(|held| world.mailbox.lock().unwrap().push(held))?,
-            190..196 => self.held.extend(world.mailbox.lock().unwrap().pop()),
-            196 => drop(world.pools[self.random.usize(..3)].trim()),
-            197 => drop(world.blocks.trim()),
-            198..200 => world.streams.replace_one(&world.sim, &mut self.random).ok()?,
-            200 => self.stream().set_eager(self.random.u8(..3) == 0),
-            201..206 => self.stream().wait(&self.stream().fence().ok()?).ok()?,
-            206..211 => self.follow_finished()?,
-            211..213 => self.capture()?,
-            213..218 => self.launch_graph()?,
-            218..223 => self.use_beside_graphs()?,
-            223 => self.drop_from_graphs()?,
-            224 => self.destroy_graphs()?,
-            225..241 => self.shelve()?,
-            241..249 => self.unshelve()?,
-            249..339 => self.client().step()?,
-            339..344 => self.acquire_batch()?,
-            344..346 => self.await_batches()?,
-            346..349 => self.split_in_graphs()?,
-            349..352 => self.adopt()?,
-            352..355 => self.acquire_adopted()?,
-            _ => {
-                let injections = world.injections.as_ref()?;
-                let failure =
-                    world.sim.fail_nth_of(self.random.choice(FALLIBLE)?, self.random.usize(1..4));
-                injections.lock().unwrap().push(if self.random.bool() {
-                    failure.exhausted()
-                } else {
-                    failure
-                });
-            }
-        }
+        let injections = world.injections.as_ref().filter(|_| !world.setup.has_tenants)?;
+        let failure = world.sim.fail_nth_of(self.random.choice(FALLIBLE)?, self.random.usize(1..4));
+        injections.lock().unwrap().push(if self.random.bool() {
+            failure.exhausted()
+        } else {
+            failure
+        });
         Some(())
     }
 
     pub(crate) fn stream(&mut self) -> Stream {
-        self.world.streams.any(&mut self.random)
+        match self.random.u8(..12) {
+            0 => self.own_stream.clone(),
+            _ => self.world.streams.any(&mut self.random),
+        }
+    }
+
+    fn advance(&mut self) -> Option<()> {
+        (self.world.sim.advance(&self.stream(), self.random.usize(1..6)) > 0).then_some(())
+    }
+
+    fn change_fence_mode(&mut self) -> Option<()> {
+        self.stream().set_eager(self.random.u8(..3) == 0);
+        Some(())
+    }
+
+    fn wait(&mut self) -> Option<()> {
+        let mut held = self.pick()?;
+        let waited = held.buffer.wait().ok();
+        let is_over = waited.is_none() || held.works.iter().all(Work::is_done);
+        self.world.model.require(is_over, "a wait ended early");
+        self.held.push(held);
+        waited
     }
 
     pub(crate) fn pick(&mut self) -> Option<Held> {
@@ -169,7 +218,7 @@ impl<'a> Actor<'a> {
     }
 
     fn client(&mut self) -> Client<'a> {
-        Client { host: self.world, random: self.random.fork(), is_alone: self.is_alone }
+        Client { host: self.host, random: self.random.fork(), is_alone: self.is_alone }
     }
 
     fn shelve(&mut self) -> Option<()> {
@@ -180,12 +229,18 @@ impl<'a> Actor<'a> {
 
     /// It may get a part, which its other steps then treat as any buffer.
     fn unshelve(&mut self) -> Option<()> {
-        let (buffer, block, works) = self.client().pick(Piece::is_plain)?.into_buffer();
+        // Only the shelf can tell a pool that would sleep of a forgotten guard.
+        let suits =
+            |it: &Piece| it.is_plain() && (it.block.pool <= ADOPTED || !it.may_have_guard());
+        let (buffer, block, works) = self.client().pick(suits)?.into_buffer();
         self.held.push(Held { buffer, works, block });
         Some(())
     }
 
     fn allocate(&mut self) -> Option<()> {
+        if self.held.len() >= MOST_HELD {
+            self.pick()?.drop_in(self.world);
+        }
         let stream = (self.random.u8(..3) > 0).then(|| self.stream());
         let held = self.allocate_on(stream.as_ref())?;
         self.keep(held, stream.as_ref());
@@ -202,7 +257,12 @@ impl<'a> Actor<'a> {
 
     pub(crate) fn allocate_on(&mut self, stream: Option<&Stream>) -> Option<Held> {
         let world = self.world;
-        let (pool, octave) = (self.random.usize(..POOLS), 1 << self.random.u32(..22));
+        if world.setup.has_tenants && self.random.u8(..3) == 0 {
+            return self.host.allocate_of_tenant(self.client(), stream);
+        }
+        // Beside tenants the memory may have contents, and a long fill would take the most time.
+        let octaves = if world.setup.has_tenants { 17 } else { 22 };
+        let (pool, octave) = (self.random.usize(..POOLS), 1 << self.random.u32(..octaves));
         let (len, alignment) = match (pool, self.random.bool()) {
             (BLOCKS, _) => (BLOCK_LEN, 64),
             (_, is_round) => (
@@ -226,9 +286,11 @@ impl<'a> Actor<'a> {
     /// Tells the model and the oracle of a new buffer.
     pub(crate) fn take(&self, ask: Ask, buffer: Buffer) -> Held {
         let (world, start, model) = (self.world, buffer.address().0, &self.world.model);
-        let mut segments = world.card.registered().into_iter().map(|(span, _)| range_of(span));
-        let block =
-            world.oracle.served(ask, buffer.span(), segments.find(|it| it.contains(&start)));
+        let segment = || {
+            let mut segments = world.card.registered().into_iter().map(|(span, _)| range_of(span));
+            segments.find(|it| it.contains(&start)).expect("every segment has a key")
+        };
+        let block = world.oracle.served(ask, buffer.span(), segment);
         let works = model.acquire(range_of(buffer.span()));
         let has_its_shape = buffer.len() == ask.len && start.is_multiple_of(ask.alignment);
         model.require(has_its_shape, "a buffer has the wrong shape");
@@ -238,13 +300,21 @@ impl<'a> Actor<'a> {
     fn request(&mut self, ask: Ask, stream: Option<&Stream>) -> Result<Option<Buffer>> {
         let world = self.world;
         let request = Request::new(ask.len).aligned(ask.alignment);
+        let warm = self.random.bool().then(|| match world.pools.get(ask.pool) {
+            Some(pool) => Warm::get().alloc(pool, ask.len, ask.alignment, stream),
+            None => Warm::get().acquire(&world.blocks),
+        });
+        if let Some(Some(buffer)) = warm {
+            world.model.count("warm allocations");
+            return Ok(Some(buffer));
+        }
         match (world.pools.get(ask.pool), stream) {
             (Some(pool), _) => pool.alloc_with(stream.into_iter().fold(request, Request::on)),
             (None, Some(stream)) => world.blocks.acquire_on(stream),
             (None, None) if self.random.bool() => world.blocks.acquire(),
             // It waits for nothing, so the oracle can judge it only if nothing is pending.
             (None, None)
-                if world.threads == 1 && world.injections.is_none() && self.random.bool() =>
+                if world.setup.threads == 1 && world.injections.is_none() && self.random.bool() =>
             {
                 assert!(world.sim.finish_all());
                 let block = world.blocks.try_acquire()?;
@@ -260,25 +330,37 @@ impl<'a> Actor<'a> {
 
     fn launch(&mut self) -> Option<()> {
         let mut held = self.pick()?;
-        self.launch_kernel(&mut held);
+        let launched = self.launch_kernel(&mut held);
         self.held.push(held);
-        Some(())
+        launched
     }
 
     /// Enqueues a kernel which, when it runs, checks what must have run before it.
-    pub(crate) fn launch_kernel(&mut self, held: &mut Held) {
+    pub(crate) fn launch_kernel(&mut self, held: &mut Held) -> Option<()> {
         let (stream, work) = (self.stream(), Work::new(false, self.random.u8(..3) == 0));
         held.works.retain(|earlier| !earlier.is_done());
         let earlier: Vec<_> =
             held.works.iter().filter(|it| !(it.only_reads && work.only_reads)).cloned().collect();
         let (model, this) = (self.world.model.clone(), work.clone());
+        let touch = self.touch(held.buffer.span());
         let kernel = move || {
             model.require(earlier.iter().all(Work::is_done), "a kernel overtook earlier work");
+            touch();
             this.finish();
         };
         let enqueue = || self.world.sim.enqueue(&stream, kernel);
         let finishes = self.random.u8(..4) == 0;
         let launched = match work.only_reads {
+            false if self.random.u8(..6) == 0 => {
+                (held.buffer.use_on(&stream).map(|it| it.leave_open())).and_then(|open| {
+                    enqueue()?;
+                    self.world.model.count("uses that were left open");
+                    // SAFETY: the use is of this buffer and this stream.
+                    let guard = unsafe { held.buffer.continue_use(&stream, open) };
+                    // The kernel is on its way, even if the stream has failed meanwhile.
+                    Ok(finishes.then(|| guard?.finish()))
+                })
+            }
             true => (held.buffer.read_on(&stream))
                 .and_then(|guard| enqueue().map(|()| finishes.then(|| guard.finish()))),
             false => (held.buffer.use_on(&stream))
@@ -292,7 +374,13 @@ impl<'a> Actor<'a> {
             // The simulator reports a fill of memory that was released meanwhile.
             let _ = held.buffer.fill(0, &stream);
         }
-        held.works.extend(launched.ok().map(|_| work));
+        launched.ok().map(|_| held.works.push(work))
+    }
+
+    /// A kernel's read of the last byte. The simulator reports it if that page has no memory.
+    pub(crate) fn touch(&self, span: Span) -> impl Fn() + use<> {
+        let sim = self.world.sim.clone();
+        move || _ = sim.read(span.address.offset(span.len - 1), &mut [0])
     }
 
     /// Polls the fence of a finished guard, and has a stream wait for it.
@@ -306,7 +394,10 @@ impl<'a> Actor<'a> {
     }
 
     fn lend(&mut self) -> Option<()> {
-        let Held { buffer, works, block } = self.pick()?;
+        // Tenants have their own steps for loans, which their sleep knows of.
+        let can_lend = |held: &Held| self.world.card(held.block.pool).is_some();
+        let Held { buffer, works, block } =
+            self.held.swap_remove(self.held.iter().position(can_lend)?);
         match buffer.lend(Access::REMOTE_WRITE) {
             Ok((loan, ticket)) => {
                 self.world
@@ -320,10 +411,14 @@ impl<'a> Actor<'a> {
                     loan: Some(loan),
                     block,
                 });
+                Some(())
             }
-            Err(refused) => self.held.push(Held { buffer: refused.value, works, block }),
+            Err(refused) => {
+                self.host.excuse(&refused.cause);
+                self.held.push(Held { buffer: refused.value, works, block });
+                None
+            }
         }
-        Some(())
     }
 
     fn end_transfer(&mut self) -> Option<()> {
@@ -338,7 +433,8 @@ impl<'a> Actor<'a> {
             })
         };
         world.model.require(written.is_ok(), "a key went stale during its loan");
-        if world.injections.is_some() && self.random.u8(..20) == 0 {
+        if self.host.may_quarantine() && self.random.u8(..20) == 0 {
+            world.model.count("abandoned tickets");
             give_up(world, &mut transfer);
             return Some(());
         }
@@ -357,8 +453,8 @@ impl<'a> Actor<'a> {
     }
 }
 
-fn give_up(world: &World, transfer: &mut Transfer) {
-    if let Some(loan) = transfer.loan.take() {
-        world.model.release(range_of(loan.span()), vec![transfer.work.clone()]);
-    }
+fn give_up(world: &World, transfer: &mut Transfer) -> Option<()> {
+    let loan = transfer.loan.take()?;
+    world.model.release(range_of(loan.span()), vec![transfer.work.clone()]);
+    Some(())
 }

@@ -13,7 +13,6 @@ use moorage::{Access, Buffer, Error, Fence, Kind, Pool};
 use crate::actor::{Actor, Held, MOST_HELD, range_of};
 use crate::model::{Block, Model, Work};
 use crate::oracle::POOLS;
-use crate::requests::Host;
 
 /// The number that stands for every adopted pool. The oracle does not follow those.
 pub(crate) const ADOPTED: usize = POOLS;
@@ -102,20 +101,21 @@ impl Actor<'_> {
         if is_one_buffer {
             // SAFETY: the owner keeps the tensor from other uses, and the framework keeps it mapped.
             let buffer = unsafe { Buffer::adopt(tensor, owner, &domains) };
-            let mut held = self.take_adopted(buffer.inspect_err(|it| world.excuse(it)).ok()?);
+            let mut held = self.take_adopted(buffer.inspect_err(|it| self.host.excuse(it)).ok()?);
             assert_eq!(held.buffer.span(), tensor);
             if let Some((work, fence)) = earlier {
                 held.buffer.hold_until(fence);
                 held.works.push(work);
             }
             self.held.push(held);
+            world.model.count("adopted buffers");
             return Some(());
         }
         // SAFETY: as above.
         let builder = unsafe { BlockPool::adopt(tensor, owner, TENSOR_LEN / BLOCKS_PER_TENSOR) };
         let builder = builder.domains(domains).patience(Duration::ZERO);
         let builder = earlier.iter().fold(builder, |it, (_, fence)| it.after(fence.clone()));
-        let pool = builder.build().inspect_err(|cause| world.excuse(cause)).ok()?;
+        let pool = builder.build().inspect_err(|cause| self.host.excuse(cause)).ok()?;
         world.model.acquire(range_of(tensor));
         world.model.release(range_of(tensor), earlier.into_iter().map(|(it, _)| it).collect());
         // The pool that it replaces may still have buffers, loans and graphs.
@@ -140,14 +140,13 @@ impl Actor<'_> {
             None => pool.acquire_batch(count),
         };
         let is_full = |cause: &Error| matches!(cause, Error::OutOfMemory(_));
-        blocks.as_ref().err().filter(|it| !is_full(it)).inspect(|cause| self.world.excuse(cause));
+        blocks.as_ref().err().filter(|it| !is_full(it)).inspect(|cause| self.host.excuse(cause));
         let blocks = blocks.ok()?;
         for block in &blocks {
             assert_eq!(pool.number_of(block).and_then(|it| pool.span_of(it)), Some(block.span()));
         }
         for block in blocks {
             self.keep(self.take_adopted(block), stream.as_ref());
-            self.world.model.count("adopted blocks");
         }
         Some(())
     }

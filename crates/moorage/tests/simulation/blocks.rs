@@ -17,7 +17,7 @@ struct Waiting<'a> {
 
 impl<'a> Actor<'a> {
     fn ask_for_batch(&mut self) -> Ask {
-        let most = if self.random.bool() { 3 } else { self.world.limits.quota };
+        let most = if self.random.bool() { 3 } else { self.world.setup.limits.quota };
         let (count, began) = (self.random.usize(1..=most), self.world.oracle.tick());
         Ask { pool: BLOCKS, len: BLOCK_LEN, count, alignment: 64, began }
     }
@@ -46,34 +46,50 @@ impl<'a> Actor<'a> {
             },
             (None, _) => {
                 let refused =
-                    Task::new(world.blocks.acquire_batch_async(world.limits.quota + 1)).poll();
+                    Task::new(world.blocks.acquire_batch_async(world.setup.limits.quota + 1))
+                        .poll();
                 assert!(matches!(refused, Some(Err(Error::Invalid { .. }))), "{refused:?}");
                 return None;
             }
         };
         match outcome.transpose() {
-            Some(outcome) => self.take_batch(ask, stream.as_ref(), outcome),
+            Some(outcome) => return self.take_batch(ask, stream.as_ref(), outcome),
             None if judges => world.oracle.refused(ask, Limit::Quota(0)),
             None => world.oracle.withdrawn(ask),
         }
-        Some(())
+        None
     }
 
-    fn take_batch(&mut self, ask: Ask, stream: Option<&Stream>, outcome: Result<Vec<Buffer>>) {
+    pub(crate) fn warm_up_blocks(&mut self) -> Option<()> {
+        let ask = self.ask_for_batch();
+        let outcome = self.world.blocks.warm_up(ask.count);
+        self.world.oracle.withdrawn(ask);
+        let is_odd = |cause: &&Error| !matches!(cause, Error::OutOfMemory(_));
+        outcome.as_ref().err().filter(is_odd).inspect(|cause| self.host.excuse(cause));
+        outcome.ok()
+    }
+
+    fn take_batch(
+        &mut self,
+        ask: Ask,
+        stream: Option<&Stream>,
+        outcome: Result<Vec<Buffer>>,
+    ) -> Option<()> {
         let blocks = match outcome {
             Ok(blocks) => blocks,
-            Err(_) if self.world.injections.is_some() => return,
+            Err(_) if self.world.injections.is_some() => return None,
             Err(Error::OutOfMemory(error)) if error.awaited != Some(Awaited::Streams) => {
-                return self.world.oracle.refused(ask, error.met);
+                self.world.oracle.refused(ask, error.met);
+                return None;
             }
             Err(cause) => panic!("{cause}"),
         };
         assert!(blocks.len() == ask.count && blocks.is_sorted_by_key(Buffer::address));
-        self.world.model.count("batches of blocks");
         for block in blocks {
             let held = self.take(ask, block);
             self.keep(held, stream);
         }
+        Some(())
     }
 
     /// Two tasks wait while blocks come back. Whatever is not served by then is cancelled.
@@ -100,7 +116,9 @@ impl<'a> Actor<'a> {
     /// Gives the request back if it is still waiting.
     fn poll(&mut self, mut waiting: Waiting<'a>) -> Option<Waiting<'a>> {
         let Some(outcome) = waiting.task.poll() else { return Some(waiting) };
-        self.take_batch(waiting.ask, None, outcome);
+        self.world
+            .model
+            .count_if("tasks that got blocks", self.take_batch(waiting.ask, None, outcome));
         None
     }
 

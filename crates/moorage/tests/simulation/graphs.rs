@@ -1,5 +1,6 @@
 //! One thread's graphs: capturing them on two streams, launching them, and destroying them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -8,7 +9,9 @@ use moorage::stream::{GraphPool, Queue};
 use moorage::{Batch, Buffer, Result, Stream};
 
 use crate::actor::{Actor, Held, range_of};
+use crate::adopted::ADOPTED;
 use crate::model::{Block, Work};
+use crate::requests::Client;
 
 /// The writes of the running launch, in their order: the bytes, and the number of the step.
 type Writes = Arc<Mutex<Vec<(Range<usize>, u64)>>>;
@@ -27,6 +30,8 @@ pub(crate) struct Graphs {
     over_others: Work,
     writes: Writes,
     steps: u64,
+    /// The pools whose buffers they have, with how often each had slept when they got the first.
+    sleeps: BTreeMap<usize, u64>,
 }
 
 struct InGraph {
@@ -46,7 +51,7 @@ fn join(main: &Stream, side: &Stream) {
 impl Actor<'_> {
     pub(crate) fn capture(&mut self) -> Option<()> {
         if self.graphs.all.len() == 3 {
-            return self.destroy_graphs();
+            self.destroy_graphs();
         }
         // Other threads' work must stay out of the graph, so its streams are its own.
         let sim = &self.world.sim;
@@ -85,6 +90,9 @@ impl Actor<'_> {
         held.works.retain(|work| !is_ours(work));
         let mut buffer = InGraph { held, is_temporary: true, is_written: false, last_write: None };
         if self.step_on(&mut buffer, true, stream).is_ok() {
+            if is_recycled && buffer.held.block.pool > ADOPTED {
+                self.world.model.count("temporaries that a tenant recycled");
+            }
             self.graphs.buffers.push(buffer);
         } else {
             buffer.held.works.extend(is_recycled.then(|| self.graphs.over_temporaries.barring()));
@@ -145,7 +153,9 @@ impl Actor<'_> {
         let (step, expected) = (self.graphs.steps, buffer.last_write);
         let (model, log) = (self.world.model.clone(), self.graphs.writes.clone());
         let range = range_of(buffer.held.buffer.span());
+        let touch = self.touch(buffer.held.buffer.span());
         move || {
+            touch();
             let mut log = log.lock().unwrap();
             let found = log.iter().rfind(|(it, _)| it.start < range.end && range.start < it.end);
             let is_right =
@@ -182,10 +192,12 @@ impl Actor<'_> {
         Ok(())
     }
 
-    fn note_step(&self, buffer: &mut InGraph, writes: bool) {
+    fn note_step(&mut self, buffer: &mut InGraph, writes: bool) {
         let is_over = |work: &Work| work.is_done() || (work.only_reads && !writes);
         let has_waited = buffer.held.works.iter().all(is_over);
         self.world.model.require(has_waited, "a capture overtook earlier work");
+        let pool = buffer.held.block.pool;
+        self.graphs.sleeps.entry(pool).or_insert_with(|| self.host.sleeps(pool));
         buffer.is_written |= writes;
         buffer.last_write = if writes { Some(self.graphs.steps) } else { buffer.last_write };
     }
@@ -203,16 +215,22 @@ impl Actor<'_> {
     /// Ordinary work on one of the graphs' buffers.
     pub(crate) fn use_beside_graphs(&mut self) -> Option<()> {
         let mut buffer = self.pick_from_graphs()?;
-        self.launch_kernel(&mut buffer.held);
+        let launched = self.launch_kernel(&mut buffer.held);
         self.graphs.buffers.push(buffer);
-        Some(())
+        launched
     }
 
     pub(crate) fn launch_graph(&mut self) -> Option<()> {
         let (stream, sim, model) = (self.stream(), &self.world.sim, self.world.model.clone());
-        let Graphs { pool, all, buffers, writes, .. } = &mut self.graphs;
+        let Graphs { pool, all, buffers, writes, sleeps, .. } = &mut self.graphs;
         let (graph, launch) = (self.random.choice(&*all)?, Work::default());
-        let _guard = pool.launch_on(&stream).ok()?;
+        let client =
+            Client { host: self.host, random: self.random.fork(), is_alone: self.is_alone };
+        let _guard =
+            client.judge(&Vec::from_iter(sleeps.keys().copied()), pool.launch_on(&stream))?;
+        if sleeps.iter().any(|(&pool, &then)| self.host.sleeps(pool) > then) {
+            model.count("launches of graphs that slept");
+        }
         let mut earlier = Vec::new();
         for InGraph { held, is_written, .. } in buffers {
             held.works.retain(|work| !work.is_done());
@@ -235,8 +253,9 @@ impl Actor<'_> {
             std::mem::take(&mut self.graphs);
         assert!(self.world.sim.finish_all());
         [over_temporaries, over_others].iter().for_each(Work::finish);
+        let had_any = !all.is_empty();
         self.world.oracle.end(claims, || drop(all));
         self.held.extend(buffers.into_iter().map(|buffer| buffer.held));
-        Some(())
+        had_any.then_some(())
     }
 }

@@ -1,21 +1,25 @@
 //! Random programs over several threads, pools, streams, domains, loans and graphs, with injected
 //! failures, checked against a model that shares no code with the pools. In the worlds where
-//! nothing fails, an oracle also judges every refusal. The worlds in `elastic` have registered pages,
-//! sleep and limits that move. Both kinds take the steps in `requests`, on frozen buffers, parts, batches
-//! and peers.
+//! nothing fails, an oracle also judges every refusal. The worlds in `elastic` have all of that, and
+//! also registered pages, sleep, sharing and limits that move. Both kinds take the steps in `requests`, on
+//! frozen buffers, parts, batches and peers. `coverage` has what a run must reach.
 //!
 //! Each kind runs for two seconds, or `MOORAGE_SIMULATION_SECONDS`, or `MOORAGE_SIMULATION_OPERATIONS`.
-//! `MOORAGE_SIMULATION_SEED` is the first world's seed. One world in two has a single thread, and
-//! so repeats exactly.
+//! `MOORAGE_SIMULATION_SEED` is the first world's seed, and `MOORAGE_SIMULATION_WORLDS` sets their number.
+//! One world in two has a single thread, and so repeats exactly.
 
 mod actor;
 mod adopted;
 mod blocks;
+mod cache;
+mod coverage;
 mod elastic;
 mod graphs;
+mod mailbox;
 mod model;
 mod oracle;
 mod requests;
+mod steps;
 mod streams;
 mod tasks;
 mod world;
@@ -29,6 +33,7 @@ use std::{process, thread};
 use moorage::Limit;
 
 use crate::model::Tally;
+use crate::world::Outcome;
 
 const LONGEST_WORLD: Duration = Duration::from_secs(600);
 
@@ -49,73 +54,42 @@ fn run<T>(world: fn(u64) -> T, seed: u64) -> T {
         .unwrap_or_else(|_| panic!("failed with MOORAGE_SIMULATION_SEED={seed}"))
 }
 
-fn add_up(total: &mut Tally, tally: Tally) {
-    tally.into_iter().for_each(|(event, count)| *total.entry(event).or_default() += count);
-}
-
-/// Runs one world after another, each of which says how many operations it had.
-fn run_worlds(fewest: u64, mut world: impl FnMut(u64) -> u64) {
+/// Runs one world after another, and gives what happened in them.
+fn run_worlds(fewest: u64, world: fn(u64) -> Outcome) -> Tally {
     let (first, start) = (setting("SEED").unwrap_or(0), Instant::now());
     let patience = Duration::from_secs(setting("SECONDS").unwrap_or(2));
     let goes_on = |done| setting("OPERATIONS").map_or(start.elapsed() < patience, |all| done < all);
-    let (mut seed, mut operations) = (first, 0);
-    while seed < first + fewest || goes_on(operations) {
-        operations += world(seed);
-        seed += 1;
+    let (mut worlds, mut operations, mut successes, mut total) = (0, 0, 0, Tally::new());
+    while setting("WORLDS").map_or(worlds < fewest || goes_on(operations), |all| worlds < all) {
+        let outcome = run(world, first + worlds);
+        outcome.tally.iter().for_each(|(event, count)| *total.entry(event).or_default() += count);
+        *total.entry("refusals that the oracle judged").or_default() +=
+            outcome.refusals.len() as u64;
+        operations += outcome.operations;
+        successes += outcome.successes;
+        worlds += 1;
     }
-    println!("{operations} operations in {} worlds, in {:.0?}", seed - first, start.elapsed());
+    // `scripts/simulate` reads this line.
+    println!(
+        "\n{operations} operations, {successes} successful, {worlds} worlds, {:.0?}",
+        start.elapsed()
+    );
+    println!("{total:?}");
+    total
 }
 
 #[test]
 fn random_programs_keep_every_rule() {
-    let (mut judged, mut total) = (0, Tally::new());
-    run_worlds(4, |seed| {
-        let outcome = run(world::run, seed);
-        judged += outcome.refusals.len();
-        add_up(&mut total, outcome.tally);
-        outcome.operations
-    });
-    println!("{judged} just refusals, {total:?}");
+    run_worlds(4, world::run);
 }
 
 #[test]
 fn elastic_pools_keep_every_rule() {
-    let mut total = Tally::new();
-    run_worlds(elastic::FEWEST_WORLDS, |seed| {
-        let (operations, tally) = run(elastic::run, seed);
-        add_up(&mut total, tally);
-        operations
-    });
-    println!("{total:?}");
-}
-
-#[test]
-fn the_programs_reach_every_step_of_a_request() {
-    // These worlds have one thread and no failures.
-    let mut total = Tally::new();
-    [0, 4].into_iter().for_each(|seed| add_up(&mut total, run(world::run, seed).tally));
-    let events = [
-        "thaws",
-        "joins of some",
-        "joins of all",
-        "forgotten guards",
-        "batches in graphs",
-        "copies of batches",
-        "loans of batches",
-        "loans of frozen buffers",
-        "awaited loans",
-        "cancelled loans",
-        "gets",
-        "puts",
-        "batches of blocks",
-        "cancelled batches",
-        "adopted blocks",
-        "owners that were dropped",
-        "answers by number",
-        "recalled tickets",
-        "stalls that were overtaken",
-    ];
-    assert!(events.iter().all(|event| total.contains_key(event)), "they had only {total:?}");
+    let tally = run_worlds(elastic::FEWEST_WORLDS, elastic::run);
+    // Other worlds than the first may well lack something.
+    if setting("SEED").or(setting("WORLDS")).is_none() {
+        coverage::check(&tally);
+    }
 }
 
 #[test]

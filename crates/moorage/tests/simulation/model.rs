@@ -75,6 +75,16 @@ impl Model {
         *self.tally.lock().unwrap().entry(event).or_default() += 1;
     }
 
+    /// Counts a step if it succeeded.
+    pub(crate) fn count_if(&self, step: &'static str, outcome: Option<()>) -> Option<()> {
+        outcome.map(|()| self.count(step))
+    }
+
+    pub(crate) fn has_owner_in(&self, range: Range<usize>) -> bool {
+        let owned = self.owned.lock().unwrap();
+        owned.range(..range.end).next_back().is_some_and(|(_, &end)| range.start < end)
+    }
+
     /// Notes a new owner, and gives the work that must end before it touches the bytes.
     pub(crate) fn acquire(&self, range: Range<usize>) -> Vec<Work> {
         let mut owned = self.owned.lock().unwrap();

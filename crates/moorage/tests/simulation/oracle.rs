@@ -117,12 +117,17 @@ impl Oracle {
     }
 
     /// Notes a buffer, which lies in `segment` if its pool has those.
-    pub(crate) fn served(&self, ask: Ask, span: Span, segment: Option<Range<usize>>) -> Arc<Block> {
+    pub(crate) fn served(
+        &self,
+        ask: Ask,
+        span: Span,
+        segment: impl FnOnce() -> Range<usize>,
+    ) -> Arc<Block> {
         let start = span.address.0;
         let block = start..start + self.block_size(&ask);
         let pins = match self.pieces[ask.pool] {
             Pieces::Pages(page) => start / page * page..block.end.next_multiple_of(page),
-            Pieces::Segments => segment.expect("every segment has a key"),
+            Pieces::Segments => segment(),
             Pieces::Buffers => block.clone(),
         };
         let mut holds = self.holds.lock().unwrap();

@@ -8,60 +8,75 @@ use moorage::pool::{BlockPool, Budget, Growth, Stats};
 use moorage::region::Domains;
 use moorage::{Access, ByteSize, Error, Kind, Limit, Pool};
 
-use crate::actor::{Actor, Held};
+use crate::actor::Actor;
 use crate::adopted::{ADOPTED, FRAMEWORK_BYTES, Framework};
+use crate::cache::Cache;
+use crate::mailbox::Mailbox;
 use crate::model::{Block, Model, Tally};
 use crate::oracle::{BLOCK_LEN, BLOCKS, Limits, Oracle, Pieces};
 use crate::requests::{Client, Host, Requests};
 use crate::streams::Streams;
 
 const OPERATIONS_PER_THREAD: u64 = 2000;
+const STAGING_BLOCK_LEN: usize = 4096;
 const MIB: usize = 1 << 20;
 const PAGE: usize = 64 << 10;
 const THREAD_CACHE: usize = 256 << 10;
 
 /// Worlds take these in turn: one with room to spare, and then some that meet each limit often.
-const LIMITS: [Limits; 4] = [
+pub(crate) const LIMITS: [Limits; 4] = [
     Limits { pool: 10 * MIB, budget: 16 * MIB, capacity: 24 * MIB, quota: 12, keys: 12 },
     Limits { pool: 2 * MIB, budget: 3 * MIB, capacity: 24 * MIB, quota: 4, keys: 12 },
     Limits { pool: 4 * MIB, budget: 6 * MIB, capacity: 7 * MIB, quota: 6, keys: 12 },
     Limits { pool: 5 * MIB, budget: 5 * MIB, capacity: 12 * MIB, quota: 8, keys: 4 },
 ];
 
+/// What differs between worlds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Setup {
+    pub(crate) limits: Limits,
+    pub(crate) threads: u64,
+    pub(crate) fails: bool,
+    /// Whether the third pool has no pages, and asks the driver for each buffer.
+    pub(crate) passes_through: bool,
+    /// Whether it is part of an elastic world, which injects the failures.
+    pub(crate) has_tenants: bool,
+}
+
 pub(crate) struct World {
     pub(crate) sim: Sim,
     pub(crate) card: SimDomain,
     pub(crate) pools: [Pool; 3],
     pub(crate) blocks: BlockPool,
+    /// For shadow objects' twins and for staged copies. The oracle follows neither.
+    pub(crate) pinned: (Pool, BlockPool),
     pub(crate) framework: Framework,
+    pub(crate) cache: Cache,
     pub(crate) streams: Streams,
     pub(crate) model: Arc<Model>,
     pub(crate) oracle: Oracle,
-    pub(crate) threads: u64,
+    pub(crate) setup: Setup,
     /// A [rush](Self::rush) or a step that runs alone holds it for writing, and any other for reading.
     pub(crate) floor: RwLock<()>,
-    /// Buffers on their way from one thread to another.
-    pub(crate) mailbox: Mutex<Vec<Held>>,
+    pub(crate) mailbox: Mailbox,
     /// `None` in a world where nothing fails and no ticket is abandoned.
     pub(crate) injections: Option<Mutex<Vec<Injection>>>,
-    requests: Requests,
+    pub(crate) requests: Requests,
     budget: Budget,
-    pub(crate) limits: Limits,
 }
 
 pub(crate) struct Outcome {
     pub(crate) operations: u64,
+    /// Those of them that did what they set out to.
+    pub(crate) successes: u64,
     /// The limit of each refusal that the oracle judged.
     pub(crate) refusals: Vec<Limit>,
     pub(crate) tally: Tally,
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
-        let (limits, fails) = (LIMITS[(seed / 8) as usize % LIMITS.len()], seed % 4 >= 2);
-        let sim =
-            Sim::builder().address_only().capacity(ByteSize(limits.capacity + FRAMEWORK_BYTES));
-        let sim = sim.page_size(ByteSize(PAGE)).build().unwrap();
+    pub(crate) fn new(sim: Sim, setup: Setup) -> Self {
+        let Setup { limits, fails, .. } = setup;
         let card = sim.domain_builder().name("card").max_keys(limits.keys).build().unwrap();
         let spare = sim.domain_builder().name("spare").max_keys(2).build().unwrap();
         card.pause_transfers();
@@ -80,9 +95,9 @@ impl World {
             let builder = Pool::builder(source.clone()).thread_cache(ByteSize(THREAD_CACHE));
             builder.patience(patience).ticket_patience(for_tickets)
         };
-        let (third, pieces) = match seed % 8 < 4 {
-            true => (pool().growth(Growth::Pages).step(ByteSize(2 * MIB)), Pieces::Pages(2 * MIB)),
-            false => (pool().growth(Growth::PassThrough), Pieces::Buffers),
+        let (third, pieces) = match setup.passes_through {
+            false => (pool().growth(Growth::Pages).step(ByteSize(2 * MIB)), Pieces::Pages(2 * MIB)),
+            true => (pool().growth(Growth::PassThrough), Pieces::Buffers),
         };
         let pools = [
             pool().budget(&budget).limit(ByteSize(limits.pool)).step(ByteSize(PAGE)),
@@ -92,22 +107,27 @@ impl World {
         let blocks = BlockPool::builder(source, BLOCK_LEN).quota(limits.quota).domains(domains);
         let blocks = blocks.lazy_fences().patience(patience).ticket_patience(for_tickets);
         let pieces = [Pieces::Pages(PAGE), Pieces::Segments, pieces, Pieces::Segments];
+        // A device with no contents has no pinned memory, and copies to that of another.
+        let pinned = sim.source(Kind::Pinned).or_else(|_| Sim::new().source(Kind::Pinned)).unwrap();
+        let twins = Pool::builder(pinned.clone()).step(ByteSize(PAGE)).build().unwrap();
+        let staging = BlockPool::builder(pinned, STAGING_BLOCK_LEN).blocks_per_segment(4);
         Self {
+            pinned: (twins, staging.build().unwrap()),
+            cache: Cache::new(&sim),
             pools: pools.map(|builder| builder.build().unwrap()),
             blocks: blocks.build().unwrap(),
             framework: Framework::new(&sim),
             streams: Streams::new(&sim),
             model: Arc::default(),
             oracle: Oracle::new(limits, pieces),
-            threads: if seed.is_multiple_of(2) { 1 } else { 3 },
             floor: RwLock::default(),
-            mailbox: Mutex::default(),
+            mailbox: Mailbox::default(),
             injections: fails.then(Mutex::default),
             requests: Requests::default(),
             sim,
             card,
             budget,
-            limits,
+            setup,
         }
     }
 
@@ -122,20 +142,32 @@ impl World {
     }
 
     pub(crate) fn stats(&self) -> Vec<Stats> {
-        self.pools.iter().map(Pool::stats).chain([self.blocks.stats()]).collect()
+        let others = [self.blocks.stats(), self.pinned.0.stats(), self.pinned.1.stats()];
+        self.pools.iter().map(Pool::stats).chain(others).collect()
     }
 
-    /// Every driver allocation and registration is gone, or is in a pool that says it is quarantined.
-    fn settle_accounts(&self) {
-        self.injections
-            .iter()
-            .for_each(|all| all.lock().unwrap().iter().for_each(Injection::disarm));
-        self.mailbox.lock().unwrap().drain(..).for_each(|held| held.drop_in(self));
-        Client { host: self, random: fastrand::Rng::with_seed(0), is_alone: true }.give_all_back();
+    /// What its pools and its framework have from the driver.
+    pub(crate) fn allocated_bytes(&self) -> usize {
+        let (twins, staging) = &self.pinned;
+        let is_own = twins.memory_type().device == self.sim.ordinal();
+        let pinned = if is_own { twins.reserved() + staging.stats().reserved } else { 0 };
+        let pools: usize = self.pools.iter().map(Pool::reserved).sum();
+        pools + self.blocks.stats().reserved + pinned + FRAMEWORK_BYTES
+    }
+
+    pub(crate) fn disarm_injections(&self) {
+        let injections = self.injections.iter();
+        injections.for_each(|all| all.lock().unwrap().iter().for_each(Injection::disarm));
+    }
+
+    /// Call it once all buffers are back. A pool then has only what it says is quarantined.
+    pub(crate) fn settle_accounts(&self) {
+        self.disarm_injections();
+        self.cache.clear();
         assert!(self.sim.finish_all());
         for _round in 0..2 {
             self.pools.iter().for_each(|pool| drop(pool.trim()));
-            drop(self.blocks.trim());
+            drop((self.blocks.trim(), self.pinned.0.trim(), self.pinned.1.trim()));
             self.sim.finish_all();
         }
         if self.injections.is_none() {
@@ -156,13 +188,18 @@ impl World {
             assert_eq!(by_fences + it.quarantined_by_driver, stats.quarantined, "{it:?}");
             assert!(it.loans.is_empty() && it.pending_on_streams.is_empty(), "{it:?}");
         }
-        let reserved: usize = all.iter().map(|stats| stats.reserved).sum();
-        assert_eq!(self.sim.allocated_bytes(), reserved + FRAMEWORK_BYTES);
         assert_eq!(self.budget.used(), all[0].reserved + all[1].reserved);
         let registered: usize = self.card.registered().iter().map(|(span, _)| span.len).sum();
         assert!(registered <= all[1].reserved + all[3].reserved);
-        assert!(all[0].peak_reserved <= self.limits.pool);
-        assert!(all[1].peak_reserved <= self.limits.budget);
+        assert!(all[0].peak_reserved <= self.setup.limits.pool);
+        assert!(all[1].peak_reserved <= self.setup.limits.budget);
+    }
+
+    pub(crate) fn close(&self, operations: u64, successes: u64) -> Outcome {
+        // Quarantined memory would stay for good, and the next world needs the addresses.
+        self.sim.shut_down();
+        let refusals = self.oracle.judge().unwrap_or_else(|verdict| panic!("{verdict}"));
+        Outcome { operations, successes, refusals, tally: self.model.tally.lock().unwrap().clone() }
     }
 }
 
@@ -181,6 +218,10 @@ impl Host for World {
 
     fn requests(&self) -> &Requests {
         &self.requests
+    }
+
+    fn staging(&self) -> &BlockPool {
+        &self.pinned.1
     }
 
     fn has_bytes(&self) -> bool {
@@ -208,17 +249,28 @@ impl Host for World {
     }
 }
 
-pub(crate) fn run(seed: u64) -> Outcome {
-    let world = &World::new(seed);
+/// Runs a program on each thread, and adds up what they give.
+pub(crate) fn on_threads(threads: u64, program: impl Fn(u64) -> u64 + Sync) -> u64 {
     std::thread::scope(|scope| {
-        for thread in 0..world.threads {
-            scope.spawn(move || Actor::new(world, seed * 4 + thread).run(OPERATIONS_PER_THREAD));
-        }
+        let program = &program;
+        let all: Vec<_> = (0..threads).map(|thread| scope.spawn(move || program(thread))).collect();
+        all.into_iter().map(|thread| thread.join().unwrap()).sum()
+    })
+}
+
+pub(crate) fn run(seed: u64) -> Outcome {
+    let limits = LIMITS[(seed / 8) as usize % LIMITS.len()];
+    let (threads, fails) = (if seed.is_multiple_of(2) { 1 } else { 3 }, seed % 4 >= 2);
+    let setup = Setup { limits, threads, fails, passes_through: seed % 8 >= 4, has_tenants: false };
+    let sim = Sim::builder().address_only().capacity(ByteSize(limits.capacity + FRAMEWORK_BYTES));
+    let world = &World::new(sim.page_size(ByteSize(PAGE)).build().unwrap(), setup);
+    let successes = on_threads(threads, |thread| {
+        Actor::new(world, world, seed * 4 + thread).run(OPERATIONS_PER_THREAD)
     });
+    world.disarm_injections();
+    world.mailbox.empty(world);
+    Client { host: world, random: fastrand::Rng::with_seed(0), is_alone: true }.give_all_back();
     world.settle_accounts();
-    // Quarantined memory would stay for good, and the next world needs the addresses.
-    world.sim.shut_down();
-    let refusals = world.oracle.judge().unwrap_or_else(|verdict| panic!("{verdict}"));
-    let tally = world.model.tally.lock().unwrap().clone();
-    Outcome { operations: world.threads * OPERATIONS_PER_THREAD, refusals, tally }
+    assert_eq!(world.sim.allocated_bytes(), world.allocated_bytes());
+    world.close(threads * OPERATIONS_PER_THREAD, successes)
 }

@@ -8,74 +8,45 @@ use moorage::{Error, Result, Stream};
 use super::shape::Failures;
 use super::world::{Tenant, World};
 use crate::requests::Host;
+use crate::steps::{Step, draw};
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Step {
-    Allocate,
-    WarmUp,
-    Rush,
-    Drop,
-    Write,
-    TakeKeys,
-    Capture,
-    Launch,
-    Advance,
-    ReplaceStream,
-    Lend,
-    /// As a loan that is dropped at once, with a ticket of the program's own.
-    HoldAndDrop,
-    Import,
-    DropLoan,
-    EndTransfer,
-    Shelve,
-    Unshelve,
-    /// Any of the steps on what is shelved.
-    Request,
-    Trim,
-    Settle,
-    MoveLimit,
-    MoveBudget,
-    LiftLimits,
-    /// Whatever is in the way.
-    TrySleep,
-    SleepKeeping,
-    SleepDiscarding,
-    Wake,
-    Inject,
-}
+type Action = fn(&mut Actor) -> Option<()>;
 
-const WEIGHTS: [(Step, usize); 28] = [
-    (Step::Allocate, 56),
-    (Step::WarmUp, 2),
-    (Step::Rush, 2),
-    (Step::Drop, 36),
-    (Step::Write, 20),
-    (Step::TakeKeys, 12),
-    (Step::Capture, 2),
-    (Step::Launch, 8),
-    (Step::Advance, 6),
-    (Step::ReplaceStream, 1),
-    (Step::Lend, 10),
-    (Step::HoldAndDrop, 2),
-    (Step::Import, 4),
-    (Step::DropLoan, 4),
-    (Step::EndTransfer, 8),
-    (Step::Shelve, 18),
-    (Step::Unshelve, 3),
-    (Step::Request, 110),
-    (Step::Trim, 8),
-    (Step::Settle, 4),
-    (Step::MoveLimit, 2),
-    (Step::MoveBudget, 1),
-    (Step::LiftLimits, 3),
-    (Step::TrySleep, 2),
-    (Step::SleepKeeping, 2),
-    (Step::SleepDiscarding, 1),
-    (Step::Wake, 12),
-    (Step::Inject, 3),
+pub(crate) const STEPS: &[Step<Action>] = &[
+    ("allocations of tenants", 56, |it| it.allocate()),
+    ("warm-ups", 2, |it| it.warm_up()),
+    ("rushes", 2, |it| it.rush()),
+    ("drops of tenants", 36, |it| it.drop_buffer()),
+    ("writes", 20, |it| it.with_buffer(Actor::write)),
+    ("keys", 12, |it| it.take_keys()),
+    ("captures of a write", 2, |it| it.with_buffer(Actor::capture)),
+    ("launches", 8, |it| it.launch()),
+    ("loans of tenants", 10, |it| it.lend()),
+    ("holds for tickets", 2, |it| it.hold_and_drop()),
+    ("imports", 6, |it| it.import()),
+    ("dropped loans of tenants", 4, |it| it.drop_loan()),
+    ("transfers", 8, |it| it.end_transfer()),
+    ("shelvings of tenants", 18, |it| it.shelve()),
+    ("unshelvings of tenants", 3, |it| it.unshelve()),
+    ("requests of tenants", 50, |it| it.client().step()),
+    ("arrays", 3, |it| it.make_array()),
+    ("new shadow objects", 4, |it| it.with_shadows(Actor::add_object)),
+    ("edits of shadow objects", 4, |it| it.with_shadows(Actor::edit_object)),
+    ("ends of shadow objects", 4, |it| it.with_shadows(Actor::free_object)),
+    ("censuses", 2, |it| it.is_alone.then(|| it.world.check_census(it.owner))),
+    ("trims of tenants", 8, |it| it.trim()),
+    ("settlings", 4, |it| it.settle()),
+    ("moves of a limit", 2, |it| it.move_limit()),
+    ("moves of the budget", 1, |it| it.move_budget()),
+    ("lifted limits", 4, |it| it.lift_limits()),
+    ("sleeps without warning", 2, |it| it.try_sleep()),
+    ("sleeps that kept", 2, |it| it.sleep(true)),
+    ("sleeps that discarded", 1, |it| it.sleep(false)),
+    ("wakes", 16, |it| it.wake()),
+    ("injections", 3, |it| it.inject()),
 ];
 
-pub(super) struct Actor<'a> {
+pub(crate) struct Actor<'a> {
     pub(super) world: &'a World,
     pub(super) random: fastrand::Rng,
     /// The number of the pool that the step is about.
@@ -88,63 +59,38 @@ impl<'a> Actor<'a> {
         Self { world, random: fastrand::Rng::with_seed(seed), owner: 0, is_alone: true }
     }
 
-    pub(super) fn run(mut self, operations: u64, has_company: bool) {
-        let steps = WEIGHTS.iter().flat_map(|&(step, weight)| std::iter::repeat_n(step, weight));
-        let (steps, world): (Vec<_>, _) = (steps.collect(), self.world);
+    /// Gives the number of steps that succeeded. Half are those of the base's program.
+    pub(super) fn run(mut self, operations: u64) -> u64 {
+        let (world, has_company, mut successes) =
+            (self.world, self.world.shape.base.threads > 1, 0);
+        let mut guest = crate::actor::Actor::new(&world.base, world, self.random.u64(..));
         for _ in 0..operations {
-            let step = steps[self.random.usize(..steps.len())];
-            self.owner = self.random.usize(..world.tenants.len());
             self.is_alone = !has_company || self.random.u8(..16) == 0;
-            let _alone = self.is_alone.then(|| world.floor.write().unwrap());
-            let _beside = (!self.is_alone).then(|| world.floor.read().unwrap());
-            self.take(step);
+            guest.is_alone = self.is_alone;
+            let _alone = self.is_alone.then(|| world.base.floor.write().unwrap());
+            let _beside = (!self.is_alone).then(|| world.base.floor.read().unwrap());
+            let is_own = self.random.bool();
+            let outcome = if is_own { self.step() } else { guest.step() };
+            successes += u64::from(outcome.is_some());
             // An audit asks for statistics, and that tidies a pool. So most steps follow none.
-            if self.is_alone && (has_company || self.random.u8(..4) == 0) {
+            if self.is_alone && is_own && (has_company || self.random.u8(..4) == 0) {
                 world.audit();
             }
         }
+        guest.leave();
+        successes
     }
 
-    pub(super) fn take(&mut self, step: Step) -> Option<()> {
-        let world = self.world;
-        match step {
-            Step::TakeKeys | Step::HoldAndDrop if world.shape.only_lends => self.lend()?,
-            Step::Allocate => self.allocate()?,
-            Step::WarmUp => self.warm_up()?,
-            Step::Rush => self.rush(),
-            Step::Drop => self.drop_buffer()?,
-            Step::Write => self.with_buffer(Self::write)?,
-            Step::TakeKeys => self.with_buffer(Self::take_keys)?,
-            Step::Capture => self.with_buffer(Self::capture)?,
-            Step::Launch => self.launch()?,
-            Step::Advance => drop(world.sim.advance(&self.stream(), self.random.usize(1..6))),
-            Step::ReplaceStream => world.streams.replace_one(&world.sim, &mut self.random).ok()?,
-            Step::Lend => self.lend()?,
-            Step::HoldAndDrop => self.hold_and_drop()?,
-            Step::Import => self.import()?,
-            Step::DropLoan => self.drop_loan()?,
-            Step::EndTransfer => self.end_transfer()?,
-            Step::Shelve => self.shelve()?,
-            Step::Unshelve => self.unshelve()?,
-            Step::Request => self.client().step()?,
-            Step::Trim => self.trim(),
-            Step::Settle => self.settle(),
-            Step::MoveLimit => self.move_limit(),
-            Step::MoveBudget => self.move_budget(),
-            Step::LiftLimits => self.lift_limits(),
-            Step::TrySleep => self.try_sleep(),
-            Step::SleepKeeping => self.sleep(true),
-            Step::SleepDiscarding => self.sleep(false),
-            Step::Wake => self.wake(),
-            Step::Inject => self.inject()?,
-        }
-        Some(())
+    fn step(&mut self) -> Option<()> {
+        let (name, step) = draw(STEPS, &mut self.random);
+        self.owner = self.random.usize(..self.world.tenants.len());
+        self.world.model.count_if(name, step(self))
     }
 
     fn inject(&mut self) -> Option<()> {
         let call = self.random.choice(self.world.shape.failures.calls())?;
         // Listed before any thread can ask what it has struck.
-        let mut injections = self.world.injections.lock().unwrap();
+        let mut injections = self.world.base.injections.as_ref()?.lock().unwrap();
         let failure = self.world.sim.fail_nth_of(call, self.random.usize(..8));
         injections.push(if self.random.bool() { failure.exhausted() } else { failure });
         Some(())
@@ -155,7 +101,7 @@ impl<'a> Actor<'a> {
     }
 
     pub(super) fn stream(&mut self) -> Stream {
-        self.world.streams.any(&mut self.random)
+        self.world.base.streams.any(&mut self.random)
     }
 
     /// Takes any item that `suits` out of a list.

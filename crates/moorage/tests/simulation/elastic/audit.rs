@@ -42,10 +42,13 @@ impl World {
             self.check_figures(owner);
         }
         self.check_old_descriptors(has_stuck_keys);
-        self.requests.audit(self);
+        self.base.requests.audit(self);
         let reserved = self.tenants.iter().map(|it| it.pool.reserved()).sum();
         assert_eq!(self.budget.used(), reserved);
-        assert_eq!(self.sim.allocated_bytes(), reserved + self.store.reserved());
+        assert_eq!(
+            self.sim.allocated_bytes(),
+            reserved + self.store.reserved() + self.base.allocated_bytes()
+        );
         self.budget_bound.lock().unwrap().check(reserved, self.budget.limit());
     }
 
@@ -61,9 +64,12 @@ impl World {
         let lent = transfers.iter().map(|it| (&it.facts, true));
         let all = held.iter().map(|it| (&it.facts, false)).chain(lent);
         all.filter(|(it, _)| it.owner == owner).for_each(|(facts, is_lent)| visit(facts, is_lent));
-        let Holdings { live, lent, .. } = self.requests.holdings(owner);
+        let Holdings { live, lent, .. } = self.shelved(owner);
         let lent = lent.into_iter().flat_map(|(span, block)| [(span, true), (block, false)]);
-        for (span, is_lent) in live.into_iter().map(|block| (block, false)).chain(lent) {
+        let away = self.away_blocks(owner).into_iter().filter(|block| !live.contains(block));
+        for (span, is_lent) in
+            live.iter().copied().chain(away).map(|block| (block, false)).chain(lent)
+        {
             visit(&Facts::bare(owner, span), is_lent);
         }
     }
@@ -160,16 +166,42 @@ impl World {
         }
     }
 
+    /// A census lists exactly the loans that are out, and counts no byte twice.
+    pub(super) fn check_census(&self, owner: usize) {
+        let (it, transfers) = (self.tenants[owner].pool.census(), self.transfers.lock().unwrap());
+        let own = transfers.iter().filter(|it| it.facts.owner == owner && it.is_loan);
+        let lent =
+            own.map(|it| it.facts.span).chain(self.shelved(owner).lent.into_iter().map(|it| it.0));
+        let listed: usize = it.loans.iter().map(|loan| loan.bytes).sum();
+        // An abandoned loan is not listed.
+        let is_exact = self.damage() < Failures::Streams;
+        assert!(!is_exact || listed == lent.map(|span| span.len).sum(), "{it:?}");
+        let on_streams: usize = it.pending_on_streams.iter().map(|it| it.bytes).sum();
+        let quarantined =
+            it.quarantined_by_tickets + it.quarantined_by_streams + it.quarantined_by_driver;
+        let counted =
+            it.live + it.cached + it.free + on_streams + it.pending_on_tickets + quarantined;
+        assert_eq!(counted, it.reserved + it.suspended, "{it:?}");
+    }
+
     fn check_figures(&self, owner: usize) {
         let (tenant, damage) = (&self.tenants[owner], self.damage());
         let stats = tenant.pool.stats();
         let (held, transfers) = (self.held.lock().unwrap(), self.transfers.lock().unwrap());
         let lent = transfers.iter().filter(|it| it.loan.is_some()).map(|it| &it.facts);
         let live = held.iter().map(|it| &it.facts).chain(lent).filter(|it| it.owner == owner);
-        let live = live.map(|it| it.span).chain(self.requests.holdings(owner).live);
-        let [least, most] = live.fold([0, 0], |[least, most], span| {
-            [least + span.len, most + span.len + (span.len / 32).max(256)]
-        });
+        let shelved = self.shelved(owner).live;
+        let least: usize =
+            live.clone().map(|it| it.span).chain(shelved.clone()).map(|it| it.len).sum();
+        // A graph's dropped temporary counts too, while a later one has some of its bytes.
+        let mut away = self.away_blocks(owner);
+        away.retain(|block| !shelved.contains(block) && self.model.has_owner_in(range_of(*block)));
+        let most = live
+            .map(|it| it.span)
+            .chain(shelved)
+            .chain(away)
+            .map(|it| it.len + (it.len / 32).max(256))
+            .sum();
         assert!((least..=most).contains(&stats.live), "{least} bytes are live, not {stats:?}");
         let in_use = stats.live + stats.pending + stats.quarantined + stats.cached;
         assert!(in_use + stats.largest_gap <= stats.reserved + stats.suspended, "{stats:?}");

@@ -7,7 +7,7 @@ use moorage::backend::sim::{Graph, Sim};
 use moorage::memory::Span;
 use moorage::pool::Request;
 use moorage::stream::GraphPool;
-use moorage::{Access, Buffer, ByteSize, Descriptor};
+use moorage::{Access, Buffer, ByteSize, Descriptor, Stream};
 
 use super::actor::Actor;
 use super::shape::{LONGEST, PAGE};
@@ -103,21 +103,13 @@ impl Actor<'_> {
     pub(super) fn allocate(&mut self) -> Option<()> {
         let (world, owner) = (self.world, self.owner);
         if world.held.lock().unwrap().len() >= MOST_BUFFERS {
-            return self.drop_buffer();
+            self.drop_buffer()?;
         }
-        let octave = LONGEST >> self.random.u32(..8);
-        let len = if self.random.bool() { octave } else { self.random.usize(octave / 2..octave) };
-        let alignment = self.random.choice([1, 1, 1, 4096, 2 * PAGE])?;
         let stream = self.random.bool().then(|| self.stream());
-        let request = stream.iter().fold(Request::new(len).aligned(alignment), Request::on);
-        let outcome = self.tenant().pool.alloc_with(request);
-        outcome.as_ref().err().inspect(|cause| self.judge_refusal(cause, len));
-        let buffer = self.if_awake(outcome)?;
-        let (span, works) = (buffer.span(), world.model.acquire(range_of(buffer.span())));
-        assert!(span.len == len && span.address.0.is_multiple_of(alignment));
+        let (buffer, works) = self.request(stream.as_ref())?;
         let may_inherit = |work: &Work| stream.is_some() && !work.bars_reuse;
         assert!(works.iter().all(may_inherit), "memory was reused too early");
-        let facts = Facts { works, ..Facts::bare(owner, span) };
+        let facts = Facts { works, ..Facts::bare(owner, buffer.span()) };
         let mut held = Held { buffer, facts, graph: None };
         if self.random.u8(..4) > 0 {
             self.write(&mut held);
@@ -126,22 +118,34 @@ impl Actor<'_> {
         Some(())
     }
 
+    /// A new buffer, and the work that must end before its owner touches it.
+    pub(super) fn request(&mut self, stream: Option<&Stream>) -> Option<(Buffer, Vec<Work>)> {
+        let octave = LONGEST >> self.random.u32(..8);
+        let len = if self.random.bool() { octave } else { self.random.usize(octave / 2..octave) };
+        let alignment = self.random.choice([1, 1, 1, 4096, 2 * PAGE])?;
+        let request = stream.into_iter().fold(Request::new(len).aligned(alignment), Request::on);
+        let outcome = self.tenant().pool.alloc_with(request);
+        outcome.as_ref().err().inspect(|cause| self.judge_refusal(cause, len));
+        let buffer = self.if_awake(outcome)?;
+        assert!(buffer.len() == len && buffer.address().0.is_multiple_of(alignment));
+        let works = self.world.model.acquire(range_of(buffer.span()));
+        Some((buffer, works))
+    }
+
     pub(super) fn warm_up(&mut self) -> Option<()> {
         let size = ByteSize(self.random.usize(1..3 * LONGEST));
         self.if_awake(self.tenant().pool.warm_up(size))
     }
 
     /// Two threads contend for the heap, after which the pool may give each thread an arena.
-    pub(super) fn rush(&self) {
+    pub(super) fn rush(&self) -> Option<()> {
         let (pool, start) = (&self.tenant().pool, Barrier::new(2));
         let churn = || {
             start.wait();
             (0..100).try_for_each(|_| pool.alloc(PAGE + 1).map(drop))
         };
         // A world with one thread must repeat exactly.
-        if !self.is_alone {
-            std::thread::scope(|scope| drop((scope.spawn(churn), churn())));
-        }
+        (!self.is_alone).then(|| std::thread::scope(|scope| (scope.spawn(churn), churn()).1))?.ok()
     }
 
     pub(super) fn pick_buffer(&mut self, suits: impl Fn(&Held) -> bool) -> Option<Held> {
@@ -188,7 +192,14 @@ impl Actor<'_> {
         Some(())
     }
 
-    pub(super) fn take_keys(&mut self, Held { buffer, facts, .. }: &mut Held) -> Option<()> {
+    pub(super) fn take_keys(&mut self) -> Option<()> {
+        match self.world.shape.only_lends {
+            true => self.lend().and(None),
+            false => self.with_buffer(Self::describe),
+        }
+    }
+
+    fn describe(&mut self, Held { buffer, facts, .. }: &mut Held) -> Option<()> {
         let (tenant, sleeps) = (self.tenant(), self.tenant().history().sleeps);
         let registration = self.random.bool().then(|| buffer.registration(tenant.exposed_id));
         let outcome = buffer.describe(Access::REMOTE_ALL);
@@ -226,16 +237,15 @@ impl Actor<'_> {
         let mut held = self.pick_buffer(|held| held.graph.is_some())?;
         let (stream, stamp, sim) = (self.stream(), self.new_stamp(), &self.world.sim);
         let (graphs, graph, byte) = held.graph.as_ref()?;
-        if let Some(_guard) = self.if_awake(graphs.launch_on(&stream)) {
+        let launched = self.if_awake(graphs.launch_on(&stream)).map(|_guard| {
             let launch = Work::default();
             held.facts.works.push(launch.clone());
             held.facts.stamp = Some(Stamp { byte: *byte, ..stamp });
             // SAFETY: the guard orders the graph's buffer.
             unsafe { graph.launch(&stream) }.unwrap();
             sim.enqueue(&stream, move || launch.finish()).unwrap();
-            self.world.count("launches");
-        }
+        });
         self.world.held.lock().unwrap().push(held);
-        Some(())
+        launched
     }
 }

@@ -65,14 +65,14 @@ impl Actor<'_> {
         outcome.is_ok()
     }
 
-    pub(super) fn trim(&mut self) {
+    pub(super) fn trim(&mut self) -> Option<()> {
         let keep = ByteSize(if self.random.bool() { 0 } else { self.random.usize(..32 * PAGE) });
         let pool = if self.random.u8(..8) == 0 { &self.world.store } else { &self.tenant().pool };
-        self.gave_back(pool.trim_to(keep));
+        self.gave_back(pool.trim_to(keep)).then_some(())
     }
 
     /// With no work left, a trim leaves only what is pinned, and `collect` no more above a limit.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn settle(&mut self) -> Option<()> {
         let (world, pool, collects) = (self.world, &self.tenant().pool, self.random.bool());
         assert!(world.sim.finish_all());
         let (failures, limit) = (world.struck().len(), pool.limit().filter(|_| collects));
@@ -89,6 +89,7 @@ impl Actor<'_> {
             let most = world.pinned_bytes(self.owner).max(limit.unwrap_or(0));
             assert!(pool.reserved() <= most, "it may hold {most}, and has {:?}", pool.stats());
         }
+        is_done.then_some(())
     }
 
     fn set_limit(
@@ -97,48 +98,49 @@ impl Actor<'_> {
         bound: &Mutex<Bound>,
         set: impl FnOnce(ByteSize) -> Result<usize>,
         held: impl Fn() -> usize,
-    ) {
+    ) -> Option<()> {
         let mut bound = bound.lock().unwrap();
-        self.gave_back(set(limit));
+        let is_done = self.gave_back(set(limit));
         *bound = Bound(held().max(limit.0));
         if bound.0 > limit.0 {
             self.world.count("overdrafts");
         }
+        is_done.then_some(())
     }
 
-    fn set_pool_limit(&self, limit: ByteSize) {
+    fn set_pool_limit(&self, limit: ByteSize) -> Option<()> {
         let (pool, bound) = (&self.tenant().pool, &self.tenant().bound);
-        self.set_limit(limit, bound, |it| pool.set_limit(it), || pool.reserved());
+        self.set_limit(limit, bound, |it| pool.set_limit(it), || pool.reserved())
     }
 
-    fn set_budget(&self, limit: ByteSize) {
+    fn set_budget(&self, limit: ByteSize) -> Option<()> {
         let (budget, bound) = (&self.world.budget, &self.world.budget_bound);
-        self.set_limit(limit, bound, |it| budget.set_limit(it), || budget.used());
+        self.set_limit(limit, bound, |it| budget.set_limit(it), || budget.used())
     }
 
-    pub(super) fn move_limit(&mut self) {
+    pub(super) fn move_limit(&mut self) -> Option<()> {
         let limit = self.random.usize(..=self.tenant().pool.reserved() * 5 / 4);
-        self.set_pool_limit(ByteSize(limit));
+        self.set_pool_limit(ByteSize(limit))
     }
 
-    pub(super) fn move_budget(&mut self) {
+    pub(super) fn move_budget(&mut self) -> Option<()> {
         let limit = self.random.usize(..=self.world.budget.used() * 5 / 4);
-        self.set_budget(ByteSize(limit));
+        self.set_budget(ByteSize(limit))
     }
 
-    pub(super) fn lift_limits(&mut self) {
-        self.set_pool_limit(NO_LIMIT);
-        self.set_budget(NO_LIMIT);
+    pub(super) fn lift_limits(&mut self) -> Option<()> {
+        self.set_pool_limit(NO_LIMIT).and(self.set_budget(NO_LIMIT))
     }
 
     /// Whether `own` bytes in this pool, and `all` in both, are too many for that limit.
     pub(super) fn is_met(&self, met: Limit, own: usize, all: usize) -> bool {
-        let (shape, store) = (&self.world.shape, &self.world.store);
-        let stored = if shape.has_bytes { 0 } else { store.reserved() };
+        let (world, shape) = (self.world, &self.world.shape);
+        // The base, and the store if it is device memory.
+        let others = world.sim.device_bytes() - world.budget.used();
         match met {
             Limit::Pool => self.tenant().pool.limit().is_some_and(|limit| own > limit),
             Limit::Budget => all > self.world.budget.limit(),
-            _ => all + stored > shape.capacity || shape.max_keys.is_some(),
+            _ => all + others > shape.capacity || shape.max_keys.is_some(),
         }
     }
 

@@ -18,6 +18,8 @@ pub(super) struct Transfer {
     pub(super) lent: Given,
     pub(super) loan: Option<Loan>,
     pub(super) import: Option<Import>,
+    /// Whether the pool knows it as a loan, and not only by its ticket.
+    pub(super) is_loan: bool,
     ticket: Ticket,
     work: Work,
 }
@@ -47,12 +49,16 @@ impl Actor<'_> {
         let descriptor = Descriptor::from_bytes(&loan.descriptor().to_bytes()).unwrap();
         let lent = Given { descriptor, sleeps: history.sleeps };
         facts.works = vec![work.clone()];
-        let transfer = Transfer { facts, lent, loan: Some(loan), import: None, ticket, work };
+        let transfer =
+            Transfer { facts, lent, loan: Some(loan), import: None, is_loan: true, ticket, work };
         self.world.transfers.lock().unwrap().push(transfer);
         Some(())
     }
 
     pub(super) fn hold_and_drop(&mut self) -> Option<()> {
+        if self.world.shape.only_lends {
+            return self.lend().and(None);
+        }
         // Unlike a loan, this is not one call, so another thread could put the pool to sleep in it.
         let may_hold = self.is_alone && !self.tenant().history().is_asleep;
         let is_idle =
@@ -69,7 +75,8 @@ impl Actor<'_> {
         facts.works = vec![work.clone()];
         facts.release(self.world);
         let lent = Given { descriptor, sleeps: self.tenant().history().sleeps };
-        let transfer = Transfer { facts, lent, loan: None, import: None, ticket, work };
+        let transfer =
+            Transfer { facts, lent, loan: None, import: None, is_loan: false, ticket, work };
         self.world.transfers.lock().unwrap().push(transfer);
         Some(())
     }
@@ -90,21 +97,19 @@ impl Actor<'_> {
         // SAFETY: a pool made the descriptor, and the peer writes only once the import is gone.
         let import = unsafe { Import::open(&transfer.lent.descriptor, &source) };
         transfer.import = import.inspect_err(|cause| self.excuse(cause)).ok();
-        if let Some(import) = &transfer.import {
-            world.check_stamp(&transfer.facts, import.span().address);
-            world.count("imports");
-        }
+        let imported = transfer
+            .import
+            .as_ref()
+            .map(|it| world.check_stamp(&transfer.facts, it.span().address));
         world.transfers.lock().unwrap().push(transfer);
-        Some(())
+        imported
     }
 
     pub(super) fn drop_loan(&mut self) -> Option<()> {
         let mut transfer = self.pick_transfer()?;
-        if let Some(_loan) = transfer.loan.take() {
-            transfer.facts.release(self.world);
-        }
+        let dropped = transfer.loan.take().map(|_loan| transfer.facts.release(self.world));
         self.world.transfers.lock().unwrap().push(transfer);
-        Some(())
+        dropped
     }
 
     /// Ends all of the pool's, unless other threads start more.
@@ -114,7 +119,7 @@ impl Actor<'_> {
     }
 
     pub(super) fn end_transfer(&mut self) -> Option<()> {
-        let Transfer { mut facts, lent, loan, import, ticket, work } = self.pick_transfer()?;
+        let Transfer { mut facts, lent, loan, import, ticket, work, .. } = self.pick_transfer()?;
         let (world, tenant, stamp) = (self.world, self.tenant(), self.new_stamp());
         drop(import);
         assert_eq!(tenant.history().sleeps, lent.sleeps, "a pool slept during a loan");
@@ -129,7 +134,6 @@ impl Actor<'_> {
         };
         written.expect("a key went stale during its loan");
         world.remember(self.owner, lent, Vec::new());
-        world.count("transfers");
         if world.shape.failures == Failures::Streams && self.random.u8(..100) == 0 {
             world.count("abandoned tickets");
             return loan.map(|_loan| facts.release(world));
@@ -138,8 +142,8 @@ impl Actor<'_> {
         // SAFETY: the write was flushed.
         unsafe { ticket.complete() };
         facts.stamp = Some(stamp);
-        let held = Held { buffer: loan?.wait().unwrap(), facts, graph: None };
-        world.held.lock().unwrap().push(held);
+        let held = loan.map(|loan| Held { buffer: loan.wait().unwrap(), facts, graph: None });
+        world.held.lock().unwrap().extend(held);
         Some(())
     }
 }

@@ -1,16 +1,18 @@
-//! The steps on frozen buffers, parts and batches, in a world whose pools sleep.
+//! How the shelf and the base's program get the tenants' buffers, and what the audit then knows of them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use moorage::Error;
 use moorage::backend::sim::{Sim, SimDomain};
+use moorage::memory::Span;
+use moorage::pool::BlockPool;
+use moorage::{Error, Stream};
 
 use super::actor::Actor;
 use super::buffers::{Facts, Held, stamped_offsets};
 use super::shape::Failures;
-use super::world::World;
+use super::world::{FIRST_TENANT, Tenant, World};
 use crate::model::{Block, Model};
-use crate::requests::{Client, Contents, Host, Piece, Requests};
+use crate::requests::{Client, Contents, Holdings, Host, Piece, Requests};
 use crate::streams::Streams;
 
 impl<'a> Actor<'a> {
@@ -25,16 +27,41 @@ impl<'a> Actor<'a> {
             samples: stamped_offsets(span).map(|offset| (offset, stamp.byte)).collect(),
             discards: stamp.discards,
         });
-        let block = Arc::new(Block { pool: owner, span, hold: None });
+        let block = self.world.send_away(owner, span);
         self.client().shelve([Piece::new(buffer, block, works, contents)]);
         Some(())
     }
 
     pub(super) fn unshelve(&mut self) -> Option<()> {
-        let (buffer, block, works) = self.client().pick(Piece::is_plain_block)?.into_buffer();
-        let facts = Facts { works, ..Facts::bare(block.pool, block.span) };
+        let suits = |piece: &Piece| piece.block.pool >= FIRST_TENANT && piece.is_plain_block();
+        let (buffer, block, works) = self.client().pick(suits)?.into_buffer();
+        let facts = Facts { works, ..Facts::bare(block.pool - FIRST_TENANT, block.span) };
         self.world.held.lock().unwrap().push(Held { buffer, facts, graph: None });
         Some(())
+    }
+}
+
+impl World {
+    fn tenant_of(&self, pool: usize) -> Option<&Tenant> {
+        self.tenants.get(pool.checked_sub(FIRST_TENANT)?)
+    }
+
+    /// The first claim on a tenant's block. The audit counts the block until the last has ended.
+    pub(super) fn send_away(&self, owner: usize, span: Span) -> Arc<Block> {
+        let block = Arc::new(Block { pool: FIRST_TENANT + owner, span, hold: None });
+        self.away.lock().unwrap().push(Arc::downgrade(&block));
+        block
+    }
+
+    pub(super) fn away_blocks(&self, owner: usize) -> Vec<Span> {
+        let mut away = self.away.lock().unwrap();
+        away.retain(|block| block.strong_count() > 0);
+        let blocks = away.iter().filter_map(Weak::upgrade);
+        blocks.filter(|block| block.pool == FIRST_TENANT + owner).map(|block| block.span).collect()
+    }
+
+    pub(super) fn shelved(&self, owner: usize) -> Holdings {
+        self.base.requests.holdings(FIRST_TENANT + owner)
     }
 }
 
@@ -48,11 +75,15 @@ impl Host for World {
     }
 
     fn streams(&self) -> &Streams {
-        &self.streams
+        &self.base.streams
     }
 
     fn requests(&self) -> &Requests {
-        &self.requests
+        &self.base.requests
+    }
+
+    fn staging(&self) -> &BlockPool {
+        self.base.staging()
     }
 
     fn has_bytes(&self) -> bool {
@@ -60,7 +91,7 @@ impl Host for World {
     }
 
     fn card(&self, pool: usize) -> Option<&SimDomain> {
-        Some(&self.tenants[pool].required[0])
+        self.tenant_of(pool).map(|it| &it.required[0]).or(self.base.card(pool))
     }
 
     fn may_quarantine(&self) -> bool {
@@ -72,15 +103,30 @@ impl Host for World {
         assert!(self.damage() > Failures::None, "no failure was injected, yet: {cause}");
     }
 
-    fn let_go(&self, _: Vec<Arc<Block>>, give_back: Box<dyn FnOnce() + '_>) {
-        give_back();
+    fn let_go(&self, claims: Vec<Arc<Block>>, give_back: Box<dyn FnOnce() + '_>) {
+        self.base.let_go(claims, give_back);
+    }
+
+    fn allocate_of_tenant(
+        &self,
+        client: Client,
+        stream: Option<&Stream>,
+    ) -> Option<crate::actor::Held> {
+        let Client { mut random, is_alone, .. } = client;
+        let owner = random.usize(..self.tenants.len());
+        let (buffer, works) = Actor { world: self, random, owner, is_alone }.request(stream)?;
+        Some(crate::actor::Held { block: self.send_away(owner, buffer.span()), buffer, works })
+    }
+
+    fn sleeps(&self, pool: usize) -> u64 {
+        self.tenant_of(pool).map_or(0, |it| it.history().sleeps)
     }
 
     fn is_asleep(&self, pool: usize) -> bool {
-        self.tenants[pool].history().is_asleep
+        self.tenant_of(pool).is_some_and(|it| it.history().is_asleep)
     }
 
     fn discards(&self, pool: usize) -> u64 {
-        self.tenants[pool].history().discards
+        self.tenant_of(pool).map_or(0, |it| it.history().discards)
     }
 }

@@ -4,38 +4,47 @@ use std::panic::catch_unwind;
 
 use moorage::backend::sim::Call;
 
-use super::actor::{Actor, Step, Step::*};
+use super::actor::{Actor, STEPS};
 use super::shape::{Failures, Shape};
 use super::world::{World, take_turn};
 use crate::model::Tally;
 
-/// It grows, gives out keys, shrinks, sleeps, wakes, and serves again.
-const SCENARIO: [&[Step]; 7] = [
-    &[Allocate, Allocate, Allocate, Allocate, Allocate, Allocate, Allocate, Allocate],
-    &[TakeKeys, Capture, Lend, Lend, DropLoan, Drop, Drop, Trim, TrySleep],
-    &[Drop, MoveLimit, Allocate, Settle],
-    &[SleepKeeping, Allocate, Drop, Trim],
-    &[Wake, LiftLimits, Wake, Wake],
-    &[Allocate, Launch, TakeKeys, Lend, EndTransfer, Settle],
-    &[SleepDiscarding],
+/// It grows, gives out keys, shrinks, sleeps, wakes, and serves again. An audit follows each line.
+const SCENARIO: [&[&str]; 7] = [
+    &[ALLOCATE; 8],
+    &["keys", CAPTURE, LEND, LEND, DROP_LOAN, DROP, DROP, TRIM, "sleeps without warning"],
+    &[DROP, "moves of a limit", ALLOCATE, "settlings"],
+    &["sleeps that kept", ALLOCATE, DROP, TRIM],
+    &["wakes", "lifted limits", "wakes", "wakes"],
+    &[ALLOCATE, "launches", "keys", LEND, "transfers", "settlings"],
+    &["sleeps that discarded"],
 ];
+const ALLOCATE: &str = "allocations of tenants";
+const CAPTURE: &str = "captures of a write";
+const DROP: &str = "drops of tenants";
+const DROP_LOAN: &str = "dropped loans of tenants";
+const LEND: &str = "loans of tenants";
+const TRIM: &str = "trims of tenants";
 /// What happens in it if nothing fails.
 const EVENTS: [&str; 6] =
     ["refused sleeps", "overdrafts", "sleeps that kept", "wakes", "launches", "stale descriptors"];
-const SEED: u64 = 0;
+const SEED: u64 = 1;
 
 /// Runs it with the `nth` call of a kind failing, and says whether there was such a call.
 fn run(shape: Shape, (call, nth, is_exhaustion): (Call, usize, bool)) -> (bool, Tally) {
     let (_turn, world) = (take_turn(), World::new(shape));
     let failure = world.sim.fail_nth_of(call, nth);
     let failure = if is_exhaustion { failure.exhausted() } else { failure };
-    world.injections.lock().unwrap().push(failure.clone());
+    world.base.injections.as_ref().unwrap().lock().unwrap().push(failure.clone());
     let mut actor = Actor::new(&world, SEED);
     for steps in SCENARIO {
-        steps.iter().for_each(|&step| _ = actor.take(step));
+        for name in steps {
+            let &(name, _, step) = STEPS.iter().find(|step| step.0 == *name).unwrap();
+            world.model.count_if(name, step(&mut actor));
+        }
         world.audit();
     }
-    let tally = world.close();
+    let tally = world.close(0, 0).tally;
     (failure.fired(), tally)
 }
 

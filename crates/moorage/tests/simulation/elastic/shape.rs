@@ -2,6 +2,9 @@
 
 use moorage::backend::sim::Call;
 
+use crate::oracle::Limits;
+use crate::world::{LIMITS, Setup};
+
 pub(super) const PAGE: usize = 64 << 10;
 pub(super) const LARGE_PAGE: usize = 4 * PAGE;
 /// No buffer is longer.
@@ -20,11 +23,12 @@ pub(super) enum Failures {
 }
 
 /// The calls of pools. A peer's transfers and the inspector are left alone, since they are checks.
-const FALLIBLE: [(Call, Failures); 16] = [
+const FALLIBLE: [(Call, Failures); 18] = [
     (Call::Allocate, Failures::Taking),
     (Call::Reserve, Failures::Taking),
     (Call::Commit, Failures::Taking),
     (Call::Register, Failures::Taking),
+    (Call::Fill, Failures::Taking),
     (Call::Copy, Failures::Taking),
     (Call::CopyBatch, Failures::Taking),
     (Call::Export, Failures::Taking),
@@ -37,6 +41,7 @@ const FALLIBLE: [(Call, Failures); 16] = [
     (Call::Wait, Failures::Streams),
     (Call::WaitEvent, Failures::Streams),
     (Call::Capture, Failures::Streams),
+    (Call::Callback, Failures::Streams),
 ];
 
 impl Failures {
@@ -51,6 +56,7 @@ impl Failures {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shape {
+    pub(super) base: Setup,
     pub(super) failures: Failures,
     /// Whether the device's memory has contents.
     pub(super) has_bytes: bool,
@@ -72,6 +78,13 @@ pub(super) struct Shape {
 
 impl Shape {
     pub(super) const PLAIN: Self = Self {
+        base: Setup {
+            limits: LIMITS[0],
+            threads: 1,
+            fails: true,
+            passes_through: true,
+            has_tenants: true,
+        },
         failures: Failures::None,
         has_bytes: true,
         capacity: 1024 * PAGE,
@@ -92,15 +105,26 @@ impl Shape {
         // Memory in quarantine stays for good, and a long run has many worlds.
         let has_bytes = failures < GivingBack;
         let mut random = fastrand::Rng::with_seed(seed);
+        let limits = LIMITS[random.usize(..LIMITS.len())];
         let mut one_in = |count| random.u8(..count) == 0;
+        let is_cramped = one_in(4);
+        let base = Setup {
+            // The base's oracle does not know what the tenants have of a small device.
+            limits: if is_cramped { Limits { capacity: 0, ..limits } } else { limits },
+            threads: if seed.is_multiple_of(2) { 1 } else { 3 },
+            fails: failures > None,
+            passes_through: one_in(2),
+            has_tenants: true,
+        };
         Self {
+            base,
             failures,
             has_bytes,
-            capacity: if one_in(4) { 32 * PAGE } else { Self::PLAIN.capacity },
+            capacity: if is_cramped { 80 * PAGE } else { Self::PLAIN.capacity },
             large_pages: one_in(3),
             thread_cache: if one_in(2) { PAGE } else { 0 },
             lazy_fences: one_in(2),
-            shareable: one_in(6) && has_bytes,
+            shareable: one_in(3) && has_bytes,
             exclusive: [one_in(8), one_in(2)],
             max_keys: one_in(3).then_some(if one_in(2) { 3 } else { 8 }),
             max_registration: if one_in(3) { LONGEST + 50_000 } else { usize::MAX },

@@ -8,30 +8,32 @@ use super::shape::Failures;
 
 impl Actor<'_> {
     /// First ends the transfers, which would be in the way.
-    pub(super) fn sleep(&mut self, keeps: bool) {
+    pub(super) fn sleep(&mut self, keeps: bool) -> Option<()> {
         self.end_transfers();
         self.client().end_all_loans();
-        self.suspend(keeps, 0);
+        self.suspend(keeps, 0)
     }
 
-    pub(super) fn try_sleep(&mut self) {
+    pub(super) fn try_sleep(&mut self) -> Option<()> {
         let (keeps, stream) = (self.random.bool(), self.stream());
         let held = self.random.bool().then(|| self.pick_buffer(|_| true)).flatten();
         let guard = held.as_ref().and_then(|held| self.if_awake(held.buffer.read_on(&stream)));
-        self.suspend(keeps, guard.iter().count());
+        let slept = self.suspend(keeps, guard.iter().count());
         drop(guard);
         self.world.held.lock().unwrap().extend(held);
+        slept
     }
 
     /// `guards` is how many this thread has on the pool's buffers.
-    fn suspend(&mut self, keeps: bool, guards: usize) {
+    fn suspend(&mut self, keeps: bool, guards: usize) -> Option<()> {
         let (world, tenant, stream) = (self.world, self.tenant(), self.stream());
         let _transition = tenant.transition.lock().unwrap();
         let keep = Contents::Keep { store: &world.store, stream: &stream };
         let (was_asleep, reserved) = (tenant.history().is_asleep, tenant.pool.reserved());
         let outcome = tenant.pool.suspend(if keeps { keep } else { Contents::Discard });
         if was_asleep {
-            return assert_eq!(outcome, Err(Error::Suspended));
+            assert_eq!(outcome, Err(Error::Suspended));
+            return None;
         }
         let (is_asleep, damage) = (tenant.pool.is_suspended(), world.damage());
         assert!(is_asleep == outcome.is_ok() || (is_asleep && damage >= Failures::GivingBack));
@@ -49,20 +51,19 @@ impl Actor<'_> {
             Err(Error::OutOfMemory(_)) if keeps && !world.shape.has_bytes => {}
             Err(cause) => self.excuse(&cause),
         }
-        if is_asleep {
+        is_asleep.then(|| {
             let mut history = tenant.history.lock().unwrap();
             history.is_asleep = true;
             history.sleeps += 1;
             history.discards += u64::from(!keeps);
-            world.count(if keeps { "sleeps that kept" } else { "sleeps that discarded" });
-        }
+        })
     }
 
     /// A refusal counts exactly what is in the way, and with nothing in the way there is none.
     fn check_obstacles(&self, refusal: Option<&Error>, guards: usize) {
         let transfers = self.world.transfers.lock().unwrap();
         let own = || transfers.iter().filter(|it| it.facts.owner == self.owner);
-        let shelved = self.world.requests.holdings(self.owner);
+        let shelved = self.world.shelved(self.owner);
         let imports = own().filter(|it| it.import.is_some()).count();
         let mut expected = [own().count() + shelved.tickets, imports, guards, 0];
         match refusal {
@@ -78,15 +79,14 @@ impl Actor<'_> {
         }
     }
 
-    pub(super) fn wake(&mut self) {
+    pub(super) fn wake(&mut self) -> Option<()> {
         let (world, tenant) = (self.world, self.tenant());
         let _transition = tenant.transition.lock().unwrap();
         let (was_asleep, outcome) = (tenant.history().is_asleep, tenant.pool.resume());
         assert_eq!(tenant.pool.is_suspended(), outcome.is_err());
         tenant.history.lock().unwrap().is_asleep = outcome.is_err();
         match outcome {
-            Ok(()) if was_asleep => world.count("wakes"),
-            Ok(()) => {}
+            Ok(()) => was_asleep.then_some(()),
             Err(cause) => {
                 assert!(was_asleep, "{cause}");
                 world.count("failed wakes");
@@ -95,6 +95,7 @@ impl Actor<'_> {
                     Error::OutOfMemory(_) => {}
                     _ => self.excuse(&cause),
                 }
+                None
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The pools and what the model knows of them, from their making to their release.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use moorage::backend::sim::{Call, Injection, Sim, SimDomain};
@@ -14,10 +14,13 @@ use super::buffers::{Held, Seen};
 use super::limits::Bound;
 use super::loans::Transfer;
 use super::shape::{Failures, LARGE_PAGE, PAGE, Shape};
-use crate::model::{Model, Tally};
-use crate::requests::Requests;
-use crate::streams::Streams;
+use super::typed::Shadows;
+use crate::adopted::{ADOPTED, FRAMEWORK_BYTES};
+use crate::model::{Block, Model};
+use crate::world::Outcome;
 
+/// The number of the first tenant's pool, which follows those of the base.
+pub(super) const FIRST_TENANT: usize = ADOPTED + 1;
 pub(super) const NO_LIMIT: ByteSize = ByteSize(usize::MAX);
 
 /// `collect` trims the overdrawn pools of the whole process, so there is one such world at a time.
@@ -53,6 +56,7 @@ pub(super) struct History {
 /// All threads share the buffers and the transfers. A step takes out those that it works on.
 pub(super) struct World {
     pub(super) shape: Shape,
+    pub(super) base: crate::world::World,
     pub(super) sim: Sim,
     pub(super) tenants: Vec<Tenant>,
     pub(super) store: Pool,
@@ -63,11 +67,10 @@ pub(super) struct World {
     pub(super) transfers: Mutex<Vec<Transfer>>,
     /// The latest descriptors whose buffers or loans are gone.
     pub(super) seen: Mutex<Vec<Seen>>,
-    /// A step that runs alone holds it for writing, and any other for reading.
-    pub(super) floor: RwLock<()>,
-    pub(super) injections: Mutex<Vec<Injection>>,
-    pub(super) requests: Requests,
-    pub(super) streams: Streams,
+    /// The tenants' blocks that have gone to the shelf, the base's program or the shadow pool.
+    pub(super) away: Mutex<Vec<Weak<Block>>>,
+    /// `None` once the world closes.
+    pub(super) shadows: Mutex<Option<Shadows>>,
 }
 
 impl Tenant {
@@ -124,19 +127,20 @@ impl World {
         let sim = if shape.has_bytes { sim } else { sim.address_only() }.build().unwrap();
         let store = sim.source(if shape.has_bytes { Kind::Pinned } else { Kind::Device }).unwrap();
         let budget = Budget::new(NO_LIMIT);
+        let base = crate::world::World::new(sim.clone(), shape.base);
+        let tenants = shape.exclusive.map(|it| Tenant::new(&sim, &shape, &budget, it));
         Self {
-            tenants: shape.exclusive.map(|it| Tenant::new(&sim, &shape, &budget, it)).into(),
+            shadows: Mutex::new(Some(Shadows::new(&tenants[0].pool, &base.pinned.0))),
+            tenants: tenants.into(),
             store: Pool::builder(store).step(ByteSize(PAGE)).build().unwrap(),
             budget,
             budget_bound: Mutex::new(Bound::NONE),
-            model: Arc::default(),
+            model: base.model.clone(),
             held: Mutex::default(),
             transfers: Mutex::default(),
             seen: Mutex::default(),
-            floor: RwLock::default(),
-            injections: Mutex::default(),
-            requests: Requests::default(),
-            streams: Streams::new(&sim),
+            away: Mutex::default(),
+            base,
             shape,
             sim,
         }
@@ -147,7 +151,11 @@ impl World {
     }
 
     pub(super) fn struck(&self) -> Vec<Call> {
-        self.injections.lock().unwrap().iter().filter_map(Injection::struck).collect()
+        let mut struck = Vec::new();
+        if let Some(injections) = &self.base.injections {
+            struck.extend(injections.lock().unwrap().iter().filter_map(Injection::struck));
+        }
+        struck
     }
 
     /// The worst that has happened so far. Until something has, every rule holds.
@@ -159,14 +167,17 @@ impl World {
     }
 
     /// Everything goes back, unless a failure has put some of it in quarantine.
-    pub(super) fn close(mut self) -> Tally {
+    pub(super) fn close(mut self, operations: u64, successes: u64) -> Outcome {
+        self.base.mailbox.empty(&self.base);
+        Actor::new(&self, 0).client().give_back(|pool| pool < FIRST_TENANT);
+        self.shadows.lock().unwrap().take().into_iter().for_each(|it| it.drop_in(&self));
         if !self.shape.closes_early {
-            self.injections.lock().unwrap().iter().for_each(Injection::disarm);
+            self.base.disarm_injections();
             Actor::new(&self, 0).empty_the_pools();
         }
         let watches = self.tenants.drain(..).map(|it| it.watch.into_inner().unwrap());
         let watches: Vec<_> = watches.collect();
-        std::mem::take(&mut self.requests).cancel();
+        std::mem::take(&mut self.base.requests).cancel();
         self.transfers.lock().unwrap().drain(..).for_each(Transfer::cancel);
         assert!(self.sim.finish_all());
         self.held.lock().unwrap().clear();
@@ -174,10 +185,13 @@ impl World {
         assert_eq!(self.store.stats().live, 0);
         let _ = self.store.trim();
         moorage::collect();
+        self.base.settle_accounts();
         let (sim, start) = (&self.sim, Instant::now());
         if self.damage() < Failures::GivingBack {
             // Another test's pool may be collecting these at the moment.
-            while (sim.allocated_bytes(), sim.registrations(), self.budget.used()) != (0, 0, 0) {
+            while (sim.allocated_bytes(), sim.registrations(), self.budget.used())
+                != (FRAMEWORK_BYTES, 0, 0)
+            {
                 assert!(start.elapsed().as_secs() < 10, "memory or keys were never released");
                 moorage::collect();
             }
@@ -187,7 +201,7 @@ impl World {
             }
         }
         self.check_reports();
-        self.model.tally.lock().unwrap().clone()
+        self.base.close(operations, successes)
     }
 }
 

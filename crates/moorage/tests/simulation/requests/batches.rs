@@ -107,9 +107,9 @@ impl Client<'_> {
         };
         let loans = members.loans_in_the_way();
         // A world with one thread must repeat exactly.
-        if self.is_alone || loans.is_empty() {
+        let launched = if self.is_alone || loans.is_empty() {
             self.make_way(&mut members);
-            self.launch_on(&mut members, &stream, end);
+            self.launch_on(&mut members, &stream, end)
         } else {
             let mut peer = Client { host, random: self.random.fork(), is_alone: false };
             thread::scope(|scope| {
@@ -117,12 +117,12 @@ impl Client<'_> {
                     thread::sleep(Duration::from_micros(200));
                     peer.end_loans(&loans);
                 });
-                self.launch_on(&mut members, &stream, end);
-            });
-            host.model().count("guards that blocked for a loan");
-        }
+                let launched = self.launch_on(&mut members, &stream, end);
+                host.model().count_if("guards that blocked for a loan", launched)
+            })
+        };
         self.shelve(members.into_pieces());
-        Some(())
+        launched
     }
 
     /// Enqueues a kernel which checks what ran before it and what that left, and then writes.

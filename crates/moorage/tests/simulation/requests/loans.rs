@@ -82,9 +82,6 @@ impl Lent {
         assert_eq!(&list, sent);
         let ranges = list.entries().iter().map(|it| (it.address.0 as usize, it.len));
         assert!(ranges.eq(entries.iter().map(|it| (it.span.address.0, it.span.len))));
-        let mut keys: Vec<_> = list.groups().iter().filter_map(|it| it.key("card")).collect();
-        keys.sort();
-        assert!(keys.windows(2).all(|pair| pair[0] != pair[1]), "a list names a key twice");
         let work = Work::new(true, false);
         Self { list, entries, work, ticket: Some(ticket), debt: None, loan: None }
     }
@@ -129,7 +126,7 @@ impl Loans {
 }
 
 impl Client<'_> {
-    fn make_room_for_loan(&mut self) {
+    pub(super) fn make_room_for_loan(&mut self) {
         if self.host.requests().loans.lock().unwrap().out.len() >= MOST_LOANS {
             self.answer();
         }
@@ -155,16 +152,15 @@ impl Client<'_> {
             false => Access::REMOTE_READ,
         };
         self.make_way(&mut members);
-        if let Some((list, ticket)) = self.start_batch_loan(&mut members, access) {
+        let lent = self.start_batch_loan(&mut members, access).map(|(list, ticket)| {
             let may_write = access != Access::REMOTE_READ;
             let entries = members.iter().map(|(it, writes)| self.enter(it, writes && may_write));
             let lent = Lent::new(&list, entries.collect(), ticket);
             members.note(&lent.work);
             self.send(&mut host.requests().loans.lock().unwrap(), lent);
-            host.model().count("loans of batches");
-        }
+        });
         self.shelve(members.into_pieces());
-        Some(())
+        lent
     }
 
     /// Lends in any of the ways. A task may be cancelled, and a peer may have died already.
@@ -182,6 +178,10 @@ impl Client<'_> {
         let (loan, ticket) = self.judge(&pools, outcome)?;
         assert!(earlier.iter().all(Work::is_done), "a batch was lent while in use");
         assert!(loan.spans().eq(spans) && loan.poll() == Ok(false));
+        let mut keys: Vec<_> =
+            loan.descriptor().groups().iter().filter_map(|it| it.key("card")).collect();
+        keys.sort();
+        assert!(keys.windows(2).all(|pair| pair[0] != pair[1]), "a list names a key twice");
         if self.one_in(16) {
             let dead = Peer::new();
             // SAFETY: nobody was told of the loan.
@@ -203,9 +203,9 @@ impl Client<'_> {
         }
         // It may have been frozen during a loan that writes it.
         self.end_loans(&piece.earlier(false));
-        self.lend_frozen(&piece);
+        let lent = self.lend_frozen(&piece);
         self.shelve([piece]);
-        Some(())
+        lent
     }
 
     fn lend_frozen(&mut self, piece: &Piece) -> Option<()> {

@@ -9,7 +9,9 @@
 //! | `contents.rs` | The bytes that a piece must hold |
 //! | `batches.rs` | Choosing a batch, and kernels under its guard |
 //! | `loans.rs`, `peers.rs` | Lending, and the ways in which a loan ends |
+//! | `ranges.rs` | Loans of ranges |
 //! | `moves.rs` | Copies, gets and puts |
+//! | `staged.rs` | Copies from and to the CPU's memory |
 //! | `waits.rs` | That nothing waits for more than it must |
 
 mod batches;
@@ -18,21 +20,51 @@ mod loans;
 mod moves;
 mod peers;
 mod pieces;
+mod ranges;
+mod staged;
 mod waits;
 
 use std::sync::{Arc, Mutex};
 
 use moorage::backend::sim::{Sim, SimDomain};
 use moorage::memory::Span;
+use moorage::pool::BlockPool;
 use moorage::{Error, Result, Stream};
 
 pub(crate) use self::contents::Contents;
 use self::loans::Loans;
 pub(crate) use self::pieces::Piece;
+use crate::actor::Held;
 use crate::model::{Block, Model};
+use crate::steps::{Step, draw};
 use crate::streams::Streams;
 
 const MOST_PIECES: usize = 16;
+
+type Action = fn(&mut Client) -> Option<()>;
+
+pub(crate) const STEPS: &[Step<Action>] = &[
+    ("drops of pieces", 6, |it| it.drop_any()),
+    ("freezes", 6, |it| it.freeze()),
+    ("new holders", 6, |it| it.share()),
+    ("thaws", 7, |it| it.thaw()),
+    ("splits", 5, |it| it.split()),
+    ("joins", 12, |it| it.join()),
+    ("kernels on batches", 16, |it| it.launch()),
+    ("loans of batches", 8, |it| it.lend_batch()),
+    ("loans of pieces", 6, |it| it.lend_one()),
+    ("loans of ranges", 3, |it| it.lend_ranges()),
+    ("moves of batches", 8, |it| it.move_batch()),
+    ("ended moves", 2, |it| it.end_flight()),
+    ("uploads", 2, |it| it.upload()),
+    ("downloads", 2, |it| it.download()),
+    ("answers", 7, |it| it.answer()),
+    ("dropped tickets", 2, |it| it.drop_ticket()),
+    ("recalls", 2, |it| it.kill_peer()),
+    ("dropped peers", 1, |it| it.drop_peer()),
+    ("stalls that were overtaken", 3, |it| it.check_apart()),
+    ("loans that might be busy", 3, |it| it.check_busy()),
+];
 
 /// What these steps need of a world. Its pools have numbers.
 pub(crate) trait Host: Sync {
@@ -40,6 +72,8 @@ pub(crate) trait Host: Sync {
     fn model(&self) -> &Arc<Model>;
     fn streams(&self) -> &Streams;
     fn requests(&self) -> &Requests;
+    /// Pinned blocks for staged copies.
+    fn staging(&self) -> &BlockPool;
     /// Whether the device's memory has contents.
     fn has_bytes(&self) -> bool;
     /// The domain on which a pool is exposed, with its transfers paused.
@@ -50,6 +84,15 @@ pub(crate) trait Host: Sync {
     fn excuse(&self, cause: &Error);
     /// `give_back` ends these claims.
     fn let_go(&self, claims: Vec<Arc<Block>>, give_back: Box<dyn FnOnce() + '_>);
+
+    /// A buffer of a pool that can sleep, of which the model has been told.
+    fn allocate_of_tenant(&self, _client: Client, _stream: Option<&Stream>) -> Option<Held> {
+        None
+    }
+
+    fn sleeps(&self, _pool: usize) -> u64 {
+        0
+    }
 
     fn is_asleep(&self, _pool: usize) -> bool {
         false
@@ -92,25 +135,8 @@ impl Client<'_> {
         while self.host.requests().shelf.lock().unwrap().len() > MOST_PIECES {
             self.drop_any();
         }
-        match self.random.u8(..100) {
-            0..6 => self.drop_any(),
-            6..12 => self.freeze(),
-            12..18 => self.share(),
-            18..25 => self.thaw(),
-            25..30 => self.split(),
-            30..42 => self.join(),
-            42..58 => self.launch(),
-            58..66 => self.lend_batch(),
-            66..72 => self.lend_one(),
-            72..80 => self.move_batch(),
-            80..82 => self.end_flight(),
-            82..89 => self.answer(),
-            89..91 => self.drop_ticket(),
-            91..93 => self.kill_peer(),
-            93 => self.drop_peer(),
-            94..97 => self.check_apart(),
-            _ => self.check_busy(),
-        }
+        let (name, step) = draw(STEPS, &mut self.random);
+        self.host.model().count_if(name, step(self))
     }
 
     fn stream(&mut self) -> Stream {
@@ -135,7 +161,7 @@ impl Client<'_> {
 
     /// Judges the answer of a call that needs these pools awake.
     #[track_caller]
-    fn judge<T>(&self, pools: &[usize], outcome: Result<T>) -> Option<T> {
+    pub(crate) fn judge<T>(&self, pools: &[usize], outcome: Result<T>) -> Option<T> {
         let is_asleep = pools.iter().any(|&pool| self.host.is_asleep(pool));
         match &outcome {
             Ok(_) => assert!(!(self.is_alone && is_asleep), "a sleeping pool's buffer was used"),
@@ -149,6 +175,20 @@ impl Client<'_> {
     pub(crate) fn give_all_back(&mut self) {
         self.end_all_loans();
         while self.drop_any().is_some() {}
+    }
+
+    /// Ends the loans that have a piece of some pools, and drops those pieces.
+    pub(crate) fn give_back(&mut self, is_meant: impl Fn(usize) -> bool) {
+        self.end_flight();
+        let loans = self.host.requests().loans.lock().unwrap();
+        let meant =
+            loans.out.iter().filter(|it| it.entries.iter().any(|it| is_meant(it.block.pool)));
+        let works: Vec<_> = meant.map(|lent| lent.work.clone()).collect();
+        drop(loans);
+        self.end_loans(&works);
+        while let Some(piece) = self.pick(|piece| is_meant(piece.block.pool)) {
+            piece.drop_in(self.host);
+        }
     }
 }
 

@@ -59,15 +59,16 @@ impl Client<'_> {
         fastrand::Rng::with_seed(seed).shuffle(&mut pairs.writes);
         self.make_way(&mut pairs);
         if self.one_in(3) {
-            self.copy(&mut pairs);
+            let copied = self.copy(&mut pairs);
             self.shelve(pairs.into_pieces());
+            copied
         } else {
             let mut sources = Members { reads: pairs.reads, writes: Vec::new() };
             let mut targets = Members { reads: Vec::new(), writes: pairs.writes };
-            self.transfer(&mut sources, &mut targets);
+            let started = self.transfer(&mut sources, &mut targets);
             self.shelve(sources.into_pieces().chain(targets.into_pieces()));
+            started
         }
-        Some(())
     }
 
     /// Adds a source and a target, cut to one length, or some of their parts, which are neighbours.
@@ -170,6 +171,6 @@ impl Client<'_> {
             loans.flight = Some(Flight { entries, work, loan, transfer, card, fails_after });
         }
         self.send(loans, lent);
-        Some(())
+        loans.flight.as_ref().map(drop)
     }
 }

@@ -87,7 +87,11 @@ impl Piece {
     }
 
     pub(crate) fn is_plain_block(&self) -> bool {
-        self.is_plain() && self.span() == self.block.span && !self.facts().may_have_forgotten_guard
+        self.is_plain() && self.span() == self.block.span && !self.may_have_guard()
+    }
+
+    pub(crate) fn may_have_guard(&self) -> bool {
+        self.facts().may_have_forgotten_guard
     }
 
     /// The unfinished work that a write must follow, or else a read.
@@ -177,7 +181,6 @@ impl Client<'_> {
         let handle = match frozen.thaw() {
             Ok(buffer) => {
                 assert_eq!(known.other_holders, 0, "a buffer was thawed under other holders");
-                self.host.model().count("thaws");
                 Handle::Own(buffer)
             }
             Err(refused) => {
@@ -186,8 +189,9 @@ impl Client<'_> {
             }
         };
         drop(known);
+        let thawed = matches!(handle, Handle::Own(_)).then_some(());
         self.shelve([Piece { handle, block, facts }]);
-        Some(())
+        thawed
     }
 
     pub(super) fn split(&mut self) -> Option<()> {

@@ -65,9 +65,9 @@ impl Client<'_> {
         if self.random.bool() {
             self.launch_on(&mut free, &stream, End::Drop);
         }
-        self.overtake(&mut stalled, &mut free, &stream);
+        let overtook = self.overtake(&mut stalled, &mut free, &stream);
         self.shelve(stalled.into_pieces().chain(free.into_pieces()));
-        Some(())
+        overtook
     }
 
     fn overtake(&mut self, stalled: &mut Members, free: &mut Members, on: &Stream) -> Option<()> {
@@ -78,7 +78,6 @@ impl Client<'_> {
         assert!(sim.finish(&other), "a stream waits for another reader or part");
         let lent = try_to_lend(free);
         assert!(lent != Err(WOULD_WAIT), "a loan waits for another reader or part");
-        self.host.model().count("stalls that were overtaken");
         self.judge(&free.pools(), lent)
     }
 }
