@@ -1,5 +1,5 @@
-//! Mixed load, with threads, pools, streams, heaps and peers coming and going, and a pool that shrinks and
-//! sleeps, must leave the process flat.
+//! Mixed load, with threads, pools, streams, heaps, peers and imports coming and going, and a pool that
+//! shrinks and sleeps, must leave the process flat.
 //!
 //! It runs for three seconds, or `MOORAGE_SOAK_SECONDS`.
 
@@ -13,6 +13,7 @@ use moorage::backend::sim::{Sim, SimDomain};
 use moorage::memory::Span;
 use moorage::pool::{BlockPool, Contents};
 use moorage::region::{Domains, RegistrationCache};
+use moorage::share::Import;
 use moorage::symmetric::SymmetricHeap;
 use moorage::{Access, Batch, Buffer, ByteSize, Frozen, Kind, Peer, Pool, Result, Stream};
 
@@ -23,7 +24,7 @@ struct Load {
     card: SimDomain,
     host: Pool,
     registered: Pool,
-    /// Registered pages, with a domain of its own.
+    /// Registered and shareable pages, with a domain of its own.
     elastic: Pool,
     elastic_card: SimDomain,
     /// Every request reads it, so whatever one leaves on it would pile up.
@@ -49,8 +50,9 @@ impl Load {
         let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
         let (card, elastic_card) = (sim.domain(), sim.domain_builder().build()?);
         let elastic = Pool::builder(sim.source(Kind::Device)?).step(ByteSize(PAGE)).suspendable();
-        // SAFETY: there is no peer.
-        let elastic = unsafe { elastic.expose(elastic_card.domain(), Access::REMOTE_ALL) };
+        // SAFETY: there is no peer, and importers read only what is on loan.
+        let elastic =
+            unsafe { elastic.expose(elastic_card.domain(), Access::REMOTE_ALL).shareable() };
         let elastic = elastic.build()?;
         // SAFETY: there is no peer.
         let domains = unsafe { Domains::new().expose(card.domain(), Access::REMOTE_WRITE) };
@@ -86,6 +88,21 @@ impl Load {
         Ok(())
     }
 
+    /// Maps a loan as another process would. That takes a socket, a file and a mapping.
+    fn import(&self, pool: &Pool, stream: &Stream) -> Result<()> {
+        let (mut buffer, byte, mut found) = (pool.alloc(PAGE)?, fastrand::u8(..), [0]);
+        buffer.fill(byte, stream)?;
+        let (loan, ticket) = buffer.lend(Access::REMOTE_READ)?;
+        // SAFETY: a pool made the descriptor, and the import only reads.
+        let import = unsafe { Import::open(loan.descriptor(), &self.sim.source(Kind::Device)?) }?;
+        // SAFETY: nobody else was told of the loan, which lasts while it is mapped.
+        unsafe { ticket.complete() };
+        import.download(PAGE - 1, &mut found, stream)?;
+        assert!(found == [byte] && !loan.poll()?);
+        drop(import);
+        loan.wait().map(drop)
+    }
+
     /// One short-lived thread's work. What it returns outlives the thread and its pool.
     fn work(&self, group: LocalGroup) -> Result<Buffer> {
         let (stream, own) = (self.sim.stream()?, Pool::builder(Host::source(Kind::Host)?).build()?);
@@ -119,6 +136,11 @@ impl Load {
         // SAFETY: nobody was told of the loans.
         assert_eq!(unsafe { peer.recall() }, 40);
         heap.destroy()?;
+        // SAFETY: importers read only what is on loan.
+        let exporter = unsafe { Pool::builder(self.sim.source(Kind::Device)?).shareable() };
+        // The thread and the socket of this one come and go too.
+        self.import(&exporter.step(ByteSize(PAGE)).build()?, &stream)?;
+        self.import(&self.elastic, &stream)?;
         own.alloc(3 << 20)
     }
 
