@@ -7,7 +7,9 @@ use std::time::Duration;
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
 use moorage::pool::{BlockPool, Loan, Request, Warm};
-use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Result, Stream, Ticket};
+use moorage::{
+    Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Pool, Result, Stream, Ticket,
+};
 
 use crate::adopted::ADOPTED;
 use crate::graphs::Graphs;
@@ -41,8 +43,8 @@ type Action = fn(&mut Actor) -> Option<()>;
 
 pub(crate) const STEPS: &[Step<Action>] = &[
     ("allocations", 60, |it| it.allocate()),
-    ("drops", 40, |it| it.pick().map(|held| held.drop_in(it.world))),
-    ("warm drops", 5, |it| it.pick()?.drop_warm(it.world)),
+    ("drops", 45, |it| it.pick().map(|held| held.drop_in(it.world))),
+    ("warm cycles", 3, |it| it.cycle_warm()),
     ("kernels", 45, |it| it.launch()),
     ("advances", 12, |it| it.advance()),
     ("loans", 8, |it| it.lend()),
@@ -112,6 +114,11 @@ pub(crate) struct Actor<'a> {
 
 pub(crate) fn range_of(span: Span) -> Range<usize> {
     span.address.0..span.address.0 + span.len
+}
+
+/// A cache has its fastest path only after 255 calls that no other thread, trim or audit has disturbed.
+pub(crate) fn win_bias(pool: &Pool, len: usize) {
+    let _ = (0..130).try_for_each(|_| pool.alloc_if_warm(len).map(drop));
 }
 
 impl Held {
@@ -217,7 +224,7 @@ impl<'a> Actor<'a> {
         (!self.held.is_empty()).then(|| self.held.swap_remove(self.random.usize(..self.held.len())))
     }
 
-    fn client(&mut self) -> Client<'a> {
+    pub(crate) fn client(&mut self) -> Client<'a> {
         Client { host: self.host, random: self.random.fork(), is_alone: self.is_alone }
     }
 
@@ -247,6 +254,27 @@ impl<'a> Actor<'a> {
         Some(())
     }
 
+    /// Drops a small buffer, and then allocates and drops it as a binding would.
+    fn cycle_warm(&mut self) -> Option<()> {
+        let (world, pool, len) = (self.world, self.random.usize(..2), self.random.usize(1..4096));
+        let stream = self.random.bool().then(|| self.stream());
+        let ask = || Ask { pool, len, count: 1, alignment: 1, began: world.oracle.tick() };
+        let first = self.serve(ask(), stream.as_ref())?;
+        self.keep(first, stream.as_ref());
+        self.held.pop()?.drop_in(world);
+        let churn = ask();
+        win_bias(&world.pools[pool], len);
+        world.oracle.withdrawn(churn);
+        let (ask, stream) = (ask(), self.random.bool().then(|| self.stream()));
+        let buffer = Warm::get().alloc(&world.pools[pool], len, 0, stream.as_ref())?;
+        self.keep(self.take(ask, buffer), stream.as_ref());
+        let mut held = self.held.pop()?;
+        if self.random.bool() {
+            self.launch_kernel(&mut held);
+        }
+        held.drop_warm(world)
+    }
+
     /// Keeps a buffer that was just allocated, outside any capture.
     pub(crate) fn keep(&mut self, held: Held, stream: Option<&Stream>) {
         let (is_barred, model) = (held.works.iter().any(|it| it.bars_reuse), &self.world.model);
@@ -270,7 +298,12 @@ impl<'a> Actor<'a> {
                 self.random.choice([1, 1, 1, 4096, 1 << 17])?,
             ),
         };
-        let ask = Ask { pool, len, count: 1, alignment, began: world.oracle.tick() };
+        self.serve(Ask { pool, len, count: 1, alignment, began: world.oracle.tick() }, stream)
+    }
+
+    /// Makes a request, and tells the oracle if it is refused.
+    fn serve(&mut self, ask: Ask, stream: Option<&Stream>) -> Option<Held> {
+        let world = self.world;
         let buffer = match self.request(ask, stream) {
             Ok(buffer) => buffer?,
             Err(_) if world.injections.is_some() => return None,
@@ -300,14 +333,6 @@ impl<'a> Actor<'a> {
     fn request(&mut self, ask: Ask, stream: Option<&Stream>) -> Result<Option<Buffer>> {
         let world = self.world;
         let request = Request::new(ask.len).aligned(ask.alignment);
-        let warm = self.random.bool().then(|| match world.pools.get(ask.pool) {
-            Some(pool) => Warm::get().alloc(pool, ask.len, ask.alignment, stream),
-            None => Warm::get().acquire(&world.blocks),
-        });
-        if let Some(Some(buffer)) = warm {
-            world.model.count("warm allocations");
-            return Ok(Some(buffer));
-        }
         match (world.pools.get(ask.pool), stream) {
             (Some(pool), _) => pool.alloc_with(stream.into_iter().fold(request, Request::on)),
             (None, Some(stream)) => world.blocks.acquire_on(stream),

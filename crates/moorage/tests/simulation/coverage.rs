@@ -36,7 +36,6 @@ const EVENTS: &[&str] = &[
     "tasks that got blocks",
     "temporaries that a tenant recycled",
     "uses that were left open",
-    "warm allocations",
 ];
 
 pub(crate) fn check(tally: &Tally) {

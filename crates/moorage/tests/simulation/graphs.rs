@@ -11,7 +11,6 @@ use moorage::{Batch, Buffer, Result, Stream};
 use crate::actor::{Actor, Held, range_of};
 use crate::adopted::ADOPTED;
 use crate::model::{Block, Work};
-use crate::requests::Client;
 
 /// The writes of the running launch, in their order: the bytes, and the number of the step.
 type Writes = Arc<Mutex<Vec<(Range<usize>, u64)>>>;
@@ -82,7 +81,11 @@ impl Actor<'_> {
     }
 
     fn add_temporary(&mut self, stream: &Stream) -> Option<()> {
-        let mut held = self.allocate_on(Some(stream))?;
+        // Most go to the tenants, whose sleep must keep the pages of those that were dropped.
+        let mut held = match self.world.setup.has_tenants && self.random.bool() {
+            true => self.host.allocate_of_tenant(self.client(), Some(stream)),
+            false => self.allocate_on(Some(stream)),
+        }?;
         let is_ours = |work: &Work| work.is(&self.graphs.over_temporaries);
         let may_have = held.works.iter().all(|work| !work.bars_reuse || is_ours(work));
         self.world.model.require(may_have, "a capture got bytes that are not its graph pool's");
@@ -222,10 +225,9 @@ impl Actor<'_> {
 
     pub(crate) fn launch_graph(&mut self) -> Option<()> {
         let (stream, sim, model) = (self.stream(), &self.world.sim, self.world.model.clone());
+        let client = self.client();
         let Graphs { pool, all, buffers, writes, sleeps, .. } = &mut self.graphs;
         let (graph, launch) = (self.random.choice(&*all)?, Work::default());
-        let client =
-            Client { host: self.host, random: self.random.fork(), is_alone: self.is_alone };
         let _guard =
             client.judge(&Vec::from_iter(sleeps.keys().copied()), pool.launch_on(&stream))?;
         if sleeps.iter().any(|(&pool, &then)| self.host.sleeps(pool) > then) {

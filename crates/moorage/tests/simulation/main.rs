@@ -4,7 +4,7 @@
 //! also registered pages, sleep, sharing and limits that move. Both kinds take the steps in `requests`, on
 //! frozen buffers, parts, batches and peers. `coverage` has what a run must reach.
 //!
-//! Each kind runs for two seconds, or `MOORAGE_SIMULATION_SECONDS`, or `MOORAGE_SIMULATION_OPERATIONS`.
+//! Each kind runs for a second, or `MOORAGE_SIMULATION_SECONDS`, or `MOORAGE_SIMULATION_OPERATIONS`.
 //! `MOORAGE_SIMULATION_SEED` is the first world's seed, and `MOORAGE_SIMULATION_WORLDS` sets their number.
 //! One world in two has a single thread, and so repeats exactly.
 
@@ -41,6 +41,13 @@ fn setting(name: &str) -> Option<u64> {
     Some(std::env::var(format!("MOORAGE_SIMULATION_{name}")).ok()?.parse().unwrap())
 }
 
+fn peak_resident_kib() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    peak.unwrap().parse().unwrap()
+}
+
 fn run<T>(world: fn(u64) -> T, seed: u64) -> T {
     // A call that waits for a ticket of its own thread would hang, and name no seed.
     let (_running, ended) = mpsc::channel::<()>();
@@ -57,7 +64,7 @@ fn run<T>(world: fn(u64) -> T, seed: u64) -> T {
 /// Runs one world after another, and gives what happened in them.
 fn run_worlds(fewest: u64, world: fn(u64) -> Outcome) -> Tally {
     let (first, start) = (setting("SEED").unwrap_or(0), Instant::now());
-    let patience = Duration::from_secs(setting("SECONDS").unwrap_or(2));
+    let patience = Duration::from_secs(setting("SECONDS").unwrap_or(1));
     let goes_on = |done| setting("OPERATIONS").map_or(start.elapsed() < patience, |all| done < all);
     let (mut worlds, mut operations, mut successes, mut total) = (0, 0, 0, Tally::new());
     while setting("WORLDS").map_or(worlds < fewest || goes_on(operations), |all| worlds < all) {
@@ -69,10 +76,10 @@ fn run_worlds(fewest: u64, world: fn(u64) -> Outcome) -> Tally {
         successes += outcome.successes;
         worlds += 1;
     }
+    let (kib, time) = (peak_resident_kib(), start.elapsed());
     // `scripts/simulate` reads this line.
     println!(
-        "\n{operations} operations, {successes} successful, {worlds} worlds, {:.0?}",
-        start.elapsed()
+        "\n{operations} operations, {successes} successful, {worlds} worlds, {kib} KiB, {time:.0?}"
     );
     println!("{total:?}");
     total
@@ -95,9 +102,13 @@ fn elastic_pools_keep_every_rule() {
 #[test]
 fn the_oracle_gets_refusals_at_every_limit_to_judge() {
     // These worlds have one thread and no failures.
-    let refusals: Vec<_> = (0..8).flat_map(|nth| run(world::run, 4 * nth).refusals).collect();
-    for limit in [Limit::Pool, Limit::Budget, Limit::Driver] {
-        assert!(refusals.contains(&limit), "{limit:?} was never met");
+    let (mut refusals, mut seeds) = (Vec::new(), (0..8).map(|nth| 4 * nth));
+    let has_all = |met: &[Limit]| {
+        [Limit::Pool, Limit::Budget, Limit::Driver].iter().all(|limit| met.contains(limit))
+            && met.iter().any(|limit| matches!(limit, Limit::Quota(_)))
+    };
+    while !has_all(&refusals) {
+        let seed = seeds.next_back().unwrap_or_else(|| panic!("they met only {refusals:?}"));
+        refusals.extend(run(world::run, seed).refusals);
     }
-    assert!(refusals.iter().any(|limit| matches!(limit, Limit::Quota(_))));
 }

@@ -88,7 +88,7 @@ impl World {
         // No stream stalls, so the long patience never runs out, and the oracle need excuse nothing.
         // A ticket may be the waiting thread's own.
         let (patience, for_tickets) = match fails {
-            true => (Duration::from_millis(5), Duration::from_millis(1)),
+            true => (Duration::from_millis(5), Duration::from_micros(50)),
             false => (Duration::from_secs(20), Duration::ZERO),
         };
         let pool = || {
@@ -109,10 +109,14 @@ impl World {
         let pieces = [Pieces::Pages(PAGE), Pieces::Segments, pieces, Pieces::Segments];
         // A device with no contents has no pinned memory, and copies to that of another.
         let pinned = sim.source(Kind::Pinned).or_else(|_| Sim::new().source(Kind::Pinned)).unwrap();
-        let twins = Pool::builder(pinned.clone()).step(ByteSize(PAGE)).build().unwrap();
+        let twins = Pool::builder(pinned.clone())
+            .step(ByteSize(PAGE))
+            .ticket_patience(for_tickets)
+            .build()
+            .unwrap();
         let staging = BlockPool::builder(pinned, STAGING_BLOCK_LEN).blocks_per_segment(4);
         Self {
-            pinned: (twins, staging.build().unwrap()),
+            pinned: (twins, staging.ticket_patience(for_tickets).build().unwrap()),
             cache: Cache::new(&sim),
             pools: pools.map(|builder| builder.build().unwrap()),
             blocks: blocks.build().unwrap(),

@@ -7,10 +7,11 @@ use moorage::memory::Address;
 use moorage::{Access, Descriptor};
 
 use super::buffers::{Facts, Held, stamped_offsets};
-use super::shape::{Failures, PAGE};
+use super::shape::Failures;
 use super::world::{Tenant, World};
 use crate::actor::range_of;
 use crate::model::Work;
+use crate::oracle::join;
 use crate::requests::Holdings;
 
 fn keys_of(domain: &SimDomain) -> Vec<Range<usize>> {
@@ -96,11 +97,15 @@ impl World {
             }
             assert!(has_stuck_keys || keys.is_empty(), "no extent has the keys {keys:x?}");
         }
+        let keys = tenant.required.iter().chain([&tenant.preferred]).flat_map(keys_of);
         let inspector = self.sim.inspector();
-        for key in tenant.required.iter().chain([&tenant.preferred]).flat_map(keys_of) {
-            let mut pages = (key.start / PAGE * PAGE..key.end).step_by(PAGE);
-            let is_mapped = |page| inspector.inspect(Address(page)).unwrap().is_some();
-            assert!(pages.all(is_mapped), "the key of {key:x?} covers an unmapped page");
+        for mut run in join(keys.collect(), false) {
+            while run.start < run.end {
+                let mapped = inspector.inspect(Address(run.start)).unwrap();
+                let mapped = mapped
+                    .unwrap_or_else(|| panic!("a key covers {run:x?}, whose start is unmapped"));
+                run.start = range_of(mapped.span).end;
+            }
         }
     }
 

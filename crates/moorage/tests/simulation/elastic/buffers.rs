@@ -1,5 +1,6 @@
 //! Allocating, writing and dropping buffers, and taking their keys.
 
+use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::Barrier;
 
@@ -105,8 +106,8 @@ impl Actor<'_> {
         if world.held.lock().unwrap().len() >= MOST_BUFFERS {
             self.drop_buffer()?;
         }
-        let stream = self.random.bool().then(|| self.stream());
-        let (buffer, works) = self.request(stream.as_ref())?;
+        let (layout, stream) = (self.layout(), self.random.bool().then(|| self.stream()));
+        let (buffer, works) = self.request(layout, stream.as_ref())?;
         let may_inherit = |work: &Work| stream.is_some() && !work.bars_reuse;
         assert!(works.iter().all(may_inherit), "memory was reused too early");
         let facts = Facts { works, ..Facts::bare(owner, buffer.span()) };
@@ -118,11 +119,20 @@ impl Actor<'_> {
         Some(())
     }
 
-    /// A new buffer, and the work that must end before its owner touches it.
-    pub(super) fn request(&mut self, stream: Option<&Stream>) -> Option<(Buffer, Vec<Work>)> {
+    pub(super) fn layout(&mut self) -> Layout {
         let octave = LONGEST >> self.random.u32(..8);
         let len = if self.random.bool() { octave } else { self.random.usize(octave / 2..octave) };
-        let alignment = self.random.choice([1, 1, 1, 4096, 2 * PAGE])?;
+        Layout::from_size_align(len, self.random.choice([1, 1, 1, 4096, 2 * PAGE]).unwrap())
+            .unwrap()
+    }
+
+    /// A new buffer, and the work that must end before its owner touches it.
+    pub(super) fn request(
+        &self,
+        layout: Layout,
+        stream: Option<&Stream>,
+    ) -> Option<(Buffer, Vec<Work>)> {
+        let (len, alignment) = (layout.size(), layout.align());
         let request = stream.into_iter().fold(Request::new(len).aligned(alignment), Request::on);
         let outcome = self.tenant().pool.alloc_with(request);
         outcome.as_ref().err().inspect(|cause| self.judge_refusal(cause, len));

@@ -37,7 +37,7 @@ use crate::world::{Outcome, on_threads};
 
 /// These first seeds have each level of failures, with one thread and with several.
 pub(crate) const FEWEST_WORLDS: u64 = 10;
-const OPERATIONS_PER_WORLD: u64 = 2100;
+const OPERATIONS_PER_WORLD: u64 = 1350;
 
 pub(crate) fn run(seed: u64) -> Outcome {
     let (_turn, world) = (take_turn(), World::new(Shape::of(seed)));

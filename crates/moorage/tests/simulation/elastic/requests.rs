@@ -114,7 +114,9 @@ impl Host for World {
     ) -> Option<crate::actor::Held> {
         let Client { mut random, is_alone, .. } = client;
         let owner = random.usize(..self.tenants.len());
-        let (buffer, works) = Actor { world: self, random, owner, is_alone }.request(stream)?;
+        let mut actor = Actor { world: self, random, owner, is_alone };
+        let layout = actor.layout();
+        let (buffer, works) = actor.request(layout, stream)?;
         Some(crate::actor::Held { block: self.send_away(owner, buffer.span()), buffer, works })
     }
 

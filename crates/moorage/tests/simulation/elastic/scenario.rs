@@ -28,7 +28,7 @@ const TRIM: &str = "trims of tenants";
 /// What happens in it if nothing fails.
 const EVENTS: [&str; 6] =
     ["refused sleeps", "overdrafts", "sleeps that kept", "wakes", "launches", "stale descriptors"];
-const SEED: u64 = 1;
+const SEED: u64 = 0;
 
 /// Runs it with the `nth` call of a kind failing, and says whether there was such a call.
 fn run(shape: Shape, (call, nth, is_exhaustion): (Call, usize, bool)) -> (bool, Tally) {

@@ -1,17 +1,25 @@
 //! Putting a pool to sleep and waking it, and whether each refusal was deserved.
 
-use moorage::pool::Contents;
+use moorage::pool::{Contents, Warm};
 use moorage::{Error, Limit};
 
 use super::actor::Actor;
 use super::shape::Failures;
+use crate::actor::win_bias;
 
 impl Actor<'_> {
     /// First ends the transfers, which would be in the way.
     pub(super) fn sleep(&mut self, keeps: bool) -> Option<()> {
         self.end_transfers();
         self.client().end_all_loans();
-        self.suspend(keeps, 0)
+        let pool = &self.tenant().pool;
+        if self.world.shape.thread_cache > 0 && pool.alloc(1).is_ok() {
+            win_bias(pool, 1);
+        }
+        self.suspend(keeps, 0)?;
+        let is_served = self.is_alone && Warm::get().alloc(pool, 1, 0, None).is_some();
+        assert!(!is_served, "a sleeping pool's cache served a request");
+        Some(())
     }
 
     pub(super) fn try_sleep(&mut self) -> Option<()> {

@@ -126,13 +126,14 @@ impl World {
         let sim = sim.large_page_size(ByteSize(LARGE_PAGE));
         let sim = if shape.has_bytes { sim } else { sim.address_only() }.build().unwrap();
         let store = sim.source(if shape.has_bytes { Kind::Pinned } else { Kind::Device }).unwrap();
+        let store = Pool::builder(store).step(ByteSize(PAGE)).ticket_patience(Duration::ZERO);
         let budget = Budget::new(NO_LIMIT);
         let base = crate::world::World::new(sim.clone(), shape.base);
         let tenants = shape.exclusive.map(|it| Tenant::new(&sim, &shape, &budget, it));
         Self {
             shadows: Mutex::new(Some(Shadows::new(&tenants[0].pool, &base.pinned.0))),
             tenants: tenants.into(),
-            store: Pool::builder(store).step(ByteSize(PAGE)).build().unwrap(),
+            store: store.build().unwrap(),
             budget,
             budget_bound: Mutex::new(Bound::NONE),
             model: base.model.clone(),

@@ -55,7 +55,7 @@ pub(crate) const STEPS: &[Step<Action>] = &[
     ("loans of pieces", 6, |it| it.lend_one()),
     ("loans of ranges", 3, |it| it.lend_ranges()),
     ("moves of batches", 8, |it| it.move_batch()),
-    ("ended moves", 2, |it| it.end_flight()),
+    ("ended moves", 4, |it| it.end_flight()),
     ("uploads", 2, |it| it.upload()),
     ("downloads", 2, |it| it.download()),
     ("answers", 7, |it| it.answer()),
