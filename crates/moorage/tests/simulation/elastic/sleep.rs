@@ -80,6 +80,10 @@ impl Actor<'_> {
                 if shelved.may_have_forgotten_guards {
                     expected[2] = guards.max(it.guards);
                 }
+                // In a shareable pool each range of a loan may end apart, and then counts for one.
+                if self.world.shape.shareable {
+                    expected[0] = it.loans.clamp(expected[0], own().count() + shelved.lent.len());
+                }
                 assert_eq!([it.loans, it.mappings, it.guards, it.abandoned + it.handles], expected);
                 assert_ne!(expected, [0; 4]);
             }
