@@ -60,7 +60,7 @@ pub(crate) const STEPS: &[Step<Action>] = &[
     ("changes of fence mode", 1, |it| it.change_fence_mode()),
     ("waits of streams", 5, |it| it.stream().wait(&it.stream().fence().ok()?).ok()),
     ("waits for guards", 5, |it| it.follow_finished()),
-    ("captures", 3, |it| it.capture()),
+    ("captures", 4, |it| it.capture()),
     ("launches of graph pools", 6, |it| it.launch_graph()),
     ("kernels beside graphs", 5, |it| it.use_beside_graphs()),
     ("drops from graphs", 1, |it| it.drop_from_graphs()),

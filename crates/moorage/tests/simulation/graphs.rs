@@ -92,13 +92,18 @@ impl Actor<'_> {
         let is_recycled = held.works.iter().any(is_ours);
         held.works.retain(|work| !is_ours(work));
         let mut buffer = InGraph { held, is_temporary: true, is_written: false, last_write: None };
-        if self.step_on(&mut buffer, true, stream).is_ok() {
+        // Some are never used.
+        if self.random.u8(..8) > 0 && self.step_on(&mut buffer, true, stream).is_ok() {
             if is_recycled && buffer.held.block.pool > ADOPTED {
                 self.world.model.count("temporaries that a tenant recycled");
             }
             self.graphs.buffers.push(buffer);
         } else {
-            buffer.held.works.extend(is_recycled.then(|| self.graphs.over_temporaries.barring()));
+            if is_recycled {
+                // The graphs now keep all its bytes, which may be more than they had.
+                buffer.held.works.push(self.graphs.over_temporaries.barring());
+                self.graphs.claims.push(buffer.held.block.clone());
+            }
             buffer.held.drop_in(self.world);
         }
         Some(())

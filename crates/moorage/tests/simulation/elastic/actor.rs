@@ -22,7 +22,7 @@ pub(crate) const STEPS: &[Step<Action>] = &[
     ("captures of a write", 2, |it| it.with_buffer(Actor::capture)),
     ("launches", 8, |it| it.launch()),
     ("loans of tenants", 10, |it| it.lend()),
-    ("holds for tickets", 3, |it| it.hold_and_drop()),
+    ("holds for tickets", 4, |it| it.hold_and_drop()),
     ("imports", 10, |it| it.import()),
     ("dropped loans of tenants", 4, |it| it.drop_loan()),
     ("transfers", 8, |it| it.end_transfer()),
