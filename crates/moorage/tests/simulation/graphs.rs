@@ -100,8 +100,10 @@ impl Actor<'_> {
             self.graphs.buffers.push(buffer);
         } else {
             if is_recycled {
-                // The graphs now keep all its bytes, which may be more than they had.
                 buffer.held.works.push(self.graphs.over_temporaries.barring());
+            }
+            // The graphs may now keep all its bytes, which may be more than they had.
+            if is_recycled || buffer.held.block.pool > ADOPTED {
                 self.graphs.claims.push(buffer.held.block.clone());
             }
             buffer.held.drop_in(self.world);

@@ -8,7 +8,7 @@ use moorage::backend::sim::{Graph, Sim};
 use moorage::memory::Span;
 use moorage::pool::Request;
 use moorage::stream::GraphPool;
-use moorage::{Access, Buffer, ByteSize, Descriptor, Stream};
+use moorage::{Access, Buffer, ByteSize, Descriptor, Error, Limit, Stream};
 
 use super::actor::Actor;
 use super::shape::{LONGEST, PAGE};
@@ -136,6 +136,16 @@ impl Actor<'_> {
         let request = stream.into_iter().fold(Request::new(len).aligned(alignment), Request::on);
         let outcome = self.tenant().pool.alloc_with(request);
         outcome.as_ref().err().inspect(|cause| self.judge_refusal(cause, len));
+        let is_early = |cause: &Error| match cause {
+            Error::OutOfMemory(error) => matches!(error.met, Limit::Pool | Limit::Budget),
+            cause => *cause == Error::Suspended,
+        };
+        // A block that is placed over a dropped temporary, and then gets no key, stays with the graph.
+        if outcome.as_ref().is_err_and(|cause| !is_early(cause))
+            && stream.is_some_and(|it| it.is_capturing() != Ok(false))
+        {
+            self.world.for_each_away(self.owner, |it| it.margin += len + len / 32);
+        }
         let buffer = self.if_awake(outcome)?;
         assert!(buffer.len() == len && buffer.address().0.is_multiple_of(alignment));
         let works = self.world.model.acquire(range_of(buffer.span()));

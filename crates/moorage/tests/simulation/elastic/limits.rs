@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use moorage::{ByteSize, Error, Limit, Result};
+use moorage::memory::Span;
+use moorage::{Address, ByteSize, Error, Limit, Result};
 
 use super::actor::Actor;
 use super::buffers::Facts;
+use super::requests::Away;
 use super::shape::{Failures, LARGE_PAGE, PAGE};
 use super::world::{NO_LIMIT, World};
 use crate::actor::range_of;
@@ -47,6 +49,16 @@ impl World {
     pub(super) fn pinned_bytes(&self, owner: usize) -> usize {
         let mut runs = Vec::new();
         self.for_each_buffer(owner, |facts, is_lent| runs.extend(self.pinned_by(facts, is_lent)));
+        let mut widened = Vec::new();
+        self.for_each_away(owner, |&mut Away { span, margin, .. }| {
+            let span = Span {
+                address: Address(span.address.0 - margin),
+                len: span.len + 2 * margin,
+                ..span
+            };
+            widened.extend((margin > 0).then(|| Facts::bare(owner, span)));
+        });
+        runs.extend(widened.iter().flat_map(|facts| self.pinned_by(facts, false)));
         let tenant = &self.tenants[owner];
         // The keys of a sleeping pool no longer show where its segments are.
         if self.shape.exclusive[owner] && tenant.history().is_asleep && !runs.is_empty() {

@@ -15,6 +15,15 @@ use crate::model::{Block, Model};
 use crate::requests::{Client, Contents, Holdings, Host, Piece, Requests};
 use crate::streams::Streams;
 
+/// A tenant's block that the shelf, the base's program or the shadow pool has.
+pub(super) struct Away {
+    block: Weak<Block>,
+    owner: usize,
+    pub(super) span: Span,
+    /// The bytes on each side that a graph may keep with it.
+    pub(super) margin: usize,
+}
+
 impl<'a> Actor<'a> {
     pub(super) fn client(&mut self) -> Client<'a> {
         Client { host: self.world, random: self.random.fork(), is_alone: self.is_alone }
@@ -49,15 +58,25 @@ impl World {
     /// The first claim on a tenant's block. The audit counts the block until the last has ended.
     pub(super) fn send_away(&self, owner: usize, span: Span) -> Arc<Block> {
         let block = Arc::new(Block { pool: FIRST_TENANT + owner, span, hold: None });
-        self.away.lock().unwrap().push(Arc::downgrade(&block));
+        self.away.lock().unwrap().push(Away {
+            block: Arc::downgrade(&block),
+            owner,
+            span,
+            margin: 0,
+        });
         block
     }
 
-    pub(super) fn away_blocks(&self, owner: usize) -> Vec<Span> {
+    pub(super) fn for_each_away(&self, owner: usize, visit: impl FnMut(&mut Away)) {
         let mut away = self.away.lock().unwrap();
-        away.retain(|block| block.strong_count() > 0);
-        let blocks = away.iter().filter_map(Weak::upgrade);
-        blocks.filter(|block| block.pool == FIRST_TENANT + owner).map(|block| block.span).collect()
+        away.retain(|it| it.block.strong_count() > 0);
+        away.iter_mut().filter(|it| it.owner == owner).for_each(visit);
+    }
+
+    pub(super) fn away_blocks(&self, owner: usize) -> Vec<Span> {
+        let mut blocks = Vec::new();
+        self.for_each_away(owner, |it| blocks.push(it.span));
+        blocks
     }
 
     pub(super) fn shelved(&self, owner: usize) -> Holdings {

@@ -1,7 +1,7 @@
 //! The pools and what the model knows of them, from their making to their release.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use moorage::backend::sim::{Call, Injection, Sim, SimDomain};
@@ -13,10 +13,11 @@ use super::actor::Actor;
 use super::buffers::{Held, Seen};
 use super::limits::Bound;
 use super::loans::Transfer;
+use super::requests::Away;
 use super::shape::{Failures, LARGE_PAGE, PAGE, Shape};
 use super::typed::Shadows;
 use crate::adopted::{ADOPTED, FRAMEWORK_BYTES};
-use crate::model::{Block, Model};
+use crate::model::Model;
 use crate::world::Outcome;
 
 /// The number of the first tenant's pool, which follows those of the base.
@@ -67,8 +68,7 @@ pub(super) struct World {
     pub(super) transfers: Mutex<Vec<Transfer>>,
     /// The latest descriptors whose buffers or loans are gone.
     pub(super) seen: Mutex<Vec<Seen>>,
-    /// The tenants' blocks that have gone to the shelf, the base's program or the shadow pool.
-    pub(super) away: Mutex<Vec<Weak<Block>>>,
+    pub(super) away: Mutex<Vec<Away>>,
     /// `None` once the world closes.
     pub(super) shadows: Mutex<Option<Shadows>>,
 }
