@@ -197,3 +197,21 @@ fn a_limit_that_is_lowered_during_growth_is_heeded() -> Result<()> {
     assert_eq!(pool.reserved(), 0);
     Ok(())
 }
+
+#[test]
+fn a_request_that_lacks_keys_and_room_by_turns_is_refused_at_once() -> Result<()> {
+    let sim = Sim::builder().page_size(ByteSize(PAGE)).build()?;
+    let card = sim.domain_builder().max_keys(3).build()?;
+    let pool = Pool::builder(sim.source(Kind::Device)?).suspendable().require(card.domain());
+    let pool = pool.step(ByteSize(PAGE)).thread_cache(ByteSize(0));
+    let pool = pool.limit(ByteSize(8 * PAGE)).build()?;
+    let alloc = |half_pages: usize| pool.alloc(half_pages * PAGE / 2);
+    let (_low, middle, _high) = (alloc(5)?, alloc(3)?, alloc(5)?);
+    drop(middle);
+    let before = sim.calls().total();
+    let outcomes = [6, 3, 3].map(alloc);
+    assert!(matches!(outcomes[2], Err(moorage::Error::OutOfMemory(_))), "{outcomes:?}");
+    let calls = sim.calls().total() - before;
+    assert!(calls < 300, "it made {calls} calls");
+    Ok(())
+}

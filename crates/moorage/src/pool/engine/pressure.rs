@@ -6,6 +6,7 @@
 
 use std::iter::once_with;
 use std::mem::discriminant;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
@@ -21,6 +22,10 @@ use crate::stream::{Point, Timeline};
 use crate::sync::wait_queue::Turn;
 use crate::sync::{Deadline, wake};
 
+/// An attempt can itself change what the next one lacks, as by giving back pages that got no key. The two
+/// shortages may then take turns for good, so a request looks again only this often for that cause.
+const MOST_SHIFTS: usize = 4;
+
 /// A request in a queue.
 #[derive(Clone)]
 pub(super) struct Queued {
@@ -30,6 +35,8 @@ pub(super) struct Queued {
     pub(super) patience: Patience,
     /// The work that held back other pools' memory when the driver first refused.
     pub(super) work_of_rivals: Arc<OnceLock<Vec<Point>>>,
+    /// How often its second attempt has met another kind of shortage than its first.
+    shifts: Arc<AtomicUsize>,
 }
 
 /// As many blocks as were asked for, or none.
@@ -86,6 +93,7 @@ impl Queued {
             stream: stream.cloned(),
             patience,
             work_of_rivals: Arc::default(),
+            shifts: Arc::default(),
         }
     }
 
@@ -261,8 +269,9 @@ impl Engine {
                     }
                     return Some(Blocked { turn, patience, shortage: now.clone(), outlook });
                 }
-                let is_stale = discriminant(now) != discriminant(&shortage)
-                    || self.waiters.changes() != changes;
+                let has_shifted = discriminant(now) != discriminant(&shortage)
+                    && request.shifts.fetch_add(1, Relaxed) < MOST_SHIFTS;
+                let is_stale = has_shifted || self.waiters.changes() != changes;
                 if is_stale && !patience.has_run_out() {
                     return None;
                 }
