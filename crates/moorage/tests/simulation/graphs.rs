@@ -101,9 +101,7 @@ impl Actor<'_> {
         } else {
             if is_recycled {
                 buffer.held.works.push(self.graphs.over_temporaries.barring());
-            }
-            // The graphs may now keep all its bytes, which may be more than they had.
-            if is_recycled || buffer.held.block.pool > ADOPTED {
+                // The graphs now keep all its bytes, which may be more than they had.
                 self.graphs.claims.push(buffer.held.block.clone());
             }
             buffer.held.drop_in(self.world);
