@@ -1,5 +1,6 @@
 //! One thread's graphs: capturing them on two streams, launching them, and destroying them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -8,6 +9,7 @@ use moorage::stream::{GraphPool, Queue};
 use moorage::{Batch, Buffer, Result, Stream};
 
 use crate::actor::{Actor, Held, range_of};
+use crate::adopted::ADOPTED;
 use crate::model::{Block, Work};
 
 /// The writes of the running launch, in their order: the bytes, and the number of the step.
@@ -27,6 +29,8 @@ pub(crate) struct Graphs {
     over_others: Work,
     writes: Writes,
     steps: u64,
+    /// The pools whose buffers they have, with how often each had slept when they got the first.
+    sleeps: BTreeMap<usize, u64>,
 }
 
 struct InGraph {
@@ -46,7 +50,7 @@ fn join(main: &Stream, side: &Stream) {
 impl Actor<'_> {
     pub(crate) fn capture(&mut self) -> Option<()> {
         if self.graphs.all.len() == 3 {
-            return self.destroy_graphs();
+            self.destroy_graphs();
         }
         // Other threads' work must stay out of the graph, so its streams are its own.
         let sim = &self.world.sim;
@@ -77,17 +81,29 @@ impl Actor<'_> {
     }
 
     fn add_temporary(&mut self, stream: &Stream) -> Option<()> {
-        let mut held = self.allocate_on(Some(stream))?;
+        // Most go to the tenants, whose sleep must keep the pages of those that were dropped.
+        let mut held = match self.world.setup.has_tenants && self.random.bool() {
+            true => self.host.allocate_of_tenant(self.client(), Some(stream)),
+            false => self.allocate_on(Some(stream)),
+        }?;
         let is_ours = |work: &Work| work.is(&self.graphs.over_temporaries);
         let may_have = held.works.iter().all(|work| !work.bars_reuse || is_ours(work));
         self.world.model.require(may_have, "a capture got bytes that are not its graph pool's");
         let is_recycled = held.works.iter().any(is_ours);
         held.works.retain(|work| !is_ours(work));
         let mut buffer = InGraph { held, is_temporary: true, is_written: false, last_write: None };
-        if self.step_on(&mut buffer, true, stream).is_ok() {
+        // Some are never used.
+        if self.random.u8(..8) > 0 && self.step_on(&mut buffer, true, stream).is_ok() {
+            if is_recycled && buffer.held.block.pool > ADOPTED {
+                self.world.model.count("temporaries that a tenant recycled");
+            }
             self.graphs.buffers.push(buffer);
         } else {
-            buffer.held.works.extend(is_recycled.then(|| self.graphs.over_temporaries.barring()));
+            if is_recycled {
+                buffer.held.works.push(self.graphs.over_temporaries.barring());
+                // The graphs now keep all its bytes, which may be more than they had.
+                self.graphs.claims.push(buffer.held.block.clone());
+            }
             buffer.held.drop_in(self.world);
         }
         Some(())
@@ -145,7 +161,9 @@ impl Actor<'_> {
         let (step, expected) = (self.graphs.steps, buffer.last_write);
         let (model, log) = (self.world.model.clone(), self.graphs.writes.clone());
         let range = range_of(buffer.held.buffer.span());
+        let touch = self.touch(buffer.held.buffer.span());
         move || {
+            touch();
             let mut log = log.lock().unwrap();
             let found = log.iter().rfind(|(it, _)| it.start < range.end && range.start < it.end);
             let is_right =
@@ -182,10 +200,12 @@ impl Actor<'_> {
         Ok(())
     }
 
-    fn note_step(&self, buffer: &mut InGraph, writes: bool) {
+    fn note_step(&mut self, buffer: &mut InGraph, writes: bool) {
         let is_over = |work: &Work| work.is_done() || (work.only_reads && !writes);
         let has_waited = buffer.held.works.iter().all(is_over);
         self.world.model.require(has_waited, "a capture overtook earlier work");
+        let pool = buffer.held.block.pool;
+        self.graphs.sleeps.entry(pool).or_insert_with(|| self.host.sleeps(pool));
         buffer.is_written |= writes;
         buffer.last_write = if writes { Some(self.graphs.steps) } else { buffer.last_write };
     }
@@ -203,16 +223,21 @@ impl Actor<'_> {
     /// Ordinary work on one of the graphs' buffers.
     pub(crate) fn use_beside_graphs(&mut self) -> Option<()> {
         let mut buffer = self.pick_from_graphs()?;
-        self.launch_kernel(&mut buffer.held);
+        let launched = self.launch_kernel(&mut buffer.held);
         self.graphs.buffers.push(buffer);
-        Some(())
+        launched
     }
 
     pub(crate) fn launch_graph(&mut self) -> Option<()> {
         let (stream, sim, model) = (self.stream(), &self.world.sim, self.world.model.clone());
-        let Graphs { pool, all, buffers, writes, .. } = &mut self.graphs;
+        let client = self.client();
+        let Graphs { pool, all, buffers, writes, sleeps, .. } = &mut self.graphs;
         let (graph, launch) = (self.random.choice(&*all)?, Work::default());
-        let _guard = pool.launch_on(&stream).ok()?;
+        let _guard =
+            client.judge(&Vec::from_iter(sleeps.keys().copied()), pool.launch_on(&stream))?;
+        if sleeps.iter().any(|(&pool, &then)| self.host.sleeps(pool) > then) {
+            model.count("launches of graphs that slept");
+        }
         let mut earlier = Vec::new();
         for InGraph { held, is_written, .. } in buffers {
             held.works.retain(|work| !work.is_done());
@@ -235,8 +260,9 @@ impl Actor<'_> {
             std::mem::take(&mut self.graphs);
         assert!(self.world.sim.finish_all());
         [over_temporaries, over_others].iter().for_each(Work::finish);
+        let had_any = !all.is_empty();
         self.world.oracle.end(claims, || drop(all));
         self.held.extend(buffers.into_iter().map(|buffer| buffer.held));
-        Some(())
+        had_any.then_some(())
     }
 }
