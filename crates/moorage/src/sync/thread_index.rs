@@ -16,6 +16,8 @@ static TAKEN: [AtomicU64; THREADS / 64] = [const { AtomicU64::new(0) }; THREADS 
 thread_local! {
     /// It has no destructor, so reading it is one load and works while the thread ends.
     static INDEX: Cell<usize> = const { Cell::new(UNASKED) };
+    /// The id of the table in which it last looked its number up, or 0, and what it found there.
+    static LAST_FOUND: Cell<(u64, NonNull<()>)> = const { Cell::new((0, NonNull::dangling())) };
     static RETURN_AT_EXIT: ReturnAtExit = const { ReturnAtExit };
 }
 
@@ -24,6 +26,7 @@ struct ReturnAtExit;
 impl Drop for ReturnAtExit {
     fn drop(&mut self) {
         // Later destructors of this thread may drop buffers, and must not use the number any more.
+        LAST_FOUND.set((0, NonNull::dangling()));
         give_back(INDEX.replace(NONE));
     }
 }
@@ -49,6 +52,24 @@ pub(crate) fn while_vacant(index: usize, work: impl FnOnce()) -> bool {
 #[inline(always)]
 pub(crate) fn current() -> usize {
     INDEX.get()
+}
+
+/// What `look_up` gives for this thread's number, in a table whose entries never change. `table` is not 0,
+/// and no other table has it.
+///
+/// The last answer is remembered, so that it comes from the thread's own memory and `table` only feeds a
+/// branch. A drop then knows where it will write before it has followed its buffer's pointers, and the
+/// next allocation does not wait for that chain of loads.
+#[inline(always)]
+pub(crate) fn find_in<T>(
+    table: u64,
+    look_up: impl FnOnce(usize) -> Option<NonNull<T>>,
+) -> Option<NonNull<T>> {
+    let (last_table, last_found) = LAST_FOUND.get();
+    if last_table == table {
+        return Some(last_found.cast());
+    }
+    look_up(current()).inspect(|found| LAST_FOUND.set((table, found.cast())))
 }
 
 /// Where this thread keeps its number. It cannot leave the thread.

@@ -3,7 +3,8 @@
 mod class;
 mod local;
 
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 pub(super) use self::class::{UNCACHED, class_of, size_of_class};
@@ -16,7 +17,10 @@ use crate::sync::thread_index::{self, OwnIndex, THREADS};
 #[repr(align(128))]
 struct Padded<T>(BiasedLock<Cache<T>>);
 
+#[repr(C)]
 pub(super) struct Caches<T> {
+    /// No other pool ever has it, as one may have this address.
+    id: u64,
     /// By thread index. Each is null, or a box that lives as long as this does.
     slots: [AtomicPtr<Padded<T>>; THREADS],
     /// The indices that have a cache. Held to visit, and to add one.
@@ -65,7 +69,9 @@ impl<T: Cacheable + Send> Caches<T> {
         // Registering with the kernel is slow, so it must not happen in a drop.
         Kernel::has_heavy();
         let slots = [const { AtomicPtr::new(std::ptr::null_mut()) }; THREADS];
-        Self { slots, filled: Mutex::default(), unreachable: AtomicUsize::new(0) }
+        static IDS: AtomicU64 = AtomicU64::new(1);
+        let id = IDS.fetch_add(1, Ordering::Relaxed);
+        Self { id, slots, filled: Mutex::default(), unreachable: AtomicUsize::new(0) }
     }
 
     #[inline(always)]
@@ -76,7 +82,9 @@ impl<T: Cacheable + Send> Caches<T> {
 
     #[inline(always)]
     pub(super) fn own(&self) -> Option<OwnCache<'_, T>> {
-        self.of(OwnIndex::get())
+        let cache = thread_index::find_in(self.id, |index| self.at(index).map(NonNull::from))?;
+        // SAFETY: `at` gave it, now or earlier, for the index that this thread still has.
+        Some(OwnCache(unsafe { cache.as_ref() }, std::marker::PhantomData))
     }
 
     #[inline(always)]
