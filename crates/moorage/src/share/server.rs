@@ -4,7 +4,6 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 use std::vec;
@@ -21,6 +20,7 @@ use crate::memory::{ExportedPart, Source, Span};
 use crate::os::refusal;
 use crate::os::socket::{Line, Listener, Peer, Received};
 use crate::sync::Deadline;
+use crate::sync::panics::contain;
 
 /// How long an importer may take over its next request, until it has all the parts.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
@@ -276,9 +276,9 @@ unsafe fn export(source: &dyn Source, span: Span) -> Result<Vec<ExportedPart>> {
         // SAFETY: the caller's promise.
         unsafe { source.export(span) }
     };
-    match catch_unwind(AssertUnwindSafe(export)) {
-        Ok(Ok(parts)) if parts.is_empty() => Err(Error::invalid("source", "it gave no parts")),
-        Ok(exported) => exported,
-        Err(_) => Err(Error::invalid("source", "it panicked")),
+    match contain(export) {
+        Some(Ok(parts)) if parts.is_empty() => Err(Error::invalid("source", "it gave no parts")),
+        Some(exported) => exported,
+        None => Err(Error::invalid("source", "it panicked")),
     }
 }

@@ -4,6 +4,7 @@ pub(crate) mod biased;
 mod ceiling;
 pub(crate) mod interrupt;
 pub(crate) mod modelled;
+pub(crate) mod panics;
 mod racy_copy;
 pub(crate) mod spin;
 mod thread_id;

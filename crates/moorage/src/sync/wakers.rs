@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
+
+use super::panics::contain;
 
 /// Whose a waker is, so that a task which is polled again replaces its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +45,7 @@ pub(crate) fn wake(waker: Waker) {
             collected.push(waker);
             COLLECTED.set(Some(collected));
         }
-        None => _ = catch_unwind(AssertUnwindSafe(|| waker.wake())),
+        None => _ = contain(|| waker.wake()),
     }
 }
 

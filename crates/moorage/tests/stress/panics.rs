@@ -1,12 +1,13 @@
 //! Other people's code that panics inside a pool's calls: wakers, and tracing subscribers.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 use moorage::backend::sim::Sim;
 use moorage::pool::Acquire;
-use moorage::{Access, Result};
+use moorage::{Access, Result, Ticket};
 
 use crate::order::{blocks, ready};
 use crate::support::*;
@@ -50,9 +51,36 @@ fn a_waker_that_panics_harms_no_other_request_that_serves_or_leaves_the_queue() 
     Ok(())
 }
 
+/// It panics with a payload whose destructor does the same.
+struct PanicsAgain;
+
+impl Drop for PanicsAgain {
+    fn drop(&mut self) {
+        std::panic::panic_any(Self);
+    }
+}
+
+struct ThrowsThat;
+
+impl Wake for ThrowsThat {
+    fn wake(self: Arc<Self>) {
+        std::panic::panic_any(PanicsAgain);
+    }
+}
+
+#[test]
+fn a_wakers_payload_that_panics_when_dropped_keeps_no_other_task_asleep() {
+    let ((ticket, fence), task) = (Ticket::new(), Task::new());
+    let [mut first, mut second] = [(); 2].map(|()| fence.clone().into_future());
+    let waker = Waker::from(Arc::new(ThrowsThat));
+    assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
+    assert!(task.poll(&mut second).is_pending());
+    let completed = catch_unwind(AssertUnwindSafe(|| complete(ticket))).map_err(std::mem::forget);
+    assert!(completed.is_ok() && task.was_woken());
+}
+
 #[cfg(feature = "tracing")]
 mod subscriber {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
     use moorage::ByteSize;

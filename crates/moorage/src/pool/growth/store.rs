@@ -1,7 +1,6 @@
 //! Memory that a framework owns, as the source of one block pool.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -9,6 +8,7 @@ use crate::deferred::Deferred;
 use crate::error::{Error, Result};
 use crate::memory::{Allocation, MemoryType, Source, Span};
 use crate::process::Origin;
+use crate::sync::panics::contain;
 use crate::sync::{is_inside_backend_call, unshared};
 
 /// Whatever keeps a span mapped.
@@ -90,7 +90,7 @@ impl Drop for Store {
 
 /// A panic ends here, once the panic hook has shown it. The call that it would fail may be any pool's.
 fn drop_owner(owner: Owner) {
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
+    contain(|| drop(owner));
 }
 
 pub(in crate::pool) fn has_deferred_owners() -> bool {
