@@ -1,13 +1,15 @@
-//! Other people's code that panics inside a pool's calls: wakers, and tracing subscribers.
+//! Other people's code that panics inside a pool's calls: wakers, questions and tracing subscribers.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
+use moorage::backend::host::Host;
 use moorage::backend::sim::Sim;
 use moorage::pool::Acquire;
-use moorage::{Access, Result, Ticket};
+use moorage::stream::GraphPool;
+use moorage::{Access, Batch, Error, Result, Ticket, interruptible};
 
 use crate::order::{blocks, ready};
 use crate::support::*;
@@ -77,6 +79,46 @@ fn a_wakers_payload_that_panics_when_dropped_keeps_no_other_task_asleep() {
     assert!(task.poll(&mut second).is_pending());
     let completed = catch_unwind(AssertUnwindSafe(|| complete(ticket))).map_err(std::mem::forget);
     assert!(completed.is_ok() && task.was_woken());
+}
+
+/// Checks that the question's panic stops `wait` each time, and comes out afterwards.
+fn wait_with_a_question_that_panics(mut wait: impl FnMut() -> Result<()>) {
+    let mut outcomes = Vec::new();
+    let work = || outcomes.extend([wait(), wait()]);
+    let panic = catch_unwind(AssertUnwindSafe(|| interruptible(|| panic!("a question"), work)));
+    assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"a question"));
+    assert_eq!(outcomes, vec![Err(Error::Interrupted); 2]);
+    interruptible(|| true, || ());
+}
+
+#[test]
+fn a_question_that_panics_loses_no_ticket_of_a_buffer() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let mut buffer = pool.alloc(64)?;
+    let (_, ticket) = Batch::new().write([&mut buffer]).lend(Access::LOCAL)?;
+    let stall = sim.stall(&stream);
+    buffer.hold_for_stream(&stream)?;
+    wait_with_a_question_that_panics(|| buffer.hold_for_stream(&Host::stream()));
+    drop(stall);
+    stream.synchronize()?;
+    assert!(matches!(buffer.try_as_mut_slice(), Err(Error::Busy(_))));
+    complete(ticket);
+    buffer.wait()
+}
+
+#[test]
+fn a_question_that_panics_leaves_no_launch_guard_open() -> Result<()> {
+    let (sim, graphs, (ticket, fence)) = (Sim::new(), GraphPool::new(), Ticket::new());
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let (mut buffer, _scope) = (pool.alloc(64)?, graphs.capture_on(&stream)?);
+    sim.begin_capture(&stream)?;
+    buffer.fill(1, &stream)?;
+    let _graph = sim.end_capture(&stream)?;
+    buffer.hold_until(fence);
+    wait_with_a_question_that_panics(|| graphs.launch_on(&stream).map(drop));
+    complete(ticket);
+    buffer.wait()
 }
 
 #[cfg(feature = "tracing")]
