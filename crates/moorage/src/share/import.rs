@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Mapped, MemoryType, Source, Span, Vendor};
 use crate::region::{Access, Descriptor};
 use crate::stream::{Fence, Reading, Stream, Uses, Writing};
+use crate::sync::interrupt::uninterrupted;
 use crate::sync::racy_copy;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -227,14 +228,17 @@ fn check_maps(ours: MemoryType, theirs: MemoryType) -> Result<()> {
 
 impl Drop for Import {
     fn drop(&mut self) {
+        let is_here = self.held.connection.origin.is_here();
+        let mut settle = || uninterrupted(|| self.uses.settle_all(Fence::wait));
+        if is_here && (!self.held.source.is_alive() || settle().is_err()) {
+            // Work may still touch the bytes, so the owner must go on counting the mapping.
+            return;
+        }
         // SAFETY: this is the destructor, so the field is not read again.
         let held = unsafe { ManuallyDrop::take(&mut self.held) };
-        if !held.connection.origin.is_here() {
+        if !is_here {
             // A forked child calls no driver.
             std::mem::forget((held.mapping, held.source));
-        } else if !held.source.is_alive() || self.uses.settle_all(Fence::wait).is_err() {
-            // Work may still touch the bytes, so the owner must go on counting the mapping.
-            std::mem::forget(held);
         }
     }
 }

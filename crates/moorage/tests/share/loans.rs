@@ -154,3 +154,21 @@ fn a_frozen_buffer_is_mapped_for_reading_and_written_only_once_the_mappings_are_
     drop(import);
     assert_eq!(buffer.as_mut_slice().unwrap(), [7; 100]);
 }
+
+#[test]
+fn an_imports_drop_is_not_interrupted() {
+    let pool = host_pool();
+    let (loan, ticket) = lend(&pool, 100, ALL);
+    let (mut import, (work, fence)) = (open(loan.descriptor()).unwrap(), moorage::Ticket::new());
+    complete(ticket);
+    import.hold_until(fence);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            assert_eq!(loan.mappings(), 1);
+            complete(work);
+        });
+        moorage::interruptible(|| true, || drop(import));
+    });
+    eventually(|| loan.poll() == Ok(true));
+}
