@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::task::{Wake, Waker};
 
 use super::protocol::{Secret, Wanted};
 use crate::error::{Error, Result};
@@ -49,8 +48,13 @@ impl Offers {
         let (reuse, fence) = Ticket::new();
         let offer = Offer { span, access, loan: loan.clone(), reuse: Some(reuse), mappings: 0 };
         lock(&self.by_secret).insert(secret, offer);
-        // A waker runs outside the ticket's lock, as it must to settle another ticket.
-        loan.wake_on_change(&Waker::from(Arc::new(LoanEnd { offers: Arc::clone(self), secret })));
+        let offers = Arc::clone(self);
+        loan.after_ticket(move || {
+            // In a forked child, the lock may belong to a thread that is gone.
+            if offers.origin.is_here() {
+                offers.update(secret, |_| ());
+            }
+        });
         fence
     }
 
@@ -103,21 +107,6 @@ impl Offers {
             // SAFETY: the user's ticket speaks for transports. No mapping is left, and none can begin.
             Some(reuse) if loan == State::Passed => unsafe { reuse.complete() },
             abandoned => drop(abandoned),
-        }
-    }
-}
-
-/// Woken when the user's ticket is completed or abandoned.
-struct LoanEnd {
-    offers: Arc<Offers>,
-    secret: Secret,
-}
-
-impl Wake for LoanEnd {
-    fn wake(self: Arc<Self>) {
-        // In a forked child, the lock may belong to a thread that is gone.
-        if self.offers.origin.is_here() {
-            self.offers.update(self.secret, |_| ());
         }
     }
 }

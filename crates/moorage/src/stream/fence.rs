@@ -96,6 +96,15 @@ impl Fence {
         }
     }
 
+    /// Has `sequel` called once the fence's ticket has settled, and before any task is woken for that.
+    /// Unlike a watcher, it may settle other tickets. With no ticket it is called at once.
+    pub(crate) fn after_ticket(&self, sequel: impl FnOnce() + Send + 'static) {
+        match &self.0 {
+            Target::Ticket(signal) => signal.then(sequel),
+            _ => sequel(),
+        }
+    }
+
     /// Whether it waits for a ticket that was dropped, and that only its [`Peer`](super::Peer) can end.
     pub(crate) fn is_stranded(&self) -> bool {
         matches!(&self.0, Target::Ticket(signal) if signal.is_stranded())

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use super::fence::{Fence, State};
 use super::graph::Capture;
-use crate::sync::{Deadline, Seat, Wakers, lock, wake};
+use crate::sync::{Deadline, Seat, Wakers, collect_wakes, lock, wake};
 
 /// The completing half of a [`Fence`] that no stream controls.
 ///
@@ -116,6 +116,8 @@ impl<W: FnOnce() -> Option<Waker> + Send + 'static> Watcher for W {}
 #[derive(Default)]
 struct Listeners {
     watchers: Vec<Box<dyn Watcher>>,
+    /// The library's own code that settles other tickets, and so runs outside the lock.
+    sequels: Vec<Box<dyn FnOnce() + Send>>,
     wakers: Wakers,
     /// Whether a thread has ever blocked on `settled`. Signalling that is a system call.
     has_threads: bool,
@@ -164,14 +166,20 @@ impl Signal {
             return;
         }
         self.state.store(state, Ordering::Release);
-        let Listeners { watchers, wakers, has_threads, .. } = std::mem::take(&mut *listeners);
+        let Listeners { watchers, sequels, wakers, has_threads, .. } =
+            std::mem::take(&mut *listeners);
         let of_watchers: Vec<_> = watchers.into_iter().filter_map(|watcher| watcher()).collect();
         self.is_reported.store(true, Ordering::Release);
         drop(listeners);
         if has_threads {
             self.settled.notify_all();
         }
-        of_watchers.into_iter().chain(wakers.into_values()).for_each(wake);
+        // A waker may run its task in place, which must find all that this ticket ends.
+        let of_sequels = match sequels.is_empty() {
+            true => Vec::new(),
+            false => collect_wakes(|| sequels.into_iter().for_each(|sequel| sequel())),
+        };
+        of_watchers.into_iter().chain(of_sequels).chain(wakers.into_values()).for_each(wake);
     }
 
     /// Has `waker` woken when the ticket settles, unless the state returned says that it has.
@@ -204,6 +212,16 @@ impl Signal {
         }
         listeners.watchers.push(Box::new(watcher));
         Ok(())
+    }
+
+    /// Has `sequel` called once the ticket has settled, which may be now.
+    pub(super) fn then(&self, sequel: impl FnOnce() + Send + 'static) {
+        let mut listeners = lock(&self.listeners);
+        if self.state() == State::Pending {
+            return listeners.sequels.push(Box::new(sequel));
+        }
+        drop(listeners);
+        sequel();
     }
 
     pub(super) fn capture_or(&self, new: impl FnOnce() -> Arc<Capture>) -> Arc<Capture> {

@@ -13,3 +13,4 @@ mod resources;
 mod sleep;
 mod support;
 mod users;
+mod waking;
