@@ -49,12 +49,7 @@ impl Offers {
         let offer = Offer { span, access, loan: loan.clone(), reuse: Some(reuse), mappings: 0 };
         lock(&self.by_secret).insert(secret, offer);
         let offers = Arc::clone(self);
-        loan.after_ticket(move || {
-            // In a forked child, the lock may belong to a thread that is gone.
-            if offers.origin.is_here() {
-                offers.update(secret, |_| ());
-            }
-        });
+        loan.after_ticket(move || offers.update(secret, |_| ()));
         fence
     }
 

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use super::fence::{Fence, State};
 use super::graph::Capture;
+use crate::process::Origin;
 use crate::sync::{Deadline, Seat, Wakers, collect_wakes, lock, wake};
 
 /// The completing half of a [`Fence`] that no stream controls.
@@ -25,14 +26,14 @@ impl Ticket {
 
     /// As [`new`](Self::new), for a loan of `bytes`.
     pub(crate) fn of_loan(bytes: usize) -> (Self, Fence) {
-        let signal = Arc::new(Signal { bytes, ..Signal::default() });
+        let signal = Signal::new(bytes);
         (Self(Arc::clone(&signal)), Fence::of_ticket(signal))
     }
 
     /// The fence of a graph that must be taken to live for ever. It stays pending and does not fail,
     /// since the graph's buffers are still fit for use.
     pub(crate) fn pending_for_good() -> Fence {
-        Fence::of_ticket(Arc::default())
+        Fence::of_ticket(Signal::new(0))
     }
 
     /// Passes the fence, and wakes whoever waits for it.
@@ -94,7 +95,7 @@ const OWED: u8 = 1;
 /// In `copies`: a ticket was dropped uncompleted.
 const ONE_DROPPED: u8 = 2;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Signal {
     /// Leaves `PENDING` once, under the lock of `listeners`, so that none of them misses it.
     state: AtomicU8,
@@ -105,6 +106,7 @@ pub(super) struct Signal {
     is_reported: AtomicBool,
     listeners: Mutex<Listeners>,
     settled: Condvar,
+    origin: Origin,
 }
 
 /// The library's own code, which gives back what a ticket held, and names whom to wake for that. It
@@ -132,6 +134,12 @@ impl fmt::Debug for Listeners {
 }
 
 impl Signal {
+    fn new(bytes: usize) -> Arc<Self> {
+        let (copies, is_reported, listeners, settled) = Default::default();
+        let (state, origin) = (PENDING.into(), Origin::here());
+        Arc::new(Self { state, copies, bytes, is_reported, listeners, settled, origin })
+    }
+
     pub(super) fn state(&self) -> State {
         match self.state.load(Ordering::Acquire) {
             PENDING => State::Pending,
@@ -159,7 +167,15 @@ impl Signal {
         state
     }
 
-    fn settle(&self, state: u8) {
+    fn settle(self: &Arc<Self>, state: u8) {
+        if !self.origin.is_here() {
+            // In a forked child the lock's holder may not exist. The listeners are the parent's, and are
+            // neither called nor dropped.
+            self.is_reported.store(true, Ordering::Release);
+            let _ =
+                self.state.compare_exchange(PENDING, state, Ordering::AcqRel, Ordering::Acquire);
+            return std::mem::forget(Arc::clone(self));
+        }
         let mut listeners = lock(&self.listeners);
         // A peer's ticket and the first may both be completed.
         if self.state() != State::Pending {

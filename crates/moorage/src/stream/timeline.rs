@@ -189,6 +189,10 @@ impl Timeline {
 
     /// Fails the stream for good, and returns its first failure.
     pub(super) fn fail(&self, cause: Error) -> Error {
+        // In a forked child no epoch passes anyway, and whoever held a lock may not exist.
+        if !self.origin.is_here() {
+            return cause;
+        }
         let first = self.failure.get_or_init(|| cause).clone();
         self.set_flag(Mode::FAILED, true);
         self.alarms.lock().values().for_each(Alarm::ring);

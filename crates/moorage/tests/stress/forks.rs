@@ -1,12 +1,14 @@
 //! A forked child may drop whatever it inherited, whatever the parent's threads were doing.
 
+use std::fmt::{self, Debug, Write};
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use moorage::backend::sim::Sim;
-use moorage::pool::{Budget, Growth};
-use moorage::{Access, ByteSize};
+use moorage::pool::{Budget, Growth, RangeLending};
+use moorage::{Access, ByteSize, Peer, Ticket};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::caches::SetOnDrop;
@@ -26,9 +28,11 @@ fn drop_in_a_child<T>(inherited: T) -> T {
             libc::_exit(catch_unwind(AssertUnwindSafe(|| drop(inherited))).is_err().into());
         }
     }
+    // If the child hung in that drop, so would the parent's panic.
+    let inherited = ManuallyDrop::new(inherited);
     let (_, status) = waitpid(Pid::from_raw(pid), WaitOptions::empty()).unwrap().unwrap();
     assert_eq!(status.exit_status(), Some(0), "the child failed: {status:?}");
-    inherited
+    ManuallyDrop::into_inner(inherited)
 }
 
 #[test]
@@ -61,6 +65,62 @@ fn a_child_drops_buffers_and_waiters_while_the_parents_threads_hold_the_pools_lo
         });
         assert_eq!((pool.stats().live, pool.stats().quarantined), (0, 0));
         assert_clean(&sim);
+    });
+}
+
+/// As [`drop_in_a_child`], under the lock that `shown` holds while it prints `word`.
+fn drop_in_a_child_under_a_lock<T>(shown: &impl Debug, word: &str, inherited: T) {
+    struct Forks<'a, T>(&'a str, Option<T>);
+
+    impl<T> Write for Forks<'_, T> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            // The parent's drop would need the lock too.
+            std::mem::forget(self.1.take_if(|_| text == self.0).map(drop_in_a_child));
+            Ok(())
+        }
+    }
+
+    let mut forks = Forks(word, Some(inherited));
+    write!(forks, "{shown:?}").unwrap();
+    assert!(forks.1.is_none(), "it never printed {word}");
+}
+
+#[test]
+fn a_child_drops_tickets_without_their_locks() {
+    alone(|| {
+        let (ticket, fence) = Ticket::new();
+        drop_in_a_child_under_a_lock(&fence, "Listeners", ticket);
+
+        let (peer, (ticket, fence)) = (Peer::new(), Ticket::new());
+        peer.owes(&ticket).unwrap();
+        drop(ticket);
+        drop_in_a_child_under_a_lock(&fence, "Listeners", peer);
+
+        let lending = RangeLending::new(0);
+        drop_in_a_child_under_a_lock(&lending.fence().clone(), "Listeners", lending);
+    });
+}
+
+#[test]
+fn a_child_drops_a_read_guard_without_its_buffers_lock() {
+    alone(|| {
+        let sim = Sim::new();
+        let (pool, stream) = (on_pinned(&sim).build().unwrap(), sim.stream().unwrap());
+        let buffer = pool.alloc(64).unwrap();
+        let [shown, guard] = [(); 2].map(|()| buffer.read_on(&stream).unwrap());
+        drop_in_a_child_under_a_lock(&shown, "readers", guard);
+    });
+}
+
+#[test]
+fn a_child_drops_a_prompt_guard_without_its_streams_alarms() {
+    alone(|| {
+        let (sim, task) = (Sim::new(), Task::new());
+        let (pool, stream) = (on_pinned(&sim).build().unwrap(), sim.foreign_stream().unwrap());
+        let (mut buffer, _stall) = (pool.alloc(64).unwrap(), sim.stall(&stream));
+        let mut awaited = stream.fence().unwrap().into_future();
+        assert!(task.poll(&mut awaited).is_pending());
+        drop_in_a_child_under_a_lock(&stream, "rung", buffer.use_on(&stream).unwrap());
     });
 }
 

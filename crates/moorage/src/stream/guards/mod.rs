@@ -20,6 +20,7 @@ use super::graph::{Graphs, Touch, Track};
 use super::mode::Start;
 use super::queue::Ownership;
 use super::stream::Stream;
+use super::timeline::Timeline;
 use super::uses::{OPEN, UNTOUCHED, Uses};
 use crate::error::{Error, Result};
 use crate::sync::{lock, unshared};
@@ -361,7 +362,11 @@ impl<'a> Reading<'a> {
     }
 
     fn end(&self, ending: &Ending) {
-        let id = self.begun.stream.timeline.id;
+        let Timeline { id, origin, .. } = *self.begun.stream.timeline;
+        // In a forked child, another reader that held the lock may not exist.
+        if !origin.is_here() {
+            return;
+        }
         let Some(mut others) = self.uses.others.get().map(|others| lock(others)) else { return };
         let Some((_, guards)) = others.readers.get_mut(&id) else { return };
         *guards -= 1;
