@@ -2,7 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use moorage::Error;
+use moorage::backend::host::Host;
+use moorage::{Buffer, Error, Pool};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::support::*;
@@ -93,4 +94,23 @@ fn an_owners_child_does_not_hide_its_death() {
     owner.kill();
     eventually(|| import.is_owner_gone());
     assert_fails(open(&descriptor), "its owner ended");
+}
+
+#[test]
+fn a_childs_own_stream_refuses_a_buffer_whose_pages_it_did_not_inherit() {
+    alone(|| {
+        let pool = host_pool();
+        in_a_child(pool.alloc(64).unwrap(), |mut shared| {
+            let (pool, stream) = (Pool::builder(host()).build().unwrap(), Host::stream());
+            let mut own = pool.alloc(64).unwrap();
+            let outcomes = [
+                shared.fill(1, &stream),
+                shared.copy_from(&own, &stream),
+                own.copy_from(&shared, &stream),
+                Buffer::copy_batch([&mut shared], [&own], &stream),
+                Buffer::copy_batch([&mut own], [&shared], &stream),
+            ];
+            assert_eq!(outcomes.to_vec(), vec![Err(Error::Forked); 5]);
+        });
+    });
 }

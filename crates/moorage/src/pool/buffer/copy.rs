@@ -16,6 +16,7 @@ impl Buffer {
     /// Sets the bytes of `range`, asynchronously.
     pub fn fill_range(&mut self, range: Range<usize>, byte: u8, stream: &Stream) -> Result<()> {
         let target = self.part(range)?;
+        self.check_has_pages()?;
         self.lease.uses.check_takes_contents(stream)?;
         let writing = self.use_on(stream)?;
         if target.len == 0 {

@@ -61,6 +61,11 @@ impl Buffer {
         self.lease.engine.settings().exporter.as_ref()
     }
 
+    /// A forked child has none of a shareable pool's pages, though a stream of its own would try them.
+    pub(super) fn check_has_pages(&self) -> Result<()> {
+        self.exporter().map_or(Ok(()), |_| self.lease.engine.check_here())
+    }
+
     /// Whether other processes can map a loan for `access`.
     fn is_shared_for(&self, access: Access) -> bool {
         self.exporter().is_some() && access != Access::LOCAL && !self.is_empty()

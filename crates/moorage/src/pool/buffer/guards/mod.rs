@@ -99,6 +99,7 @@ impl Buffer {
     }
 
     pub(super) fn check_copied_by(&self, stream: &Stream) -> Result<()> {
+        self.check_has_pages()?;
         let copied = stream.check_copies(self.memory_type());
         copied.or_else(|refusal| self.lease.engine.admit_peer(stream, refusal))
     }
