@@ -46,7 +46,7 @@ pub(super) struct Others {
     pub(super) graphs: Graphs,
     /// The fence that readers found for a write guard that was forgotten. A new one each time would
     /// never let a task that waits for it finish.
-    forgotten: Option<Fence>,
+    pub(super) forgotten: Option<Fence>,
     /// Where each guard is reported too, if the pool can sleep.
     pub(super) activity: Option<Arc<Activity>>,
     /// Set while the owner keeps that pool awake with no guard.

@@ -2,7 +2,7 @@
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::Contents;
-use moorage::{Error, Kind, Pool, Result};
+use moorage::{Batch, Error, Kind, Pool, Result};
 
 use crate::support::*;
 
@@ -54,5 +54,35 @@ fn a_buffer_keeps_its_pool_awake_until_it_is_told_otherwise_or_dropped() -> Resu
     drop(dropped);
     pool.suspend(Contents::Discard)?;
     assert_eq!(told.keep_awake(true), Err(Error::Suspended));
+    Ok(())
+}
+
+#[test]
+fn a_slice_waits_for_a_write_that_was_continued_after_an_earlier_slice() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let mut buffer = pool.alloc(KIB)?;
+    let write = buffer.use_on(&stream)?.leave_open();
+    buffer.as_slice()?;
+    // SAFETY: it is this buffer's, on this stream.
+    let _open = unsafe { buffer.continue_use(&stream, write) }?.leave_open();
+    sim.enqueue(&stream, || ())?;
+    buffer.as_slice()?;
+    assert_eq!(sim.queued(&stream), 0);
+    Ok(())
+}
+
+#[test]
+fn a_write_that_is_continued_follows_the_reads_in_between() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, stream, other) = (on_pinned(&sim).build()?, sim.stream()?, sim.stream()?);
+    let mut buffer = pool.alloc(KIB)?;
+    let write = Batch::new().write([&mut buffer]).use_on(&stream)?.leave_open();
+    buffer.read_on(&other).and_then(|_guard| sim.enqueue(&other, || ()))?;
+    // SAFETY: it is this batch's, on this stream.
+    let guard = unsafe { Batch::new().write([&mut buffer]).continue_use(&stream, write) }?;
+    sim.enqueue(&stream, || ())?;
+    guard.finish()?.wait()?;
+    assert_eq!(sim.queued(&other), 0);
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::stream::mode::Start;
 use crate::stream::stream::Stream;
 use crate::stream::uses::{OPEN, Uses};
-use crate::sync::lock;
+use crate::sync::{lock, unshared};
 
 /// How a use began whose guard was [set aside](crate::pool::UseGuard::leave_open). It is one word.
 #[derive(Clone, Copy, Debug)]
@@ -67,9 +67,10 @@ impl Uses {
         self.others.get().is_some_and(|others| !lock(others).readers.is_empty())
     }
 
-    /// Whether `stream` has a write that has not ended.
-    pub(crate) fn is_written_by(&self, stream: &Stream) -> bool {
+    /// Whether `stream` has a write that has not ended, and that no reader has taken to be forgotten.
+    pub(crate) fn is_written_by(&mut self, stream: &Stream) -> bool {
         self.last.as_ref().is_some_and(|last| last.epoch == OPEN && last.is_on(&stream.timeline))
+            && self.others.get_mut().is_none_or(|others| unshared(others).forgotten.is_none())
     }
 
     /// Whether `stream` has a read that has not ended.
