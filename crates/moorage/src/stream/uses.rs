@@ -220,16 +220,29 @@ impl Uses {
         self.hold(fence);
     }
 
+    /// Notes a loan that has the buffer to itself. Adds the launches that it must wait for to `earlier`.
+    pub(crate) fn hold_loan(
+        &mut self,
+        touch: Touch,
+        fence: Fence,
+        earlier: &mut FenceSet,
+    ) -> Result<()> {
+        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
+            others.graphs.lend(touch, &fence, earlier)?;
+        }
+        self.hold(fence);
+        Ok(())
+    }
+
     /// Notes a loan that only reads, and for which no read waits. Adds the writes that it must wait for
-    /// to `earlier`, under the same lock, so that no launch comes in between.
+    /// to `earlier`.
     #[inline]
     pub(crate) fn hold_read(&self, fence: &Fence, earlier: &mut FenceSet) -> Result<()> {
         earlier.extend(self.last_fence());
         let mut others = self.lock_others();
-        others.add_writes_to(earlier, None)?;
+        others.writes.add_to(earlier);
         if others.graphs.is_temporary_or_launched() {
-            others.graphs.make_lasting();
-            others.graphs.launch_after(Touch::Read, fence);
+            others.graphs.lend(Touch::Read, fence, earlier)?;
         }
         others.reads.insert_ticket(fence);
         Ok(())

@@ -1,9 +1,11 @@
 //! What orders a launch against the other work on its graph's buffers.
 
+use std::cell::RefCell;
+
 use moorage::backend::sim::{Call, Graph, Sim};
 use moorage::stream::GraphPool;
 use moorage::typed::ShadowPool;
-use moorage::{Access, Buffer, Error, Kind, Pool, Result, Stream, Ticket};
+use moorage::{Access, Buffer, Error, Kind, Pool, Result, Stream, Ticket, interruptible};
 
 use crate::capturing::*;
 use crate::support::*;
@@ -152,7 +154,7 @@ fn a_forgotten_guard_keeps_others_from_the_buffers_until_the_graph_is_gone() -> 
     let Copier { sim, stream, graphs, graph, mut output, .. } = copier(Kind::Pinned)?;
     std::mem::forget(graphs.launch_on(&stream)?);
     launch(&graph, &stream)?;
-    assert_fails(output.as_slice(), "a launch guard");
+    assert_fails(output.as_slice(), "a launch guard that has not ended");
     assert_fails(output.use_on(&sim.stream()?), "a launch guard");
     drop((output.use_on(&stream)?, graph));
     assert!(sim.finish_all());
@@ -236,5 +238,23 @@ fn scopes_may_end_in_any_order() -> Result<()> {
     let (_other, outside) = capture_unannounced(&sim, &stream, result)?;
     launch_guarded(&graphs, &graph, &stream)?;
     assert!(inside.try_as_slice().is_err() && outside.try_as_slice().is_ok());
+    Ok(())
+}
+
+#[test]
+fn a_loan_follows_a_launch_that_comes_while_it_waits() -> Result<()> {
+    thread_local!(static MEANWHILE: RefCell<Option<Box<dyn FnOnce()>>> = RefCell::default());
+    let Copier { sim, stream, graphs, graph, input, .. } = copier(Kind::Device)?;
+    let (first, graph) = (sim.stall(&stream), std::rc::Rc::new(graph));
+    launch_guarded(&graphs, &graph, &stream)?;
+    let (again, on) = (graph.clone(), stream.clone());
+    MEANWHILE.set(Some(Box::new(move || {
+        launch_guarded(&graphs, &again, &on).unwrap();
+        drop(first);
+    })));
+    let go_on = || MEANWHILE.take().map(|launch| launch()).is_some_and(|()| false);
+    let (_loan, ticket) = interruptible(go_on, || input.lend(Access::LOCAL))?;
+    assert_eq!(sim.queued(&stream), 0);
+    complete(ticket);
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::{Buffer, Unfinished};
 use crate::error::{Error, Rejected, Result};
 use crate::memory::Span;
 use crate::region::{Access, Descriptor, DomainId, Domains, Region, Registration};
-use crate::stream::{Fence, FenceFuture, Ticket, Touch};
+use crate::stream::{Fence, FenceFuture, FenceSet, Ticket, Touch};
 
 /// A buffer that comes back when its [`Ticket`] is completed.
 ///
@@ -83,9 +83,12 @@ impl Buffer {
         let descriptor = self.describe_loan(access, |it| self.describe_for(Term::Loan, it))?;
         let touch = if access == Access::REMOTE_READ { Touch::Read } else { Touch::Write };
         self.settle(unfinished)?;
-        // SAFETY: the buffer is held until that fence has passed.
+        // SAFETY: the buffer is held until that fence has passed, or else nobody learns of the offer.
         let (descriptor, fence) = unsafe { self.offer(descriptor, lending.fence()) }?;
-        self.lease.uses.hold_for(touch, fence.clone());
+        // A graph may have been launched since the wait above began.
+        let mut launches = FenceSet::default();
+        self.lease.uses.hold_loan(touch, fence.clone(), &mut launches)?;
+        unfinished.settle_all(&launches)?;
         self.lease.engine.note_loan(lending.fence(), &fence, self.len());
         Ok((descriptor, fence))
     }

@@ -56,6 +56,18 @@ struct Launches {
     entered: Vec<Entered>,
 }
 
+impl Launches {
+    /// Adds their fences, for work on `stream`, or for the CPU.
+    fn add_to(&self, fences: &mut impl Extend<Fence>, stream: Option<&Stream>) -> Result<()> {
+        match (self.open, stream) {
+            (Some(_), None) => return Err(Error::Busy("a launch guard that has not ended")),
+            (Some((id, _)), Some(stream)) if id != stream.id() => return Err(LAUNCHING),
+            _ => fences.extend(self.ended.unfinished()),
+        }
+        Ok(())
+    }
+}
+
 /// Lets one stream launch the graphs of a [`GraphPool`]. Launch them, and then drop the guard.
 ///
 /// Its end records an event. If it is forgotten, other streams and the CPU get [`Error::Busy`] from
@@ -152,12 +164,14 @@ impl GraphPool {
 
     /// Adds to `fences` those of the launches, for work on `stream`, or for the CPU.
     pub(super) fn launches(&self, stream: Option<&Stream>, fences: &mut Vec<Fence>) -> Result<()> {
-        let launches = lock(&self.0);
-        if launches.open.is_some_and(|(id, _)| stream.is_none_or(|it| it.timeline.id != id)) {
-            return Err(LAUNCHING);
-        }
-        fences.extend(launches.ended.unfinished());
-        Ok(())
+        lock(&self.0).add_to(fences, stream)
+    }
+
+    /// Puts a loan that ends at `fence` between the launches so far, which it adds to `earlier`, and all
+    /// later ones. It does both under one lock, or a launch could be neither.
+    pub(super) fn insert_loan(&self, fence: &Fence, earlier: &mut FenceSet) -> Result<()> {
+        let mut launches = lock(&self.0);
+        launches.add_to(earlier, None).map(|()| launches.awaited.insert(fence.clone()))
     }
 
     /// The caller has a guard in `activity`, which is therefore open.

@@ -173,6 +173,19 @@ impl Graphs {
         self.pools_against(touch).for_each(|pool| pool.launch_after(fence.clone()));
     }
 
+    /// Orders a loan that ends at `fence` against the launches that conflict with its `touch`. It must
+    /// wait for those that this adds to `earlier`.
+    pub(in crate::stream) fn lend(
+        &mut self,
+        touch: Touch,
+        fence: &Fence,
+        earlier: &mut FenceSet,
+    ) -> Result<()> {
+        self.pools_against(touch).try_for_each(|pool| pool.insert_loan(fence, earlier))?;
+        self.make_lasting();
+        Ok(())
+    }
+
     /// Has the guarded launches of the buffer's graphs reported to `activity`.
     pub(in crate::stream) fn report_launches_to(&self, activity: &Arc<Activity>) {
         self.pools.iter().for_each(|enrolment| enrolment.pool.report_to(activity));

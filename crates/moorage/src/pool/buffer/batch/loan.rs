@@ -77,7 +77,7 @@ impl<'a> Batch<'a> {
                 Member::Read(buffer) => buffer.lease.uses.hold_read(&fence, &mut earlier)?,
                 Member::Write(buffer) => {
                     buffer.lease.uses.add_all_to(&mut earlier, None)?;
-                    buffer.lease.uses.hold_for(Touch::Write, fence.clone());
+                    buffer.lease.uses.hold_loan(Touch::Write, fence.clone(), &mut earlier)?;
                 }
             }
         }
