@@ -258,3 +258,38 @@ fn a_loan_follows_a_launch_that_comes_while_it_waits() -> Result<()> {
     complete(ticket);
     Ok(())
 }
+
+#[test]
+fn two_graph_pools_take_turns_on_a_buffer_that_one_of_them_writes() -> Result<()> {
+    let Copier { sim, pool, stream, graphs, graph, mut input, output } = copier(Kind::Device)?;
+    let (readers, other, mut result) = (GraphPool::new(), sim.stream()?, pool.alloc(64)?);
+    let (reader, ()) = capture_in(&readers, &sim, &other, || result.copy_from(&output, &other))?;
+    launch_guarded(&readers, &reader, &other)?;
+    input.fill(2, &stream)?;
+    let guard = graphs.launch_on(&stream)?;
+    launch(&graph, &stream)?;
+    assert_fails(readers.launch_on(&other), "a graph pool with the same buffer");
+    guard.finish()?.wait()?;
+    assert_eq!((sim.queued(&other), first_byte(&result, &other)?), (0, 0));
+
+    input.fill(3, &stream)?;
+    launch_guarded(&graphs, &graph, &stream)?;
+    drop((graphs, input, output));
+    launch_guarded(&readers, &reader, &other)?;
+    assert_eq!(first_byte(&result, &other)?, 3);
+    assert_clean(&sim);
+    Ok(())
+}
+
+#[test]
+fn two_graph_pools_overlap_while_their_living_graphs_only_read_the_same_buffer() -> Result<()> {
+    let Copier { sim, stream, graphs, graph: _graph, mut input, .. } = copier(Kind::Device)?;
+    let (others, other) = (GraphPool::new(), sim.stream()?);
+    let both = || graphs.launch_on(&stream).and_then(|_guard| others.launch_on(&other).map(drop));
+    let _reader = capture_in(&others, &sim, &other, || input.read_on(&other).map(drop))?;
+    both()?;
+    let writer = capture_in(&others, &sim, &other, || input.fill(1, &other))?;
+    assert!(matches!(both(), Err(Error::Busy(_))));
+    drop(writer);
+    both()
+}

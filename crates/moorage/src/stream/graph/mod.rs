@@ -7,6 +7,7 @@
 //! temporary    a buffer that was allocated in a capture, and that only its graph  uses.rs
 //!              writes; once it is dropped, later steps may have its bytes
 //! cohort       the graphs that share temporaries: one alone, or a graph pool's    cohort.rs
+//! link         what orders the launches of two graph pools that share a buffer    links.rs
 //! ```
 //!
 //! A track has a [`Timeline`](super::Timeline) of its own, on which each step closes an epoch. None
@@ -16,6 +17,7 @@
 
 mod capture;
 mod cohort;
+mod links;
 mod pool;
 mod scope;
 mod uses;

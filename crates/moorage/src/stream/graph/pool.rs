@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::cohort::{Cohort, Membership};
+use super::links::Links;
 use super::scope::CaptureScope;
 use crate::error::{Error, Result};
 use crate::stream::activity::Entered;
@@ -39,10 +40,17 @@ const LAUNCHING: Error = Error::Busy("a launch guard of the graph pool, on anoth
 /// # Ok::<(), moorage::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct GraphPool(Arc<Mutex<Launches>>);
+pub struct GraphPool(Arc<Shared>);
 
 #[derive(Debug, Default)]
-struct Launches {
+struct Shared {
+    /// Linked pools keep only this, so two of them are no cycle.
+    launches: Arc<Mutex<Launches>>,
+    links: Links,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Launches {
     cohort: Weak<Cohort>,
     /// The ends of the launch guards.
     ended: FenceSet,
@@ -58,7 +66,11 @@ struct Launches {
 
 impl Launches {
     /// Adds their fences, for work on `stream`, or for the CPU.
-    fn add_to(&self, fences: &mut impl Extend<Fence>, stream: Option<&Stream>) -> Result<()> {
+    pub(super) fn add_to(
+        &self,
+        fences: &mut impl Extend<Fence>,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
         match (self.open, stream) {
             (Some(_), None) => return Err(Error::Busy("a launch guard that has not ended")),
             (Some((id, _)), Some(stream)) if id != stream.id() => return Err(LAUNCHING),
@@ -96,21 +108,22 @@ impl GraphPool {
         stream.scope_in(Some(self))
     }
 
-    /// Orders `stream` after the pool's earlier launches, and after the conflicting uses that have ended
-    /// on the buffers of all its graphs. Later uses of those buffers come after what is launched under the guard.
+    /// Orders `stream` after the pool's earlier launches, and after the conflicting uses of the buffers of
+    /// all its graphs, other pools' launches included. Later uses of those buffers come after what is
+    /// launched under the guard.
     ///
     /// Its time does not grow with the buffers. It blocks only as [`use_on`](crate::Buffer::use_on)
     /// does.
     ///
     /// # Errors
     ///
-    /// [`Error::Busy`] while the stream is capturing, or another stream has such a guard.
-    /// [`Error::Suspended`] while the pool of one of those buffers sleeps.
+    /// [`Error::Busy`] while the stream is capturing, or another stream has a launch guard of this pool or
+    /// of one that conflicts with it. [`Error::Suspended`] while the pool of one of those buffers sleeps.
     pub fn launch_on<'a>(&'a self, stream: &'a Stream) -> Result<LaunchGuard<'a>> {
         stream.check()?;
         stream.timeline.origin.check()?;
         stream.refuse_capture()?;
-        let mut launches = lock(&self.0);
+        let mut launches = lock(&self.0.launches);
         let activities: Vec<_> = launches.activities.iter().filter_map(Weak::upgrade).collect();
         if launches.open.is_none() {
             launches.entered = activities.iter().map(Activity::enter).collect::<Result<_>>()?;
@@ -119,20 +132,23 @@ impl GraphPool {
             (id, guards) if *id == stream.timeline.id => *guards += 1,
             _ => return Err(LAUNCHING),
         }
-        let earlier: Vec<_> =
+        let mut earlier: Vec<_> =
             launches.ended.unfinished().chain(launches.awaited.unfinished()).collect();
         drop(launches);
         // The guard may be forgotten.
         activities.iter().for_each(|activity| activity.note_stream(stream, true));
-        stream.follow(earlier, false).inspect_err(|_| self.close_guard(None))?;
+        let linked = self.0.links.launches(stream, &mut earlier);
+        linked
+            .and_then(|()| stream.follow(earlier, false))
+            .inspect_err(|_| self.close_guard(None))?;
         // The guard's own fence will stand for all that the stream now follows.
-        let Launches { ended, awaited, .. } = &mut *lock(&self.0);
+        let Launches { ended, awaited, .. } = &mut *lock(&self.0.launches);
         [ended, awaited].into_iter().for_each(|fences| fences.forget_behind(&stream.timeline));
         Ok(LaunchGuard { pool: self, stream, thread: PhantomData })
     }
 
     fn close_guard(&self, fence: Option<Fence>) {
-        let mut launches = lock(&self.0);
+        let mut launches = lock(&self.0.launches);
         for activity in launches.activities.iter().filter_map(Weak::upgrade) {
             fence.iter().for_each(|fence| activity.note(fence.clone()));
         }
@@ -147,8 +163,14 @@ impl GraphPool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Orders its launches and those of `other`, while some of `ours` and some of `theirs` live.
+    pub(super) fn link(&self, ours: &FenceSet, other: &Self, theirs: &FenceSet) {
+        self.0.links.add(&other.0.launches, [ours, theirs]);
+        other.0.links.add(&self.0.launches, [theirs, ours]);
+    }
+
     pub(super) fn admit(&self) -> (Arc<Cohort>, Membership) {
-        let mut launches = lock(&self.0);
+        let mut launches = lock(&self.0.launches);
         let (cohort, membership) = Cohort::join(launches.cohort.upgrade());
         if !launches.cohort.ptr_eq(&Arc::downgrade(&cohort)) {
             // The earlier graphs are gone, and a failure among their fences must not stop the new ones.
@@ -164,19 +186,19 @@ impl GraphPool {
 
     /// Adds to `fences` those of the launches, for work on `stream`, or for the CPU.
     pub(super) fn launches(&self, stream: Option<&Stream>, fences: &mut Vec<Fence>) -> Result<()> {
-        lock(&self.0).add_to(fences, stream)
+        lock(&self.0.launches).add_to(fences, stream)
     }
 
     /// Puts a loan that ends at `fence` between the launches so far, which it adds to `earlier`, and all
     /// later ones. It does both under one lock, or a launch could be neither.
     pub(super) fn insert_loan(&self, fence: &Fence, earlier: &mut FenceSet) -> Result<()> {
-        let mut launches = lock(&self.0);
+        let mut launches = lock(&self.0.launches);
         launches.add_to(earlier, None).map(|()| launches.awaited.insert(fence.clone()))
     }
 
     /// The caller has a guard in `activity`, which is therefore open.
     pub(super) fn report_to(&self, activity: &Arc<Activity>) {
-        let Launches { activities, entered, open, .. } = &mut *lock(&self.0);
+        let Launches { activities, entered, open, .. } = &mut *lock(&self.0.launches);
         if !activities.iter().any(|it| it.as_ptr() == Arc::as_ptr(activity)) {
             activities.push(Arc::downgrade(activity));
             entered.extend(open.and_then(|_| activity.enter().ok()));
@@ -185,7 +207,7 @@ impl GraphPool {
 
     /// Makes later launches follow `fence`.
     pub(super) fn launch_after(&self, fence: Fence) {
-        lock(&self.0).awaited.insert(fence);
+        lock(&self.0.launches).awaited.insert(fence);
     }
 }
 

@@ -202,8 +202,14 @@ impl Graphs {
 
     /// Makes the buffer part of the launches of `capture`'s pool, at least `until` that fence passes.
     fn enrol(&mut self, capture: &Capture, touch: Touch, until: &Fence) {
-        if let Some(pool) = &capture.pool {
-            self.enrolment_in(pool, touch).graphs.insert(until.clone());
+        let Some(pool) = &capture.pool else { return };
+        self.enrolment_in(pool, touch).graphs.insert(until.clone());
+        for theirs in
+            self.pools.iter().filter(|it| touch.conflicts_with(it.touch) && !it.pool.is(pool))
+        {
+            let mut ours = FenceSet::default();
+            ours.insert(until.clone());
+            pool.link(&ours, &theirs.pool, &theirs.graphs);
         }
     }
 
