@@ -107,6 +107,11 @@ impl Activity {
         of_dropped.iter().for_each(|point| drop(point.poll()));
     }
 
+    /// Notes that a graph has a buffer.
+    pub(super) fn note_graph(&self) {
+        self.update(|work| work.has_graphs = true);
+    }
+
     /// Notes work that is under way already.
     pub(crate) fn note(&self, fence: Fence) {
         self.update(|work| work.fences.insert(fence));

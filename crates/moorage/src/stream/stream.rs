@@ -12,7 +12,6 @@ use super::queue::{Ownership, Queue};
 use super::timeline::{Point, Timeline, destroy_stray_events};
 use crate::error::{Error, Result};
 use crate::memory::MemoryType;
-use crate::sync::lock;
 
 pub(super) const CAPTURING: Error = Error::Busy("a graph capture on this stream");
 
@@ -233,9 +232,7 @@ impl Drop for QueueHolder {
         if !self.timeline.origin.is_here() {
             return;
         }
-        // A capture's graph pool has fences on this timeline, which would keep each other alive.
-        let captures = std::mem::take(&mut *lock(&self.timeline.captures));
-        drop(captures);
+        self.timeline.forget_captures();
         if !self.queue.is_alive() {
             self.timeline.fail(Error::ShutDown);
             return;

@@ -86,14 +86,6 @@ impl Others {
     }
 }
 
-/// What stands in for a use whose guard was forgotten.
-fn forgotten_on(timeline: &Arc<Timeline>) -> Fence {
-    if timeline.mode().is_private() {
-        return Fence::abandoned();
-    }
-    Point { timeline: Arc::clone(timeline), epoch: timeline.open_epoch() }.into()
-}
-
 impl Uses {
     #[inline]
     pub(crate) fn last(&self) -> Option<&Point> {
@@ -106,8 +98,11 @@ impl Uses {
         if last.epoch != OPEN {
             return Some(last.clone().into());
         }
-        let forgotten = &mut lock(self.others()).forgotten;
-        Some(forgotten.get_or_insert_with(|| forgotten_on(&last.timeline)).clone())
+        let mut others = lock(self.others());
+        if others.forgotten.is_none() {
+            others.forgotten = Some(others.end_forgotten(Touch::Write, &last.timeline));
+        }
+        others.forgotten.clone()
     }
 
     pub(super) fn others(&self) -> &Mutex<Others> {
@@ -152,26 +147,6 @@ impl Uses {
             .streams
             .fetch_update(Relaxed, Relaxed, |it| Some(add(it)).filter(|&new| new != it));
         add(before) == SEVERAL
-    }
-
-    /// Gives the uses whose guards were forgotten a fence. `&mut self` shows that none is alive.
-    pub(crate) fn close_forgotten(&mut self) {
-        if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
-            let fence = forgotten_on(&last.timeline);
-            let activity = self.others.get_mut().and_then(|it| unshared(it).activity.as_ref());
-            activity.inspect(|activity| activity.leave(fence.clone()));
-            self.hold(fence);
-        }
-        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
-            others.forgotten = None;
-            while let Some((_, (timeline, guards))) = others.readers.pop_first() {
-                let fence = forgotten_on(&timeline);
-                if let Some(activity) = &others.activity {
-                    (0..guards).for_each(|_| activity.leave(fence.clone()));
-                }
-                others.reads.insert(fence);
-            }
-        }
     }
 
     /// Notes work that may write.

@@ -136,3 +136,35 @@ fn a_guard_that_cannot_learn_of_a_capture_quarantines_its_buffer() -> Result<()>
     assert_eq!((pool.trim()?, pool.stats().quarantined), (0, 2 * MIB));
     Ok(())
 }
+
+#[test]
+fn a_forgotten_guard_around_a_capture_holds_its_buffer_while_the_graph_lives() -> Result<()> {
+    for stream_goes_first in [false, true] {
+        let sim = Sim::new();
+        let (pool, stream) = (pool_of(&sim, Kind::Device)?, sim.stream()?);
+        let [mut written, read, mut other] = [0; 3].map(|_| filled(&pool, 2 * MIB, 0, &stream));
+        let guards = (written.use_on(&stream)?, read.read_on(&stream)?);
+        let graph = capture(&sim, &stream, || other.fill(1, &stream))?;
+        std::mem::forget(guards);
+        let _kept = (!stream_goes_first).then_some(stream);
+        drop((written, read));
+        assert!(sim.finish_all());
+        assert_eq!((pool.trim()?, pool.stats().pending), (0, 4 * MIB));
+        drop(graph);
+        assert_eq!(pool.trim()?, if stream_goes_first { 0 } else { 4 * MIB });
+    }
+    Ok(())
+}
+
+#[test]
+fn a_read_follows_the_launches_of_a_graph_that_a_forgotten_guard_spans() -> Result<()> {
+    let (sim, graphs) = (Sim::new(), GraphPool::new());
+    let (pool, stream, other) = (pool_of(&sim, Kind::Pinned)?, sim.stream()?, sim.stream()?);
+    let (mut buffer, mut seen) = (pool.alloc(64)?, pool.alloc(64)?);
+    std::mem::forget(buffer.use_on(&stream)?);
+    let (graph, ()) = capture_in(&graphs, &sim, &stream, || seen.fill(1, &stream))?;
+    launch_guarded(&graphs, &graph, &other)?;
+    buffer.read_on(&stream)?.finish()?.wait()?;
+    assert_eq!(sim.queued(&other), 0);
+    Ok(())
+}

@@ -8,7 +8,7 @@ use super::pool::GraphPool;
 use crate::error::{Error, Result};
 use crate::stream::mode::Mode;
 use crate::stream::stream::CAPTURING;
-use crate::stream::{Fence, Point, State, Stream};
+use crate::stream::{Fence, Point, State, Stream, Timeline};
 use crate::sync::lock;
 
 /// The capture scopes of all streams.
@@ -150,17 +150,30 @@ impl Stream {
         ended.inspect(|track| track.capture.end());
         Ok(track)
     }
+}
 
+impl Timeline {
     /// The captures that may have begun on this stream since its mode had `serial`. `None` stands for
     /// one that nobody looked at, and whose graph is therefore unknown.
     pub(in crate::stream) fn captures_since(&self, serial: u32) -> Vec<Option<Arc<Capture>>> {
-        if self.timeline.mode().serial() == serial || !self.timeline.origin.is_here() {
+        if self.mode().serial() == serial || !self.origin.is_here() {
             return Vec::new();
         }
-        let captures = lock(&self.timeline.captures);
+        let captures = lock(&self.captures);
         let noticed = captures.noticed.iter().rev().take_while(|(when, _)| *when > serial);
         let unseen = (captures.unseen.max(captures.unseen_so_far) > serial).then_some(None);
         noticed.map(|(_, capture)| Some(Arc::clone(capture))).chain(unseen).collect()
+    }
+
+    /// Lets go of the captures of a stream that is gone. Their graph pools have fences on this timeline,
+    /// which would keep each other alive. To a forgotten guard, a graph that lives on is then unknown.
+    pub(in crate::stream) fn forget_captures(&self) {
+        let mut captures = lock(&self.captures);
+        let living = captures.noticed.iter().filter(|(_, it)| it.graph.state() != State::Passed);
+        let unseen = living.map(|&(when, _)| when).fold(captures.unseen, u32::max);
+        let known = std::mem::replace(&mut *captures, Captures { unseen, ..Captures::default() });
+        drop(captures);
+        drop(known);
     }
 }
 

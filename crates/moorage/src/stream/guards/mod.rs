@@ -4,6 +4,7 @@
 //! enqueued in between. That fence gets its event at once wherever someone is likely to wait for it,
 //! which makes the use *prompt*. Otherwise it is lazy, and the use calls no driver.
 
+mod forgotten;
 mod open;
 
 use std::marker::PhantomData;
@@ -119,9 +120,11 @@ impl Uses {
     /// On failure every fence is still there.
     fn change_writer(&mut self, beginning: &Beginning, prompt: bool) -> Result<Start> {
         let (entered, stream) = (self.report_start()?, beginning.stream());
+        stream.check()?;
+        // This comes first, since a forgotten guard may have given the buffer to graphs.
+        self.close_forgotten();
         let track = self.follow_graphs(Touch::Write, beginning)?;
         let in_capture = track.is_some();
-        self.close_forgotten();
         let mut unordered = stream.follow(self.last_fence(), in_capture)?;
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
             let earlier = others.writes.unfinished().chain(others.reads.unfinished());
@@ -163,6 +166,9 @@ impl Uses {
         prompt: bool,
     ) -> Result<Reading<'a>> {
         let (entered, stream) = (self.report_start()?, beginning.stream());
+        stream.check()?;
+        // As for a write, a forgotten guard is ended first.
+        let last = self.last_fence();
         let (track, timeline) = (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
         let mut writes = Vec::new();
         if let Some(mut others) = self.others.get().map(|others| lock(others)) {
@@ -171,7 +177,7 @@ impl Uses {
             writes.extend(others.writes.unfinished());
         }
         // A read replaces no fence, so one that it could not follow is still there.
-        stream.follow(self.last_fence().into_iter().chain(writes), track.is_some())?;
+        stream.follow(last.into_iter().chain(writes), track.is_some())?;
         let prompt = self.note_stream(timeline) | prompt;
         if stream.ownership != Ownership::Synchronous {
             let mut others = lock(self.others());
@@ -190,7 +196,6 @@ impl Uses {
     /// Returns its track, if it is capturing.
     fn follow_graphs(&self, touch: Touch, beginning: &Beginning) -> Result<Option<Track>> {
         let stream = beginning.stream();
-        stream.check()?;
         let Some(others) = self.others.get() else { return beginning.capture() };
         // A stream can join a capture through the driver alone, with no scope.
         let may_have_joined = lock(others).graphs.may_be_in_capture();
@@ -238,7 +243,7 @@ impl Stream {
 impl Ending<'_> {
     /// Notes the end of a use in the `graphs` of its buffer, and returns the fence of its real work.
     fn end_in(&self, graphs: &mut Graphs, touch: Touch, begun: Begun) -> Fence {
-        let spanned = self.stream.captures_since(begun.start.serial());
+        let spanned = self.stream.timeline.captures_since(begun.start.serial());
         spanned.iter().for_each(|capture| graphs.hold_for(capture.as_deref(), touch));
         let stayed_in_capture = begun.start.is_in_capture() && spanned.is_empty();
         match &self.captured {
