@@ -100,7 +100,7 @@ impl Uses {
         }
         let mut others = lock(self.others());
         if others.forgotten.is_none() {
-            others.forgotten = Some(others.end_forgotten(Touch::Write, &last.timeline));
+            others.forgotten = Some(others.end_forgotten(Touch::Write, &last.timeline, 1));
         }
         others.forgotten.clone()
     }

@@ -293,3 +293,29 @@ fn two_graph_pools_overlap_while_their_living_graphs_only_read_the_same_buffer()
     drop(writer);
     both()
 }
+
+#[test]
+fn a_launch_is_refused_only_beside_a_conflicting_guard_on_another_stream() -> Result<()> {
+    let Copier { sim, stream, graphs, graph, mut input, output, .. } = copier(Kind::Device)?;
+    let (other, launch) = (sim.stream()?, || launch_guarded(&graphs, &graph, &stream));
+    input.use_on(&other).map(|_guard| assert_fails(launch(), "a guard on a buffer"))?;
+    let (first, second) = (output.read_on(&other)?, output.read_on(&other)?);
+    drop(first);
+    assert_fails(launch(), "a guard on a buffer");
+    drop(second);
+    input.read_on(&other).and_then(|_guard| launch())?;
+    input.use_on(&stream).and_then(|_guard| launch())
+}
+
+#[test]
+fn a_launch_follows_a_forgotten_guard_once_its_buffer_has_ended_that() -> Result<()> {
+    let Copier { sim, stream, graphs, graph, mut input, output, .. } = copier(Kind::Device)?;
+    let other = sim.stream()?;
+    std::mem::forget((input.use_on(&other)?, output.read_on(&other)?, output.read_on(&other)?));
+    sim.enqueue(&other, || ())?;
+    drop((input, output));
+    launch_guarded(&graphs, &graph, &stream)?;
+    stream.synchronize()?;
+    assert_eq!(sim.queued(&other), 0);
+    Ok(())
+}

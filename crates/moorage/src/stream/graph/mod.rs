@@ -27,6 +27,7 @@ pub use self::scope::CaptureScope;
 
 pub(super) use self::capture::{Capture, Track};
 pub(crate) use self::cohort::Membership;
+pub(super) use self::pool::GuardMark;
 pub(super) use self::scope::Captures;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub(crate) use self::scope::is_any_scope_open;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::cohort::{Cohort, Membership};
 use super::links::Links;
 use super::scope::CaptureScope;
+use super::uses::Touch;
 use crate::error::{Error, Result};
 use crate::stream::activity::Entered;
 use crate::stream::{Activity, Ending, Fence, FenceSet, Stream};
@@ -58,10 +59,20 @@ pub(super) struct Launches {
     open: Option<(u64, usize)>,
     /// The work outside the graphs that a launch must follow.
     awaited: FenceSet,
+    /// The guards on the graphs' buffers that conflict with a launch. Those that are dead have ended.
+    guards: Vec<Weak<GuardMark>>,
     /// Those of the pools that can sleep, and whose buffers the graphs have.
     activities: Vec<Weak<Activity>>,
     /// What keeps those pools awake while launch guards are open.
     entered: Vec<Entered>,
+}
+
+/// It lives while a guard on a buffer is open.
+#[derive(Debug)]
+pub(in crate::stream) struct GuardMark {
+    /// The id of the guard's stream.
+    pub(super) stream: u64,
+    pub(super) touch: Touch,
 }
 
 impl Launches {
@@ -117,13 +128,17 @@ impl GraphPool {
     ///
     /// # Errors
     ///
-    /// [`Error::Busy`] while the stream is capturing, or another stream has a launch guard of this pool or
-    /// of one that conflicts with it. [`Error::Suspended`] while the pool of one of those buffers sleeps.
+    /// [`Error::Busy`] while the stream is capturing, or another stream has a guard that conflicts: on one
+    /// of those buffers, or for a launch. [`Error::Suspended`] while the pool of one of them sleeps.
     pub fn launch_on<'a>(&'a self, stream: &'a Stream) -> Result<LaunchGuard<'a>> {
         stream.check()?;
         stream.timeline.origin.check()?;
         stream.refuse_capture()?;
         let mut launches = lock(&self.0.launches);
+        launches.guards.retain(|it| it.strong_count() > 0);
+        if launches.guards.iter().filter_map(Weak::upgrade).any(|it| it.stream != stream.id()) {
+            return Err(Error::Busy("a guard on a buffer of the graphs, on another stream"));
+        }
         let activities: Vec<_> = launches.activities.iter().filter_map(Weak::upgrade).collect();
         if launches.open.is_none() {
             launches.entered = activities.iter().map(Activity::enter).collect::<Result<_>>()?;
@@ -203,6 +218,17 @@ impl GraphPool {
             activities.push(Arc::downgrade(activity));
             entered.extend(open.and_then(|_| activity.enter().ok()));
         }
+    }
+
+    /// Refuses launches on other streams while `mark` lives.
+    pub(super) fn note_guard(&self, mark: &Arc<GuardMark>) {
+        let guards = &mut lock(&self.0.launches).guards;
+        // Sweeping only when it is full keeps a batch of many guards linear.
+        if guards.len() == guards.capacity() {
+            guards.retain(|it| it.strong_count() > 0);
+            guards.reserve(guards.len());
+        }
+        guards.push(Arc::downgrade(mark));
     }
 
     /// Makes later launches follow `fence`.

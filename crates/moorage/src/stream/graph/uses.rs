@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::capture::{Capture, Track};
-use super::pool::GraphPool;
+use super::pool::{GraphPool, GuardMark};
 use crate::error::{Error, Result};
 use crate::stream::timeline::LAST_EPOCH;
 use crate::stream::{Activity, Fence, FenceSet, Point, State, Stream, Ticket};
@@ -27,6 +27,8 @@ pub(in crate::stream) struct Graphs {
     holds: FenceSet,
     /// The pools of those graphs.
     pools: Vec<Enrolment>,
+    /// The open guards, outside captures, that conflict with the launches of those pools.
+    guards: Vec<Arc<GuardMark>>,
     /// The latest write and the reads since, in each capture that is not known to be over.
     steps: Vec<Step>,
     /// The capture that allocated the buffer, for as long as nothing else can have given it contents.
@@ -166,6 +168,34 @@ impl Graphs {
         let mut fences = Vec::new();
         self.pools_against(touch).try_for_each(|pool| pool.launches(stream, &mut fences))?;
         Ok(fences)
+    }
+
+    /// Keeps the launches that conflict with a `touch` to `stream`, while the result lives.
+    pub(in crate::stream) fn mark_guard(
+        &mut self,
+        touch: Touch,
+        stream: &Stream,
+    ) -> Option<Arc<GuardMark>> {
+        let mut mark = None;
+        for pool in self.pools_against(touch) {
+            pool.note_guard(
+                mark.get_or_insert_with(|| Arc::new(GuardMark { stream: stream.id(), touch })),
+            );
+        }
+        mark
+    }
+
+    /// Keeps the mark of a guard that has begun.
+    pub(in crate::stream) fn keep_mark(&mut self, mark: Option<Arc<GuardMark>>) {
+        self.guards.extend(mark);
+    }
+
+    /// Ends the mark of one guard on that stream. Call it once launches follow that guard's fence.
+    pub(in crate::stream) fn unmark_guard(&mut self, touch: Touch, stream: u64) {
+        if let Some(at) = self.guards.iter().position(|it| (it.touch, it.stream) == (touch, stream))
+        {
+            self.guards.swap_remove(at);
+        }
     }
 
     /// Makes the launches that conflict with a `touch` follow its fence.

@@ -12,11 +12,12 @@ use crate::stream::uses::{OPEN, Others, Uses};
 use crate::sync::unshared;
 
 impl Others {
-    /// Does for graphs what the guard's end would have done. Returns what stands in for its fence.
+    /// Does for graphs what the ends of these guards would have done. Returns what stands in for their fence.
     pub(in crate::stream) fn end_forgotten(
         &mut self,
         touch: Touch,
         timeline: &Arc<Timeline>,
+        guards: usize,
     ) -> Fence {
         let fence = stand_in(timeline);
         // In a forked child, whoever held a graph pool's lock may not exist.
@@ -29,6 +30,7 @@ impl Others {
                 self.graphs.report_launches_to(activity);
             }
         }
+        (0..guards).for_each(|_| self.graphs.unmark_guard(touch, timeline.id));
         fence
     }
 }
@@ -45,14 +47,14 @@ impl Uses {
     pub(crate) fn close_forgotten(&mut self) {
         if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
             let others = self.others_mut();
-            let fence = others.end_forgotten(Touch::Write, &last.timeline);
+            let fence = others.end_forgotten(Touch::Write, &last.timeline, 1);
             others.activity.iter().for_each(|activity| activity.leave(fence.clone()));
             self.hold(fence);
         }
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
             others.forgotten = None;
             while let Some((_, (timeline, guards))) = others.readers.pop_first() {
-                let fence = others.end_forgotten(Touch::Read, &timeline);
+                let fence = others.end_forgotten(Touch::Read, &timeline, guards);
                 if let Some(activity) = &others.activity {
                     (0..guards).for_each(|_| activity.leave(fence.clone()));
                 }

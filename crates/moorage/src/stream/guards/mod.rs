@@ -17,7 +17,7 @@ use super::beginning::Beginning;
 use super::ending::Ending;
 use super::fence::Fence;
 use super::fence_set::FenceSet;
-use super::graph::{Graphs, Touch, Track};
+use super::graph::{Graphs, GuardMark, Touch, Track};
 use super::mode::Start;
 use super::queue::Ownership;
 use super::stream::Stream;
@@ -123,7 +123,7 @@ impl Uses {
         stream.check()?;
         // This comes first, since a forgotten guard may have given the buffer to graphs.
         self.close_forgotten();
-        let track = self.follow_graphs(Touch::Write, beginning)?;
+        let (track, mark) = self.follow_graphs(Touch::Write, beginning)?;
         let in_capture = track.is_some();
         let mut unordered = stream.follow(self.last_fence(), in_capture)?;
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
@@ -131,6 +131,7 @@ impl Uses {
             unordered.extend(stream.follow(earlier, in_capture)?.unfinished());
             if !in_capture {
                 others.graphs.make_lasting();
+                others.graphs.keep_mark(mark);
             }
             (others.writes, others.reads) = Default::default();
             if others.graphs.forget_if_released() && entered.is_none() {
@@ -169,7 +170,8 @@ impl Uses {
         stream.check()?;
         // As for a write, a forgotten guard is ended first.
         let last = self.last_fence();
-        let (track, timeline) = (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
+        let ((track, mark), timeline) =
+            (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
         let mut writes = Vec::new();
         if let Some(mut others) = self.others.get().map(|others| lock(others)) {
             // The first call forgets the tickets that an earlier use has waited for.
@@ -182,6 +184,7 @@ impl Uses {
         if stream.ownership != Ownership::Synchronous {
             let mut others = lock(self.others());
             others.readers.entry(timeline.id).or_insert_with(|| (Arc::clone(timeline), 0)).1 += 1;
+            others.graphs.keep_mark(mark);
             if let Some(track) = &track {
                 others.graphs.begin_step(Touch::Read, track);
                 others.report_graphs(stream);
@@ -193,19 +196,30 @@ impl Uses {
     }
 
     /// Orders the stream after the guarded launches and the captured steps that conflict with `touch`.
-    /// Returns its track, if it is capturing.
-    fn follow_graphs(&self, touch: Touch, beginning: &Beginning) -> Result<Option<Track>> {
+    /// Returns its track if it is capturing, or else what keeps such launches from other streams.
+    fn follow_graphs(
+        &self,
+        touch: Touch,
+        beginning: &Beginning,
+    ) -> Result<(Option<Track>, Option<Arc<GuardMark>>)> {
         let stream = beginning.stream();
-        let Some(others) = self.others.get() else { return beginning.capture() };
+        let Some(others) = self.others.get() else { return Ok((beginning.capture()?, None)) };
         // A stream can join a capture through the driver alone, with no scope.
         let may_have_joined = lock(others).graphs.may_be_in_capture();
         let track = if may_have_joined { beginning.ask_capture() } else { beginning.capture() }?;
-        stream.follow(self.launches(touch, Some(stream))?, track.is_some())?;
+        let (mark, launches) = {
+            let graphs = &mut lock(others).graphs;
+            // The mark comes first, so a launch that races with this use either sees it or is seen.
+            let is_marked = track.is_none() && stream.ownership != Ownership::Synchronous;
+            let mark = is_marked.then(|| graphs.mark_guard(touch, stream)).flatten();
+            (mark, graphs.launches(touch, Some(stream))?)
+        };
+        stream.follow(launches, track.is_some())?;
         if let Some(track) = &track {
             let steps = lock(others).graphs.steps_before(touch, track);
             steps.iter().try_for_each(|step| track.order_after(step, stream.queue()))?;
         }
-        Ok(track)
+        Ok((track, mark))
     }
 }
 
@@ -256,6 +270,7 @@ impl Ending<'_> {
         if self.stream.timeline.origin.is_here() {
             graphs.launch_after(touch, &fence);
         }
+        graphs.unmark_guard(touch, self.stream.id());
         fence
     }
 }
