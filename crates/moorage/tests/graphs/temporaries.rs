@@ -236,7 +236,7 @@ fn an_input_on_a_temporarys_bytes_is_refused_and_the_error_names_the_way_round()
                 && lasting.address() != scratch
                 && plain.address() != scratch
         );
-        assert_fails(input.upload(0, &[1], &stream), "Request::lasting");
+        assert_fails(input.upload(0, &[1], &stream), "before the capture, or as a lasting buffer");
         assert_fails(input.fill(1, &stream), "each launch overwrites");
         // A guard may only be fencing the graph's own work, which went unguarded.
         drop((input.use_on(&stream)?, graph));

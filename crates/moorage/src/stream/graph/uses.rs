@@ -137,7 +137,7 @@ impl Graphs {
         let is_recycled = self.recycled_in.as_ref().is_some_and(|it| it.state() != State::Passed);
         if is_recycled && !self.is_written {
             let reason = "it was allocated during a capture, on bytes that each launch overwrites; \
-                          allocate a graph's inputs with `alloc` or `Request::lasting`";
+                          allocate it before the capture, or as a lasting buffer";
             return Err(Error::invalid("buffer", reason));
         }
         Ok(())
