@@ -53,7 +53,8 @@ impl Import {
     /// # Safety
     ///
     /// The descriptor is a loan's, or a part of that, and unaltered. While a stream copies some of its
-    /// bytes, no other import or transport writes those, or reads what the copy writes.
+    /// bytes, no other import or transport writes those, or reads what the copy writes. No copy between
+    /// the import and the buffer that lent it has the same bytes on both sides.
     ///
     /// # Errors
     ///

@@ -26,8 +26,8 @@ impl Buffer {
             reading.end_at(ending);
             writing.end_at(ending);
         };
-        // SAFETY: an import's bytes are on loan, so they are not this buffer's. The two uses keep both
-        // until the copy has finished.
+        // SAFETY: the caller of `Import::open` promised that the two sides share no bytes. The two uses
+        // keep both until the copy has finished.
         unsafe { copy_and_end(target, from, stream, end) }
     }
 

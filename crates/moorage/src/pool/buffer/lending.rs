@@ -46,7 +46,8 @@ impl Lending {
 
 impl Drop for Lending {
     fn drop(&mut self) {
-        // SAFETY: no descriptor has left the library.
+        // SAFETY: only `RangeLending::add` gives out a descriptor before the loan begins, and its caller
+        // promised not to use that until then.
         self.ticket.take().into_iter().for_each(|ticket| unsafe { ticket.complete() });
     }
 }

@@ -52,7 +52,8 @@ impl RangeLending {
     ///
     /// # Safety
     ///
-    /// As for [`Buffer::lend_range`], with the set that `begin` gives.
+    /// As for [`Buffer::lend_range`], with the set that `begin` gives. So nothing uses the descriptor
+    /// unless `begin` has been called.
     pub unsafe fn add(
         &mut self,
         buffer: &Buffer,
