@@ -51,4 +51,4 @@ pub(crate) use guards::{Reading, Writing};
 pub(crate) use kept::KeptStreams;
 pub(crate) use staged::zeroed_vec;
 pub(crate) use timeline::{Point, Timeline, destroy_stray_events};
-pub(crate) use uses::Uses;
+pub(crate) use uses::{TakenTickets, Uses};

@@ -54,6 +54,7 @@ pub(super) struct Others {
 }
 
 /// A buffer's tickets, set aside so that a use does not wait for them.
+#[derive(Default)]
 #[must_use = "nothing holds the buffer for them until they are put back"]
 pub(crate) struct TakenTickets {
     writes: Vec<Fence>,

@@ -1,6 +1,7 @@
 //! What another thread may do in the middle of Moorage's call to record an event.
 
 use std::mem::forget;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use moorage::backend::sim::{Call, SimQueue};
@@ -64,7 +65,8 @@ unsafe impl Queue for Raced {
     }
 
     fn record(&self) -> Result<Arc<dyn Event>> {
-        self.race.lock().unwrap().take().into_iter().for_each(|race| race());
+        let race = self.race.lock().unwrap().take();
+        race.into_iter().for_each(|race| race());
         self.queue().record()
     }
 
@@ -110,5 +112,22 @@ fn a_buffer_with_a_forgotten_guard_comes_back_if_it_is_dropped_just_as_its_strea
         assert!(sim.finish(&theirs));
         assert_eq!(pool.trim()?, 2 * MIB);
     }
+    Ok(())
+}
+
+#[test]
+fn a_backend_that_panics_in_hold_for_stream_loses_no_ticket() -> Result<()> {
+    let (sim, pool) = rig()?;
+    let (theirs, (ticket, fence)) = (sim.foreign_stream()?, moorage::Ticket::new());
+    let (kept, mut buffer) = (Raced::keep(&theirs), pool.alloc(2 * MIB)?);
+    buffer.hold_until(fence);
+    kept.set_eager(true);
+    Raced::at_next_event(&kept, || panic!("a backend"));
+    assert!(catch_unwind(AssertUnwindSafe(|| buffer.hold_for_stream(&kept))).is_err());
+    drop(buffer);
+    pool.trim()?;
+    assert!(sim.finish_all());
+    assert_eq!((pool.trim()?, pool.reserved()), (0, 2 * MIB));
+    complete(ticket);
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::Buffer;
 use crate::error::Result;
 use crate::memory::Span;
-use crate::stream::{Ending, Fence, Reading, Stream, Writing};
+use crate::stream::{Ending, Fence, Reading, Stream, TakenTickets, Writing};
 
 /// A buffer that one stream may read and write. Enqueue the work, and then drop the guard.
 ///
@@ -59,10 +59,17 @@ impl Buffer {
 
     #[inline(never)]
     fn hold_beside_tickets(&mut self, stream: &Stream) -> Result<()> {
+        /// Puts them back even if a backend panics.
+        struct Aside<'a>(&'a mut Buffer, TakenTickets);
+
+        impl Drop for Aside<'_> {
+            fn drop(&mut self) {
+                self.0.lease.uses.put_back(std::mem::take(&mut self.1));
+            }
+        }
+
         let tickets = self.lease.uses.take_tickets();
-        let held = self.use_on(stream).map(drop);
-        self.lease.uses.put_back(tickets);
-        held
+        Aside(self, tickets).0.use_on(stream).map(drop)
     }
 
     /// Makes a temporary of an earlier graph one of the graph that `stream` is capturing, if both are of one
