@@ -46,7 +46,7 @@ pub(super) struct Others {
     pub(super) graphs: Graphs,
     /// The fence that readers found for a write guard that was forgotten. A new one each time would
     /// never let a task that waits for it finish.
-    forgotten: Option<Fence>,
+    pub(super) forgotten: Option<Fence>,
     /// Where each guard is reported too, if the pool can sleep.
     pub(super) activity: Option<Arc<Activity>>,
     /// Set while the owner keeps that pool awake with no guard.
@@ -54,6 +54,7 @@ pub(super) struct Others {
 }
 
 /// A buffer's tickets, set aside so that a use does not wait for them.
+#[derive(Default)]
 #[must_use = "nothing holds the buffer for them until they are put back"]
 pub(crate) struct TakenTickets {
     writes: Vec<Fence>,
@@ -86,14 +87,6 @@ impl Others {
     }
 }
 
-/// What stands in for a use whose guard was forgotten.
-fn forgotten_on(timeline: &Arc<Timeline>) -> Fence {
-    if timeline.mode().is_private() {
-        return Fence::abandoned();
-    }
-    Point { timeline: Arc::clone(timeline), epoch: timeline.open_epoch() }.into()
-}
-
 impl Uses {
     #[inline]
     pub(crate) fn last(&self) -> Option<&Point> {
@@ -106,8 +99,11 @@ impl Uses {
         if last.epoch != OPEN {
             return Some(last.clone().into());
         }
-        let forgotten = &mut lock(self.others()).forgotten;
-        Some(forgotten.get_or_insert_with(|| forgotten_on(&last.timeline)).clone())
+        let mut others = lock(self.others());
+        if others.forgotten.is_none() {
+            others.forgotten = Some(others.end_forgotten(Touch::Write, &last.timeline, 1));
+        }
+        others.forgotten.clone()
     }
 
     pub(super) fn others(&self) -> &Mutex<Others> {
@@ -152,26 +148,6 @@ impl Uses {
             .streams
             .fetch_update(Relaxed, Relaxed, |it| Some(add(it)).filter(|&new| new != it));
         add(before) == SEVERAL
-    }
-
-    /// Gives the uses whose guards were forgotten a fence. `&mut self` shows that none is alive.
-    pub(crate) fn close_forgotten(&mut self) {
-        if let Some(last) = self.last.take_if(|last| last.epoch == OPEN) {
-            let fence = forgotten_on(&last.timeline);
-            let activity = self.others.get_mut().and_then(|it| unshared(it).activity.as_ref());
-            activity.inspect(|activity| activity.leave(fence.clone()));
-            self.hold(fence);
-        }
-        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
-            others.forgotten = None;
-            while let Some((_, (timeline, guards))) = others.readers.pop_first() {
-                let fence = forgotten_on(&timeline);
-                if let Some(activity) = &others.activity {
-                    (0..guards).for_each(|_| activity.leave(fence.clone()));
-                }
-                others.reads.insert(fence);
-            }
-        }
     }
 
     /// Notes work that may write.
@@ -220,16 +196,29 @@ impl Uses {
         self.hold(fence);
     }
 
+    /// Notes a loan that has the buffer to itself. Adds the launches that it must wait for to `earlier`.
+    pub(crate) fn hold_loan(
+        &mut self,
+        touch: Touch,
+        fence: Fence,
+        earlier: &mut FenceSet,
+    ) -> Result<()> {
+        if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
+            others.graphs.lend(touch, &fence, earlier)?;
+        }
+        self.hold(fence);
+        Ok(())
+    }
+
     /// Notes a loan that only reads, and for which no read waits. Adds the writes that it must wait for
-    /// to `earlier`, under the same lock, so that no launch comes in between.
+    /// to `earlier`.
     #[inline]
     pub(crate) fn hold_read(&self, fence: &Fence, earlier: &mut FenceSet) -> Result<()> {
         earlier.extend(self.last_fence());
         let mut others = self.lock_others();
-        others.add_writes_to(earlier, None)?;
+        others.writes.add_to(earlier);
         if others.graphs.is_temporary_or_launched() {
-            others.graphs.make_lasting();
-            others.graphs.launch_after(Touch::Read, fence);
+            others.graphs.lend(Touch::Read, fence, earlier)?;
         }
         others.reads.insert_ticket(fence);
         Ok(())

@@ -1,9 +1,11 @@
 //! What orders a launch against the other work on its graph's buffers.
 
+use std::cell::RefCell;
+
 use moorage::backend::sim::{Call, Graph, Sim};
 use moorage::stream::GraphPool;
 use moorage::typed::ShadowPool;
-use moorage::{Access, Buffer, Error, Kind, Pool, Result, Stream, Ticket};
+use moorage::{Access, Buffer, Error, Kind, Pool, Result, Stream, Ticket, interruptible};
 
 use crate::capturing::*;
 use crate::support::*;
@@ -152,7 +154,7 @@ fn a_forgotten_guard_keeps_others_from_the_buffers_until_the_graph_is_gone() -> 
     let Copier { sim, stream, graphs, graph, mut output, .. } = copier(Kind::Pinned)?;
     std::mem::forget(graphs.launch_on(&stream)?);
     launch(&graph, &stream)?;
-    assert_fails(output.as_slice(), "a launch guard");
+    assert_fails(output.as_slice(), "a launch guard that has not ended");
     assert_fails(output.use_on(&sim.stream()?), "a launch guard");
     drop((output.use_on(&stream)?, graph));
     assert!(sim.finish_all());
@@ -236,5 +238,84 @@ fn scopes_may_end_in_any_order() -> Result<()> {
     let (_other, outside) = capture_unannounced(&sim, &stream, result)?;
     launch_guarded(&graphs, &graph, &stream)?;
     assert!(inside.try_as_slice().is_err() && outside.try_as_slice().is_ok());
+    Ok(())
+}
+
+#[test]
+fn a_loan_follows_a_launch_that_comes_while_it_waits() -> Result<()> {
+    thread_local!(static MEANWHILE: RefCell<Option<Box<dyn FnOnce()>>> = RefCell::default());
+    let Copier { sim, stream, graphs, graph, input, .. } = copier(Kind::Device)?;
+    let (first, graph) = (sim.stall(&stream), std::rc::Rc::new(graph));
+    launch_guarded(&graphs, &graph, &stream)?;
+    let (again, on) = (graph.clone(), stream.clone());
+    MEANWHILE.set(Some(Box::new(move || {
+        launch_guarded(&graphs, &again, &on).unwrap();
+        drop(first);
+    })));
+    let go_on = || MEANWHILE.take().map(|launch| launch()).is_some_and(|()| false);
+    let (_loan, ticket) = interruptible(go_on, || input.lend(Access::LOCAL))?;
+    assert_eq!(sim.queued(&stream), 0);
+    complete(ticket);
+    Ok(())
+}
+
+#[test]
+fn two_graph_pools_take_turns_on_a_buffer_that_one_of_them_writes() -> Result<()> {
+    let Copier { sim, pool, stream, graphs, graph, mut input, output } = copier(Kind::Device)?;
+    let (readers, other, mut result) = (GraphPool::new(), sim.stream()?, pool.alloc(64)?);
+    let (reader, ()) = capture_in(&readers, &sim, &other, || result.copy_from(&output, &other))?;
+    launch_guarded(&readers, &reader, &other)?;
+    input.fill(2, &stream)?;
+    let guard = graphs.launch_on(&stream)?;
+    launch(&graph, &stream)?;
+    assert_fails(readers.launch_on(&other), "a graph pool with the same buffer");
+    guard.finish()?.wait()?;
+    assert_eq!((sim.queued(&other), first_byte(&result, &other)?), (0, 0));
+
+    input.fill(3, &stream)?;
+    launch_guarded(&graphs, &graph, &stream)?;
+    drop((graphs, input, output));
+    launch_guarded(&readers, &reader, &other)?;
+    assert_eq!(first_byte(&result, &other)?, 3);
+    assert_clean(&sim);
+    Ok(())
+}
+
+#[test]
+fn two_graph_pools_overlap_while_their_living_graphs_only_read_the_same_buffer() -> Result<()> {
+    let Copier { sim, stream, graphs, graph: _graph, mut input, .. } = copier(Kind::Device)?;
+    let (others, other) = (GraphPool::new(), sim.stream()?);
+    let both = || graphs.launch_on(&stream).and_then(|_guard| others.launch_on(&other).map(drop));
+    let _reader = capture_in(&others, &sim, &other, || input.read_on(&other).map(drop))?;
+    both()?;
+    let writer = capture_in(&others, &sim, &other, || input.fill(1, &other))?;
+    assert!(matches!(both(), Err(Error::Busy(_))));
+    drop(writer);
+    both()
+}
+
+#[test]
+fn a_launch_is_refused_only_beside_a_conflicting_guard_on_another_stream() -> Result<()> {
+    let Copier { sim, stream, graphs, graph, mut input, output, .. } = copier(Kind::Device)?;
+    let (other, launch) = (sim.stream()?, || launch_guarded(&graphs, &graph, &stream));
+    input.use_on(&other).map(|_guard| assert_fails(launch(), "a guard on a buffer"))?;
+    let (first, second) = (output.read_on(&other)?, output.read_on(&other)?);
+    drop(first);
+    assert_fails(launch(), "a guard on a buffer");
+    drop(second);
+    input.read_on(&other).and_then(|_guard| launch())?;
+    input.use_on(&stream).and_then(|_guard| launch())
+}
+
+#[test]
+fn a_launch_follows_a_forgotten_guard_once_its_buffer_has_ended_that() -> Result<()> {
+    let Copier { sim, stream, graphs, graph, mut input, output, .. } = copier(Kind::Device)?;
+    let other = sim.stream()?;
+    std::mem::forget((input.use_on(&other)?, output.read_on(&other)?, output.read_on(&other)?));
+    sim.enqueue(&other, || ())?;
+    drop((input, output));
+    launch_guarded(&graphs, &graph, &stream)?;
+    stream.synchronize()?;
+    assert_eq!(sim.queued(&other), 0);
     Ok(())
 }

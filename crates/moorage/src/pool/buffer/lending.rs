@@ -46,7 +46,8 @@ impl Lending {
 
 impl Drop for Lending {
     fn drop(&mut self) {
-        // SAFETY: no descriptor has left the library.
+        // SAFETY: only `RangeLending::add` gives out a descriptor before the loan begins, and its caller
+        // promised not to use that until then.
         self.ticket.take().into_iter().for_each(|ticket| unsafe { ticket.complete() });
     }
 }
@@ -59,6 +60,11 @@ pub(super) fn outcome_of_loan(ticket: &Fence, has_ended: bool) -> Result<bool> {
 impl Buffer {
     pub(super) fn exporter(&self) -> Option<&Exporter> {
         self.lease.engine.settings().exporter.as_ref()
+    }
+
+    /// A forked child has none of a shareable pool's pages, though a stream of its own would try them.
+    pub(super) fn check_has_pages(&self) -> Result<()> {
+        self.exporter().map_or(Ok(()), |_| self.lease.engine.check_here())
     }
 
     /// Whether other processes can map a loan for `access`.

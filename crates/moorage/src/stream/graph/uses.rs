@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::capture::{Capture, Track};
-use super::pool::GraphPool;
+use super::pool::{GraphPool, GuardMark};
 use crate::error::{Error, Result};
 use crate::stream::timeline::LAST_EPOCH;
 use crate::stream::{Activity, Fence, FenceSet, Point, State, Stream, Ticket};
@@ -27,6 +27,8 @@ pub(in crate::stream) struct Graphs {
     holds: FenceSet,
     /// The pools of those graphs.
     pools: Vec<Enrolment>,
+    /// The open guards, outside captures, that conflict with the launches of those pools.
+    guards: Vec<Arc<GuardMark>>,
     /// The latest write and the reads since, in each capture that is not known to be over.
     steps: Vec<Step>,
     /// The capture that allocated the buffer, for as long as nothing else can have given it contents.
@@ -135,7 +137,7 @@ impl Graphs {
         let is_recycled = self.recycled_in.as_ref().is_some_and(|it| it.state() != State::Passed);
         if is_recycled && !self.is_written {
             let reason = "it was allocated during a capture, on bytes that each launch overwrites; \
-                          allocate a graph's inputs with `alloc` or `Request::lasting`";
+                          allocate it before the capture, or as a lasting buffer";
             return Err(Error::invalid("buffer", reason));
         }
         Ok(())
@@ -168,9 +170,50 @@ impl Graphs {
         Ok(fences)
     }
 
+    /// Keeps the launches that conflict with a `touch` to `stream`, while the result lives.
+    pub(in crate::stream) fn mark_guard(
+        &mut self,
+        touch: Touch,
+        stream: &Stream,
+    ) -> Option<Arc<GuardMark>> {
+        let mut mark = None;
+        for pool in self.pools_against(touch) {
+            pool.note_guard(
+                mark.get_or_insert_with(|| Arc::new(GuardMark { stream: stream.id(), touch })),
+            );
+        }
+        mark
+    }
+
+    /// Keeps the mark of a guard that has begun.
+    pub(in crate::stream) fn keep_mark(&mut self, mark: Option<Arc<GuardMark>>) {
+        self.guards.extend(mark);
+    }
+
+    /// Ends the mark of one guard on that stream. Call it once launches follow that guard's fence.
+    pub(in crate::stream) fn unmark_guard(&mut self, touch: Touch, stream: u64) {
+        if let Some(at) = self.guards.iter().position(|it| (it.touch, it.stream) == (touch, stream))
+        {
+            self.guards.swap_remove(at);
+        }
+    }
+
     /// Makes the launches that conflict with a `touch` follow its fence.
     pub(in crate::stream) fn launch_after(&mut self, touch: Touch, fence: &Fence) {
         self.pools_against(touch).for_each(|pool| pool.launch_after(fence.clone()));
+    }
+
+    /// Orders a loan that ends at `fence` against the launches that conflict with its `touch`. It must
+    /// wait for those that this adds to `earlier`.
+    pub(in crate::stream) fn lend(
+        &mut self,
+        touch: Touch,
+        fence: &Fence,
+        earlier: &mut FenceSet,
+    ) -> Result<()> {
+        self.pools_against(touch).try_for_each(|pool| pool.insert_loan(fence, earlier))?;
+        self.make_lasting();
+        Ok(())
     }
 
     /// Has the guarded launches of the buffer's graphs reported to `activity`.
@@ -189,8 +232,14 @@ impl Graphs {
 
     /// Makes the buffer part of the launches of `capture`'s pool, at least `until` that fence passes.
     fn enrol(&mut self, capture: &Capture, touch: Touch, until: &Fence) {
-        if let Some(pool) = &capture.pool {
-            self.enrolment_in(pool, touch).graphs.insert(until.clone());
+        let Some(pool) = &capture.pool else { return };
+        self.enrolment_in(pool, touch).graphs.insert(until.clone());
+        for theirs in
+            self.pools.iter().filter(|it| touch.conflicts_with(it.touch) && !it.pool.is(pool))
+        {
+            let mut ours = FenceSet::default();
+            ours.insert(until.clone());
+            pool.link(&ours, &theirs.pool, &theirs.graphs);
         }
     }
 

@@ -4,6 +4,7 @@
 //! enqueued in between. That fence gets its event at once wherever someone is likely to wait for it,
 //! which makes the use *prompt*. Otherwise it is lazy, and the use calls no driver.
 
+mod forgotten;
 mod open;
 
 use std::marker::PhantomData;
@@ -16,10 +17,11 @@ use super::beginning::Beginning;
 use super::ending::Ending;
 use super::fence::Fence;
 use super::fence_set::FenceSet;
-use super::graph::{Graphs, Touch, Track};
+use super::graph::{Graphs, GuardMark, Touch, Track};
 use super::mode::Start;
 use super::queue::Ownership;
 use super::stream::Stream;
+use super::timeline::Timeline;
 use super::uses::{OPEN, UNTOUCHED, Uses};
 use crate::error::{Error, Result};
 use crate::sync::{lock, unshared};
@@ -118,15 +120,18 @@ impl Uses {
     /// On failure every fence is still there.
     fn change_writer(&mut self, beginning: &Beginning, prompt: bool) -> Result<Start> {
         let (entered, stream) = (self.report_start()?, beginning.stream());
-        let track = self.follow_graphs(Touch::Write, beginning)?;
-        let in_capture = track.is_some();
+        stream.check()?;
+        // This comes first, since a forgotten guard may have given the buffer to graphs.
         self.close_forgotten();
+        let (track, mark) = self.follow_graphs(Touch::Write, beginning)?;
+        let in_capture = track.is_some();
         let mut unordered = stream.follow(self.last_fence(), in_capture)?;
         if let Some(others) = self.others.get_mut().map(|others| unshared(others)) {
             let earlier = others.writes.unfinished().chain(others.reads.unfinished());
             unordered.extend(stream.follow(earlier, in_capture)?.unfinished());
             if !in_capture {
                 others.graphs.make_lasting();
+                others.graphs.keep_mark(mark);
             }
             (others.writes, others.reads) = Default::default();
             if others.graphs.forget_if_released() && entered.is_none() {
@@ -162,7 +167,11 @@ impl Uses {
         prompt: bool,
     ) -> Result<Reading<'a>> {
         let (entered, stream) = (self.report_start()?, beginning.stream());
-        let (track, timeline) = (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
+        stream.check()?;
+        // As for a write, a forgotten guard is ended first.
+        let last = self.last_fence();
+        let ((track, mark), timeline) =
+            (self.follow_graphs(Touch::Read, beginning)?, &stream.timeline);
         let mut writes = Vec::new();
         if let Some(mut others) = self.others.get().map(|others| lock(others)) {
             // The first call forgets the tickets that an earlier use has waited for.
@@ -170,11 +179,12 @@ impl Uses {
             writes.extend(others.writes.unfinished());
         }
         // A read replaces no fence, so one that it could not follow is still there.
-        stream.follow(self.last_fence().into_iter().chain(writes), track.is_some())?;
+        stream.follow(last.into_iter().chain(writes), track.is_some())?;
         let prompt = self.note_stream(timeline) | prompt;
         if stream.ownership != Ownership::Synchronous {
             let mut others = lock(self.others());
             others.readers.entry(timeline.id).or_insert_with(|| (Arc::clone(timeline), 0)).1 += 1;
+            others.graphs.keep_mark(mark);
             if let Some(track) = &track {
                 others.graphs.begin_step(Touch::Read, track);
                 others.report_graphs(stream);
@@ -186,20 +196,30 @@ impl Uses {
     }
 
     /// Orders the stream after the guarded launches and the captured steps that conflict with `touch`.
-    /// Returns its track, if it is capturing.
-    fn follow_graphs(&self, touch: Touch, beginning: &Beginning) -> Result<Option<Track>> {
+    /// Returns its track if it is capturing, or else what keeps such launches from other streams.
+    fn follow_graphs(
+        &self,
+        touch: Touch,
+        beginning: &Beginning,
+    ) -> Result<(Option<Track>, Option<Arc<GuardMark>>)> {
         let stream = beginning.stream();
-        stream.check()?;
-        let Some(others) = self.others.get() else { return beginning.capture() };
+        let Some(others) = self.others.get() else { return Ok((beginning.capture()?, None)) };
         // A stream can join a capture through the driver alone, with no scope.
         let may_have_joined = lock(others).graphs.may_be_in_capture();
         let track = if may_have_joined { beginning.ask_capture() } else { beginning.capture() }?;
-        stream.follow(self.launches(touch, Some(stream))?, track.is_some())?;
+        let (mark, launches) = {
+            let graphs = &mut lock(others).graphs;
+            // The mark comes first, so a launch that races with this use either sees it or is seen.
+            let is_marked = track.is_none() && stream.ownership != Ownership::Synchronous;
+            let mark = is_marked.then(|| graphs.mark_guard(touch, stream)).flatten();
+            (mark, graphs.launches(touch, Some(stream))?)
+        };
+        stream.follow(launches, track.is_some())?;
         if let Some(track) = &track {
             let steps = lock(others).graphs.steps_before(touch, track);
             steps.iter().try_for_each(|step| track.order_after(step, stream.queue()))?;
         }
-        Ok(track)
+        Ok((track, mark))
     }
 }
 
@@ -237,7 +257,7 @@ impl Stream {
 impl Ending<'_> {
     /// Notes the end of a use in the `graphs` of its buffer, and returns the fence of its real work.
     fn end_in(&self, graphs: &mut Graphs, touch: Touch, begun: Begun) -> Fence {
-        let spanned = self.stream.captures_since(begun.start.serial());
+        let spanned = self.stream.timeline.captures_since(begun.start.serial());
         spanned.iter().for_each(|capture| graphs.hold_for(capture.as_deref(), touch));
         let stayed_in_capture = begun.start.is_in_capture() && spanned.is_empty();
         match &self.captured {
@@ -250,6 +270,7 @@ impl Ending<'_> {
         if self.stream.timeline.origin.is_here() {
             graphs.launch_after(touch, &fence);
         }
+        graphs.unmark_guard(touch, self.stream.id());
         fence
     }
 }
@@ -361,7 +382,11 @@ impl<'a> Reading<'a> {
     }
 
     fn end(&self, ending: &Ending) {
-        let id = self.begun.stream.timeline.id;
+        let Timeline { id, origin, .. } = *self.begun.stream.timeline;
+        // In a forked child, another reader that held the lock may not exist.
+        if !origin.is_here() {
+            return;
+        }
         let Some(mut others) = self.uses.others.get().map(|others| lock(others)) else { return };
         let Some((_, guards)) = others.readers.get_mut(&id) else { return };
         *guards -= 1;
