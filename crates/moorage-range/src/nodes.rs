@@ -62,9 +62,10 @@ impl Node {
         self.offset.wrapping_neg() & mask
     }
 
+    /// `size` is not 0. One comparison, since a search cannot predict how it ends.
     #[inline(always)]
     pub(crate) fn holds(&self, size: u64, mask: u64) -> bool {
-        self.size >= size && self.size - size >= self.padding(mask)
+        self.size.saturating_sub(self.padding(mask)) >= size
     }
 }
 
