@@ -85,6 +85,10 @@ impl RangeAllocator {
     }
 
     /// Allocates `size` offsets. Constant time, unless it is about to fail.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Exhausted`] if no free range can hold it, and [`Error::ZeroSize`] if `size` is 0.
     #[inline(always)]
     pub fn alloc(&mut self, size: u64) -> Result<Block, Error> {
         self.alloc_aligned(size, 1)
@@ -151,6 +155,11 @@ impl RangeAllocator {
     }
 
     /// Frees a block and merges it with its free neighbours. Constant time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Stale`] if the block was freed already, and [`Error::Foreign`] if it is another
+    /// allocator's. Every call that takes a [`Block`] checks it in this way.
     #[inline(always)]
     pub fn free(&mut self, block: Block) -> Result<(), Error> {
         let id = self.check(block)?;

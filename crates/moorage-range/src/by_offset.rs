@@ -28,6 +28,11 @@ impl RangeAllocator {
     /// Frees any allocated range: part of a block, or parts of several that touch.
     ///
     /// What is left before the range keeps its handle. What is left after it is a new block.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotAllocated`], with the first such offset, if any of the range is not allocated. None
+    /// of it is freed then. [`Error::ZeroSize`] if `size` is 0.
     pub fn free_range(&mut self, offset: u64, size: u64) -> Result<(), Error> {
         let end = end_of(offset, size)?;
         let mut last = self.block_holding(offset)?;

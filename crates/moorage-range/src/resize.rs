@@ -23,6 +23,11 @@ impl RangeAllocator {
     }
 
     /// Shrinks or grows a block in place. Its handle still holds. Constant time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Occupied`] if `size` is above the block's [room](Self::room_of).
+    /// [`realloc`](Self::realloc) then finds another place. [`Error::ZeroSize`] if it is 0.
     pub fn resize(&mut self, block: Block, size: u64) -> Result<(), Error> {
         let id = self.check(block)?;
         let end = end_of(block.offset(), size)?;
@@ -61,6 +66,10 @@ impl RangeAllocator {
     }
 
     /// Cuts a block in two. It keeps its first `size` offsets, and the rest is the block returned.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ZeroSize`] if either part would be empty, which includes a `size` beyond the block's.
     pub fn split_off(&mut self, block: Block, size: u64) -> Result<Block, Error> {
         let id = self.check(block)?;
         let at = end_of(block.offset(), size)?;
@@ -73,6 +82,10 @@ impl RangeAllocator {
     }
 
     /// Undoes [`split_off`](Self::split_off): `lower` takes in `higher`, which lies just above it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotAllocated`] unless `higher` starts where `lower` ends, in the same span.
     pub fn join(&mut self, lower: Block, higher: Block) -> Result<(), Error> {
         let (id, above) = (self.check(lower)?, self.check(higher)?);
         if self.nodes[id].higher != above {

@@ -26,7 +26,12 @@ impl RangeAllocator {
         self.hole(TOP)
     }
 
-    /// Raises or lowers the limit. It cannot cut off a block, or run into an added span.
+    /// Raises or lowers the limit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Occupied`] if the limit would cut off a block, lie below the main range's start, or run
+    /// into an added span.
     pub fn set_limit(&mut self, limit: u64) -> Result<(), Error> {
         let floor = self.top().offset;
         if limit < floor {
@@ -58,6 +63,11 @@ impl RangeAllocator {
 
     /// Adds a range apart from the main one. No block ever reaches from one span into another,
     /// even where they touch. Logarithmic in the spans.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Occupied`] if it overlaps the main range or another span, [`Error::ZeroSize`] if it is
+    /// empty, and [`Error::Overflow`] if it would end past `u64::MAX`.
     pub fn add_span(&mut self, offset: u64, size: u64) -> Result<Hole, Error> {
         let end = end_of(offset, size)?;
         if self.overlaps_span(offset, end) || offset.max(self.base) < end.min(self.limit()) {
@@ -71,6 +81,11 @@ impl RangeAllocator {
     }
 
     /// Removes the added span that `hole` fills.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Occupied`] if the span still has a block, or `hole` is in the main range or no longer
+    /// free.
     pub fn remove_span(&mut self, hole: Hole) -> Result<(), Error> {
         let node = self.holding(hole, hole.offset, hole.size)?;
         if hole.node == TOP || node.lower != EDGE || node.higher != EDGE {
@@ -138,6 +153,11 @@ impl RangeAllocator {
     }
 
     /// Allocates exactly this part of a hole. Afterwards `hole` stands for what is above the part.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Occupied`] unless the part lies in the hole as that is now, and [`Error::ZeroSize`] if
+    /// `size` is 0.
     pub fn alloc_in(&mut self, hole: Hole, offset: u64, size: u64) -> Result<Block, Error> {
         let node = self.holding(hole, offset, size)?;
         self.nodes.reserve_two()?;

@@ -30,8 +30,12 @@ pub struct Probe {
 impl Device {
     /// Opens `host`, `sim`, `cuda:N`, `hip:N` or `opencl:N`. Without a number, N is 0.
     ///
-    /// A device that is missing is an error that says why, and is never replaced by another.
     /// `sim` is one device for the whole process; for a private one, convert a [`Sim`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for any other name. [`Error::Unavailable`], with the reason, if the device,
+    /// its driver or its Cargo feature is missing. Another device never takes its place.
     pub fn open(name: &str) -> Result<Self> {
         static SIM: OnceLock<Result<Sim>> = OnceLock::new();
         let tidy = name.trim().to_ascii_lowercase();
@@ -51,6 +55,11 @@ impl Device {
 
     /// The device that `MOORAGE_DEVICE` names, or else the first that works of CUDA, HIP, OpenCL
     /// and the host. OpenCL on the CPU ranks below the host. It loads drivers only until one works.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open`](Self::open), if `MOORAGE_DEVICE` is set. Without that it cannot fail, since
+    /// the host always works.
     pub fn best() -> Result<Self> {
         match std::env::var_os("MOORAGE_DEVICE").filter(|name| !name.is_empty()) {
             Some(name) => Self::open(&name.to_string_lossy()),

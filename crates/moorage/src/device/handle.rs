@@ -85,7 +85,11 @@ impl Device {
         if matches!(self.backend, Backend::Host) { Kind::Host } else { Kind::Device }
     }
 
-    /// Its memory of one kind. A kind that it lacks is an error, never another kind.
+    /// Its memory of one kind.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] for a kind that it lacks. Another kind never takes its place.
     pub fn source(&self, kind: Kind) -> Result<Arc<dyn Source>> {
         match &self.backend {
             _ if kind == Kind::Host => Host::source(kind),

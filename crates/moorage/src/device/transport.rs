@@ -29,7 +29,12 @@ impl Transport {
     /// The names that [`open`](Self::open) takes.
     pub const NAMES: &[&str] = &["sim", "uring", "ucx", "verbs", "shm", "cuda", "hip"];
 
-    /// Opens a domain for `device`'s memory. One that is missing is an error that says why.
+    /// Opens a domain for `device`'s memory.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a name that is not in [`NAMES`](Self::NAMES). [`Error::Unavailable`],
+    /// with the reason, if its library, its hardware or its Cargo feature is missing.
     pub fn open(name: &str, device: &Device) -> Result<Self> {
         match name.trim().to_ascii_lowercase().as_str() {
             "sim" => {

@@ -18,6 +18,17 @@ use crate::size::ByteSize;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Live buffers and their registrations are as they were before it.
+///
+/// A function's `# Errors` section leaves out the failures that nearly any call can give:
+///
+/// - [`Error::Driver`] if a driver or a system call fails, and [`Error::ShutDown`] once the driver
+///   has shut down.
+/// - [`Error::Forked`] in a forked child, which may only drop what it has inherited.
+/// - [`Error::Interrupted`] from a wait that was [told to stop](crate::interruptible).
+/// - [`Error::WrongThread`] if it is given another thread's per-thread stream.
+/// - The error of a stream that has failed. A stream fails for good when one of its events cannot be
+///   recorded, queried or waited for. From then on its first error comes from the calls that use it, and
+///   from those that must wait for its unfinished work. The memory under that work is never reused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -30,6 +30,11 @@ impl Budget {
 
     /// Changes the cap, as [`Pool::set_limit`](super::Pool::set_limit) does a pool's. The idle memory of
     /// its oldest pools goes back first.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Pool::trim`](super::Pool::trim), from the first pool that fails. The cap is changed all
+    /// the same, and the other pools still give back their memory.
     pub fn set_limit(&self, limit: ByteSize) -> Result<usize> {
         self.ceiling.set_limit(limit.0);
         self.rivals.heed_limits()

@@ -218,6 +218,13 @@ impl PoolBuilder {
     }
 
     /// Makes the pool, which holds no memory yet.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] or [`Error::Alignment`] for a setting that is wrong or conflicts with
+    /// another, and for a trace file that cannot be written. [`Error::Unsupported`] if the source
+    /// cannot grow by pages, be shared or serve NCCL, and the settings need that. [`Error::Refused`] if
+    /// a required domain does not take this type of memory.
     pub fn build(mut self) -> Result<Pool> {
         self.check()?;
         if self.suspendable || self.for_nccl {

@@ -175,6 +175,11 @@ impl Descriptor {
     }
 
     /// Reads the wire form, and checks its checksum. Unpacks no key.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the bytes are damaged, truncated, of a later version, or those of a
+    /// [list](super::ListDescriptor). The message says which.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         wire::decode(bytes).map_err(|reason| Error::invalid("descriptor", reason))
     }
@@ -183,6 +188,11 @@ impl Descriptor {
     ///
     /// The window refuses what [`access`](Self::access) does not allow, even where the key gives
     /// more, as every UCX key does. Nothing checks loads and stores through its mapping.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if it has no key under the name of `rma`'s domain. The message lists the keys
+    /// that it has: see [`rename`](Self::rename). Otherwise the transport's.
     ///
     /// # Safety
     ///

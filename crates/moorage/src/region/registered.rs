@@ -62,6 +62,13 @@ pub(crate) fn new_generation() -> u64 {
 
 impl Region {
     /// Registers a chunk, and owns it from now on. Calls each domain.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Refused`] if a required domain will not register it, and [`Error::Invalid`] for a set
+    /// with too many domains or with bad names. The chunk comes back in the [`Rejected`]. That has
+    /// `None` instead if an earlier domain's registration could not be undone, and the memory then
+    /// stays mapped for good.
     #[expect(clippy::result_large_err, reason = "the chunk comes back")]
     pub fn new(chunk: Chunk, domains: &Domains) -> Result<Self, Rejected<Option<Chunk>>> {
         let mut region = Self::unregistered(chunk.span(), Some(chunk));
@@ -75,6 +82,12 @@ impl Region {
     }
 
     /// Registers memory that belongs to someone else. Calls each domain.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a span that is empty or passes the last address. A set of domains fails
+    /// as in [`new`](Self::new), but the error does not say whether the earlier domains' registrations
+    /// could be undone.
     ///
     /// # Safety
     ///
@@ -171,9 +184,12 @@ impl Region {
 
     /// Moves to another set of domains, and keeps the handles that both sets want.
     ///
-    /// New domains come first, so a refusal leaves the region as it was. If an old domain then
-    /// fails to let go, the new set stands, that is the error, and the memory is never released.
-    /// Refused while a loan is out.
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while a loan is out, and [`Error::Refused`] or [`Error::Invalid`] as in
+    /// [`new`](Self::new). New domains come first, so these leave the region as it was. If an old
+    /// domain then fails to let go, the error is that domain's, the new set stands, and the memory is
+    /// never released.
     pub fn set_domains(&mut self, domains: &Domains) -> Result<()> {
         self.held.origin.check()?;
         if self.held.is_on_loan() {
@@ -188,6 +204,11 @@ impl Region {
 
     /// What a peer needs for `access`, and the ticket to complete when it has finished. Until
     /// then the registrations stay, whatever becomes of the region.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `access` has remote rights that no domain exposes the region for. The
+    /// message names any preferred domain that refused it.
     pub fn lend(&self, access: Access) -> Result<(Descriptor, Ticket)> {
         // In a forked child the keys open the parent's memory, which knows of no loan.
         self.held.origin.check()?;
@@ -239,8 +260,14 @@ impl Region {
         self.held.handles.revoke()
     }
 
-    /// Deregisters and releases as dropping would, but reports a failure. While a loan is out
-    /// that is [`Error::Busy`], and [`collect`](crate::collect) finishes the job later.
+    /// Deregisters and releases as dropping would, but reports a failure.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while a loan is out, and [`collect`](crate::collect) finishes the job after that
+    /// has ended. If a registration cannot be ended, the error is its domain's, or `Busy` if that
+    /// happened in an earlier call. Its key may then work for good: a chunk stays mapped, and borrowed
+    /// memory must too.
     pub fn release(mut self) -> Result<()> {
         self.held.origin.check()?;
         if self.held.is_on_loan() { Err(Error::Busy("a loan")) } else { self.held.release() }

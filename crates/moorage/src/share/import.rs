@@ -120,6 +120,12 @@ impl Import {
 
     /// Fills `bytes` from `offset` with the CPU, after this import's work that may write. Bytes that
     /// someone writes meanwhile come out old or new.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the descriptor allows reads, and [`Error::OutOfBounds`] if the bytes
+    /// pass the end. [`Error::NotCpuAccessible`] for device memory, which takes
+    /// [`download`](Self::download).
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = by_cpu(self.part(Access::REMOTE_READ, offset, bytes.len())?)?;
         self.uses.settle_writes(Fence::wait)?;
@@ -129,6 +135,12 @@ impl Import {
     }
 
     /// Copies `bytes` to `offset` with the CPU, after all of this import's work.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the descriptor allows writes, and [`Error::OutOfBounds`] if the bytes
+    /// pass the end. [`Error::NotCpuAccessible`] for device memory, which takes
+    /// [`upload`](Self::upload).
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let target = by_cpu(self.part(Access::REMOTE_WRITE, offset, bytes.len())?)?;
         self.uses.settle_all(Fence::wait)?;
@@ -138,6 +150,11 @@ impl Import {
     }
 
     /// As [`read`](Self::read), for any memory: `stream` copies what the CPU cannot reach. Blocks.
+    ///
+    /// # Errors
+    ///
+    /// The rights and the bounds fail as in `read`. For device memory, [`Error::WrongDevice`] if
+    /// `stream` cannot copy it, and [`Error::Busy`] while `stream` is capturing.
     pub fn download(&self, offset: usize, bytes: &mut [u8], stream: &Stream) -> Result<()> {
         if self.span.memory.is_cpu_accessible() {
             return self.read(offset, bytes);

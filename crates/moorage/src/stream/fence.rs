@@ -49,6 +49,11 @@ impl Fence {
     }
 
     /// Whether it has passed. May call the driver; does not block.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Abandoned`] if its ticket was dropped uncompleted, or its stream's error if that has
+    /// failed. Either way it will never pass.
     pub fn poll(&self) -> Result<bool> {
         match &self.0 {
             Target::Passed => Ok(true),
@@ -58,6 +63,11 @@ impl Fence {
     }
 
     /// Blocks until it passes.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`poll`](Self::poll). [`Error::Busy`] if it has no event yet, and its stream cannot
+    /// record one because of a graph capture. It can still pass then, so wait again after the capture.
     pub fn wait(&self) -> Result<()> {
         self.wait_until(Deadline::NEVER).map(drop)
     }

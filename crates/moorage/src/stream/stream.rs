@@ -89,6 +89,12 @@ impl Stream {
     }
 
     /// A fence after all work enqueued so far, and after no later work. Records an event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while the stream captures a graph, since captured work has no fence. If the
+    /// stream is Moorage's own and the capture has no [scope](Self::capture_scope), waiting for the
+    /// fence gives that error instead. The stream is unharmed.
     #[doc(alias = "record")]
     pub fn fence(&self) -> Result<Fence> {
         if self.ownership == Ownership::Synchronous {
@@ -130,6 +136,11 @@ impl Stream {
     }
 
     /// Blocks until all work enqueued so far is over.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while the stream captures a graph. The stream is unharmed, so call again after
+    /// the capture.
     pub fn synchronize(&self) -> Result<()> {
         self.fence()?.wait()
     }

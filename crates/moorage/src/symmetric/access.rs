@@ -107,6 +107,11 @@ impl SymmetricHeap {
     /// What a transport needs to reach `rank`'s copy. It has keys for the heap's own network and
     /// for the [exposed](super::SymmetricHeapBuilder::expose) domains, and gives the rights that
     /// all of them share.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the heap has neither a network nor an exposed domain, and for a handle or
+    /// a rank that [`put`](Self::put) would refuse.
     pub fn descriptor<T>(&self, part: Symmetric<T>, rank: usize) -> Result<Descriptor> {
         let remote = self.remote(part.raw, rank)?;
         let whole = remote.reach.descriptor.as_ref();
@@ -116,6 +121,12 @@ impl SymmetricHeap {
 
     /// Starts writing `elements` to the start of `rank`'s copy of `target`. The slice is free again
     /// at once, and the write has arrived after [`flush`](Self::flush).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no such rank, or the handle is of an empty allocation, was freed
+    /// or resized, or is another heap's. [`Error::OutOfBounds`] if `target` is too short. These write
+    /// nothing and leave the heap usable. A transfer that fails poisons it.
     #[inline]
     pub fn put<T: Pod>(&self, target: Symmetric<T>, elements: &[T], rank: usize) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(elements);
@@ -189,6 +200,11 @@ impl SymmetricHeap {
     }
 
     /// Blocks until this rank's puts and gets have arrived: OpenSHMEM's `shmem_quiet`.
+    ///
+    /// # Errors
+    ///
+    /// The network's or the stream's if a transfer has failed or outlasts the heap's timeout. That
+    /// poisons the heap, since the transfer may still land.
     #[inline]
     pub fn flush(&self) -> Result<()> {
         fence(Ordering::SeqCst);

@@ -40,11 +40,22 @@ impl Shape {
 impl SymmetricHeap {
     /// `count` elements with unspecified contents, aligned for any type. Collective, except that no
     /// elements give [`Symmetric::empty`] at once.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Exhausted`] if the heap is full and may not grow by enough: free something, or
+    /// [`grow`](Self::grow) it. [`Error::Peer`] if ranks make different calls, or only some fail. The
+    /// heap is still usable, unless a rank has died or timed out.
     pub fn malloc<T: Pod>(&mut self, count: usize) -> Result<Symmetric<T>> {
         self.malloc_aligned(count, 1)
     }
 
     /// As [`malloc`](Self::malloc), at a multiple of a power of two up to 2 MiB on every rank.
+    ///
+    /// # Errors
+    ///
+    /// Those of `malloc`. [`Error::Alignment`] if `alignment` is no power of two, and
+    /// [`Error::Invalid`] if it is above what the heap's segments are aligned to.
     pub fn malloc_aligned<T: Pod>(
         &mut self,
         count: usize,
@@ -87,9 +98,14 @@ impl SymmetricHeap {
     }
 
     /// Resizes in place if it can, and otherwise moves, keeping the alignment and the elements that
-    /// fit. The old handle and its views are then refused. On failure the allocation is as it was.
+    /// fit. The old handle and its views are then refused.
     ///
     /// Collective. An empty `old` allocates, and a `count` of 0 frees.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`malloc`](Self::malloc) and [`free`](Self::free). The allocation is then as it was,
+    /// and `old` is still its handle.
     pub fn realloc<T: Pod>(&mut self, old: Symmetric<T>, count: usize) -> Result<Symmetric<T>> {
         if old.raw.serial == 0 {
             return self.malloc(count);
@@ -117,6 +133,13 @@ impl SymmetricHeap {
 
     /// Waits for this rank's transfers and its fences on the allocation, and frees it once all
     /// ranks have. Collective, except that an empty one needs nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a handle that was freed or resized, is another heap's, is only a view, or
+    /// is of a range that was [made symmetric](Self::make_symmetric). [`Error::Peer`] if ranks differ,
+    /// or only some fail. Nothing is freed then. A fence that outlasts the heap's timeout poisons the
+    /// heap.
     pub fn free<T>(&mut self, allocation: Symmetric<T>) -> Result<()> {
         let raw = allocation.raw;
         if raw.serial != 0 {

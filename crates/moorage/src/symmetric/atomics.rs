@@ -157,7 +157,12 @@ impl SymmetricHeap {
     }
 
     /// Waits until the first word of this rank's copy satisfies `condition`, and returns it.
-    /// Running out of time here does not poison the heap, and [`Duration::MAX`] is for ever.
+    /// [`Duration::MAX`] is for ever.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Timeout`] if the time runs out. Unlike the heap's other timeouts, this one does not
+    /// poison it.
     pub fn wait_until(
         &self,
         word: Symmetric<u64>,

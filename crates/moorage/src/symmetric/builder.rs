@@ -130,7 +130,14 @@ impl SymmetricHeapBuilder {
         self
     }
 
-    /// Makes the heap. Collective: if it fails on any rank, it fails on all.
+    /// Makes the heap. Collective.
+    ///
+    /// # Errors
+    ///
+    /// If it fails on any rank, it fails on all: with [`Error::Peer`] if ranks differ in their
+    /// settings, or only some fail. [`Error::Invalid`] if the size's variable is malformed, the exposed
+    /// domains share no right, or device memory has no [`stream`](Self::stream). The first segment can
+    /// fail as in [`SymmetricHeap::grow`].
     pub fn build(mut self) -> Result<SymmetricHeap> {
         static HEAPS: AtomicU64 = AtomicU64::new(0);
         let network =

@@ -19,6 +19,12 @@ impl SymmetricHeap {
     /// `None` for them, and each operation is a system call or two on the target's `/proc/PID/mem`.
     /// Atomics there are atomic with the heap's own, and not with the CPU's.
     ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] for memory that this heap does not take. [`Error::Invalid`] if the span
+    /// is empty, overlaps symmetric memory, or is host memory that is not all mapped and writable.
+    /// [`Error::Peer`] if the lengths differ, or only some ranks fail.
+    ///
     /// # Safety
     ///
     /// The span has the memory type that it states, and is initialised. It stays mapped and writable

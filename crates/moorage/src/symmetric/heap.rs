@@ -173,6 +173,12 @@ impl SymmetricHeap {
     }
 
     /// Adds a segment, which is registered once and whose keys are exchanged once. Collective.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Peer`] if ranks give different sizes, or only some fail. If all fail alike, each gets
+    /// the cause itself, such as [`Error::Exhausted`] from the driver or [`Error::Refused`] from a
+    /// domain. No rank then has the segment.
     pub fn grow(&mut self, size: ByteSize) -> Result<()> {
         let size = match self.complete_transfers().and(self.segment_size(size.0)) {
             Ok(size) => size,
@@ -212,7 +218,11 @@ impl SymmetricHeap {
     /// Waits for this rank's fences and transfers, and frees every segment once all ranks have.
     /// Collective. Afterwards every call is an error.
     ///
-    /// While a rank has an [`Accessor`](super::Accessor), it fails and leaves the heap as it was.
+    /// # Errors
+    ///
+    /// While every rank has an [`Accessor`](super::Accessor) it gives [`Error::Busy`], and while only
+    /// some do, [`Error::Peer`]. The heap is then as it was. A poisoned heap gives the error that
+    /// poisoned it, and its memory is never freed.
     pub fn destroy(&mut self) -> Result<()> {
         let mut wholes = self.allocations.iter().flatten().map(|it| it.whole);
         let idle = match Arc::strong_count(&self.shared) {

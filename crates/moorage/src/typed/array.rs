@@ -39,6 +39,11 @@ pub struct Array<T> {
 
 impl<T: Pod> Array<T> {
     /// `len` elements, which `stream` zeroes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Overflow`] if the elements would not fit in the address space, and [`Error::Invalid`]
+    /// if `T` has no size. Otherwise those of [`Pool::alloc`] and [`Buffer::fill`].
     pub fn zeroed(pool: &Pool, len: usize, stream: &Stream) -> Result<Self> {
         let mut array = Self::unspecified(pool, len, |request| request.on(stream))?;
         array.buffer.fill(0, stream)?;
@@ -160,6 +165,11 @@ impl<T: Pod> Array<T> {
     }
 
     /// Replaces all elements with as many others. Blocks until they have arrived.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the lengths differ, and nothing is copied. Otherwise those of
+    /// [`Buffer::upload`].
     pub fn upload(&mut self, elements: &[T], stream: &Stream) -> Result<()> {
         self.view_mut(..)?.upload(elements, stream)
     }
@@ -170,6 +180,11 @@ impl<T: Pod> Array<T> {
     }
 
     /// A copy of all elements. Blocks until they have arrived.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Exhausted`] if the host has no room for the vector. Otherwise those of
+    /// [`Buffer::download`].
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
         self.view(..)?.to_vec(stream)
     }

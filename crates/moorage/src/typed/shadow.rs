@@ -125,6 +125,10 @@ impl Object {
 impl ShadowPool {
     /// Takes objects from `device` and twins from `host`. If that is pinned, transfers are
     /// asynchronous, and your own copy of a twin reads it only when the copy runs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotCpuAccessible`] if the CPU cannot reach the memory of `host`.
     pub fn new(device: Pool, host: Pool) -> Result<Self> {
         if !host.memory_type().is_cpu_accessible() {
             return Err(Error::NotCpuAccessible(host.memory_type()));
@@ -143,6 +147,11 @@ impl ShadowPool {
     }
 
     /// A `T` with both halves zeroed, the device's by `stream`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the object would have no bytes. Otherwise those of [`Pool::alloc`], from
+    /// either pool, and of [`Buffer::fill`](crate::Buffer::fill). No object is made then.
     pub fn alloc<T: Pod>(&mut self, stream: &Stream) -> Result<Shadow<T>> {
         self.add(size_of::<T>(), align_of::<T>(), stream)
     }
@@ -186,6 +195,11 @@ impl ShadowPool {
 
     /// Frees an object. Its memory is reused only after the work that `stream` has so far. So is
     /// its twin, which that work may read if it was enqueued under [`use_on`](Self::use_on).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownAddress`] if the object was freed already, or is another pool's. After an error
+    /// of [`Buffer::use_on`](crate::Buffer::use_on) it is still allocated, and can be freed again.
     pub fn free<T: ?Sized>(&mut self, shadow: Shadow<T>, stream: &Stream) -> Result<()> {
         let object = self.object(shadow)?;
         drop(self.slabs[object.slab].device.use_on(stream)?);
@@ -196,6 +210,11 @@ impl ShadowPool {
     }
 
     /// The handle of the object that starts at a device address. Constant time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownAddress`] unless a live object starts exactly there. An address inside one is
+    /// not enough.
     #[inline]
     pub fn find(&self, address: Address) -> Result<Shadow<[u8]>> {
         Ok(Shadow { address, serial: self.object_at(address)?.serial, object: PhantomData })
@@ -214,6 +233,11 @@ impl ShadowPool {
 
     /// The twin of the object that starts at a device address. Constant time, but it waits for
     /// downloads.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownAddress`] unless a live object starts there. Otherwise those of
+    /// [`Buffer::as_slice`](crate::Buffer::as_slice), for the twin's slab.
     #[inline]
     pub fn twin(&self, address: Address) -> Result<&[u8]> {
         self.bytes(self.object_at(address)?)
@@ -274,6 +298,11 @@ impl ShadowPool {
 
     /// Uploads every changed object, neighbours in one copy, and says how many there were. It
     /// leaves the others as the device has them.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Buffer::copy_from`](crate::Buffer::copy_from). Some objects may be on their way by
+    /// then, but all stay marked as changed, so another call uploads them all.
     pub fn upload_changed(&mut self, stream: &Stream) -> Result<usize> {
         let changed: Vec<_> = self.changed.iter().map(|address| self.objects[address]).collect();
         let touch = |low: &Object, high: &Object| {

@@ -61,6 +61,11 @@ impl Cuda {
     }
 
     /// Opens a GPU, and retains its primary context until the process ends. Calls the driver.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`](crate::Error::Unavailable), with the reason, if the driver is missing or
+    /// older than CUDA 12, if it has no GPU of that number, or if that GPU lacks unified addressing.
     pub fn open(ordinal: u32) -> Result<Gpu> {
         let api = Api::get()?;
         context::open(Vendor::Cuda, &api.life, (ordinal, api.devices), |it| Device::open(api, it))

@@ -58,6 +58,11 @@ impl Hip {
     }
 
     /// Opens a GPU. Calls the driver.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`](crate::Error::Unavailable), with the reason, if the runtime is missing or
+    /// is not ROCm 5, 6 or 7, or has no GPU of that number.
     pub fn open(ordinal: u32) -> Result<Gpu> {
         let api = Api::get()?;
         context::open(Vendor::Hip, &api.life, (ordinal, api.devices), |it| Device::open(api, it))

@@ -66,7 +66,13 @@ impl HostSourceBuilder {
         Self { prefault: true, ..self }
     }
 
-    /// Makes the source, or says which setting this machine cannot honour. Reads `/proc`.
+    /// Makes the source. Reads `/proc`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] if the huge pages are turned off or none is free, or the process may not
+    /// use the NUMA node. [`Error::Invalid`] for a node that has no memory, and for a huge page size
+    /// without [`huge_pages`](Self::huge_pages).
     pub fn build(mut self) -> Result<Arc<dyn Source>> {
         let limits = limits();
         self.numa_node.map_or(Ok(()), |node| check_node(node, &limits))?;

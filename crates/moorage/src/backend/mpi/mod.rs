@@ -82,6 +82,11 @@ impl MpiGroup {
     }
 
     /// The ranks of `communicator`, whose own messages it never meets. Collective.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] if MPI has not been initialized, or has been finalized.
+    /// [`Error::Unsupported`] on any thread but MPI's main one, unless MPI has `MPI_THREAD_MULTIPLE`.
     pub fn new(communicator: &SimpleCommunicator, timeout: Duration) -> Result<Self> {
         check_caller()?;
         // SAFETY: this thread may call MPI, and the communicator is live.

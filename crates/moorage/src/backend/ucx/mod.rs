@@ -113,6 +113,11 @@ impl Ucx {
 
     /// Makes a context and a worker, set up by the `UCX_*` environment variables. It blocks while
     /// UCX opens its transports.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`], with the reason, if the library is missing or too old, or cannot start
+    /// with the transports and the devices that `UCX_TLS` and `UCX_NET_DEVICES` name.
     pub fn open() -> Result<Self> {
         Self::builder().open()
     }

@@ -64,6 +64,12 @@ impl Uring {
     /// The descriptor is duplicated, so you may close yours at any time. The ring must have no
     /// table yet, and from now on you leave this one alone. It stays until the ring closes,
     /// because on older kernels removing it waits for unrelated operations.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `slots` is not from 1 to [`MAX_SLOTS`](Self::MAX_SLOTS), or `ring` is no
+    /// io_uring or has a table already. [`Error::Unavailable`] before Linux 5.19, or if a sandbox
+    /// forbids the call.
     pub fn on_ring(ring: impl AsFd, slots: usize) -> Result<Self> {
         let ring = ring.as_fd().try_clone_to_owned().map_err(|cause| Error::os("dup", cause))?;
         Table::install(ring, slots).map(Self::new)
@@ -72,6 +78,11 @@ impl Uring {
     /// Makes a private ring with a table of the largest size. Calls the kernel.
     ///
     /// Nothing can be submitted to it. It serves to check and measure registration.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`], with the reason, before Linux 5.19, or if a sandbox, a kernel setting or
+    /// the limit on locked memory allows no ring.
     pub fn open() -> Result<Self> {
         // SAFETY: the default parameters have no flags, so they name no descriptor or memory.
         let ring = unsafe { io_uring_setup(1, &mut io_uring_params::default()) };

@@ -9,11 +9,21 @@ use crate::stream::{Ending, Stream};
 
 impl Buffer {
     /// Sets every byte, asynchronously.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`use_on`](Self::use_on). Outside a capture, [`Error::Invalid`] for a graph's temporary
+    /// whose bytes each launch would overwrite. Nothing is enqueued after these.
     pub fn fill(&mut self, byte: u8, stream: &Stream) -> Result<()> {
         self.fill_range(0..self.len(), byte, stream)
     }
 
     /// Sets the bytes of `range`, asynchronously.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `range` passes the end, and [`Error::Invalid`] if it ends before it
+    /// starts. Otherwise as for [`fill`](Self::fill).
     pub fn fill_range(&mut self, range: Range<usize>, byte: u8, stream: &Stream) -> Result<()> {
         let target = self.part(range)?;
         self.check_has_pages()?;
@@ -30,6 +40,12 @@ impl Buffer {
     }
 
     /// Copies all of `source`, which has the same length, asynchronously.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the lengths differ. Otherwise those of [`read_on`](Self::read_on) for
+    /// `source` and of [`fill`](Self::fill) for this buffer, except that another GPU of the stream's
+    /// driver needs no grant.
     pub fn copy_from(&mut self, source: &Buffer, stream: &Stream) -> Result<()> {
         if source.len() != self.len() {
             let reason = format!("it has {} bytes and the target {}", source.len(), self.len());
@@ -39,6 +55,12 @@ impl Buffer {
     }
 
     /// Copies `range` of `source` to `offset`, asynchronously.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the bytes pass the end of either buffer, and [`Error::Invalid`] if
+    /// `range` ends before it starts. Nothing is copied then. The buffers and the stream can fail as in
+    /// [`copy_from`](Self::copy_from).
     pub fn copy_range_from(
         &mut self,
         offset: usize,
@@ -59,6 +81,13 @@ impl Buffer {
     }
 
     /// Copies `bytes` to `offset`, after the graphs launched on `stream` too. Blocks until then.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the bytes pass the end. Where the CPU reaches the memory, those of
+    /// [`as_mut_slice`](Self::as_mut_slice). Elsewhere those of [`fill`](Self::fill), and
+    /// [`Error::Busy`] while `stream` is capturing. A copy that fails midway leaves the range partly
+    /// written.
     pub fn upload(&mut self, offset: usize, bytes: &[u8], stream: &Stream) -> Result<()> {
         let target = self.span().part(offset, bytes.len())?;
         if target.memory.is_cpu_accessible() {
@@ -77,6 +106,12 @@ impl Buffer {
 
     /// Fills `bytes` from `offset`, after all work that may write there, and the graphs launched on
     /// `stream`. Blocks until then.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the bytes pass the end. Where the CPU reaches the memory, those of
+    /// [`as_slice`](Self::as_slice). Elsewhere those of [`read_on`](Self::read_on), and [`Error::Busy`]
+    /// while `stream` is capturing. A copy that fails midway leaves `bytes` partly filled.
     pub fn download(&self, offset: usize, bytes: &mut [u8], stream: &Stream) -> Result<()> {
         let from = self.span().part(offset, bytes.len())?;
         if from.memory.is_cpu_accessible() {

@@ -9,7 +9,13 @@ use crate::share::Import;
 use crate::stream::{Ending, Stream};
 
 impl Buffer {
-    /// Copies `range` of `source` to `offset`, asynchronously. A graph cannot capture it.
+    /// Copies `range` of `source` to `offset`, asynchronously.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) unless the loan allows reads, and
+    /// [`Error::Busy`](crate::Error::Busy) while `stream` is capturing, since a graph cannot have this
+    /// copy. Otherwise as for [`copy_range_from`](Self::copy_range_from).
     pub fn copy_from_import(
         &mut self,
         offset: usize,

@@ -84,6 +84,12 @@ impl Buffer {
     /// What a peer would need for `access`, without lending. It is for a transfer that you track
     /// yourself, with a [`Ticket`](crate::Ticket) whose fence you give to
     /// [`hold_until`](Self::hold_until). The keys last as a [`registration`](Self::registration) does.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if `access` has remote rights that no domain exposes
+    /// the buffer for. The message names any preferred domain that refused it.
+    /// [`Error::Suspended`](crate::Error::Suspended) while the pool sleeps.
     pub fn describe(&self, access: Access) -> Result<Descriptor> {
         self.describe_for(Term::Life, access)
     }

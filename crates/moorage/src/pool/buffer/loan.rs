@@ -38,6 +38,12 @@ impl Buffer {
     /// Remote rights need a domain that the pool [exposes](crate::pool::PoolBuilder::expose) them on, or
     /// a [shareable](crate::pool::PoolBuilder::shareable) pool. Give the ticket to whatever learns that
     /// the transfer has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the pool cannot give those remote rights, [`Error::Suspended`] while it
+    /// sleeps, and those of [`wait`](Self::wait). The buffer comes back in the [`Rejected`], and
+    /// nothing is on loan.
     pub fn lend(self, access: Access) -> Result<(Loan, Ticket), Rejected<Buffer>> {
         self.lend_when_idle(access, Unfinished::Await)
     }
@@ -143,8 +149,12 @@ impl Loan {
         self.outcome(self.0.fence.poll()?)
     }
 
-    /// Blocks until the ticket is completed and no [mapping](Self::mappings) is left. It fails as
-    /// [`poll`](Self::poll) does.
+    /// Blocks until the ticket is completed and no [mapping](Self::mappings) is left.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`poll`](Self::poll). Any error drops the loan and its buffer, even
+    /// [`Error::Recalled`]. To keep them, use [`wait_timeout`](Self::wait_timeout).
     pub fn wait(self) -> Result<Buffer> {
         self.0.fence.wait()?;
         self.outcome(true).map(|_| self.into_buffer())
@@ -166,8 +176,12 @@ impl Loan {
         self.outcome(true).map(drop)
     }
 
-    /// The buffer, if the loan has ended, even by a recall. Otherwise [`Error::Busy`] or
-    /// [`Error::Abandoned`].
+    /// The buffer, if the loan has ended, even by a recall.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while the ticket or a mapping is still out, and [`Error::Abandoned`] if the loan
+    /// will never end. The loan comes back in the [`Rejected`].
     pub fn take_back(self) -> Result<Buffer, Rejected<Loan>> {
         let cause = match self.0.fence.poll() {
             Ok(true) => return Ok(self.into_buffer()),

@@ -122,6 +122,11 @@ impl Buffer {
     }
 
     /// Its bytes, once all work that may write them has finished. Blocks until then.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotCpuAccessible`] for device memory, which [`download`](Self::download) can copy out,
+    /// and [`Error::Suspended`] while the pool sleeps. Otherwise as for [`wait`](Self::wait).
     pub fn as_slice(&self) -> Result<&[u8]> {
         self.bytes(Unfinished::Await)
     }
@@ -143,6 +148,12 @@ impl Buffer {
     }
 
     /// Its bytes, once all work on them has finished. Blocks until then.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`as_slice`](Self::as_slice). [`Error::Invalid`] if it is a graph's temporary whose
+    /// bytes each launch would overwrite: allocate it before the capture, or as a
+    /// [lasting](super::Request::lasting) buffer.
     pub fn as_mut_slice(&mut self) -> Result<&mut [u8]> {
         self.bytes_mut(Unfinished::Await)
     }
@@ -227,6 +238,12 @@ impl Buffer {
     }
 
     /// Blocks until all work on it has finished.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Abandoned`] if a ticket that holds it was dropped uncompleted, which is for good.
+    /// [`Error::Busy`] while one of its graphs has an open launch guard, or while a capture keeps its
+    /// earlier work from getting an event. Try again once that has ended.
     pub fn wait(&mut self) -> Result<()> {
         self.settle(Unfinished::Await)
     }

@@ -93,6 +93,13 @@ impl Buffer {
     ///
     /// The set has the earlier work that may write, such as that of the bytes' last owner.
     ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`](crate::Error::OutOfBounds) if the range passes the end, and
+    /// [`Error::Busy`](crate::Error::Busy) while a graph that writes the buffer has an open launch
+    /// guard. The rights, and a pool that sleeps, fail as in [`lend`](Self::lend). Nothing is on loan
+    /// then.
+    ///
     /// # Safety
     ///
     /// Nothing uses the descriptor before all of that set has passed. Reads of the buffer do not wait for

@@ -93,9 +93,16 @@ impl Buffer {
     /// If the framework still has work on it, give that work's fence to [`hold_until`](Self::hold_until)
     /// before any use.
     ///
-    /// Dropping the buffer does not drop `owner`. Once the buffer's fences have passed, a later adoption,
-    /// any pool's growth or [`collect`](crate::collect) deregisters the span and then drops it, as
-    /// [`BlockPool::adopt`] describes. If this call fails, it is dropped at once.
+    /// Dropping the buffer does not drop `owner`. Once the buffer's fences have passed, a later
+    /// adoption, any pool's growth or [`collect`](crate::collect) deregisters the span and then drops
+    /// it, as [`BlockPool::adopt`] describes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) for an empty span, and
+    /// [`Error::Refused`](crate::Error::Refused) if a required domain will not register it, or
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if that is for lack of room. `owner` is then
+    /// dropped at once.
     ///
     /// # Safety
     ///

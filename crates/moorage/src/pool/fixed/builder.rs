@@ -159,6 +159,13 @@ impl BlockPoolBuilder {
     }
 
     /// Makes the pool, which holds no memory yet unless it [adopts](BlockPool::adopt) some.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`PoolBuilder::build`]. [`Error::Invalid`] also for a size or a count of 0, an aligned
+    /// offset outside the block, or `after` without adopted memory. [`Error::Refused`] if a block is
+    /// too large for a required domain. Adopted memory fails as in [`BlockPool::warm_up`], and is
+    /// `Invalid` if no block fits in it.
     pub fn build(self) -> Result<BlockPool> {
         self.check()?;
         let Self { mut pool, len, aligned_offset, quota, per_segment, initialiser, .. } = self;

@@ -67,8 +67,15 @@ impl BlockPool {
         BlockPoolBuilder::new(source, len)
     }
 
-    /// A block, as [`Pool::alloc`](super::Pool::alloc) would give it. At the quota it waits a while
-    /// for streams and tickets, but not for other holders, and then is out of memory.
+    /// A block, as [`Pool::alloc`](super::Pool::alloc) would give it. At the quota it waits a while for
+    /// streams and tickets, but not for other holders.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Pool::alloc`](super::Pool::alloc), so a quota that stays full gives
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory). To wait for other holders, use
+    /// [`acquire_timeout`](Self::acquire_timeout). If the [initialiser](BlockPoolBuilder::initialiser)
+    /// fails, its error is returned and the block goes back to the pool.
     #[inline(always)]
     pub fn acquire(&self) -> Result<Buffer> {
         self.cached(None).map_or_else(|| self.acquire_uncached(None), Ok)
@@ -98,8 +105,12 @@ impl BlockPool {
     }
 
     /// A block, or `None` at the quota. It may grow the pool, but waits for no stream or holder, and
-    /// takes no block that an earlier request is waiting for. A budget or a driver that is short
-    /// gives an error.
+    /// takes no block that an earlier request is waiting for.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if a budget or the driver is short: only the
+    /// quota gives `None`. Otherwise as for [`acquire`](Self::acquire).
     #[inline(always)]
     pub fn try_acquire(&self) -> Result<Option<Buffer>> {
         self.cached(None).map_or_else(|| self.acquire_or_none(), |block| Ok(Some(block)))

@@ -15,6 +15,13 @@ impl BlockPool {
     /// It returns once `bytes` is read, with the last blocks still on their way.
     ///
     /// The CPU must reach this pool's memory, and it should be pinned.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`](crate::Error::OutOfBounds) if the bytes do not fit in `target`,
+    /// [`Error::Busy`](crate::Error::Busy) while `stream` is capturing, and
+    /// [`Error::NotCpuAccessible`](crate::Error::NotCpuAccessible) if the CPU cannot reach this pool. A
+    /// later failure to acquire or copy a block leaves `target` partly written.
     pub fn stage_upload(
         &self,
         target: &mut Buffer,
@@ -40,6 +47,11 @@ impl BlockPool {
 
     /// Fills `bytes` from `offset` in `source`, one block at a time, while the stream fetches the
     /// next. Blocks until all have arrived.
+    ///
+    /// # Errors
+    ///
+    /// As for [`stage_upload`](Self::stage_upload), with `source` for `target`. A failure midway leaves
+    /// `bytes` partly filled.
     pub fn stage_download(
         &self,
         source: &Buffer,

@@ -9,8 +9,14 @@ impl BlockPool {
     /// that many at once needs no driver call.
     ///
     /// It adds as few segments as the domains' largest registration and
-    /// [`blocks_per_segment`](super::BlockPoolBuilder::blocks_per_segment) allow: all of them, or on
-    /// failure none. More than the quota is an error.
+    /// [`blocks_per_segment`](super::BlockPoolBuilder::blocks_per_segment) allow.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if `blocks` is above the quota,
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if a budget or the driver is short, and
+    /// [`Error::Refused`](crate::Error::Refused) if a required domain will not register them. No
+    /// segment is added then.
     pub fn warm_up(&self, blocks: usize) -> Result<()> {
         let size = byte_count(blocks, self.stride)?;
         if size > 0 {

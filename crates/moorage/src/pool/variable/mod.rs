@@ -57,6 +57,12 @@ impl Pool {
     ///
     /// Constant time and no driver call once warm. When memory is short it queues behind earlier
     /// requests, and may block for the pool's [patience](PoolBuilder::patience).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is still no room after waiting. Its
+    /// fields say why. [`Error::Refused`](crate::Error::Refused) if a required domain will not register
+    /// the bytes, and [`Error::Suspended`](crate::Error::Suspended) while the pool sleeps.
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         self.buffer(len, 1, None)
@@ -104,6 +110,13 @@ impl Pool {
     }
 
     /// Allocates with an alignment, a stream or zeroed contents.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`alloc`](Self::alloc), and [`Error::Alignment`](crate::Error::Alignment) for one that
+    /// is no power of two. Zeroing fails with
+    /// [`Error::NotCpuAccessible`](crate::Error::NotCpuAccessible) if the memory needs a stream and the
+    /// request has none. With a stream it can fail as [`Buffer::fill`] does.
     #[inline(always)]
     pub fn alloc_with(&self, request: Request) -> Result<Buffer> {
         let Request { len, alignment, stream, zeroed, lasting } = request;
@@ -144,9 +157,13 @@ impl Pool {
         Ok(())
     }
 
-    /// Gives all idle memory back to the driver, from every thread's cache too, and returns its
-    /// size. It does not wait for pending memory, though the driver may block. Memory that the driver
-    /// refuses is quarantined and reported.
+    /// Gives all idle memory back to the driver, from every thread's cache too, and returns its size.
+    /// It does not wait for pending memory, though the driver may block.
+    ///
+    /// # Errors
+    ///
+    /// The driver's or a domain's, if it will not let go of some memory. That memory is quarantined,
+    /// and still counts as reserved. The rest goes back all the same.
     #[doc(alias = "empty_cache")]
     pub fn trim(&self) -> Result<usize> {
         self.trim_to(ByteSize(0))
@@ -198,8 +215,13 @@ impl Pool {
         self.engine.reset_peaks();
     }
 
-    /// Writes the latest frees to its [trace](PoolBuilder::trace), and reports any write that has
-    /// failed. Each allocation writes too, and so does dropping the pool.
+    /// Writes the latest frees to its [trace](PoolBuilder::trace). Each allocation writes too, and so
+    /// does dropping the pool.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if this write or an earlier one has failed. The pool
+    /// goes on working, but writes no more of the trace, and later calls give the same error.
     pub fn flush_trace(&self) -> Result<()> {
         self.engine.flush_trace()
     }

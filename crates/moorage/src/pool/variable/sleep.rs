@@ -59,8 +59,9 @@ impl Pool {
     /// - [`Error::Busy`] while a stream that it must wait for is capturing a graph.
     /// - The store's error if it has no room, and the stream's if the copy fails.
     /// - [`Error::Suspended`] if the pool is asleep already.
-    /// - [`Error::Unsupported`] for memory that the CPU can reach. That takes
-    ///   [`suspend_unchecked`](Self::suspend_unchecked).
+    /// - [`Error::Invalid`] if the store can sleep too.
+    /// - [`Error::Unsupported`] if the pool is not `suspendable`, and for memory that the CPU can reach.
+    ///   That takes [`suspend_unchecked`](Self::suspend_unchecked).
     ///
     /// If a domain or the driver will not let go of something, the pool sleeps all the same, and the error
     /// is theirs. That memory stays among the reserved bytes.
@@ -98,9 +99,9 @@ impl Pool {
     /// # Errors
     ///
     /// [`Error::OutOfMemory`] if a limit, the driver or a domain has no room, even after its rivals have
-    /// given back what they have idle. After any error the pool is still asleep, with its contents, and
-    /// this can be tried again. Only a stream that fails during the copy back bars that for good, since it
-    /// may still write.
+    /// given back what they have idle. [`Error::Timeout`] if the stream that is to copy back stays busy.
+    /// After any error the pool is still asleep, with its contents, and this can be tried again. Only a
+    /// stream that fails during the copy back bars that for good, since it may still write.
     pub fn resume(&self) -> Result<()> {
         self.engine.resume(None)
     }

@@ -77,6 +77,12 @@ impl RegistrationCacheBuilder {
     }
 
     /// Makes the cache, which is empty.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if [`max_entries`](Self::max_entries) is above its most, and
+    /// [`Error::Unavailable`] if the kernel does not allow [`watch`](Self::watch). The domains are not
+    /// checked until the first look-up.
     pub fn build(self) -> Result<RegistrationCache> {
         if self.max_entries > MOST_ENTRIES {
             let reason = format!("{} is above {MOST_ENTRIES}", self.max_entries);

@@ -112,6 +112,13 @@ impl RegistrationCache {
     ///
     /// A span that the cache could never keep is registered for this result and its loans alone.
     ///
+    /// # Errors
+    ///
+    /// [`Error::Exhausted`](crate::Error::Exhausted) if entries that are in use fill a limit, and the
+    /// limits are not [soft](RegistrationCacheBuilder::soft_limits).
+    /// [`Error::Refused`](crate::Error::Refused) if a required domain will not register the span.
+    /// [`Error::Invalid`](crate::Error::Invalid) for an empty span.
+    ///
     /// # Safety
     ///
     /// - The span has the memory type that it states. It stays mapped while the result lives, and

@@ -80,6 +80,11 @@ impl LocalGroup {
     /// Joins the [`Job`] that started this process, or is a group of one if none did. Collective.
     ///
     /// It waits for [`JOIN_TIMEOUT`](Self::JOIN_TIMEOUT).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the job's ranks are or may be on several machines. Otherwise those of
+    /// [`Job::from_env`] and [`join`](Self::join).
     pub fn from_env() -> Result<Self> {
         Self::from_env_timeout(Self::JOIN_TIMEOUT)
     }

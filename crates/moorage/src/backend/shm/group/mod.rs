@@ -76,6 +76,12 @@ impl LocalGroup {
     ///
     /// They belong to one user and one network namespace, and may come in any order. The name is
     /// free again when this returns. Rank 0 keeps a socket open for each peer.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Peer`] names a rank that was late, died, came twice or gave another size.
+    /// [`Error::Invalid`] for a rank, a size or a name that is out of range, and if another rank 0 or
+    /// another user has the name.
     pub fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
         check_size(size)?;
         check_rank(rank, size)?;

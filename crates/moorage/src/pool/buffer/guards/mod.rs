@@ -38,6 +38,13 @@ impl Buffer {
     /// end of the guard may: see [`UseGuard`]. It blocks only for fences that a stream cannot wait
     /// for, such as tickets. Another GPU's stream needs the pool's
     /// [grant](crate::Pool::grant_access).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) if `stream` cannot reach the memory, and
+    /// [`Error::Suspended`](crate::Error::Suspended) while the pool sleeps. Earlier work can fail it as
+    /// it does [`wait`](Self::wait), except for a launch guard on `stream` itself. No use has begun
+    /// then.
     #[inline(always)]
     pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<UseGuard<'a>> {
         let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
@@ -128,6 +135,10 @@ impl Buffer {
     }
 
     /// Orders `stream` after all work that may write, and lets it read alongside other streams.
+    ///
+    /// # Errors
+    ///
+    /// As for [`use_on`](Self::use_on), but only earlier work that may write can stand in the way.
     pub fn read_on<'a>(&'a self, stream: &'a Stream) -> Result<ReadGuard<'a>> {
         let (span, prompt) = (self.span(), self.lease.engine.settings().prompt_fences);
         self.check_reached_by(stream)?;
