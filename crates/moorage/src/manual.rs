@@ -9,6 +9,9 @@ mod architecture {}
 #[doc = include_str!("../../../docs/backends.md")]
 mod backends {}
 
+#[doc = include_str!("../../../docs/block-pools.md")]
+mod block_pools {}
+
 #[doc = include_str!("../../../docs/clusters.md")]
 mod clusters {}
 
@@ -39,6 +42,5 @@ mod requests {}
 #[doc = include_str!("../../../docs/symmetric-heap.md")]
 mod symmetric_heap {}
 
-#[cfg(feature = "ucx")]
-#[doc = include_str!("../../../docs/ucx.md")]
-mod ucx {}
+#[doc = include_str!("../../../docs/typed-memory.md")]
+mod typed_memory {}
