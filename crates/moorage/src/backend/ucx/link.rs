@@ -96,7 +96,7 @@ impl Link {
     /// could not cancel them. A list's buffers are then quarantined, and a window's must not be reused.
     ///
     /// A peer on this machine may have mapped our memory, so this waits for its process to end, unless
-    /// `UCX_TLS` names only network transports. The manual's page on UCX, `docs/ucx.md`, has the
+    /// `UCX_TLS` names only network transports. The manual's page `docs/ucx-failures.md` has the
     /// argument and what it assumes.
     ///
     /// # Errors
