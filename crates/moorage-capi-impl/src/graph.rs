@@ -100,7 +100,8 @@ pub extern "C" fn moorage_buffer_pass_to_capture(
 
 /// Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'
 /// buffers. Launch graphs through the driver, and then call moorage_launch_finish. Until then, a
-/// conflicting use by another stream or by the CPU returns MOORAGE_BUSY.
+/// conflicting use by another stream or by the CPU returns MOORAGE_BUSY. So does this call, while
+/// another stream has such a use or launch open.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_graph_pool_launch_on(
     graphs: Option<&moorage_graph_pool>,

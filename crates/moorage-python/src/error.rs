@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use moorage::{Error, OutOfMemory};
+use moorage::{Error, ErrorKind, OutOfMemory};
 use pyo3::prelude::*;
 
 use crate::interpreter::call_python;
@@ -30,25 +30,19 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
 }
 
 fn class_of(error: &Error) -> &'static str {
-    match error {
-        _ if error.is_exhaustion() => "OutOfMemory",
-        Error::Invalid { .. }
-        | Error::Alignment(_)
-        | Error::Overflow { .. }
-        | Error::OutOfBounds { .. }
-        | Error::UnknownAddress(_)
-        | Error::WrongDevice { .. }
-        | Error::WrongThread => "InvalidArgument",
-        Error::Unavailable { .. } => "Unavailable",
-        Error::Unsupported(_) => "Unsupported",
-        Error::NotCpuAccessible(_) => "NotViewable",
-        Error::Busy(_) | Error::CannotSuspend(_) => "Busy",
-        Error::Suspended => "Suspended",
-        Error::Abandoned => "Abandoned",
-        Error::Recalled => "Recalled",
-        Error::Timeout { .. } => "Timeout",
-        Error::Driver { .. } | Error::Refused(_) | Error::ShutDown => "DriverError",
-        Error::Forked => "Forked",
+    match error.kind() {
+        _ if matches!(error, Error::NotCpuAccessible(_)) => "NotViewable",
+        ErrorKind::OutOfMemory => "OutOfMemory",
+        ErrorKind::Invalid => "InvalidArgument",
+        ErrorKind::Unavailable => "Unavailable",
+        ErrorKind::Unsupported => "Unsupported",
+        ErrorKind::Busy | ErrorKind::Reentered => "Busy",
+        ErrorKind::Suspended => "Suspended",
+        ErrorKind::Abandoned => "Abandoned",
+        ErrorKind::Recalled => "Recalled",
+        ErrorKind::Timeout => "Timeout",
+        ErrorKind::Driver => "DriverError",
+        ErrorKind::Forked => "Forked",
         _ => "Error",
     }
 }

@@ -28,6 +28,8 @@ fn range_in(span: Span, offset: usize, size: usize) -> Outcome<Range<usize>> {
 /// supplies the same kind of memory as the owner's. It is read-only unless the descriptor allows more.
 /// It waits for the owner's pool to answer, for ever if `timeout_ms` is negative.
 ///
+/// No copy between an import and the buffer that lent it may have the same bytes on both sides.
+///
 /// A loan that has ended is MOORAGE_INVALID, and an owner that is gone MOORAGE_UNAVAILABLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn moorage_import_open(

@@ -7,7 +7,7 @@ use super::Error;
 pub(crate) const CALLED_BACK: Error =
     Error::Busy("the call into a backend from which this call came");
 
-/// What sort of failure an [`Error`] is. C's statuses follow it.
+/// What sort of failure an [`Error`] is. C's statuses and Python's exceptions follow it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {

@@ -74,7 +74,7 @@
 //     8. keys        what a buffer has given out, the table of extents, and then one extent
 //     9. leaves      a queue, a split block, what a stream has waited for, a cohort, a pool's
 //                    activity, its loans, its peak, a ticket's listeners and then the lists to which
-//                    they report
+//                    they report, a graph pool's links and then any graph pool's launches
 //
 // Only the first three are held across a driver call. A drop takes none before the fifth, and nor does
 // a warm request unless the pool is gated or records a trace.

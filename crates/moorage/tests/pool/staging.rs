@@ -65,3 +65,15 @@ fn a_block_that_its_initialiser_has_shortened_is_an_error() -> Result<()> {
     assert_fails(pool.stage_download(&target, 0, &mut [0; KIB], &stream), "out of bounds");
     Ok(())
 }
+
+#[test]
+fn a_budget_of_one_block_is_enough() -> Result<()> {
+    let (sim, budget) = (Sim::new(), moorage::pool::Budget::new(moorage::ByteSize::mib(2)));
+    let pool = blocks(&sim, Kind::Pinned, 2 * MIB).budget(&budget).build()?;
+    let (mut target, stream) = (on_pinned(&sim).build()?.alloc(5 * MIB)?, sim.stream()?);
+    let (sent, mut received) = (vec![7; 5 * MIB], vec![0; 5 * MIB]);
+    pool.stage_upload(&mut target, 0, &sent, &stream)?;
+    pool.stage_download(&target, 0, &mut received, &stream)?;
+    assert!(sent == received);
+    Ok(())
+}

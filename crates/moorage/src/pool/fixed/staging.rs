@@ -81,7 +81,10 @@ impl BlockPool {
         match flying {
             0 => self.acquire().map(Some),
             DEPTH.. => Ok(None),
-            _ => self.try_acquire(),
+            _ => match self.try_acquire() {
+                Err(cause) if cause.is_exhaustion() => Ok(None),
+                spare => spare,
+            },
         }
     }
 }
