@@ -22,15 +22,29 @@ apt_install() {
     apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# once FOLDER COMMAND...: runs the command that fills a folder of the cache, unless that is done. Steps run
+# side by side, and so wait for each other here.
+once() {
+  [ -e "$1/.complete" ] || (
+    flock 9
+    [ -e "$1/.complete" ] || { "${@:2}" >&2 && touch "$1/.complete"; }
+  ) 9>"$CI_CACHE/fill.lock"
+}
+
 # conda_prefix NAME SPEC...: prints the folder of a conda-forge environment, made on first use.
 conda_prefix() {
   local prefix=$CI_CACHE/conda/$1
   shift
-  if [ ! -e "$prefix/.complete" ]; then
-    micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" >&2 &&
-      touch "$prefix/.complete" || return
-  fi
+  once "$prefix" micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" || return
   echo "$prefix"
+}
+
+# oldest_rust [TARGET]: prints the folder of the oldest supported Rust, for this machine and TARGET.
+oldest_rust() {
+  local version
+  version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+  conda_prefix "rust-$version${1:+-$1}" --no-deps "rust=$version" "rust-std-$(rustc --print host-tuple)=$version" \
+    ${1:+"rust-std-$1=$version"}
 }
 
 # cargo_tool NAME VERSION: puts a tool from crates.io on the path, built on first use.

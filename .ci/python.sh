@@ -3,12 +3,11 @@
 # pip_python NAME REQUIREMENT...: a virtual environment, made on first use.
 pip_python() {
   local prefix=$CI_CACHE/$1
-  if [ ! -e "$prefix/.complete" ]; then
-    apt_install python3-venv >&2 && python3 -m venv "$prefix" &&
-      "$prefix/bin/pip" install --quiet --disable-pip-version-check "${@:2}" >&2 &&
-      touch "$prefix/.complete" || return
-  fi
-  echo "$prefix/bin/python"
+  once "$prefix" make_environment "$prefix" "${@:2}" && echo "$prefix/bin/python"
+}
+
+make_environment() {
+  apt_install python3-venv && python3 -m venv "$1" && "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
 }
 
 # The system's Python, with no PyTorch.

@@ -3,13 +3,12 @@
 # wheel_folder NAME REQUIREMENT...: prints the folder that has those wheels' files, made on first use.
 wheel_folder() {
   local folder=$CI_CACHE/wheels/$1
-  if [ ! -e "$folder/.complete" ]; then
-    apt_install python3-pip >&2 && rm -rf "$folder" &&
-      python3 -m pip install --quiet --no-deps --only-binary :all: --root-user-action ignore \
-        --target "$folder" "${@:2}" >&2 &&
-      touch "$folder/.complete" || return
-  fi
-  echo "$folder"
+  once "$folder" unpack_wheels "$folder" "${@:2}" && echo "$folder"
+}
+
+unpack_wheels() {
+  apt_install python3-pip && rm -rf "$1" &&
+    python3 -m pip install --quiet --no-deps --only-binary :all: --root-user-action ignore --target "$1" "${@:2}"
 }
 
 # use_nvcc: puts nvcc on the path, and sets $cuda to its toolkit, which has the Thrust of CCCL 3.0.

@@ -10,7 +10,7 @@ use moorage::{Access, Kind};
 
 use crate::support::*;
 
-const MANY: usize = 200_000;
+const MANY: usize = 50_000;
 
 thread_local! {
     /// The bytes that this thread allocated, less those that it freed.

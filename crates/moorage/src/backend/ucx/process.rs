@@ -138,6 +138,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn golden_version_1_keeps_its_form() {
+        let bytes = b"MOORLNK1\x02\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\
+                      \x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0ucx\x4a\xbd\x49\x62";
+        let identity = Identity { machine: 1 << 64 | 2, pid_namespace: 3, pid: 4 };
+        assert_eq!(Identity::decode(bytes), Ok((identity, &b"ucx"[..])));
+        assert_eq!(identity.encode(b"ucx"), bytes);
+    }
+
+    #[test]
     fn an_address_is_read_back_and_any_damage_is_refused() {
         let own = Identity::own().unwrap();
         let bytes = own.encode(b"worker");
