@@ -39,14 +39,6 @@ conda_prefix() {
   echo "$prefix"
 }
 
-# oldest_rust [TARGET]: prints the folder of the oldest supported Rust, for this machine and TARGET.
-oldest_rust() {
-  local version
-  version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-  conda_prefix "rust-$version${1:+-$1}" --no-deps "rust=$version" "rust-std-$(rustc --print host-tuple)=$version" \
-    ${1:+"rust-std-$1=$version"}
-}
-
 # cargo_tool NAME VERSION: puts a tool from crates.io on the path, built on first use.
 cargo_tool() {
   local root=$CI_CACHE/tools/$1-$2

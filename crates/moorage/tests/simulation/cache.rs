@@ -6,7 +6,7 @@ use std::time::Duration;
 use moorage::backend::sim::{Sim, SimDomain};
 use moorage::memory::Span;
 use moorage::region::{Domains, RegistrationCache};
-use moorage::{Access, Descriptor, Ticket};
+use moorage::{Access, Descriptor, Error, Ticket};
 
 use crate::actor::Actor;
 
@@ -74,7 +74,19 @@ impl Actor<'_> {
     }
 
     pub(crate) fn invalidate_cached(&mut self) -> Option<()> {
-        let outcome = self.world.cache.cache.try_invalidate(self.message());
-        outcome.inspect_err(|cause| self.host.excuse(cause)).ok()
+        let (this, span) = (&self.world.cache, self.message());
+        // No loan begins or ends meanwhile.
+        let loans = this.loans.lock().unwrap();
+        let (start, end) = (span.address.0 as u64, (span.address.0 + span.len) as u64);
+        let overlaps =
+            |it: &Descriptor| it.address().0 < end && start < it.address().0 + it.len() as u64;
+        match this.cache.try_invalidate(span) {
+            Ok(()) => {
+                assert!(!loans.iter().any(|(it, _)| overlaps(it)), "a key on loan was overlooked")
+            }
+            Err(Error::Busy(_)) => return None,
+            Err(cause) => self.host.excuse(&cause),
+        }
+        Some(())
     }
 }
