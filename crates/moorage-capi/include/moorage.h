@@ -1751,7 +1751,8 @@ enum moorage_status moorage_buffer_pass_to_capture(moorage_buffer *buffer,
 
 // Orders `stream` after the pool's earlier launches, and after the conflicting uses of its graphs'
 // buffers. Launch graphs through the driver, and then call moorage_launch_finish. Until then, a
-// conflicting use by another stream or by the CPU returns MOORAGE_BUSY.
+// conflicting use by another stream or by the CPU returns MOORAGE_BUSY. So does this call, while
+// another stream has such a use or launch open.
 enum moorage_status moorage_graph_pool_launch_on(const struct moorage_graph_pool *graphs,
                                                  const moorage_stream *stream,
                                                  struct moorage_launch **launch);
@@ -2924,6 +2925,8 @@ enum moorage_status moorage_shadow_wait(struct moorage_shadow_pool *pool);
 // Maps the range of a loan's descriptor, or of a part of that, for the device of `source`, which
 // supplies the same kind of memory as the owner's. It is read-only unless the descriptor allows more.
 // It waits for the owner's pool to answer, for ever if `timeout_ms` is negative.
+//
+// No copy between an import and the buffer that lent it may have the same bytes on both sides.
 //
 // A loan that has ended is MOORAGE_INVALID, and an owner that is gone MOORAGE_UNAVAILABLE.
 enum moorage_status moorage_import_open(const struct moorage_descriptor *descriptor,

@@ -2,7 +2,6 @@
 
 mod array;
 mod shadow;
-mod slabs;
 mod view;
 
 pub use array::Array;

@@ -164,3 +164,14 @@ fn threads_read_and_lend_one_prefix_and_the_last_frees_it() -> Result<()> {
     assert_all_released(&rig.sim);
     Ok(())
 }
+
+#[test]
+fn a_batch_reads_the_results_of_look_ups() -> Result<()> {
+    let sim = moorage::backend::sim::Sim::new();
+    let (pool, stream) = (on_pinned(&sim).build()?, sim.stream()?);
+    let prefixes = [pool.alloc(1)?.freeze(), pool.alloc(2)?.freeze()];
+    let found = [&prefixes[1], &prefixes[0]];
+    let guard = moorage::Batch::new().read(&found).use_on(&stream)?;
+    assert!(guard.spans().eq(found.map(|it| it.span())));
+    Ok(())
+}

@@ -13,7 +13,7 @@ fn allocations_are_aligned_for_any_type_or_as_asked_on_every_rank() {
     with_heaps(3, |heap| {
         heap.grow(ByteSize(2 * SEGMENT)).unwrap();
         for alignment in [1, 1, 8, 64, 4096, 2 * MIB] {
-            let block = heap.align::<u8>(alignment, 3).unwrap();
+            let block = heap.malloc_aligned::<u8>(3, alignment).unwrap();
             for rank in 0..3 {
                 assert_eq!(heap.ptr(block, rank).unwrap().unwrap().addr() % alignment.max(16), 0);
             }

@@ -1,28 +1,24 @@
 //! Device objects, each with a twin on the host.
 
+mod guard;
+mod handle;
+mod slabs;
+
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
-use std::hash::{BuildHasherDefault, Hash, Hasher};
+use std::hash::{BuildHasherDefault, Hasher};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 
-use super::slabs::Slabs;
+pub use self::guard::ShadowGuard;
+pub use self::handle::Shadow;
+use self::slabs::Slabs;
 use crate::error::{Error, Result, check_alignment};
 use crate::memory::Address;
-use crate::pool::{Pool, UseGuard};
-use crate::stream::{Entered, Fence, Stream};
-
-/// Names one object of a [`ShadowPool`]: a `T`, or with `[u8]` some bytes.
-///
-/// After the object is freed the handle is refused, even if its address is reused.
-pub struct Shadow<T: ?Sized> {
-    address: Address,
-    serial: u64,
-    object: PhantomData<fn(&T)>,
-}
+use crate::pool::Pool;
+use crate::stream::{Entered, Stream};
 
 /// Objects in device memory, each with a twin of the same layout on the host. The CPU edits the
 /// twins and uploads them; kernels follow device addresses from one object to the next.
@@ -60,39 +56,6 @@ struct Object {
     len: usize,
     slab: u32,
     offset: u16,
-}
-
-/// All objects of a [`ShadowPool`], for one stream's kernels. Enqueue them, and then drop it.
-#[derive(Debug)]
-#[must_use = "only work that is enqueued while the guard lives is fenced"]
-pub struct ShadowGuard<'a> {
-    slabs: Vec<UseGuard<'a>>,
-    twins: ReadsTwins<'a>,
-}
-
-/// Keeps the twins' pool awake for a stream's copies from them, which only the device halves fence.
-#[derive(Debug)]
-struct ReadsTwins<'a> {
-    /// `None` if that pool cannot sleep.
-    awake: Option<Entered>,
-    stream: &'a Stream,
-}
-
-impl Drop for ReadsTwins<'_> {
-    fn drop(&mut self) {
-        if let Some(awake) = self.awake.take() {
-            awake.leave(self.stream.ending(false).real_work(false));
-        }
-    }
-}
-
-impl ShadowGuard<'_> {
-    /// As [`UseGuard::finish`], with one event for all objects.
-    pub fn finish(self) -> Result<Fence> {
-        let ending = self.twins.stream.ending(true);
-        self.slabs.into_iter().for_each(|slab| slab.end_at(&ending));
-        ending.fence()
-    }
 }
 
 /// One multiplication. The keys are the pool's own addresses, so nobody can choose collisions.
@@ -340,40 +303,6 @@ impl ShadowPool {
         Ok(())
     }
 
-    /// Lets `stream`'s kernels read and write every object, and its copies read their twins. Linear
-    /// in the slabs.
-    pub fn use_on<'a>(&'a mut self, stream: &'a Stream) -> Result<ShadowGuard<'a>> {
-        let twins = ReadsTwins { awake: self.slabs.host.stay_awake()?, stream };
-        let slabs = self.slabs.iter_mut().map(|slab| {
-            slab.guarded = true;
-            slab.device.use_on(stream)
-        });
-        Ok(ShadowGuard { slabs: slabs.collect::<Result<_>>()?, twins })
-    }
-
-    /// As [`Buffer::hold_until`](crate::Buffer::hold_until), for every object's device half.
-    pub fn hold_until(&mut self, fence: &Fence) {
-        self.slabs.host.stay_awake_until(fence);
-        for slab in self.slabs.iter_mut() {
-            slab.guarded = true;
-            slab.device.hold_until(fence.clone());
-        }
-    }
-
-    /// As [`Buffer::keep_awake`](crate::Buffer::keep_awake), for the pools of both halves. That
-    /// covers the objects that are allocated meanwhile too.
-    #[doc(hidden)]
-    pub fn keep_awake(&mut self, awake: bool) -> Result<()> {
-        let Slabs { device, host, .. } = &self.slabs;
-        self.awake = if awake { [device.stay_awake()?, host.stay_awake()?] } else { [None, None] };
-        Ok(())
-    }
-
-    /// Blocks until the transfers, and the work under guards, have finished.
-    pub fn wait(&mut self) -> Result<()> {
-        self.slabs.iter_mut().try_for_each(|slab| slab.device.wait())
-    }
-
     /// The number of objects.
     pub fn len(&self) -> usize {
         self.objects.len()
@@ -411,40 +340,5 @@ impl ShadowPool {
         // SAFETY: the object lies in the slab's host half, which the CPU can reach. Only downloads
         // write it. None is under way or in a graph, and a new one needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(start, object.len) })
-    }
-}
-
-impl<T: ?Sized> Shadow<T> {
-    /// Where the object is on the device.
-    pub fn address(self) -> Address {
-        self.address
-    }
-}
-
-impl<T: ?Sized> Clone for Shadow<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T: ?Sized> Copy for Shadow<T> {}
-
-impl<T: ?Sized> PartialEq for Shadow<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.serial == other.serial
-    }
-}
-
-impl<T: ?Sized> Eq for Shadow<T> {}
-
-impl<T: ?Sized> Hash for Shadow<T> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.serial.hash(state);
-    }
-}
-
-impl<T: ?Sized> fmt::Debug for Shadow<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Shadow").field(&self.address).finish()
     }
 }
