@@ -172,6 +172,6 @@ fn a_batch_reads_the_results_of_look_ups() -> Result<()> {
     let prefixes = [pool.alloc(1)?.freeze(), pool.alloc(2)?.freeze()];
     let found = [&prefixes[1], &prefixes[0]];
     let guard = moorage::Batch::new().read(&found).use_on(&stream)?;
-    assert!(guard.spans().eq(found.map(|it| it.span())));
+    assert_eq!(guard.spans(), found.map(|it| it.span()));
     Ok(())
 }
