@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import moorage
 
 MIB = 1 << 20
+TOP = Path(__file__).parents[2]
 
 
 class Card(moorage.Domain):
@@ -38,9 +40,14 @@ class Card(moorage.Domain):
         return 0 <= descriptor.address - span.address <= span.nbytes - descriptor.nbytes
 
 
+def examples_of(page):
+    """The Python blocks of a page of the manual."""
+    return re.findall(r"(?s)```python\n(.*?)```", (TOP / page).read_text())
+
+
 def run_example(name, *arguments):
     """Gives the lines that it prints."""
-    command = [sys.executable, Path(__file__).parents[2] / "examples" / name, *arguments]
+    command = [sys.executable, TOP / "examples" / name, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()

@@ -165,6 +165,7 @@ fn a_get_and_a_put_move_every_block_to_its_place() -> Result<()> {
         assert_fails(Batch::new().read(&middle).put(source, &*rma), "not remote write");
         let getting = Batch::new().write(&mut middle).get(source, &*rma)?;
         assert!(middle[0].try_as_slice().is_err());
+        getting.wait_timeout(PATIENTLY)?;
         getting.wait()?;
         Task::new().run(Batch::new().read(&middle).put(target, &*rma)?)?;
     }

@@ -1,27 +1,19 @@
 """The manual's examples that need PyTorch's CUDA build."""
 
-import re
-from pathlib import Path
-
-from support import run_python
+from support import examples_of, run_python
 
 import moorage
-
-TOP = Path(__file__).parents[4]
-
-
-def example_of(page):
-    return re.search(r"(?s)```python\n(.*?)```", (TOP / "docs" / page).read_text())[1]
 
 
 def test_the_job_runs_out_of_memory_and_leaves_a_snapshot(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    job = example_of("command-line.md")
+    job = examples_of("docs/command-line.md")[0]
     code = f"import torch\ntry: exec({job!r})\nexcept torch.OutOfMemoryError: print('ran out')"
     assert run_python(code, MOORAGE_DOUBLE_MEMORY="4GiB") == "ran out\n"
     assert (tmp_path / "oom.pickle").stat().st_size > 0
 
 
 def test_the_c_library_supplies_a_mem_pool():
-    example = example_of("c-and-pytorch.md").replace("libmoorage.so", str(moorage.get_library()))
+    example = examples_of("docs/c-and-pytorch.md")[0]
+    example = example.replace("libmoorage.so", str(moorage.get_library()))
     assert run_python(f"import torch\n{example}print(cache.nbytes)") == f"{1 << 30}\n"

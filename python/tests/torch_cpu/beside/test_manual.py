@@ -1,14 +1,10 @@
-import re
-from pathlib import Path
-
 import pytest
-from support import run_python
+from support import examples_of, run_python
 
-TOP = Path(__file__).parents[4]
 EXAMPLES = [
     pytest.param(code, id=f"{page}-{number}")
     for page in ("README.md", "docs/python.md")
-    for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", (TOP / page).read_text()))
+    for number, code in enumerate(examples_of(page))
 ]
 
 
