@@ -47,7 +47,11 @@ impl<T> SpinLock<T> {
 
     #[cold]
     fn contend(&self) -> Result<SpinGuard<'_, T>> {
-        let mut backoff = Backoff::default();
+        self.lock_with(&mut Backoff::default())
+    }
+
+    /// As [`lock`](Self::lock). `backoff` then tells how long the wait was.
+    pub(crate) fn lock_with(&self, backoff: &mut Backoff) -> Result<SpinGuard<'_, T>> {
         loop {
             if !self.cells.locked.load(Ordering::Relaxed)
                 && let Some(guard) = self.try_lock()

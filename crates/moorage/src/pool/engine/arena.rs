@@ -19,7 +19,7 @@ use crate::pool::heap::{Effort, Heap, Layout, ShelvedHole};
 use crate::region::Region;
 use crate::stream::FenceSet;
 use crate::sync::spin::{SpinGuard, SpinLock};
-use crate::sync::thread_index;
+use crate::sync::{Backoff, thread_index};
 
 pub(super) const BASE: usize = 0;
 /// Threads beyond this many share arenas.
@@ -27,6 +27,9 @@ const THREAD_ARENAS: usize = 64;
 /// The pool spreads once this many of `CONTENTION_WINDOW` placements have found the base locked.
 const CONTENTION_TO_SPREAD: u32 = 64;
 const CONTENTION_WINDOW: u64 = 8192;
+/// What a wait counts for if it gave up the processor. A busy thread can take the lock again and again
+/// before a distant core sees it free, and then the waits are few but long.
+const LONG_WAIT: u32 = 8;
 /// Leases kept for reuse. Beyond this many, they go back to the global allocator.
 const SPARE_LEASES: usize = 4096;
 const MOST_BUNDLES: usize = 64;
@@ -318,11 +321,12 @@ impl Arenas {
 
     #[cold]
     fn contend_for_base(&self) -> Result<SpinGuard<'_, Arena>> {
-        let mut base = self.base().lock()?;
+        let mut backoff = Backoff::default();
+        let mut base = self.base().lock_with(&mut backoff)?;
         if base.placements - base.watched_from > CONTENTION_WINDOW {
             (base.watched_from, base.contention) = (base.placements, 0);
         }
-        base.contention += 1;
+        base.contention += if backoff.is_spinning() { 1 } else { LONG_WAIT };
         // A trace needs one order of events.
         if base.contention >= CONTENTION_TO_SPREAD {
             base.contention = 0;

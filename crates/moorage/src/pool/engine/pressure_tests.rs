@@ -25,13 +25,33 @@ fn spread_pool(sim: &Sim) -> (Pool, Arc<Engine>) {
 fn spread(builder: PoolBuilder, backing: Backing) -> (Pool, Arc<Engine>) {
     let (engine, open) = builder.open(backing, false).unwrap();
     while !engine.arenas.is_spread() {
-        thread::scope(|scope| {
-            let _held = engine.arenas.base().lock().unwrap();
-            scope.spawn(|| drop(engine.arenas.lock_own()));
-            thread::sleep(Duration::from_millis(1));
-        });
+        keep_a_thread_waiting(&engine, Duration::from_millis(1));
     }
     (Pool::new((Arc::clone(&engine), open)), engine)
+}
+
+fn keep_a_thread_waiting(engine: &Engine, time: Duration) {
+    let start = Barrier::new(2);
+    thread::scope(|scope| {
+        let _held = engine.arenas.base().lock().unwrap();
+        scope.spawn(|| drop((start.wait(), engine.arenas.lock_own())));
+        start.wait();
+        thread::sleep(time);
+    });
+}
+
+#[test]
+fn a_few_long_waits_spread_a_pool_and_one_does_not() {
+    let builder = Pool::builder(Sim::new().source(Kind::Device).unwrap());
+    let segments = builder.segments(Sizing::Adaptive);
+    let (engine, _open) = builder.open(segments, false).unwrap();
+    let spreads = |_: &u32| {
+        keep_a_thread_waiting(&engine, Duration::from_millis(20));
+        engine.arenas.is_spread()
+    };
+    // It takes 64 short waits.
+    let waits = (1..64).find(spreads);
+    assert!(waits.is_some_and(|waits| waits > 1), "{waits:?}");
 }
 
 /// Each thread gets a few blocks from an arena of its own, and lets go of them through `end`. Then
