@@ -16,14 +16,14 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::modelled::{AtomicBool, AtomicU8, Turns, fence, spin_until};
+use super::modelled::{AtomicBool, AtomicU8, AtomicU32, Turns, fence, spin_until};
 
 /// In `state`: a visitor is inside, or about to be.
-const VISITED: u8 = 1;
+const VISITED: u32 = 1;
 /// In `state`: the owner must run its own barrier.
-const UNBIASED: u8 = 2;
+const UNBIASED: u32 = 2;
 /// In `state`: the owner is known to have seen `UNBIASED`.
-const ACKNOWLEDGED: u8 = 4;
+const ACKNOWLEDGED: u32 = 4;
 
 /// A pair of barriers that together order like two full ones.
 pub(crate) trait Barriers {
@@ -70,9 +70,10 @@ impl Barriers for Kernel {
 #[repr(C)]
 pub(crate) struct BiasedLock<T, B = Kernel> {
     busy: AtomicBool,
-    state: AtomicU8,
     /// The owner's entries since the last visit.
     undisturbed: AtomicU8,
+    /// A word of its own, since some processors hold a load back behind a store to the same word.
+    state: AtomicU32,
     value: Turns<T>,
     barriers: PhantomData<fn(B)>,
 }
@@ -83,7 +84,7 @@ unsafe impl<T: Send, B> Sync for BiasedLock<T, B> {}
 impl<T, B: Barriers> BiasedLock<T, B> {
     /// It starts without the bias, which a thread that soon ends never needs.
     pub(crate) fn new(value: T) -> Self {
-        let (busy, state) = (AtomicBool::new(false), AtomicU8::new(UNBIASED | ACKNOWLEDGED));
+        let (busy, state) = (AtomicBool::new(false), AtomicU32::new(UNBIASED | ACKNOWLEDGED));
         let (undisturbed, value) = (AtomicU8::new(0), Turns::new(value));
         Self { busy, state, undisturbed, value, barriers: PhantomData }
     }

@@ -7,7 +7,7 @@ use std::sync::PoisonError;
 use std::{cell::UnsafeCell, sync as primitives};
 
 pub(crate) use self::primitives::MutexGuard;
-pub(crate) use self::primitives::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+pub(crate) use self::primitives::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
 
 /// A mutex that ignores poison, as [`lock`](super::lock) does.
 #[derive(Debug, Default)]

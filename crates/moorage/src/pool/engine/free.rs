@@ -15,7 +15,7 @@ use super::arena::{Arena, BASE};
 use super::lease::{Lease, Leased};
 use super::parts::free_part;
 use super::trace::Entry;
-use crate::pool::cache::Cache;
+use crate::pool::cache::{Cache, Caches, OwnCache};
 use crate::stream::FenceSet;
 use crate::sync::thread_index::OwnIndex;
 
@@ -36,28 +36,36 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
 
 /// Gives a dropped buffer's block back to its pool. This much is small enough to be part of every drop.
 #[inline(always)]
-pub(super) fn free(mut lease: Box<Lease>) {
-    if !lease.is_uncached() && lease.uses.end_if_simple() {
-        let Some(refused) = offer_to_cache(lease, Cache::try_keep_as_latest) else { return };
-        lease = refused;
+pub(super) fn free(lease: Box<Lease>) {
+    if let Some(refused) = offer_as_latest(lease, Caches::own) {
+        free_otherwise(refused);
     }
-    free_otherwise(lease);
 }
 
-/// The start of [`free`] alone, which calls nothing. It gives the lease back unless the cache keeps it.
+/// The start of [`free`] alone. It gives the lease back unless the cache keeps it.
 #[inline(always)]
 pub(in crate::pool) fn free_as_latest(thread: OwnIndex, leased: Leased) -> Option<Leased> {
-    let mut lease = leased.into_lease();
+    offer_as_latest(leased.into_lease(), |caches| caches.of(thread)).map(Leased::new)
+}
+
+/// `own` finds the thread's cache. This calls nothing, so a drop saves no registers.
+#[inline(always)]
+fn offer_as_latest(
+    mut lease: Box<Lease>,
+    own: impl FnOnce(&Caches<Box<Lease>>) -> Option<OwnCache<'_, Box<Lease>>>,
+) -> Option<Box<Lease>> {
+    if lease.is_uncached() || !lease.uses.end_if_simple() {
+        return Some(lease);
+    }
     // SAFETY: as in `offer_to_cache`.
     unsafe {
-        match engine_of(&lease).caches.of(thread) {
-            Some(cache) if !lease.is_uncached() && lease.uses.end_if_simple() => {
+        match own(&engine_of(&lease).caches) {
+            Some(cache) => {
                 cache.enter_if_biased(lease, Cache::try_keep_as_latest).unwrap_or_else(Some)
             }
-            _ => Some(lease),
+            None => Some(lease),
         }
     }
-    .map(Leased::new)
 }
 
 #[inline(never)]
@@ -76,7 +84,7 @@ fn free_otherwise(mut lease: Box<Lease>) {
         }
     }
     if lease.uses.end_if_simple() {
-        let Some(refused) = offer_to_cache(lease, Cache::try_keep) else { return };
+        let Some(refused) = offer_to_cache(lease) else { return };
         lease = refused;
     }
     free_small_slowly(lease);
@@ -84,15 +92,12 @@ fn free_otherwise(mut lease: Box<Lease>) {
 
 /// Gives the lease back unless the thread's cache keeps it.
 #[inline(always)]
-fn offer_to_cache(
-    lease: Box<Lease>,
-    keep: impl FnOnce(&mut Cache<Box<Lease>>, Box<Lease>) -> Option<Box<Lease>>,
-) -> Option<Box<Lease>> {
+fn offer_to_cache(lease: Box<Lease>) -> Option<Box<Lease>> {
     // SAFETY: leaving the cache is the last use of the engine, unless the lease comes back. Keeping
     // neither unwinds nor enters a cache.
     unsafe {
         match engine_of(&lease).caches.own() {
-            Some(cache) => cache.enter(lease, keep).unwrap_or_else(Some),
+            Some(cache) => cache.enter(lease, Cache::try_keep).unwrap_or_else(Some),
             None => Some(lease),
         }
     }
