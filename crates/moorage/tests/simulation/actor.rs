@@ -158,7 +158,9 @@ impl<'a> Actor<'a> {
         let (world, mut successes) = (self.world, 0);
         for _ in 0..operations {
             if world.setup.threads > 1 && self.random.u32(..500) == 0 {
-                world.rush(&world.pools[self.random.usize(..3)]);
+                // A pool that passes requests through has no arenas.
+                let pools = if world.setup.passes_through { 2 } else { 3 };
+                world.rush(&world.pools[self.random.usize(..pools)]);
             }
             self.is_alone = world.setup.threads == 1 || self.random.u8(..16) == 0;
             let _alone = self.is_alone.then(|| world.floor.write().unwrap());
