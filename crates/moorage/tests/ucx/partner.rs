@@ -87,7 +87,10 @@ pub(crate) struct Partner {
 impl Partner {
     fn start(how: &[u8]) -> (Self, Vec<u8>) {
         let (socket, theirs) = UnixStream::pair().unwrap();
-        let process = this_test("partner").stdin(OwnedFd::from(theirs)).spawn().unwrap();
+        // UCX 1.22 spins for half a second as it installs its memory hooks, and a test may need 100 partners.
+        let mut command = this_test("partner");
+        let process =
+            command.env("UCX_MEM_EVENTS", "n").stdin(OwnedFd::from(theirs)).spawn().unwrap();
         send(&socket, how);
         let address = receive(&socket).unwrap();
         (Self { process, socket }, address)
