@@ -7,9 +7,7 @@ use std::time::Duration;
 use moorage::backend::sim::Call;
 use moorage::memory::Span;
 use moorage::pool::{BlockPool, Loan, Request, Warm};
-use moorage::{
-    Access, Awaited, Buffer, Descriptor, Error, Fence, Limit, Pool, Result, Stream, Ticket,
-};
+use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Pool, Result, Stream, Ticket};
 
 use crate::adopted::ADOPTED;
 use crate::graphs::Graphs;
@@ -310,7 +308,7 @@ impl<'a> Actor<'a> {
             Ok(buffer) => buffer?,
             Err(_) if world.injections.is_some() => return None,
             Err(Error::OutOfMemory(error)) if error.awaited != Some(Awaited::Streams) => {
-                world.oracle.refused(ask, error.met);
+                world.oracle.refused(ask, &error);
                 return None;
             }
             Err(cause) => panic!("{cause}"),
@@ -346,7 +344,7 @@ impl<'a> Actor<'a> {
                 assert!(world.sim.finish_all());
                 let block = world.blocks.try_acquire()?;
                 if block.is_none() {
-                    world.oracle.refused(ask, Limit::Quota(0));
+                    world.oracle.met_quota(ask);
                 }
                 return Ok(block);
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorage::pool::AcquireBatch;
-use moorage::{Awaited, Buffer, Error, Limit, Result, Stream};
+use moorage::{Awaited, Buffer, Error, Result, Stream};
 
 use crate::actor::{Actor, MOST_HELD};
 use crate::oracle::{Ask, BLOCK_LEN, BLOCKS};
@@ -54,7 +54,7 @@ impl<'a> Actor<'a> {
         };
         match outcome.transpose() {
             Some(outcome) => return self.take_batch(ask, stream.as_ref(), outcome),
-            None if judges => world.oracle.refused(ask, Limit::Quota(0)),
+            None if judges => world.oracle.met_quota(ask),
             None => world.oracle.withdrawn(ask),
         }
         None
@@ -79,7 +79,7 @@ impl<'a> Actor<'a> {
             Ok(blocks) => blocks,
             Err(_) if self.world.injections.is_some() => return None,
             Err(Error::OutOfMemory(error)) if error.awaited != Some(Awaited::Streams) => {
-                self.world.oracle.refused(ask, error.met);
+                self.world.oracle.refused(ask, &error);
                 return None;
             }
             Err(cause) => panic!("{cause}"),

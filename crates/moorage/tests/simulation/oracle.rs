@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use moorage::Limit;
 use moorage::memory::Span;
+use moorage::{Limit, OutOfMemory};
 
 use crate::adopted::without_owners;
 use crate::model::Block;
@@ -69,6 +69,8 @@ struct Refusal {
     ended: u64,
     /// The limits of which one must have been met. There are none if the program gave up by itself.
     blamed: Vec<Limit>,
+    /// What the pool said, for whoever reads a verdict.
+    error: Option<OutOfMemory>,
 }
 
 pub(crate) struct Oracle {
@@ -135,24 +137,33 @@ impl Oracle {
         Arc::new(Block { pool: ask.pool, span, hold: Some(holds.len() - 1) })
     }
 
-    pub(crate) fn refused(&self, ask: Ask, met: Limit) {
-        self.not_served(ask, vec![met]);
+    pub(crate) fn refused(&self, ask: Ask, error: &OutOfMemory) {
+        self.not_served(ask, vec![error.met], Some(error.clone()));
+    }
+
+    /// A request that does not wait got no blocks.
+    pub(crate) fn met_quota(&self, ask: Ask) {
+        self.not_served(ask, vec![Limit::Quota(0)], None);
     }
 
     /// A task for blocks sleeps, though nothing is pending. Only this moment of its wait is judged.
     pub(crate) fn kept_waiting(&self, ask: &mut Ask) {
         self.withdrawn(*ask);
-        self.not_served(Ask { began: self.tick(), ..*ask }, vec![Limit::Quota(0), Limit::Driver]);
+        self.not_served(
+            Ask { began: self.tick(), ..*ask },
+            vec![Limit::Quota(0), Limit::Driver],
+            None,
+        );
         ask.began = self.tick();
     }
 
     /// A request ended that cannot be judged. It may have had memory for a moment.
     pub(crate) fn withdrawn(&self, ask: Ask) {
-        self.not_served(ask, Vec::new());
+        self.not_served(ask, Vec::new(), None);
     }
 
-    fn not_served(&self, ask: Ask, blamed: Vec<Limit>) {
-        self.refusals.lock().unwrap().push(Refusal { ask, ended: self.tick(), blamed });
+    fn not_served(&self, ask: Ask, blamed: Vec<Limit>, error: Option<OutOfMemory>) {
+        self.refusals.lock().unwrap().push(Refusal { ask, ended: self.tick(), blamed, error });
     }
 
     /// `give_back` drops the buffers, or ends the transfers or the graphs, that have these claims.
@@ -198,7 +209,12 @@ impl Oracle {
                 Some(_) if !is_contested && self.has_hole(refusal, &held) => "a hole had room",
                 Some(&met) => return Ok(met),
             };
-            Err(format!("{refusal:?} was wrong: {fault}\n{:?}\n{held:#x?}", self.limits))
+            let Refusal { ask, ended, error, .. } = refusal;
+            let held: Vec<_> = held.iter().map(|hold| format!("{hold:?}")).collect();
+            let (limits, held) = (self.limits, held.join("\n"));
+            Err(format!(
+                "{ask:?} was refused at {ended}, but {fault}\n{error:?}\n{limits:?}\n{held}"
+            ))
         };
         refusals.iter().filter(is_judged).map(judge).collect()
     }
