@@ -112,7 +112,7 @@ impl Timeline {
     /// `record` advances the epoch before it calls the driver. So if the driver ordered that event
     /// before our work, the driver's own synchronisation makes the new epoch visible here.
     #[inline]
-    pub(super) fn open_epoch(&self) -> u64 {
+    pub(crate) fn open_epoch(&self) -> u64 {
         self.open.load(Ordering::Acquire)
     }
 

@@ -84,6 +84,40 @@ fn a_request_waits_for_memory_that_is_pending_in_an_open_or_a_closed_rival() -> 
 }
 
 #[test]
+fn a_request_waits_for_each_stream_that_reads_a_rivals_block() -> Result<()> {
+    for (sim, builder) in GROWTHS.into_iter().flat_map(|growth| sharing(4 * MIB, growth)) {
+        let (pool, rival) = (builder.clone().build()?, builder.build()?);
+        let (buffer, streams) = (rival.alloc(4 * MIB)?, [sim.stream()?, sim.stream()?]);
+        for stream in &streams {
+            let _reading = buffer.read_on(stream)?;
+            sim.enqueue(stream, || ())?;
+        }
+        drop(buffer);
+        assert_eq!(pool.alloc(4 * MIB)?.len(), 4 * MIB);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_request_waits_for_a_rivals_ticket_and_then_for_the_same_blocks_stream() -> Result<()> {
+    for (sim, builder) in sharing(4 * MIB, Growth::Segments) {
+        let (pool, rival) = (builder.clone().ticket_patience(PATIENTLY).build()?, builder.build()?);
+        let (mut buffer, stream) = (rival.alloc(4 * MIB)?, sim.stream()?);
+        let (ticket, fence) = moorage::Ticket::new();
+        buffer.fill(1, &stream)?;
+        buffer.hold_until(fence);
+        drop(buffer);
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| pool.alloc(4 * MIB));
+            thread::sleep(5 * BRIEFLY);
+            complete(ticket);
+            waiter.join().unwrap().map(|it| assert_eq!(it.len(), 4 * MIB))
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_request_waits_for_a_ticket_in_an_open_or_a_closed_rival() -> Result<()> {
     for is_open in [true, false] {
         for (_, builder) in sharing(4 * MIB, Growth::Segments) {

@@ -4,10 +4,11 @@
 //! whatever comes free stays in the heap. Any thread in the queue may *serve* it, by climbing the ladder
 //! for the head. The head then gets a block or a refusal, or stays *blocked* on pending memory.
 
+use std::collections::BTreeMap;
 use std::iter::once_with;
 use std::mem::discriminant;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::batch::Standing;
@@ -18,7 +19,7 @@ use super::{Engine, Want, lifecycle};
 use crate::error::{Awaited, Error};
 use crate::pool::growth::{Shortage, drop_deferred_owners, has_deferred_owners};
 use crate::pool::heap::{Effort, Need};
-use crate::stream::{Point, Timeline};
+use crate::stream::Timeline;
 use crate::sync::wait_queue::Turn;
 use crate::sync::{Deadline, wake};
 
@@ -33,8 +34,8 @@ pub(super) struct Queued {
     want: Want<'static>,
     stream: Option<Arc<Timeline>>,
     pub(super) patience: Patience,
-    /// The work that held back other pools' memory when the driver first refused.
-    pub(super) work_of_rivals: Arc<OnceLock<Vec<Point>>>,
+    /// The last epoch that it waits for on each stream of other pools, by id, when the driver is short.
+    pub(super) horizons: Arc<Mutex<BTreeMap<u64, u64>>>,
     /// How often its second attempt has met another kind of shortage than its first.
     shifts: Arc<AtomicUsize>,
 }
@@ -92,7 +93,7 @@ impl Queued {
             want: Want { need, len: want.len, class: want.class, count: want.count },
             stream: stream.cloned(),
             patience,
-            work_of_rivals: Arc::default(),
+            horizons: Arc::default(),
             shifts: Arc::default(),
         }
     }

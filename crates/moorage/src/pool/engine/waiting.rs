@@ -1,6 +1,6 @@
 //! A request's stay in the queue: what it waits for, for how long, and how it sleeps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -13,7 +13,7 @@ use crate::error::Awaited;
 use crate::pool::growth::Shortage;
 use crate::stream::{Point, State};
 use crate::sync::wait_queue::Turn;
-use crate::sync::{Deadline, interrupt, is_inside_backend_call, wake};
+use crate::sync::{Deadline, interrupt, is_inside_backend_call, lock, wake};
 
 /// The wait for streams whose memory is too little to serve the request. It is short, and not none,
 /// because finishing work often drops more.
@@ -181,10 +181,13 @@ impl Engine {
         }
         // The pools on one device are not gated for each other, so theirs may be work without end.
         if matches!(shortage, Shortage::Driver(_)) {
-            let first = request.work_of_rivals.get_or_init(|| of_rivals.clone());
-            let awaited: BTreeSet<_> = of_rivals.iter().map(|point| point.timeline.id).collect();
-            let is_awaited = |it: &&Point| !it.has_passed() && awaited.contains(&it.timeline.id);
-            of_rivals = first.iter().filter(is_awaited).cloned().collect();
+            // A block shows only one of its fences at a time, so a stream may come into view late.
+            let mut horizons = lock(&request.horizons);
+            of_rivals.retain_mut(|Point { timeline, epoch }| {
+                let horizon = horizons.entry(timeline.id).or_insert_with(|| timeline.open_epoch());
+                *epoch = (*epoch).min(*horizon);
+                timeline.passed_epoch() < *epoch
+            });
         }
         streams.append(&mut of_rivals);
         let allowance = self.allowance(shortage, &want, &pools);
