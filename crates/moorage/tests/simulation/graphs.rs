@@ -89,7 +89,8 @@ impl Actor<'_> {
         let is_ours = |work: &Work| work.is(&self.graphs.over_temporaries);
         let may_have = held.works.iter().all(|work| !work.bars_reuse || is_ours(work));
         self.world.model.require(may_have, "a capture got bytes that are not its graph pool's");
-        let is_recycled = held.works.iter().any(is_ours);
+        let is_recycled = held.works.iter().any(is_ours)
+            || self.graphs.claims.iter().any(|it| self.world.oracle.overlap(it, &held.block));
         held.works.retain(|work| !is_ours(work));
         let mut buffer = InGraph { held, is_temporary: true, is_written: false, last_write: None };
         // Some are never used.

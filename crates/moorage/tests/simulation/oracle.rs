@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use moorage::memory::Span;
 use moorage::{Limit, OutOfMemory};
 
-use crate::adopted::without_owners;
+use crate::adopted::{ADOPTED, without_owners};
 use crate::model::Block;
 
 /// The three pools, and then the block pool.
@@ -92,6 +92,15 @@ pub(crate) fn join(mut runs: Vec<Range<usize>>, may_touch: bool) -> Vec<Range<us
     runs
 }
 
+/// Up to 1 MiB, a pool has 32 sizes in each octave.
+fn size_of_class(len: usize) -> usize {
+    len.next_multiple_of(if len > 1 << 20 {
+        UNIT
+    } else {
+        (len.next_power_of_two() / 64).max(UNIT)
+    })
+}
+
 impl Oracle {
     pub(crate) fn new(limits: Limits, pieces: [Pieces; POOLS]) -> Self {
         let (clock, holds, refusals) = Default::default();
@@ -102,14 +111,24 @@ impl Oracle {
         self.clock.fetch_add(1, SeqCst)
     }
 
-    /// Up to 1 MiB, a pool has 32 sizes in each octave.
     fn block_size(&self, ask: &Ask) -> usize {
-        ask.len.next_multiple_of(match self.pieces[ask.pool] {
-            _ if ask.pool == BLOCKS => 64,
-            Pieces::Buffers => UNIT,
-            _ if ask.len > 1 << 20 => UNIT,
-            _ => (ask.len.next_power_of_two() / 64).max(UNIT),
-        })
+        match self.pieces[ask.pool] {
+            _ if ask.pool == BLOCKS => ask.len.next_multiple_of(64),
+            Pieces::Buffers => ask.len.next_multiple_of(UNIT),
+            _ => size_of_class(ask.len),
+        }
+    }
+
+    /// Whether two blocks of one pool share bytes, which may lie past the end of either's buffer.
+    pub(crate) fn overlap(&self, one: &Block, other: &Block) -> bool {
+        let has_classes = ![BLOCKS, ADOPTED].contains(&one.pool)
+            && self.pieces.get(one.pool) != Some(&Pieces::Buffers);
+        let end = |Span { address, len, .. }| {
+            address.0 + if has_classes { size_of_class(len) } else { len }
+        };
+        one.pool == other.pool
+            && one.span.address.0 < end(other.span)
+            && other.span.address.0 < end(one.span)
     }
 
     /// The new memory that would surely serve a request.
