@@ -1,5 +1,7 @@
 //! Acquiring many blocks at once.
 
+use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::Poll;
@@ -398,5 +400,24 @@ fn the_future_moves_to_another_thread_while_it_waits() -> Result<()> {
     let worker = thread::spawn(|| Task::new().run(spawned));
     drop(held);
     assert_eq!(worker.join().unwrap()?.len(), 4);
+    Ok(())
+}
+
+#[test]
+fn blocks_for_a_task_that_leaves_while_it_is_served_go_to_the_next_in_line() -> Result<()> {
+    thread_local!(static WAITING: Cell<Option<Box<dyn Any>>> = const { Cell::new(None) });
+    let (sim, budget) = (Sim::new(), Budget::new(ByteSize(6 * MIB)));
+    // The task leaves as the rival gives way to it.
+    let card = sim.domain_builder().on_deregister(|_| drop(WAITING.take())).build()?;
+    let builder = || blocks(&sim, 2 * MIB).blocks_per_segment(1).budget(&budget);
+    let pool: &BlockPool = Box::leak(Box::new(builder().quota(3).build()?));
+    let rival = builder().require(card.domain()).build()?;
+    let (_own, theirs) = (pool.acquire()?, rival.acquire_batch(2)?);
+    let mut batch = pool.acquire_batch_async(2);
+    assert!(Task::new().poll(&mut batch).is_pending());
+    WAITING.set(Some(Box::new(batch)));
+    drop(theirs);
+    assert_eq!(pool.acquire()?.len(), 2 * MIB);
+    assert!(WAITING.take().is_none());
     Ok(())
 }

@@ -323,7 +323,7 @@ impl Arenas {
     fn contend_for_base(&self) -> Result<SpinGuard<'_, Arena>> {
         let mut backoff = Backoff::default();
         let mut base = self.base().lock_with(&mut backoff)?;
-        if base.placements - base.watched_from > CONTENTION_WINDOW {
+        if base.placements.saturating_sub(base.watched_from) > CONTENTION_WINDOW {
             (base.watched_from, base.contention) = (base.placements, 0);
         }
         base.contention += if backoff.is_spinning() { 1 } else { LONG_WAIT };

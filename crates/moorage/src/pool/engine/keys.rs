@@ -111,7 +111,7 @@ impl Engine {
 
     /// Frees a block that nobody has seen. Unlike a drop it wakes no waiter, since that may be the
     /// request itself, which would then try again without end.
-    fn unplace(&self, leased: Leased, want: &Want) -> Result<()> {
+    pub(super) fn unplace(&self, leased: Leased, want: &Want) -> Result<()> {
         let mut lease = leased.into_lease();
         if self.recorder.is_some() && !want.need.is_reserve {
             self.note_in_trace(Entry::of_free(&lease));

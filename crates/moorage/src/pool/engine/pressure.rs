@@ -62,8 +62,6 @@ pub(super) struct Blocked {
 #[derive(Default)]
 struct Aftermath {
     wakers: Vec<Waker>,
-    /// The grants of waiters that had left. Dropping a block wakes the next.
-    unclaimed: Vec<Grant>,
     /// Whether the head is to be served again, once the owners of adopted memory have freed that.
     drops_owners: bool,
 }
@@ -290,7 +288,8 @@ impl Engine {
                 self.remove_gate();
                 aftermath.wakers.extend(waker);
             }
-            Err(grant) => aftermath.unclaimed.push(grant),
+            // The waiter has left. Its blocks go back before the next is served, or that could be refused.
+            Err(grant) => grant.into_iter().flatten().for_each(|it| drop(self.unplace(it, &want))),
         }
         let next = self.waiters.head().map(|(turn, _)| turn);
         aftermath.wakers.extend(self.rivals.move_claim(self, next));
