@@ -219,3 +219,14 @@ impl TimedWaits {
         Ok(has_completed)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_pause_is_as_long_as_was_asked() {
+        let first = Duration::from_millis(5);
+        assert!(lock(&Pauses::starting_at(first).0.state).pause() >= first);
+    }
+}

@@ -137,3 +137,21 @@ impl Extend<Fence> for FenceSet {
         fences.into_iter().for_each(|fence| self.insert(fence));
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Ticket;
+
+    #[test]
+    fn tickets_that_have_passed_do_not_pile_up() {
+        let mut set = FenceSet::default();
+        for _ in 0..1000 {
+            let (ticket, fence) = Ticket::new();
+            set.insert(fence);
+            // SAFETY: there was no transfer.
+            unsafe { ticket.complete() };
+        }
+        assert!(set.tickets.len() < 10, "{}", set.tickets.len());
+    }
+}

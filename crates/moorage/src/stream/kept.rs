@@ -38,3 +38,16 @@ impl KeptStreams {
         Ok(stream)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::backend::host::queue::HostQueue;
+
+    #[test]
+    fn streams_that_are_gone_do_not_pile_up() {
+        let kept = KeptStreams::default();
+        (0..1000).for_each(|raw| drop(kept.keep(raw, || Ok(HostQueue)).unwrap()));
+        assert!(lock(&kept.0).streams.len() < 20);
+    }
+}

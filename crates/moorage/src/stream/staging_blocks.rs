@@ -105,3 +105,20 @@ impl<'a> Passage<'a> {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Kind;
+    use crate::backend::sim::{Call, Sim};
+
+    #[test]
+    fn a_block_that_the_source_refuses_leaves_room_for_another() {
+        let sim = Sim::new();
+        let blocks = StagingBlocks::new(sim.source(Kind::Pinned).unwrap());
+        let _failure = sim.fail_nth_of(Call::Allocate, 0);
+        assert!(blocks.take().is_none());
+        let taken: Vec<_> = std::iter::from_fn(|| blocks.take()).take(10).collect();
+        assert_eq!(taken.len(), MOST_BLOCKS);
+    }
+}

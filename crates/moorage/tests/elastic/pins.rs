@@ -143,3 +143,29 @@ fn a_refused_loan_after_a_forgotten_guard_pins_nothing_for_good() -> Result<()> 
     assert_eq!(pool.reserved(), 0);
     Ok(())
 }
+
+#[test]
+fn a_part_that_gave_out_its_key_takes_that_back_when_it_is_dropped_or_joined() -> Result<()> {
+    for joins in [false, true] {
+        let rig = Rig::new();
+        let pool = rig.builder().build()?;
+        let [buffer, ..] = three_under_one_key(&pool);
+        let parts = buffer.split(4 * MIB)?;
+        parts.iter().try_for_each(|part| part.describe(WRITE).map(drop))?;
+        assert_eq!(pool.trim()?, 0);
+        let kept = joins.then(|| Buffer::join(parts)).transpose()?;
+        pool.trim()?;
+        assert_eq!(pool.reserved(), kept.as_ref().map_or(0, Buffer::len));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_small_buffer_takes_a_key_of_a_few_pages_as_it_is() -> Result<()> {
+    let rig = Rig::new();
+    let pool = rig.builder().build()?;
+    pool.warm_up(ByteSize(10 * MIB))?;
+    pool.alloc(KIB)?.describe(WRITE)?;
+    assert_eq!(rig.sim.calls().of(Call::Register), 1);
+    Ok(())
+}

@@ -183,3 +183,13 @@ fn dropping_a_kept_stream_inside_a_capture_quarantines_what_awaits_it() -> Resul
     assert_clean(&sim);
     Ok(())
 }
+
+#[test]
+fn a_scope_with_no_capture_asks_once_and_waits_for_no_work() -> Result<()> {
+    let sim = Sim::new();
+    let stream = sim.stream()?;
+    sim.enqueue(&stream, || ())?;
+    assert_eq!(count(&sim, Call::Capture, || stream.capture_scope().map(drop))?, 1);
+    assert_eq!(sim.calls().of(Call::Wait), 0);
+    Ok(())
+}

@@ -1,9 +1,12 @@
 //! Uses that go on without their guards.
 
+use moorage::backend::host::Host;
 use moorage::backend::sim::{Call, Sim};
-use moorage::pool::Contents;
+use moorage::pool::{Contents, Growth};
+use moorage::stream::OpenUse;
 use moorage::{Batch, Error, Kind, Pool, Result};
 
+use crate::probes::count;
 use crate::support::*;
 
 #[test]
@@ -84,5 +87,28 @@ fn a_write_that_is_continued_follows_the_reads_in_between() -> Result<()> {
     sim.enqueue(&stream, || ())?;
     guard.finish()?.wait()?;
     assert_eq!(sim.queued(&other), 0);
+    Ok(())
+}
+
+#[test]
+fn a_use_that_went_through_a_word_is_as_lazy_or_prompt_as_it_began() -> Result<()> {
+    let sim = Sim::new();
+    let pool = on_pinned(&sim).build()?;
+    for (stream, events) in [(sim.stream()?, 0), (sim.foreign_stream()?, 1)] {
+        let mut buffer = pool.alloc(KIB)?;
+        let write = OpenUse::from_bits(buffer.use_on(&stream)?.leave_open().to_bits());
+        // SAFETY: it is this buffer's, on this stream.
+        let end = || unsafe { buffer.continue_use(&stream, write) }.map(drop);
+        assert_eq!(count(&sim, Call::Record, end)?, events);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_guard_that_is_forgotten_on_a_synchronous_stream_leaves_no_fence() -> Result<()> {
+    let (pool, stream) = (on_host(Growth::Pages).build()?, Host::stream());
+    let mut buffer = pool.alloc(KIB)?;
+    std::mem::forget(buffer.use_on(&stream)?);
+    assert!(!buffer.has_open_write() && buffer.try_as_slice().is_ok());
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorage::backend::sim::{Call, Sim};
-use moorage::pool::{BlockPool, Growth};
+use moorage::pool::{BlockPool, Growth, Request};
 use moorage::{Buffer, ByteSize, Error, Kind, Pool, Result, Stream, Ticket};
 
 use crate::probes::*;
@@ -279,5 +279,17 @@ fn only_its_clones_are_equal_to_a_stream() -> Result<()> {
     let hasher = std::hash::RandomState::new();
     let hash = |stream| std::hash::BuildHasher::hash_one(&hasher, stream);
     assert!(hash(first.clone()) == hash(first.clone()) && hash(first) != hash(second));
+    Ok(())
+}
+
+#[test]
+fn a_cached_block_of_a_stream_that_was_waited_for_must_still_be_aligned() -> Result<()> {
+    let sim = Sim::new();
+    let (pool, [first, second]) = (on_device(&sim, Growth::Pages).build()?, streams(&sim));
+    drop(many_busy(&sim, &pool, &first)?);
+    second.wait_for_stream(&first)?;
+    let request = Request::new(256).aligned(4 * KIB).on(&second);
+    let aligned = (0..4).map(|_| pool.alloc_with(request)).collect::<Result<Vec<_>>>()?;
+    assert!(aligned.iter().all(|it| it.address().0 % (4 * KIB) == 0), "{aligned:?}");
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::thread;
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{BlockPool, Budget, Growth};
-use moorage::{ByteSize, Kind, Result};
+use moorage::{Awaited, ByteSize, Kind, Result};
 
 use crate::support::*;
 
@@ -93,5 +93,16 @@ fn a_request_that_lacks_budget_and_then_device_memory_gets_both_from_rivals() ->
     drop(filled(&outsider, 256, 1, &stream));
     assert_eq!(asker.alloc(4 * MIB)?.len(), 4 * MIB);
     assert_eq!((member.reserved(), outsider.reserved()), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn a_refusal_names_the_stream_whose_memory_would_just_have_sufficed() -> Result<()> {
+    let (sim, budget) = (Sim::new(), Budget::new(ByteSize(8 * MIB)));
+    let pool = on_device(&sim, Growth::Pages).budget(&budget).patience(BRIEFLY).build()?;
+    let (_live, stream) = (pool.alloc(4 * MIB)?, sim.stream()?);
+    let _stall = sim.stall(&stream);
+    drop(filled(&pool, 4 * MIB, 1, &stream));
+    assert_eq!(out_of_memory(pool.alloc(4 * MIB)).awaited, Some(Awaited::Streams));
     Ok(())
 }

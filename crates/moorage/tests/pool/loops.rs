@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use moorage::backend::sim::Sim;
-use moorage::{Pool, Result, Stream};
+use moorage::backend::sim::{Call, Sim};
+use moorage::pool::Growth;
+use moorage::{ByteSize, Pool, Result, Stream};
 
 use crate::support::*;
 
@@ -103,5 +104,17 @@ fn an_empty_buffer_ends_no_pass() -> Result<()> {
         drop([pool.alloc(64)?, pool.alloc(0)?]);
     }
     assert_eq!(pool.stats().cache_hits, 99);
+    Ok(())
+}
+
+#[test]
+fn a_first_pass_reserves_the_addresses_that_a_second_may_need() -> Result<()> {
+    let sim = Sim::builder().address_only().capacity(ByteSize(64 * GIB)).build()?;
+    let pool = on_device(&sim, Growth::Pages).build()?;
+    let mut held = vec![pool.alloc(5 * GIB)?];
+    assert_eq!(sim.calls().of(Call::Reserve), 1);
+    // This still fits in the first range, but half as much again would not.
+    held.push(pool.alloc(2 * GIB)?);
+    assert_eq!(sim.calls().of(Call::Reserve), 2);
     Ok(())
 }

@@ -228,3 +228,14 @@ fn an_empty_buffer_leaves_its_fences_to_nobody() -> Result<()> {
     assert_eq!(pool.alloc(64)?.try_as_mut_slice()?.len(), 64);
     Ok(())
 }
+
+#[test]
+fn growth_spares_a_cache_in_use_for_a_small_request_but_not_for_a_large_one() -> Result<()> {
+    let pool = on_device(&Sim::new(), Growth::Pages).build()?;
+    (0..20).try_for_each(|_| pool.alloc(4 * KIB).map(drop))?;
+    let _small = [pool.alloc(MIB)?, pool.alloc(MIB)?];
+    assert_eq!((pool.stats().cached, pool.reserved()), (4 * KIB, 4 * MIB));
+    let _large = pool.alloc(8 * MIB)?;
+    assert_eq!(pool.stats().cached, 0);
+    Ok(())
+}

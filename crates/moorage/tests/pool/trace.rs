@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use moorage::backend::sim::Sim;
+use moorage::backend::sim::{Call, Sim};
 use moorage::pool::Growth;
 use moorage::{ByteSize, Result};
 
@@ -68,4 +68,17 @@ fn the_variable_gives_each_pool_a_file() {
         assert_eq!(rows(&folder.join("run.1.csv")), ["alloc,0,2,0", "free,0,2,0"]);
         fs::remove_dir_all(folder).unwrap();
     }
+}
+
+#[test]
+fn a_block_that_is_refused_its_key_does_not_stay_live_in_the_trace() -> Result<()> {
+    let (sim, folder) = (Sim::new(), scratch("keyless"));
+    let (path, card) = (folder.join("run.csv"), sim.domain());
+    let pool = on_device(&sim, Growth::Pages).require(card.domain()).trace(&path).build()?;
+    let _failure = sim.fail_nth_of(Call::Register, 0);
+    assert_fails(pool.alloc(MIB), "refused");
+    drop(pool);
+    assert_eq!(rows(&path), ["alloc,0,1048576,0", "free,0,1048576,0"]);
+    fs::remove_dir_all(folder).unwrap();
+    Ok(())
 }

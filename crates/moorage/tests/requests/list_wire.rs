@@ -137,6 +137,7 @@ fn a_request_takes_under_6_kb_however_it_is_scattered() {
 #[test]
 fn the_smallest_and_the_largest_lists_make_a_round_trip() {
     assert_sound(&list_of(&[]));
+    assert!(list_of(&[]).is_empty() && !scattered(1).is_empty());
     let ends = [(0, 0), (u64::MAX, 0), (0, u64::MAX), (1 << 63, 1)];
     assert_sound(&list_of(&ends.map(|(address, len)| descriptor(1, u16::MAX, address, len))));
 

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use moorage::backend::sim::{Call, Sim};
-use moorage::pool::{BlockPool, Budget};
+use moorage::pool::{BlockPool, Budget, Growth};
 use moorage::{Access, Batch, Buffer, ByteSize, Error, Kind, Peer, Quarantine, Result};
 
 use crate::support::*;
@@ -189,5 +189,27 @@ fn a_block_with_two_tickets_is_lost_whichever_is_abandoned() -> Result<()> {
         drop((block, tickets));
         assert_blames(pool.acquire_timeout(BRIEFLY), Quarantine::ForGood);
     }
+    Ok(())
+}
+
+#[test]
+fn memory_that_the_driver_would_not_take_back_is_blamed_too() -> Result<()> {
+    let sim = Sim::new();
+    let pool = on_device(&sim, Growth::Segments).limit(ByteSize(8 * MIB)).build()?;
+    drop(pool.alloc(4 * MIB)?);
+    let _failure = sim.fail_nth_of(Call::Release, 0);
+    assert!(pool.trim().is_err());
+    assert_blames(pool.alloc(8 * MIB), Quarantine::ForGood);
+    Ok(())
+}
+
+#[test]
+fn a_peer_is_blamed_for_the_segment_that_it_holds_only_if_nobody_else_does() -> Result<()> {
+    let builder = on_device(&Sim::new(), Growth::Segments).limit(ByteSize(4 * MIB));
+    let (pool, peer) = (builder.ticket_patience(BRIEFLY).build()?, Peer::new());
+    strand(pool.alloc(256)?, &peer);
+    assert_blames(pool.alloc(3 * MIB), Quarantine::LeftToPeer);
+    let _neighbour = pool.alloc(256)?;
+    assert_eq!(out_of_memory(pool.alloc(3 * MIB)).quarantine, None);
     Ok(())
 }

@@ -34,7 +34,7 @@ mod huge_pages;
 mod limits;
 mod mapping;
 pub(crate) mod memfd;
-mod queue;
+pub(crate) mod queue;
 mod settings;
 pub(crate) mod shared;
 mod source;

@@ -7,7 +7,7 @@ use crate::memory::{MemoryType, Span};
 use crate::stream::{Event, Ownership, Queue};
 
 #[derive(Debug)]
-pub(super) struct HostQueue;
+pub(crate) struct HostQueue;
 
 // SAFETY: each call does its work on the given spans before it returns, so work is in call order
 // and is over before any event exists.

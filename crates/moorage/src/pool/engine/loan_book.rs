@@ -66,3 +66,23 @@ impl Engine {
         loans
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::backend::host::Host;
+    use crate::{Kind, Pool, Ticket};
+
+    #[test]
+    fn loans_that_are_over_do_not_pile_up() {
+        let builder = Pool::builder(Host::source(Kind::Host).unwrap());
+        let pages = builder.pages().unwrap();
+        let (engine, _open) = builder.open(pages, false).unwrap();
+        for _ in 0..1000 {
+            let (ticket, fence) = Ticket::new();
+            engine.note_loan(&fence, &fence, 1);
+            // SAFETY: there was no transfer.
+            unsafe { ticket.complete() };
+        }
+        assert!(engine.loans.lock().unwrap().entries.len() < 20);
+    }
+}

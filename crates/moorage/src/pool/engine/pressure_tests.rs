@@ -1,13 +1,16 @@
-//! Growth and pressure in a pool that has spread over arenas, which only a test from the inside can ensure.
+//! Growth and pressure in states that only a test from the inside can ensure, such as a pool that has spread.
 
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use super::Aftermath;
 use crate::backend::sim::{Call, Sim};
-use crate::pool::engine::Engine;
+use crate::pool::engine::waiting::Waiter;
+use crate::pool::engine::{Engine, Wait, Want};
 use crate::pool::growth::{Backing, Sizing};
-use crate::pool::{Buffer, Pool, PoolBuilder};
+use crate::pool::heap::Effort;
+use crate::pool::{BlockPool, Budget, Buffer, Pool, PoolBuilder};
 use crate::{Access, ByteSize, Kind};
 
 const MIB: usize = 1 << 20;
@@ -156,4 +159,52 @@ fn a_threads_arena_gets_large_pages_only_for_large_buffers() {
     let pool = by_pages();
     drop(pool.alloc(32 * MIB).unwrap());
     assert_eq!(pool.trim_to(ByteSize(pool.reserved() - 1)), Ok(32 * MIB));
+}
+
+#[test]
+fn a_threads_arena_in_a_block_pool_grows_by_one_segment() {
+    let builder = BlockPool::builder(Sim::new().source(Kind::Device).unwrap(), BLOCK);
+    let pool = builder.blocks_per_segment(2).build().unwrap();
+    while !pool.engine.arenas.is_spread() {
+        keep_a_thread_waiting(&pool.engine, Duration::from_millis(1));
+    }
+    let _block = pool.acquire().unwrap();
+    assert_eq!(pool.stats().reserved, 2 * BLOCK);
+}
+
+#[test]
+fn a_quick_gathering_takes_from_a_busy_arena_only_if_that_is_mostly_empty() {
+    let builder = Pool::builder(Sim::new().source(Kind::Device).unwrap());
+    let (pool, engine) = spread(builder.clone(), builder.pages().unwrap());
+    let borrowed = || engine.arenas.lock_own().unwrap().heap.borrowed();
+    let mut held = vec![pool.alloc(BLOCK).unwrap()];
+    let run = borrowed();
+    held.extend((1..run / BLOCK - 1).map(|_| pool.alloc(BLOCK).unwrap()));
+    engine.gather(Effort::Quick).unwrap();
+    assert_eq!(borrowed(), run);
+
+    // Its drop leaves another run empty.
+    drop(pool.alloc(3 * run).unwrap());
+    engine.gather(Effort::Quick).unwrap();
+    assert_eq!(borrowed(), held.len() * BLOCK);
+}
+
+#[test]
+fn memory_that_comes_free_between_two_pools_turns_is_the_earlier_ones() {
+    let (sim, budget) = (Sim::new(), Budget::new(ByteSize(8 * MIB)));
+    let builder = Pool::builder(sim.source(Kind::Device).unwrap()).budget(&budget);
+    let open = || builder.clone().open(builder.pages().unwrap(), false).unwrap();
+    let ((early, _open), (late, open), stream) = (open(), open(), sim.stream().unwrap());
+    let pool = Pool::new((Arc::clone(&late), open));
+    pool.alloc(4 * MIB).unwrap().fill(1, &stream).unwrap();
+    let _whole = Waiter::join(&early, &Want::reserve(8 * MIB, 256), Wait::AsTask);
+    let _part = Waiter::join(&late, &Want::reserve(4 * MIB, 256), Wait::AsTask);
+
+    let mut aftermath = Aftermath::default();
+    let ahead = early.serve_head(None, &mut aftermath).unwrap();
+    assert!(ahead.outlook.has_streams());
+    stream.synchronize().unwrap();
+    // It is neither served nor put to sleep, so the other looks again.
+    assert!(late.serve_head(Some(&ahead), &mut aftermath).is_none());
+    assert!(late.waiters.head().is_some());
 }
