@@ -191,6 +191,16 @@ impl Arena {
         lease.vacate();
     }
 
+    /// Undoes a placement that nobody has seen. The fences that the block has inherited go back with it.
+    pub(super) fn unplace(&mut self, mut lease: Box<Lease>, want: &Want) {
+        match lease.uses.end() {
+            Some(fences) => self.free_behind(&mut lease, fences),
+            None => self.free(&mut lease),
+        }
+        self.placements -= u64::from(!want.need.is_reserve);
+        self.keep_spare(lease);
+    }
+
     /// Keeps a lease that has no block, or gives it back.
     #[inline(always)]
     pub(super) fn keep_spare(&mut self, lease: Box<Lease>) -> Option<Box<Lease>> {

@@ -170,14 +170,7 @@ impl Arena {
         }
         // No hole had them all, or a stream has failed since the count.
         self.journal.iter_mut().for_each(|journal| journal.truncate(noted));
-        for mut lease in leases {
-            // The fences that it has inherited go back with it.
-            match lease.uses.end() {
-                Some(fences) => self.free_behind(&mut lease, fences),
-                None => self.free(&mut lease),
-            }
-            self.keep_spare(lease);
-        }
+        leases.into_iter().for_each(|lease| self.unplace(lease, want));
         None
     }
 }

@@ -112,18 +112,11 @@ impl Engine {
     /// Frees a block that nobody has seen. Unlike a drop it wakes no waiter, since that may be the
     /// request itself, which would then try again without end.
     pub(super) fn unplace(&self, leased: Leased, want: &Want) -> Result<()> {
-        let mut lease = leased.into_lease();
+        let lease = leased.into_lease();
         if self.recorder.is_some() && !want.need.is_reserve {
             self.note_in_trace(Entry::of_free(&lease));
         }
-        let fences = lease.uses.end();
-        let mut arena = self.arenas.get(lease.arena()).lock()?;
-        match fences {
-            Some(fences) => arena.free_behind(&mut lease, fences),
-            None => arena.free(&mut lease),
-        }
-        arena.placements -= u64::from(!want.need.is_reserve);
-        arena.keep_spare(lease);
+        self.arenas.get(lease.arena()).lock()?.unplace(lease, want);
         Ok(())
     }
 
