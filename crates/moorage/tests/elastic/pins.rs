@@ -145,15 +145,20 @@ fn a_refused_loan_after_a_forgotten_guard_pins_nothing_for_good() -> Result<()> 
 }
 
 #[test]
-fn a_part_that_gave_out_its_key_takes_that_back_when_it_is_dropped_or_joined() -> Result<()> {
+fn a_part_that_gave_out_its_key_and_is_dropped_or_joined_keeps_it_until_its_work_is_over()
+-> Result<()> {
     for joins in [false, true] {
         let rig = Rig::new();
         let pool = rig.builder().build()?;
         let [buffer, ..] = three_under_one_key(&pool);
-        let parts = buffer.split(4 * MIB)?;
-        parts.iter().try_for_each(|part| part.describe(WRITE).map(drop))?;
-        assert_eq!(pool.trim()?, 0);
+        let mut parts = buffer.split(4 * MIB)?;
+        for part in &mut parts {
+            part.describe(WRITE)?;
+            part.fill(1, &rig.stream)?;
+        }
         let kept = joins.then(|| Buffer::join(parts)).transpose()?;
+        assert_eq!(pool.trim()?, 0);
+        rig.stream.synchronize()?;
         pool.trim()?;
         assert_eq!(pool.reserved(), kept.as_ref().map_or(0, Buffer::len));
     }
@@ -164,7 +169,7 @@ fn a_part_that_gave_out_its_key_takes_that_back_when_it_is_dropped_or_joined() -
 fn a_small_buffer_takes_a_key_of_a_few_pages_as_it_is() -> Result<()> {
     let rig = Rig::new();
     let pool = rig.builder().build()?;
-    pool.warm_up(ByteSize(10 * MIB))?;
+    drop(pool.alloc(10 * MIB)?);
     pool.alloc(KIB)?.describe(WRITE)?;
     assert_eq!(rig.sim.calls().of(Call::Register), 1);
     Ok(())

@@ -96,7 +96,9 @@ fn a_use_that_went_through_a_word_is_as_lazy_or_prompt_as_it_began() -> Result<(
     let pool = on_pinned(&sim).build()?;
     for (stream, events) in [(sim.stream()?, 0), (sim.foreign_stream()?, 1)] {
         let mut buffer = pool.alloc(KIB)?;
-        let write = OpenUse::from_bits(buffer.use_on(&stream)?.leave_open().to_bits());
+        let began = buffer.use_on(&stream)?.leave_open();
+        let write = OpenUse::from_bits(began.to_bits());
+        assert_eq!(format!("{write:?}"), format!("{began:?}"));
         // SAFETY: it is this buffer's, on this stream.
         let end = || unsafe { buffer.continue_use(&stream, write) }.map(drop);
         assert_eq!(count(&sim, Call::Record, end)?, events);
