@@ -16,4 +16,4 @@ def test_the_job_runs_out_of_memory_and_leaves_a_snapshot(tmp_path, monkeypatch)
 def test_the_c_library_supplies_a_mem_pool():
     example = examples_of("docs/c-and-pytorch.md")[0]
     example = example.replace("libmoorage.so", str(moorage.get_library()))
-    assert run_python(f"import torch\n{example}print(cache.nbytes)") == f"{1 << 30}\n"
+    assert run_python(f"import torch\n{example}print(cache.numel())") == f"{1 << 30}\n"
