@@ -36,9 +36,12 @@ unsafe fn engine_of<'a>(lease: &Lease) -> &'a Engine {
 
 /// Gives a dropped buffer's block back to its pool. This much is small enough to be part of every drop.
 #[inline(always)]
-pub(super) fn free(lease: Box<Lease>) {
+pub(super) fn free(mut lease: Box<Lease>) {
+    if lease.is_uncached() {
+        return free_uncached(lease);
+    }
     if let Some(refused) = offer_as_latest(lease, Caches::own) {
-        free_otherwise(refused);
+        free_small(refused);
     }
 }
 
@@ -68,21 +71,22 @@ fn offer_as_latest(
     }
 }
 
+/// A large block, a part, or a small block whose keys are out.
 #[inline(never)]
-fn free_otherwise(mut lease: Box<Lease>) {
-    if lease.is_uncached() {
-        if lease.has_extras() {
-            if let Some(whole) = lease.take_whole() {
-                return free_part(lease, whole);
-            }
-            if lease.uses.end_if_simple() {
-                lease.take_back_keys();
-            }
+fn free_uncached(mut lease: Box<Lease>) {
+    if lease.has_extras() {
+        if let Some(whole) = lease.take_whole() {
+            return free_part(lease, whole);
         }
-        if lease.is_uncached() {
-            return free_to_heap(lease);
+        if lease.uses.end_if_simple() {
+            lease.take_back_keys();
         }
     }
+    if lease.is_uncached() { free_to_heap(lease) } else { free_small(lease) }
+}
+
+#[inline(never)]
+fn free_small(mut lease: Box<Lease>) {
     if lease.uses.end_if_simple() {
         let Some(refused) = offer_to_cache(lease) else { return };
         lease = refused;
