@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use moorage::backend::sim::{Call, Sim};
 use moorage::pool::{Budget, Growth, PoolBuilder};
-use moorage::{Access, ByteSize, Result};
+use moorage::{Access, ByteSize, Pool, Result, Ticket};
 
 use crate::caches::{churn, on_threads};
 use crate::latch::Latch;
@@ -19,6 +19,16 @@ fn sharing(size: usize, growth: Growth) -> [(Sim, PoolBuilder); 2] {
     let (large, small) = (large.unwrap(), small.unwrap());
     let budgeted = on_device(&large, growth).budget(&Budget::new(ByteSize(size)));
     [(large, budgeted), (small.clone(), on_device(&small, growth))]
+}
+
+/// Asks for 4 MiB, and completes the ticket while that waits.
+fn assert_served_after(ticket: Ticket, pool: &Pool) -> Result<()> {
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.alloc(4 * MIB));
+        thread::sleep(5 * BRIEFLY);
+        complete(ticket);
+        waiter.join().unwrap().map(|it| assert_eq!(it.len(), 4 * MIB))
+    })
 }
 
 #[test]
@@ -103,16 +113,11 @@ fn a_request_waits_for_a_rivals_ticket_and_then_for_the_same_blocks_stream() -> 
     for (sim, builder) in sharing(4 * MIB, Growth::Segments) {
         let (pool, rival) = (builder.clone().ticket_patience(PATIENTLY).build()?, builder.build()?);
         let (mut buffer, stream) = (rival.alloc(4 * MIB)?, sim.stream()?);
-        let (ticket, fence) = moorage::Ticket::new();
+        let (ticket, fence) = Ticket::new();
         buffer.fill(1, &stream)?;
         buffer.hold_until(fence);
         drop(buffer);
-        thread::scope(|scope| {
-            let waiter = scope.spawn(|| pool.alloc(4 * MIB));
-            thread::sleep(5 * BRIEFLY);
-            complete(ticket);
-            waiter.join().unwrap().map(|it| assert_eq!(it.len(), 4 * MIB))
-        })?;
+        assert_served_after(ticket, &pool)?;
     }
     Ok(())
 }
@@ -125,12 +130,7 @@ fn a_request_waits_for_a_ticket_in_an_open_or_a_closed_rival() -> Result<()> {
             let rival = builder.build()?;
             let (_, ticket) = rival.alloc(4 * MIB)?.lend(Access::LOCAL)?;
             let _rival = is_open.then_some(rival);
-            thread::scope(|scope| {
-                let waiter = scope.spawn(|| pool.alloc(4 * MIB));
-                thread::sleep(5 * BRIEFLY);
-                complete(ticket);
-                waiter.join().unwrap().map(|it| assert_eq!(it.len(), 4 * MIB))
-            })?;
+            assert_served_after(ticket, &pool)?;
         }
     }
     Ok(())
