@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorage::backend::sim::Call;
+use moorage::backend::sim::{Call, Sim};
 use moorage::memory::Span;
 use moorage::pool::{BlockPool, Loan, Request, Warm};
 use moorage::{Access, Awaited, Buffer, Descriptor, Error, Fence, Pool, Result, Stream, Ticket};
@@ -73,6 +73,9 @@ pub(crate) const STEPS: &[Step<Action>] = &[
     ("batches of adopted blocks", 3, |it| it.acquire_adopted()),
     ("cached loans", 3, |it| it.lend_cached()),
     ("invalidations", 1, |it| it.invalidate_cached()),
+    ("grants", 1, |it| it.grant_access()),
+    ("allocations for a neighbour", 4, |it| it.allocate_for_neighbour()),
+    ("kernels of a neighbour", 12, |it| it.launch_on_neighbour()),
     ("injections", 1, |it| it.inject()),
 ];
 
@@ -334,14 +337,24 @@ impl<'a> Actor<'a> {
         let world = self.world;
         let request = Request::new(ask.len).aligned(ask.alignment);
         match (world.pools.get(ask.pool), stream) {
+            (Some(pool), _) if ask.alignment == 1 && self.random.u8(..8) == 0 => {
+                let outcome = match stream {
+                    Some(stream) => pool.try_alloc_on(ask.len, stream),
+                    None => pool.try_alloc(ask.len),
+                };
+                return self.unjudged(ask, outcome);
+            }
             (Some(pool), _) => pool.alloc_with(stream.into_iter().fold(request, Request::on)),
+            (None, Some(stream)) if self.random.u8(..4) == 0 => {
+                return self.unjudged(ask, world.blocks.try_acquire_on(stream));
+            }
             (None, Some(stream)) => world.blocks.acquire_on(stream),
             (None, None) if self.random.bool() => world.blocks.acquire(),
             // It waits for nothing, so the oracle can judge it only if nothing is pending.
             (None, None)
                 if world.setup.threads == 1 && world.injections.is_none() && self.random.bool() =>
             {
-                assert!(world.sim.finish_all());
+                assert!(world.finish_all());
                 let block = world.blocks.try_acquire()?;
                 if block.is_none() {
                     world.oracle.met_quota(ask);
@@ -353,6 +366,15 @@ impl<'a> Actor<'a> {
         .map(Some)
     }
 
+    /// For a request that waits for nothing, and so may be refused while memory is pending.
+    fn unjudged(&self, ask: Ask, outcome: Result<Option<Buffer>>) -> Result<Option<Buffer>> {
+        if matches!(outcome, Ok(None) | Err(Error::OutOfMemory(_))) {
+            self.world.oracle.withdrawn(ask);
+            return Ok(None);
+        }
+        outcome.inspect(|_| self.world.model.count("requests that did not wait"))
+    }
+
     fn launch(&mut self) -> Option<()> {
         let mut held = self.pick()?;
         let launched = self.launch_kernel(&mut held);
@@ -360,9 +382,19 @@ impl<'a> Actor<'a> {
         launched
     }
 
-    /// Enqueues a kernel which, when it runs, checks what must have run before it.
     pub(crate) fn launch_kernel(&mut self, held: &mut Held) -> Option<()> {
-        let (stream, work) = (self.stream(), Work::new(false, self.random.u8(..3) == 0));
+        let stream = self.stream();
+        self.launch_kernel_on(&self.world.sim, &stream, held).ok()
+    }
+
+    /// Enqueues a kernel which, when it runs, checks what must have run before it.
+    pub(crate) fn launch_kernel_on(
+        &mut self,
+        device: &Sim,
+        stream: &Stream,
+        held: &mut Held,
+    ) -> Result<()> {
+        let work = Work::new(false, self.random.u8(..3) == 0);
         held.works.retain(|earlier| !earlier.is_done());
         let earlier: Vec<_> =
             held.works.iter().filter(|it| !(it.only_reads && work.only_reads)).cloned().collect();
@@ -373,22 +405,22 @@ impl<'a> Actor<'a> {
             touch();
             this.finish();
         };
-        let enqueue = || self.world.sim.enqueue(&stream, kernel);
+        let enqueue = || device.enqueue(stream, kernel);
         let finishes = self.random.u8(..4) == 0;
         let launched = match work.only_reads {
             false if self.random.u8(..6) == 0 => {
-                (held.buffer.use_on(&stream).map(|it| it.leave_open())).and_then(|open| {
+                (held.buffer.use_on(stream).map(|it| it.leave_open())).and_then(|open| {
                     enqueue()?;
                     self.world.model.count("uses that were left open");
                     // SAFETY: the use is of this buffer and this stream.
-                    let guard = unsafe { held.buffer.continue_use(&stream, open) };
+                    let guard = unsafe { held.buffer.continue_use(stream, open) };
                     // The kernel is on its way, even if the stream has failed meanwhile.
                     Ok(finishes.then(|| guard?.finish()))
                 })
             }
-            true => (held.buffer.read_on(&stream))
+            true => (held.buffer.read_on(stream))
                 .and_then(|guard| enqueue().map(|()| finishes.then(|| guard.finish()))),
-            false => (held.buffer.use_on(&stream))
+            false => (held.buffer.use_on(stream))
                 .and_then(|guard| enqueue().map(|()| finishes.then(|| guard.finish()))),
         };
         if let Ok(Some(Ok(fence))) = &launched {
@@ -397,9 +429,9 @@ impl<'a> Actor<'a> {
         // A fill records an event, so the other fences stay lazy only without one.
         if launched.is_ok() && !work.only_reads && self.random.u8(..3) == 0 {
             // The simulator reports a fill of memory that was released meanwhile.
-            let _ = held.buffer.fill(0, &stream);
+            let _ = held.buffer.fill(0, stream);
         }
-        launched.ok().map(|_| held.works.push(work))
+        launched.map(|_| held.works.push(work))
     }
 
     /// A kernel's read of the last byte. The simulator reports it if that page has no memory.

@@ -25,7 +25,7 @@ impl<'a> Actor<'a> {
     /// A request that waits for nothing can be judged only if nothing is pending, and no other is ahead.
     fn prepare_to_judge(&mut self) -> bool {
         let judges = self.is_alone && self.world.injections.is_none() && self.random.bool();
-        judges && self.world.sim.finish_all()
+        judges && self.host.finish_all()
     }
 
     pub(crate) fn acquire_batch(&mut self) -> Option<()> {

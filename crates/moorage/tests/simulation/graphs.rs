@@ -259,7 +259,7 @@ impl Actor<'_> {
     pub(crate) fn destroy_graphs(&mut self) -> Option<()> {
         let Graphs { all, buffers, claims, over_temporaries, over_others, .. } =
             std::mem::take(&mut self.graphs);
-        assert!(self.world.sim.finish_all());
+        assert!(self.host.finish_all());
         [over_temporaries, over_others].iter().for_each(Work::finish);
         let had_any = !all.is_empty();
         self.world.oracle.end(claims, || drop(all));

@@ -1,4 +1,4 @@
-//! Random programs over several threads, pools, streams, domains, loans and graphs, with injected
+//! Random programs over several threads, devices, pools, streams, domains, loans and graphs, with injected
 //! failures, checked against a model that shares no code with the pools. In the worlds where
 //! nothing fails, an oracle also judges every refusal. The worlds in `elastic` have all of that, and
 //! also registered pages, sleep, sharing and limits that move. Both kinds take the steps in `requests`, on
@@ -17,6 +17,7 @@ mod elastic;
 mod graphs;
 mod mailbox;
 mod model;
+mod neighbour;
 mod oracle;
 mod requests;
 mod steps;

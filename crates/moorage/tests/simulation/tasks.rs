@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use moorage::backend::sim::Sim;
+use crate::requests::Host;
 
 pub(crate) struct Task<F> {
     future: Pin<Box<F>>,
@@ -46,9 +46,9 @@ impl<F: Future> Task<F> {
     }
 
     /// Ends a pending task that waits only for streams. It is polled only after it was woken.
-    pub(crate) fn finish(&mut self, sim: &Sim) -> F::Output {
+    pub(crate) fn finish(&mut self, host: &dyn Host) -> F::Output {
         loop {
-            assert!(sim.finish_all());
+            assert!(host.finish_all());
             assert!(self.is_woken(Duration::from_secs(20)), "a task was never woken");
             if let Some(output) = self.poll() {
                 return output;

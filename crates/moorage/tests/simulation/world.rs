@@ -13,6 +13,7 @@ use crate::adopted::{ADOPTED, FRAMEWORK_BYTES, Framework};
 use crate::cache::Cache;
 use crate::mailbox::Mailbox;
 use crate::model::{Block, Model, Tally};
+use crate::neighbour::Neighbour;
 use crate::oracle::{BLOCK_LEN, BLOCKS, Limits, Oracle, Pieces};
 use crate::requests::{Client, Host, Requests};
 use crate::streams::Streams;
@@ -52,6 +53,7 @@ pub(crate) struct World {
     pub(crate) pinned: (Pool, BlockPool),
     pub(crate) framework: Framework,
     pub(crate) cache: Cache,
+    pub(crate) neighbour: Neighbour,
     pub(crate) streams: Streams,
     pub(crate) model: Arc<Model>,
     pub(crate) oracle: Oracle,
@@ -118,6 +120,7 @@ impl World {
         Self {
             pinned: (twins, staging.ticket_patience(for_tickets).build().unwrap()),
             cache: Cache::new(&sim),
+            neighbour: Neighbour::new(),
             pools: pools.map(|builder| builder.build().unwrap()),
             blocks: blocks.build().unwrap(),
             framework: Framework::new(&sim),
@@ -168,11 +171,11 @@ impl World {
     pub(crate) fn settle_accounts(&self) {
         self.disarm_injections();
         self.cache.clear();
-        assert!(self.sim.finish_all());
+        assert!(self.finish_all());
         for _round in 0..2 {
             self.pools.iter().for_each(|pool| drop(pool.trim()));
             drop((self.blocks.trim(), self.pinned.0.trim(), self.pinned.1.trim()));
-            self.sim.finish_all();
+            self.finish_all();
         }
         if self.injections.is_none() {
             self.framework.await_owners();
@@ -202,6 +205,7 @@ impl World {
     pub(crate) fn close(&self, operations: u64, successes: u64) -> Outcome {
         // Quarantined memory would stay for good, and the next world needs the addresses.
         self.sim.shut_down();
+        assert_eq!(self.neighbour.sim.violations(), [""; 0]);
         let refusals = self.oracle.judge().unwrap_or_else(|verdict| panic!("{verdict}"));
         Outcome { operations, successes, refusals, tally: self.model.tally.lock().unwrap().clone() }
     }
@@ -210,6 +214,10 @@ impl World {
 impl Host for World {
     fn sim(&self) -> &Sim {
         &self.sim
+    }
+
+    fn finish_all(&self) -> bool {
+        self.sim.finish_all() & self.neighbour.sim.finish_all()
     }
 
     fn model(&self) -> &Arc<Model> {

@@ -15,6 +15,7 @@ use super::shape::{LONGEST, PAGE};
 use super::world::World;
 use crate::actor::range_of;
 use crate::model::Work;
+use crate::requests::Host;
 
 const MOST_BUFFERS: usize = 28;
 const MOST_SEEN: usize = 16;
@@ -186,7 +187,7 @@ impl Actor<'_> {
     pub(super) fn drop_buffer(&mut self) -> Option<()> {
         let mut held = self.pick_buffer(|_| true)?;
         // A graph is destroyed only after its launches.
-        assert!(held.graph.is_none() || self.world.sim.finish_all());
+        assert!(held.graph.is_none() || self.world.finish_all());
         held.facts.release(self.world);
         Some(())
     }

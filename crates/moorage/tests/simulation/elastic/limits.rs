@@ -13,6 +13,7 @@ use super::shape::{Failures, LARGE_PAGE, PAGE};
 use super::world::{NO_LIMIT, World};
 use crate::actor::range_of;
 use crate::oracle::join;
+use crate::requests::Host;
 
 /// The most that a pool or a budget may hold: its limit, or what it has held since that was lowered.
 pub(super) struct Bound(usize);
@@ -86,7 +87,7 @@ impl Actor<'_> {
     /// With no work left, a trim leaves only what is pinned, and `collect` no more above a limit.
     pub(super) fn settle(&mut self) -> Option<()> {
         let (world, pool, collects) = (self.world, &self.tenant().pool, self.random.bool());
-        assert!(world.sim.finish_all());
+        assert!(world.finish_all());
         let (failures, limit) = (world.struck().len(), pool.limit().filter(|_| collects));
         let is_done = match limit {
             Some(_) => {
@@ -181,7 +182,7 @@ impl Actor<'_> {
             self.end_transfers();
             while self.drop_buffer().is_some() {}
             self.lift_limits();
-            assert!(world.sim.finish_all());
+            assert!(world.finish_all());
             self.wake();
             let (pool, damage) = (&self.tenant().pool, world.damage());
             let (trimmed, stats) = (pool.trim(), pool.stats());

@@ -1,11 +1,11 @@
-//! Lending buffers to a peer, which writes them through a key or maps them.
+//! Lending buffers to a peer, which writes them through a key.
 
 use std::time::Duration;
 
 use moorage::memory::Span;
 use moorage::pool::Loan;
 use moorage::share::Import;
-use moorage::{Access, Descriptor, Kind, Ticket};
+use moorage::{Access, Descriptor, Ticket};
 
 use super::actor::Actor;
 use super::buffers::{Facts, Given, Held, stamped_offsets};
@@ -84,25 +84,6 @@ impl Actor<'_> {
     fn pick_transfer(&mut self) -> Option<Transfer> {
         let owner = self.owner;
         self.pick(&self.world.transfers, |transfer| transfer.facts.owner == owner)
-    }
-
-    /// Maps a loan as another process would, and finds the owner's bytes there.
-    pub(super) fn import(&mut self) -> Option<()> {
-        let (world, owner) = (self.world, self.owner);
-        // Only the descriptor of a shared loan has a key beside the card's.
-        let is_shared =
-            |it: &Transfer| it.facts.owner == owner && it.lent.descriptor.domains().len() > 1;
-        let mut transfer = self.pick(&world.transfers, is_shared)?;
-        let source = world.sim.source(Kind::Device).unwrap();
-        // SAFETY: a pool made the descriptor, and the peer writes only once the import is gone.
-        let import = unsafe { Import::open(&transfer.lent.descriptor, &source) };
-        transfer.import = import.inspect_err(|cause| self.excuse(cause)).ok();
-        let imported = transfer
-            .import
-            .as_ref()
-            .map(|it| world.check_stamp(&transfer.facts, it.span().address));
-        world.transfers.lock().unwrap().push(transfer);
-        imported
     }
 
     pub(super) fn drop_loan(&mut self) -> Option<()> {

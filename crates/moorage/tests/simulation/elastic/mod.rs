@@ -11,7 +11,7 @@
 //! | `shape.rs` | What differs between worlds, failures included |
 //! | `world.rs` | The pools and what the model knows of them, from their making to their release |
 //! | `actor.rs` | The steps, and the random program |
-//! | `buffers.rs`, `loans.rs`, `sleep.rs`, `limits.rs` | What each step does, and what it may answer |
+//! | `buffers.rs`, `loans.rs`, `imports.rs`, `sleep.rs`, `limits.rs` | What each step does, and what it may answer |
 //! | `typed.rs` | Arrays and shadow objects |
 //! | `requests.rs` | How the shelf and the base's program get the tenants' buffers |
 //! | `audit.rs` | What must hold between steps |
@@ -20,6 +20,7 @@
 mod actor;
 mod audit;
 mod buffers;
+mod imports;
 mod limits;
 mod loans;
 mod requests;

@@ -41,6 +41,12 @@ impl<'a> Actor<'a> {
         Some(())
     }
 
+    pub(super) fn grant_access(&mut self) -> Option<()> {
+        let (pool, neighbour) = (&self.tenant().pool, &self.world.base.neighbour);
+        let outcome = neighbour.admit(FIRST_TENANT + self.owner, |sim| pool.grant_access(sim));
+        outcome.inspect_err(|cause| self.excuse(cause)).ok()
+    }
+
     pub(super) fn unshelve(&mut self) -> Option<()> {
         let suits = |piece: &Piece| piece.block.pool >= FIRST_TENANT && piece.is_plain_block();
         let (buffer, block, works) = self.client().pick(suits)?.into_buffer();
@@ -87,6 +93,10 @@ impl World {
 impl Host for World {
     fn sim(&self) -> &Sim {
         &self.sim
+    }
+
+    fn finish_all(&self) -> bool {
+        self.base.finish_all()
     }
 
     fn model(&self) -> &Arc<Model> {

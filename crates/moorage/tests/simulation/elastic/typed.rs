@@ -43,7 +43,7 @@ impl Shadows {
 
 impl Actor<'_> {
     /// Whether what was written with this stamp must still be there.
-    fn has_lasted(&self, stamp: Stamp) -> bool {
+    pub(super) fn has_lasted(&self, stamp: Stamp) -> bool {
         self.world.shape.has_bytes && stamp.discards == self.tenant().history().discards
     }
 

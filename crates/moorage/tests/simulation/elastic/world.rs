@@ -18,6 +18,7 @@ use super::shape::{Failures, LARGE_PAGE, PAGE, Shape};
 use super::typed::Shadows;
 use crate::adopted::{ADOPTED, FRAMEWORK_BYTES};
 use crate::model::Model;
+use crate::requests::Host;
 use crate::world::Outcome;
 
 /// The number of the first tenant's pool, which follows those of the base.
@@ -180,7 +181,7 @@ impl World {
         let watches: Vec<_> = watches.collect();
         std::mem::take(&mut self.base.requests).cancel();
         self.transfers.lock().unwrap().drain(..).for_each(Transfer::cancel);
-        assert!(self.sim.finish_all());
+        assert!(self.finish_all());
         self.held.lock().unwrap().clear();
         // The store outlives the pools, which must have let go of their contents.
         assert_eq!(self.store.stats().live, 0);

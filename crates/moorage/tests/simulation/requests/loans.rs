@@ -265,7 +265,7 @@ impl Client<'_> {
         task.poll().or_else(|| {
             let is_cancelled = self.random.bool();
             self.host.model().count(if is_cancelled { "cancelled loans" } else { "awaited loans" });
-            (!is_cancelled).then(|| task.finish(self.host.sim()))
+            (!is_cancelled).then(|| task.finish(self.host))
         })
     }
 }

@@ -69,6 +69,8 @@ pub(crate) const STEPS: &[Step<Action>] = &[
 /// What these steps need of a world. Its pools have numbers.
 pub(crate) trait Host: Sync {
     fn sim(&self) -> &Sim;
+    /// Runs the work that both devices have so far, and says whether all of it could run.
+    fn finish_all(&self) -> bool;
     fn model(&self) -> &Arc<Model>;
     fn streams(&self) -> &Streams;
     fn requests(&self) -> &Requests;

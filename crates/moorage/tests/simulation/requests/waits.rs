@@ -24,7 +24,7 @@ impl Client<'_> {
     /// Once the streams are idle, a batch is busy exactly if a loan that conflicts with it is out.
     pub(super) fn check_busy(&mut self) -> Option<()> {
         let mut members = self.can_judge_waits().then(|| self.pick_members(|_| true))??;
-        assert!(self.host.sim().finish_all());
+        assert!(self.host.finish_all());
         match (try_to_lend(&mut members), members.earlier().is_empty()) {
             (Err(cause), is_free) if cause == WOULD_WAIT => {
                 assert!(!is_free, "a batch waits for nothing of its own")
