@@ -190,6 +190,30 @@ fn a_quick_gathering_takes_from_a_busy_arena_only_if_that_is_mostly_empty() {
 }
 
 #[test]
+fn a_graph_keeps_only_its_own_bytes_of_a_run_that_an_arena_has_borrowed() {
+    let sim = Sim::new();
+    let builder = Pool::builder(sim.source(Kind::Device).unwrap());
+    let (pool, engine) = spread(builder.clone(), builder.pages().unwrap());
+    let stream = sim.foreign_stream().unwrap();
+    sim.begin_capture(&stream).unwrap();
+    let temporaries = [(); 2].map(|()| {
+        let mut temporary = pool.alloc_on(BLOCK, &stream).unwrap();
+        temporary.fill(1, &stream).unwrap();
+        let address = temporary.address();
+        drop(temporary);
+        // The next request borrows these bytes again, with the graph's mark.
+        engine.gather(Effort::Quick).unwrap();
+        address
+    });
+    let graph = sim.end_capture(&stream).unwrap();
+    assert_eq!(temporaries[0], temporaries[1]);
+    pool.trim().unwrap();
+    assert_eq!(pool.reserved(), 2 * MIB);
+    drop(graph);
+    assert_eq!((pool.trim(), pool.reserved()), (Ok(2 * MIB), 0));
+}
+
+#[test]
 fn memory_that_comes_free_between_two_pools_turns_is_the_earlier_ones() {
     let (sim, budget) = (Sim::new(), Budget::new(ByteSize(8 * MIB)));
     let builder = Pool::builder(sim.source(Kind::Device).unwrap()).budget(&budget);

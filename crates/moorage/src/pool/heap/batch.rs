@@ -56,13 +56,8 @@ impl<K: Clone> Heap<K> {
 
     /// The hole that fits `run` best, of those that start with as many bytes which it may have.
     pub(in crate::pool) fn hole_for(&mut self, run: &Need) -> Option<(ShelvedHole, Range<u64>)> {
-        loop {
-            let place = self.space.alloc(run, Effort::Thorough)?;
-            match self.marks.barring(place.run(run.size), run.stream) {
-                Some(barring) => self.set_aside(place, run, barring),
-                None => return self.space.undo(place).map(|it| (it, run_of(it.hole))),
-            }
-        }
+        let place = self.find_unbarred(run, Effort::Thorough)?;
+        self.space.undo(place).map(|it| (it, run_of(it.hole)))
     }
 
     /// The largest hole, or one that is nearly as large.

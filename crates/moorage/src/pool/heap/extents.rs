@@ -291,21 +291,19 @@ impl<K: Clone> Heap<K> {
 impl<K: Clone> Heap<K> {
     /// Lends a run that holds a whole number of blocks for `need`: `most` of them if it can.
     pub(in crate::pool) fn lend(&mut self, need: &Need, most: usize) -> Option<MovingRun<K>> {
-        let mut uses = Uses::default();
         let mut counts =
             std::iter::successors(Some(most), |&count| (count > 1).then_some(count / 2));
         let (place, size) = counts.find_map(|count| {
             let need = Need { size: need.size.checked_mul(count)?, is_reserve: true, ..*need };
-            let mut found = None;
-            self.find(&need, Effort::Quick, &mut uses, &mut found);
-            Some((found?, need.size))
+            Some((self.find_unbarred(&need, Effort::Quick)?, need.size))
         })?;
         let run = place.run(size);
+        // Each mark stays on its own bytes. A graph's would otherwise keep the whole run from a trim.
+        let marks = self.marks.within(run.clone()).map(|(run, it)| (run, it.clone())).collect();
         self.marks.remove(run.clone());
         self.lent.insert(run.start, (place, run.end));
         self.lent_bytes += size;
-        let marks = Mark::of(uses.all_fences().into_points()).map(|mark| (run.clone(), mark));
-        Some(MovingRun { key: self.key_at(run.start).cloned(), marks: Vec::from_iter(marks), run })
+        Some(MovingRun { key: self.key_at(run.start).cloned(), marks, run })
     }
 
     pub(in crate::pool) fn borrow(

@@ -151,6 +151,17 @@ impl<K: Clone> Heap<K> {
         }
     }
 
+    /// As `find`, for a run that will be cut into blocks. Its marks stay where they are.
+    fn find_unbarred(&mut self, need: &Need, effort: Effort) -> Option<Place> {
+        loop {
+            let place = self.space.alloc(need, effort)?;
+            match self.marks.barring(place.run(need.size), need.stream) {
+                Some(barring) => self.set_aside(place, need, barring),
+                None => return Some(place),
+            }
+        }
+    }
+
     /// Hands the block's marks on to `uses`, and returns true. If the request may not inherit one of
     /// them, the marked bytes become pending, and the rest of the block is free again.
     fn inherit_or_set_aside(&mut self, place: Place, need: &Need, uses: &mut Uses) -> bool {
