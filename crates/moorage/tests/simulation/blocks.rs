@@ -158,9 +158,9 @@ impl<'a> Actor<'a> {
         }
         self.world.oracle.kept_waiting(&mut waiting.ask);
         self.drop_blocks();
-        let was_woken = waiting.task.is_woken(Duration::ZERO);
+        let was_woken = waiting.task.witness();
         let waiting = self.poll(waiting);
-        assert!(was_woken || waiting.is_some(), "a task slept while it could be served");
+        assert!(waiting.is_some() || was_woken(), "a task slept while it could be served");
         waiting
     }
 }
