@@ -25,7 +25,7 @@ impl Origin {
         self.process == std::process::id()
     }
 
-    /// Call it before a fill or a copy, which the Rust API leaves to its caller's promise.
+    /// Call it before anything that may touch the memory.
     pub(crate) fn check_has_memory(self) -> moorage::Result<()> {
         if self.is_shared && !self.is_here() { Err(Error::Forked) } else { Ok(()) }
     }
