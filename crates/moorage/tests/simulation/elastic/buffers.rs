@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ops::Range;
 use std::sync::Barrier;
 
-use moorage::backend::sim::{Graph, Sim};
+use moorage::backend::sim::{Call, Graph, Sim};
 use moorage::memory::Span;
 use moorage::pool::Request;
 use moorage::stream::GraphPool;
@@ -135,14 +135,18 @@ impl Actor<'_> {
     ) -> Option<(Buffer, Vec<Work>)> {
         let (len, alignment) = (layout.size(), layout.align());
         let request = stream.into_iter().fold(Request::new(len).aligned(alignment), Request::on);
-        let outcome = self.tenant().pool.alloc_with(request);
+        let registrations = || self.world.sim.calls().of(Call::Register);
+        let (before, outcome) = (registrations(), self.tenant().pool.alloc_with(request));
         outcome.as_ref().err().inspect(|cause| self.judge_refusal(cause, len));
         let is_early = |cause: &Error| match cause {
             Error::OutOfMemory(error) => matches!(error.met, Limit::Pool | Limit::Budget),
             cause => *cause == Error::Suspended,
         };
         // A block that is placed over a dropped temporary, and then gets no key, stays with the graph.
-        if outcome.as_ref().is_err_and(|cause| !is_early(cause))
+        // The request may still succeed elsewhere.
+        let may_refuse = self.world.shape.max_keys.is_some() || !self.world.struck().is_empty();
+        let may_have_moved = may_refuse && registrations() > before;
+        if (may_have_moved || outcome.as_ref().is_err_and(|cause| !is_early(cause)))
             && stream.is_some_and(|it| it.is_capturing() != Ok(false))
         {
             self.world.for_each_away(self.owner, |it| it.margin += len + len / 32);
