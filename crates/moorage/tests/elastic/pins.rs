@@ -174,3 +174,25 @@ fn a_small_buffer_takes_a_key_of_a_few_pages_as_it_is() -> Result<()> {
     assert_eq!(rig.sim.calls().of(Call::Register), 1);
     Ok(())
 }
+
+#[test]
+fn a_key_whose_work_is_on_a_failed_stream_keeps_its_pages_which_still_serve() -> Result<()> {
+    let rig = Rig::new();
+    let (pool, other) = (rig.builder().build()?, rig.sim.stream()?);
+    let mut buffer = pool.alloc(2 * MIB)?;
+    let descriptor = buffer.describe(WRITE)?;
+    buffer.fill(1, &rig.stream)?;
+    drop(buffer);
+    // The next owner's work stands for that fill, so the bytes themselves are in no doubt.
+    other.wait_for_stream(&rig.stream)?;
+    pool.alloc_on(2 * MIB, &other)?.fill(2, &other)?;
+    let _failure = rig.sim.fail_nth_of(Call::Record, 0);
+    assert!(rig.stream.fence().is_err());
+    other.synchronize()?;
+
+    pool.trim()?;
+    assert_eq!((pool.reserved(), pool.stats().quarantined), (2 * MIB, 0));
+    assert!(pool.is_current(&descriptor));
+    assert_eq!(pool.alloc(2 * MIB)?.address().0 as u64, descriptor.address().0);
+    Ok(())
+}

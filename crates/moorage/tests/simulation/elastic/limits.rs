@@ -190,7 +190,13 @@ impl Actor<'_> {
             assert!(damage >= Failures::GivingBack || (trimmed.is_ok() && stats.reserved == 0));
             assert!(damage >= Failures::GivingBack || !pool.is_suspended());
             if !pool.is_suspended() {
-                assert_eq!(stats.reserved == 0, stats.quarantined == 0, "{stats:?}");
+                // A key that awaits a failed stream keeps its pages, though they are not in doubt.
+                let keys = self.tenant().required[0].registered();
+                let keys = join(keys.into_iter().map(|(span, _)| range_of(span)).collect(), true);
+                let under_keys: usize = keys.iter().map(Range::len).sum();
+                let kept = if damage == Failures::Streams { under_keys } else { 0 };
+                let is_explained = stats.quarantined > 0 || stats.reserved <= kept;
+                assert!(is_explained && stats.quarantined <= stats.reserved, "{stats:?}");
             }
             world.audit();
         }
